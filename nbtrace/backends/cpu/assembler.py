@@ -261,15 +261,16 @@ class Function:
             f"ptr noalias {p.text}" if noalias and p.type == POINTER else str(p)
             for p in self.parameters
         )
-        linkage = "" if exported else "internal "
-        self._header = f"define {linkage}{result} @{name}({listed}) nounwind {attributes} {{"
+        self.exported = exported
+        self._signature = f"{result} @{name}({listed}) nounwind {attributes}"
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._count = 0
         module.functions[name] = self
 
     def __str__(self) -> str:
-        return "\n".join([self._header, "entry:", *self._slots, *self._lines, "}"])
+        header = f"define {'' if self.exported else 'internal '}{self._signature} {{"
+        return "\n".join([header, "entry:", *self._slots, *self._lines, "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1

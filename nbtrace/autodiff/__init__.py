@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, of running code and of graphs."""

@@ -1,0 +1,164 @@
+"""Print a whole program as one LLVM module, whose `main` runs every kernel in turn.
+
+`main(table, context)` returns 0, or the code of the check that failed. The table is a Python tuple
+of ndarrays: the program's buffers, its constant tables, and last the values of its symbols. Their
+data pointers are read natively, which costs far less than asking NumPy for each. The code embeds
+no address, so any number of threads can run it at once.
+"""
+
+from collections.abc import Sequence
+
+from nbtrace.backends.cpu import arithmetic, pool, products
+from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register, Type
+from nbtrace.backends.cpu.frame import Frame
+from nbtrace.backends.cpu.jit import Machine
+from nbtrace.backends.cpu.kernels import emit_kernel
+from nbtrace.backends.cpu.pool import word
+from nbtrace.backends.cpu.vectorise import work
+from nbtrace.ir import Graph, Node, Value, dims, loops
+from nbtrace.ir.rewriting import free_symbols
+from nbtrace.passes.buffer_planning import STACK
+
+# Where a tuple's items and an ndarray's data pointer lie. Both are fixed by C interfaces' macros.
+_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+
+# In the units of `loops.COSTS`: work that outlasts the time that a sleeping worker takes to start.
+LEAST_WORK_TO_WAKE = 150_000
+
+
+class Driver:
+    """
+    Attributes:
+        symbols: The sizes that the table's last array holds.
+        tables: The `table` nodes, whose arrays follow the buffers.
+        checks: The `check` nodes. A code counts from 1.
+    """
+
+    def __init__(self, program: Graph, machine: Machine) -> None:
+        self.module, self._machine = Module(machine.has_fma), machine
+        self.symbols = free_symbols(program)
+        self.tables = [node for node in program.walk() if node.op is loops.table]
+        self.checks = [node for node in program.walk() if node.op is loops.check]
+        self._codes = {node: code for code, node in enumerate(self.checks, 1)}
+        self._by_text: dict[str, Function] = {}
+
+        main = Function(self.module, "main", I64, [POINTER, POINTER], exported=True)
+        self._table, self._context = main.parameters
+        passed = [*program.inputs, *(node.result for node in self.tables)]
+        self._positions = {value: position for position, value in enumerate(passed)}
+        self._pointers: dict[Value, Register] = {}
+        sizes = self._data(len(passed))
+        values = {symbol: word(sizes, i).load(I64) for i, symbol in enumerate(self.symbols)}
+        self._frame = Frame(main, values)
+        self._arena = word(self._context, pool.ARENA).load(POINTER)
+        self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
+        most = max((len(node.operands) for node in program.walk()), default=0)
+        nesting = sum(node.op is loops.for_ for node in program.walk())
+        self._arguments = main.allocate(I64, most + len(self.symbols) + nesting)
+        self._region(program, in_loop=False)
+        main.finish(main.integer(0))
+
+    def _data(self, position: int) -> Register:
+        array = self._table.offset("i8", _TUPLE_ITEMS).offset("ptr", position).load(POINTER)
+        return array.offset("i8", _ARRAY_DATA).load(POINTER)
+
+    def _pointer(self, buffer: Value) -> Register:
+        if buffer in self._positions:
+            return self._data(self._positions[buffer])
+        return self._pointers[buffer]
+
+    def _region(self, graph: Graph, in_loop: bool) -> None:
+        frame = self._frame
+        for node in graph.nodes:
+            if node.op is loops.alloc and node.attrs["space"] == STACK:
+                type = node.result.type
+                element = Type(arithmetic.memory_scalar(type.dtype))
+                self._pointers[node.result] = frame.function.allocate(
+                    element, dims.estimate(type.size)
+                )
+            elif node.op is loops.alloc:
+                self._pointers[node.result] = self._arena.offset(
+                    "i8", frame.scalar(node.attrs["offset"])
+                )
+            elif node.op is loops.subview:
+                offset = frame.scalar(node.attrs["at"] * node.result.type.nbytes)
+                self._pointers[node.result] = self._pointer(node.operands[0]).offset("i8", offset)
+            elif node.op is loops.for_:
+                with frame.function.loop(0, frame.scalar(node.attrs["extent"])) as index:
+                    frame.symbols[dims.variable(node.attrs["index"])] = index
+                    self._region(node.attrs["body"], in_loop=True)
+            elif node.op is not loops.table:
+                self._step(node, in_loop)
+
+    def _step(self, node: Node, in_loop: bool) -> None:
+        frame, main = self._frame, self._frame.function
+        name = f"kernel{len(self._by_text)}"
+        function, symbols = emit_step(self.module, name, node, self._codes, self._machine, in_loop)
+        function = self._shared(function)
+        pointers = [self._pointer(operand) for operand in node.operands]
+        sizes = [frame.symbols[symbol] for symbol in symbols]
+        if node.op is loops.product:
+            tasks, cost = products.task_count(node), products.product_work(node, self._machine)
+        elif "task" in node.attrs:
+            tasks, cost = node.attrs["tasks"], work(node)
+        else:
+            details = word(self._context, pool.DETAILS)
+            status = main.call(I64, function.name, *pointers, self._scratch, details, *sizes)
+            if any(inner.op is loops.check for inner in node.attrs["body"].walk()):
+                with main.when(status.ne(0)):
+                    main.finish(status)
+            return
+        for position, value in enumerate([*pointers, *sizes]):
+            word(self._arguments, position).store(value)
+        task = main.address_of(self._shared(self._task(function, len(pointers), len(sizes))))
+        launch = word(self._context, pool.LAUNCH).load(POINTER)
+        # In a loop, a worker that wakes too late for this step is in time for the next.
+        is_worth_waking = frame.scalar(cost) >= (0 if in_loop else LEAST_WORK_TO_WAKE)
+        operands = task, self._arguments, frame.scalar(tasks), is_worth_waking
+        main.call(VOID, launch, self._context, *operands)
+
+    def _task(self, kernel: Function, pointers: int, sizes: int) -> Function:
+        """A kernel behind the signature that the pool calls."""
+        name = f"task{len(self._by_text)}"
+        function = Function(self.module, name, VOID, [POINTER, I64, POINTER])
+        arguments, number, scratch = function.parameters
+        types = [POINTER] * pointers + [I64] * sizes
+        values = [word(arguments, position).load(type) for position, type in enumerate(types)]
+        no_details = Register(function, POINTER, "null")
+        operands = *values[:pointers], scratch, no_details, *values[pointers:], number
+        function.call(I64, kernel.name, *operands)
+        function.finish()
+        return function
+
+    def _shared(self, function: Function) -> Function:
+        """The first function with the same text, so that identical kernels are compiled once."""
+        first = self._by_text.setdefault(
+            str(function).replace(f"@{function.name}(", "(", 1), function
+        )
+        if first is not function:
+            del self.module.functions[function.name]
+        return first
+
+
+def emit_step(
+    module: Module, name: str, node: Node, codes: dict[Node, int], machine: Machine, in_loop: bool
+) -> tuple[Function, Sequence[dims.Variable]]:
+    """The function of a kernel or a product, and the symbols that it takes before any task number."""
+    symbols = free_symbols(Graph("", node.operands, [node], ()))
+    if node.op is loops.product:
+        return products.emit_product(module, name, node, symbols, machine), symbols
+    body = node.attrs["body"]
+    task = [dims.variable(node.attrs["task"])] if "task" in node.attrs else []
+    # Inlining a loop's straight-line kernels lets its small carries stay in registers.
+    is_inlined = in_loop and not any(inner.op is loops.for_ for inner in body.nodes)
+    attributes = "alwaysinline" if is_inlined else "noinline"
+    return emit_kernel(module, name, body, [*symbols, *task], codes, attributes), symbols
+
+
+def step_module(name: str, node: Node, machine: Machine) -> Module:
+    """A module with only one kernel or product, for reading."""
+    module = Module(machine.has_fma)
+    checks = (n for region in node.regions for n in region.walk() if n.op is loops.check)
+    codes = {check: code for code, check in enumerate(checks, 1)}
+    emit_step(module, name, node, codes, machine, in_loop=False)[0].exported = True
+    return module

@@ -1,0 +1,207 @@
+"""The thread pool: native code by which a caller and some workers share out a kernel's tasks.
+
+Tasks are claimed from one atomic word that holds the range still unclaimed. The caller takes from
+the front and the workers from the back, so from kernel to kernel each tends to find its own data in
+its cache. The caller never waits for a worker to start, only for one to finish a task; so a busy
+machine, or a pool that another caller holds, costs speed and nothing else.
+
+Workers are Python threads that stay inside one native call. They spin briefly between kernels, and
+then sleep on a lock of Python's C interface, which needs no GIL and exists on every platform.
+"""
+
+import ctypes
+import functools
+import threading
+
+import numpy as np
+
+from nbtrace.backends.cpu import jit
+from nbtrace.backends.cpu.assembler import (
+    BOOL,
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Register,
+    Type,
+    Variable,
+)
+
+# Words of a call's context. A failed check leaves two words at DETAILS.
+LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, DETAILS = range(6)
+CONTEXT_WORDS = DETAILS + 2
+
+# Words of a pool. Those that threads contend for have a cache line each.
+_RANGE, _FINISHED, _HELD = 0, 8, 16
+_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE = range(24, 30)
+_ASLEEP, _LOCK, _WORDS_PER_WORKER = 32, 33, 8
+
+# Some hundreds of microseconds, which is a few times what it costs to wake a worker.
+_SPINS = 8192
+_NAP_MICROSECONDS = 50
+
+
+class Pool:
+    """`threads` counts the caller."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.launch, self._work = _native_code()
+        self._words = np.zeros(_ASLEEP + threads * _WORDS_PER_WORKER, np.int64)
+        self.address = self._words.ctypes.data
+        self._words[_WORKERS], self._words[_NEVER_FREE] = threads - 1, _held_lock()
+        for worker in range(1, threads):
+            self._words[_LOCK + worker * _WORDS_PER_WORKER] = _held_lock()
+            name = f"nbtrace-worker-{worker}"
+            threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True).start()
+
+    def _serve(self, worker: int) -> None:
+        jit.entry()(self._work, self.address, worker)
+
+    def stop(self) -> None:
+        """Let the workers end. Calls that still use the pool then do all their own tasks."""
+        self._words[_STOPPED] = 1
+        jit.entry()(self._work, self.address, 0)
+
+
+def _held_lock() -> int:
+    lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
+    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+    acquire(("PyThread_acquire_lock", ctypes.pythonapi))(lock, 1)
+    return lock
+
+
+@functools.cache
+def _native_code() -> list[int]:
+    module = Module(has_fma=False)
+    _emit_drain(module)
+    _emit_wake(module)
+    _emit_launch(module)
+    _emit_work(module)
+    return jit.load(module, "launch", "work")
+
+
+def word(base: Register, position: int | Register) -> Register:
+    return base.offset("i64", position)
+
+
+def _read(place: Register) -> Register:
+    return place.function.emit(I64, f"load atomic i64, {place} seq_cst, align 8")
+
+
+def _change(opcode: str, place: Register, value: int | Register) -> Register:
+    """An atomic update, which gives the old value."""
+    operand = place.function.integer(value)
+    return place.function.emit(I64, f"atomicrmw {opcode} {place}, {operand} seq_cst")
+
+
+def _worker_word(pool: Register, worker: Register, position: int) -> Register:
+    return word(pool, worker * _WORDS_PER_WORKER + position)
+
+
+def _pause(function: Function) -> None:
+    if jit.host().is_x86:
+        function.call(VOID, "llvm.x86.sse2.pause")
+    elif jit.host().is_arm:
+        function.call(VOID, "llvm.aarch64.hint", function.constant(I32, 1))
+
+
+def _has_tasks(tasks: Register) -> Register:
+    return (tasks & 0xFFFFFFFF) < (tasks >> 32)
+
+
+def _emit_drain(module: Module) -> None:
+    """Claim and run tasks until none is left. Thread 0 is the caller."""
+    function = Function(module, "drain", VOID, [POINTER, I64], attributes="noinline")
+    pool, thread = function.parameters
+    with function.forever():
+        tasks = _read(word(pool, _RANGE))
+        with function.when(~_has_tasks(tasks)):
+            function.finish()
+        rest = thread.eq(0).select(tasks + 1, tasks - (1 << 32))
+        swap = f"cmpxchg {word(pool, _RANGE)}, {tasks}, {rest} seq_cst seq_cst"
+        outcome = function.emit(Type("{i64, i1}"), swap)
+        # The job is read only after a claim: it cannot end, or change, before its task has run.
+        with function.when(function.emit(BOOL, f"extractvalue {outcome}, 1")):
+            number = thread.eq(0).select(tasks & 0xFFFFFFFF, rest >> 32)
+            task, arguments, context = (
+                word(pool, w).load(POINTER) for w in (_TASK, _ARGUMENTS, _CONTEXT)
+            )
+            stride = word(context, SCRATCH_STRIDE).load(I64)
+            scratch = word(context, SCRATCH).load(POINTER).offset("i8", thread * stride)
+            function.call(VOID, task, arguments, number, scratch)
+            _change("add", word(pool, _FINISHED), 1)
+
+
+def _emit_wake(module: Module) -> None:
+    """Whoever clears a worker's flag owes it exactly one release of its lock."""
+    function = Function(module, "wake", VOID, [POINTER], attributes="noinline")
+    (pool,) = function.parameters
+    with function.loop(1, word(pool, _WORKERS).load(I64) + 1) as worker:
+        flag = _worker_word(pool, worker, _ASLEEP)
+        with function.when(_read(flag).ne(0)), function.when(_change("xchg", flag, 0).ne(0)):
+            lock = _worker_word(pool, worker, _LOCK).load(POINTER)
+            function.call(VOID, "PyThread_release_lock", lock)
+    function.finish()
+
+
+def _emit_launch(module: Module) -> None:
+    """Run `task(arguments, number, scratch)` for each number below `count`."""
+    parameters = [POINTER, POINTER, POINTER, I64, BOOL]
+    function = Function(module, "launch", VOID, parameters, exported=True)
+    context, task, arguments, count, is_worth_waking = function.parameters
+    pool = word(context, POOL).load(POINTER)
+    can_share = (count > 1) & (count < 1 << 31) & (word(pool, _WORKERS).load(I64) > 0)
+    with function.when(can_share), function.when(_change("xchg", word(pool, _HELD), 1).eq(0)):
+        for position, value in [(_TASK, task), (_ARGUMENTS, arguments), (_CONTEXT, context)]:
+            word(pool, position).store(value)
+        _change("xchg", word(pool, _FINISHED), 0)
+        _change("xchg", word(pool, _RANGE), count << 32)
+        with function.when(is_worth_waking):
+            function.call(VOID, "wake", pool)
+        function.call(VOID, "drain", pool, function.integer(0))
+        with function.loop(0, 1 << 62) as spins:
+            with function.when(_read(word(pool, _FINISHED)).eq(count)):
+                _change("xchg", word(pool, _HELD), 0)
+                function.finish()
+            _pause(function)
+            with function.when(spins > _SPINS):  # the worker may be waiting for this very core
+                lock, nap = (
+                    word(pool, _NEVER_FREE).load(POINTER),
+                    function.integer(_NAP_MICROSECONDS),
+                )
+                function.call(
+                    I32, "PyThread_acquire_lock_timed", lock, nap, function.constant(I32, 0)
+                )
+    with function.loop(0, count) as number:
+        function.call(VOID, task, arguments, number, word(context, SCRATCH).load(POINTER))
+    function.finish()
+
+
+def _emit_work(module: Module) -> None:
+    """A worker's whole life. As worker 0, it wakes the others and returns."""
+    function = Function(module, "work", I64, [POINTER, I64], exported=True)
+    pool, worker = function.parameters
+    zero = function.integer(0)
+    with function.when(worker.eq(0)):
+        function.call(VOID, "wake", pool)
+        function.finish(zero)
+    idle = Variable(zero)
+    with function.forever():
+        with function.when(_has_tasks(_read(word(pool, _RANGE)))):
+            function.call(VOID, "drain", pool, worker)
+            idle.set(zero)
+        _pause(function)
+        idle.set(idle.get() + 1)
+        with function.when(idle.get() > _SPINS):
+            # Work or a stop that came just before the flag was set has had no wake-up: look again.
+            _change("xchg", _worker_word(pool, worker, _ASLEEP), 1)
+            with function.when(_read(word(pool, _STOPPED)).ne(0)):
+                function.finish(zero)
+            with function.when(_has_tasks(_read(word(pool, _RANGE)))):
+                function.call(VOID, "wake", pool)
+            lock = _worker_word(pool, worker, _LOCK).load(POINTER)
+            function.call(I32, "PyThread_acquire_lock", lock, function.constant(I32, 1))
+            idle.set(zero)

@@ -1,0 +1,211 @@
+"""The outer part of a matrix product: cut it into tasks, and each task into blocks.
+
+A block's panel of the right operand stays in the first-level cache while the left operand's rows
+stream past it from the second.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbtrace.backends.cpu import arithmetic
+from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register
+from nbtrace.backends.cpu.blocks import TILE_ROWS, Kind, block
+from nbtrace.backends.cpu.frame import Frame
+from nbtrace.backends.cpu.jit import Machine
+from nbtrace.ir import Node, dims
+from nbtrace.ir.dims import Dim, Shape
+
+# Half of a first-level cache of 32 KB, unless that would make a tile's inner loop too short.
+PANEL_BYTES = 16 * 1024
+LEAST_BLOCK_DEPTH = 128
+MOST_BLOCK_DEPTH = 256
+
+# These many rows of a block take at most 384 KB: within a second-level cache.
+MOST_TASK_ROWS = 192
+MOST_TASK_COLUMNS = 512
+
+# Smaller tasks pack their operands more often, so a product is cut no finer than this.
+WANTED_TASKS = 8
+LEAST_TASK_TERMS = 1 << 18
+
+
+class _Axis(NamedTuple):
+    extent: Dim
+    left_stride: Dim
+    right_stride: Dim
+
+
+class _Layout(NamedTuple):
+    left_start: Dim
+    right_start: Dim
+    batch: list[_Axis]
+    rows: list[_Axis]
+    columns: list[_Axis]
+    depth: list[_Axis]
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(dims.product(axis.extent for axis in group) for group in self[2:])
+
+
+def _layout(product: Node) -> _Layout:
+    """The strides of each group's axes, with neighbours merged where both operands allow."""
+    left, right = (
+        dims.flat_index(product.attrs[side], operand.type.shape)
+        for side, operand in zip(("left", "right"), product.operands, strict=False)
+    )
+    groups = []
+    for symbols, extents in zip(product.attrs["axes"], product.attrs["extents"], strict=True):
+        axes: list[_Axis] = []
+        for symbol, extent in zip(symbols, extents, strict=True):
+            a, b = (dims.stride(address, dims.variable(symbol)) for address in (left, right))
+            assert a is not None and b is not None, "explicit_copies keeps addresses linear"
+            if axes and axes[-1][1:] == (a * extent, b * extent):
+                axes[-1] = _Axis(axes[-1].extent * extent, a, b)
+            elif extent != 1:
+                axes.append(_Axis(extent, a, b))
+        groups.append(axes)
+    origin = dict.fromkeys(dims.symbols(*sum(product.attrs["axes"], ())), 0)
+    return _Layout(dims.substitute(left, origin), dims.substitute(right, origin), *groups)
+
+
+def _kind(product: Node, layout: _Layout, machine: Machine) -> Kind:
+    dtype = product.operands[0].type.dtype
+    vector = arithmetic.register_type(dtype, machine.vector_bytes // dtype.itemsize)
+    is_wide = dims.estimate(layout.sizes[2]) > 2 * vector.lanes
+    vectors = 4 if machine.vector_registers >= 32 and is_wide else 2
+    # Rows that are contiguous along the depth are read where they lie.
+    return Kind(vector, vectors, packs_left=layout.depth[-1].left_stride != 1)
+
+
+def _block_depth(kind: Kind) -> int:
+    fitting = PANEL_BYTES // (kind.columns * kind.vector.bits // 8)
+    return min(max(fitting, LEAST_BLOCK_DEPTH), MOST_BLOCK_DEPTH)
+
+
+def _evenly(size: int, most: int, multiple: int) -> int:
+    """The length of the fewest equal pieces of at most about `most`."""
+    return -(-size // (-(-size // most) * multiple)) * multiple
+
+
+def choose_tile(product: Node, machine: Machine) -> Shape:
+    """The rows, columns and depth of one task."""
+    layout = _layout(product)
+    kind = _kind(product, layout, machine)
+    batch, *sizes = map(dims.estimate, layout.sizes)
+    units = [TILE_ROWS, kind.columns, _block_depth(kind)]
+    limits = [MOST_TASK_ROWS, MOST_TASK_COLUMNS, sizes[2]]
+    tile = [_evenly(*cut) for cut in zip(sizes, limits, units, strict=True)]
+    # Halving the rows packs the right operand twice, and halving the columns the left one, if it is
+    # packed at all. Halving the depth needs a second output, which is only cheap if that is small.
+    appeal = [1, 1 if kind.packs_left else 4, 1 / 8 if isinstance(layout.sizes[3], int) else 0]
+    while True:
+        tasks = batch * dims.product(-(-size // cut) for size, cut in zip(sizes, tile, strict=True))
+        terms = dims.product(map(min, sizes, tile))
+        axes = [axis for axis in range(3) if tile[axis] > units[axis] and appeal[axis]]
+        if (
+            dims.estimate(tasks) >= WANTED_TASKS
+            or dims.estimate(terms) < 2 * LEAST_TASK_TERMS
+            or not axes
+        ):
+            break
+        axis = max(axes, key=lambda axis: tile[axis] * appeal[axis])
+        tile[axis] = -(-tile[axis] // (2 * units[axis])) * units[axis]
+    depth = layout.sizes[3]
+    return tile[0], tile[1], tile[2] if isinstance(depth, int) else depth
+
+
+def depth_cuts(product: Node, tile: Shape) -> Dim:
+    depth = dims.product(product.attrs["extents"][3])
+    return dims.ceil_divide(depth, tile[2]) if isinstance(depth, int) else 1
+
+
+def _grid(product: Node) -> Shape:
+    """The number of tasks along the depth, the batch, the rows and the columns."""
+    batch, m, n, _ = map(dims.product, product.attrs["extents"])
+    tile = product.attrs["tile"]
+    return (
+        depth_cuts(product, tile),
+        batch,
+        dims.ceil_divide(m, tile[0]),
+        dims.ceil_divide(n, tile[1]),
+    )
+
+
+def task_count(product: Node) -> Dim:
+    return dims.product(_grid(product))
+
+
+def product_work(product: Node, machine: Machine) -> Dim:
+    """In the units of `loops.COSTS`."""
+    lanes = machine.vector_bytes // product.operands[0].type.dtype.itemsize
+    return dims.product(sum(product.attrs["extents"], ())) // lanes
+
+
+def scratch_bytes(product: Node, machine: Machine) -> int:
+    kind = _kind(product, _layout(product), machine)
+    lines = kind.columns + product.attrs["tile"][0] * kind.packs_left
+    return lines * _block_depth(kind) * product.operands[0].type.dtype.itemsize
+
+
+def emit_product(
+    module: Module, name: str, product: Node, symbols: Sequence[dims.Variable], machine: Machine
+) -> Function:
+    """A function with a kernel's signature, whose last parameter is the task's number."""
+    parameters = [POINTER] * 5 + [I64] * (len(symbols) + 1)
+    function = Function(module, name, I64, parameters, attributes="noinline")
+    left, right, out, scratch, _, *values = function.parameters
+    task = dims.symbol("task")
+    frame = Frame(function, dict(zip([*symbols, dims.variable(task)], values, strict=True)))
+    layout = _layout(product)
+    kind = _kind(product, layout, machine)
+    scalar = kind.vector.scalar
+    (batches, m, n, k), (tile_m, tile_n, tile_k) = layout.sizes, product.attrs["tile"]
+    cut, batch, i, j = dims.unravel(task, _grid(product))
+
+    def table(axes: list[_Axis], side: int, first: Dim, count: Register, room: int) -> Register:
+        offsets, entry = function.allocate(I64, room), dims.symbol("entry")
+        with function.loop(0, count) as position:
+            frame.symbols[dims.variable(entry)] = position
+            offsets.offset("i64", position).store(frame.scalar(_offset(axes, side, first + entry)))
+        return offsets
+
+    height = frame.scalar(dims.minimum(tile_m, m - i * tile_m))
+    width = frame.scalar(dims.minimum(tile_n, n - j * tile_n))
+    rows = table(layout.rows, _LEFT, i * tile_m, height, tile_m)
+    columns = table(layout.columns, _RIGHT, j * tile_n, width, tile_n)
+    left = left.offset(
+        scalar, frame.scalar(layout.left_start + _offset(layout.batch, _LEFT, batch))
+    )
+    right = right.offset(
+        scalar, frame.scalar(layout.right_start + _offset(layout.batch, _RIGHT, batch))
+    )
+    out = out.offset(
+        scalar, frame.scalar(((cut * batches + batch) * m + i * tile_m) * n + j * tile_n)
+    )
+
+    step = _block_depth(kind)
+    if isinstance(k, int) and tile_k >= k:
+        step = _evenly(k, step, 8)
+    first, stop = frame.scalar(cut * tile_k), frame.scalar(dims.minimum((cut + 1) * tile_k, k))
+    # At least one block, so that a product of depth 0 is still written.
+    with function.loop(first, stop.intrinsic("smax", first + 1), step) as start:
+        p = dims.symbol("p")
+        frame.symbols[dims.variable(p)] = start
+        depth = (stop - start).intrinsic("smin", step)
+        operands = [
+            *(left, rows, table(layout.depth, _LEFT, p, depth, step)),
+            *(right, columns, table(layout.depth, _RIGHT, p, depth, step)),
+            *(out, frame.scalar(n), height, width, depth, start > first, scratch),
+        ]
+        function.call(VOID, block(module, kind), *operands)
+    function.finish(function.integer(0))
+    return function
+
+
+_LEFT, _RIGHT = 1, 2
+
+
+def _offset(axes: list[_Axis], side: int, position: Dim) -> Dim:
+    index = dims.unravel(position, tuple(axis.extent for axis in axes))
+    return dims.total(entry * axis[side] for entry, axis in zip(index, axes, strict=True))

@@ -1,0 +1,159 @@
+"""`scan`: a loop that carries values, reads one slice of some arrays a step, and stacks results.
+
+Its operands are the initial carries, the arrays to slice and the loop's constants. The body takes
+the same with slices for the arrays, and returns the new carries and then the values to stack.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nbtrace.autodiff.partition import Differentiated, influenced_outputs, influencing_inputs
+from nbtrace.autodiff.reverse import or_zeros
+from nbtrace.core.primitive import Array, Primitive, Sample, type_of
+from nbtrace.core.rules import Custom, Pullback
+from nbtrace.core.staging import evaluate_graph, replay, stage
+from nbtrace.ir.dims import Dim
+from nbtrace.ir.graph import Graph, Value
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import Type
+from nbtrace.ops.elementwise import add, multiply, sin
+from nbtrace.ops.sampling import Generator, draw
+
+T = TypeVar("T")
+
+
+def split(items: Sequence[T], *counts: int) -> list[list[T]]:
+    """Consecutive runs of the given lengths, and then the rest."""
+    rest = iter(items)
+    return [*([next(rest) for _ in range(count)] for count in counts), list(rest)]
+
+
+def slice_type(type: Type) -> Type:
+    return type.with_shape(type.shape[1:])
+
+
+def _scan_type(
+    *operands: Type, body: Graph, carries: int, slices: int, length: Dim, reverse: bool
+) -> list[Type]:
+    initial, arrays, constants = split(operands, carries, slices)
+    require(all(array.shape[:1] == (length,) for array in arrays), "an array has another length")
+    expected = [*initial, *map(slice_type, arrays), *constants]
+    require([value.type for value in body.inputs] == expected, "the operands do not fit the body")
+    final, stacked = split([value.type for value in body.outputs], carries)
+    require(final == initial, "a carry changes its type")
+    return final + [type.with_shape((length, *type.shape)) for type in stacked]
+
+
+def _scan(
+    *operands: np.ndarray, body: Graph, carries: int, slices: int, length: int, reverse: bool
+) -> list[np.ndarray]:
+    carry, arrays, constants = split(operands, carries, slices)
+    types: list[Any] = [value.type for value in body.outputs[carries:]]
+    stacks = [np.empty((length, *type.shape), type.dtype) for type in types]
+    for step in range(length)[:: -1 if reverse else 1]:
+        outputs = evaluate_graph(body, [*carry, *(x[step, ...] for x in arrays), *constants])
+        carry, rows = split(outputs, carries)
+        for stack, row in zip(stacks, rows, strict=True):
+            stack[step] = row
+    return carry + stacks
+
+
+def settle(flags: list[bool], step: Callable[[list[bool]], Sequence[bool]]) -> list[bool]:
+    """Set the flags of the carries that a step reaches, until a further step reaches no more."""
+    while (more := [a or b for a, b in zip(flags, step(flags), strict=False)]) != flags:
+        flags = more
+    return flags
+
+
+def _linearize(
+    operands: Sequence[Array],
+    needed: Sequence[bool],
+    *,
+    body: Graph,
+    carries: int,
+    slices: int,
+    length: Dim,
+    reverse: bool,
+) -> tuple[list[Array], Pullback]:
+    """The forward loop also stacks each step's carries and saved values; the backward reads them."""
+    active, others = split(needed, carries)
+    active = settle(active, lambda flags: influenced_outputs(body, flags + others))
+    is_constant = [position >= carries + slices for position in range(len(operands))]
+    step = Differentiated(body, active + others, is_constant)
+    forward = step.forward.replace(outputs=[*step.forward.outputs, *step.forward.inputs[:carries]])
+    outputs = scan(
+        *operands, body=forward, carries=carries, slices=slices, length=length, reverse=reverse
+    )
+    count = len(body.outputs)
+    results, saved, history = split(outputs, count, len(step.forward.outputs) - count)
+    _, arrays, constants = split(operands, carries, slices)
+
+    def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
+        flowing, stacked = split([cotangent is not None for cotangent in cotangents], carries)
+        flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + stacked))
+        flowing = [a and b for a, b in zip(flowing, active, strict=True)]
+        backward = step.backward(flowing + stacked)
+        _, by_slice, by_constant = split(backward.has_gradient, carries, slices)
+        # The backward loop carries the carries' cotangents and the constants' running gradients.
+        flows = list(compress(map(or_zeros, cotangents, results[:carries]), flowing))
+        sums = [or_zeros(None, constant) for constant in compress(constants, by_constant)]
+        rows = [*history, *arrays, *saved, *compress(cotangents[carries:], stacked)]
+
+        def backward_step(*values: Array) -> list[Array]:
+            counts = len(flows), len(sums), carries + slices, len(saved), sum(stacked)
+            flow, totals, inputs, kept, row_cotangents, fixed = split(values, *counts)
+            gradients = replay(backward.graph, [*inputs, *fixed, *kept, *flow, *row_cotangents])
+            of_carry, of_slice, of_constant = split(backward.spread(gradients), carries, slices)
+            return [
+                *map(or_zeros, compress(of_carry, flowing), flow),
+                *map(add, totals, compress(of_constant, by_constant)),
+                *compress(of_slice, by_slice),
+            ]
+
+        name = backward.graph.name
+        pulled = scan_over(name, backward_step, flows + sums, rows, constants, length, not reverse)
+        of_initial, of_constants, of_arrays = split(pulled, len(flows), len(sums))
+        rest = iter(of_initial + of_arrays + of_constants)
+        return [next(rest) if exists else None for exists in flowing + by_slice + by_constant]
+
+    return results, pullback
+
+
+def _samples(rng: Generator) -> Iterator[Sample]:
+    def step(carry: Array, other: Array, x: Array, weight: Array) -> list[Array]:
+        return [sin(add(multiply(other, weight), x)), carry, multiply(carry, x)]
+
+    for length, width, reverse in [(5, 2, False), (4, 21, True), (0, 3, False)]:
+        body, _ = stage("step", step, [Value(Type(np.dtype(float), (width,))) for _ in range(4)])
+        operands = [draw(rng, width), draw(rng, width), draw(rng, length, width), draw(rng, width)]
+        loop = {"carries": 2, "slices": 1, "length": length, "reverse": reverse}
+        yield [operand / 3 for operand in operands], {"body": body, **loop}
+
+
+scan = Primitive(
+    "scan",
+    infer=_scan_type,
+    evaluate=_scan,
+    derivative=Custom(_linearize),
+    samples=_samples,
+    variadic=True,
+)
+
+
+def scan_over(
+    name: str,
+    step: Callable[..., Sequence[Array]],
+    initial: Sequence[Array],
+    arrays: Sequence[Array],
+    constants: Sequence[Array],
+    length: Dim,
+    reverse: bool,
+) -> list[Array]:
+    """Stage `step` and bind a scan of it. What it captures joins the constants."""
+    types = [*map(type_of, initial), *(slice_type(type_of(x)) for x in arrays)]
+    body, captured = stage(name, step, [Value(t) for t in [*types, *map(type_of, constants)]])
+    loop = {"carries": len(initial), "slices": len(arrays), "length": length, "reverse": reverse}
+    return scan(*initial, *arrays, *constants, *captured, body=body, **loop)

@@ -1,0 +1,1 @@
+"""Primitives, `bind` and its interpreters, nested containers, and errors."""

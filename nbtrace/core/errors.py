@@ -1,0 +1,65 @@
+"""The errors that users see, and the line of their code that each is about."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+
+from nbtrace.ir.graph import Location
+
+LIBRARIES = frozenset({"nbtrace", "numpy", "scipy", "contextlib", "functools"})
+
+_on_behalf_of: ContextVar[Location | None] = ContextVar("location", default=None)
+
+
+def user_location() -> Location | None:
+    """The innermost line on the stack that is the user's, unless `attributed_to` names another."""
+    if location := _on_behalf_of.get():
+        return location
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+@contextmanager
+def attributed_to(location: Location | None) -> Iterator[None]:
+    """For work done on behalf of an earlier line, such as that line's derivative."""
+    token = _on_behalf_of.set(location)
+    try:
+        yield
+    finally:
+        _on_behalf_of.reset(token)
+
+
+def located(message: str) -> str:
+    location = user_location()
+    return f"{location}: {message}" if location else message
+
+
+class Error(Exception):
+    """The base of nbtrace's own errors."""
+
+    __module__ = "nbtrace"
+
+
+class TraceError(Error):
+    """The code cannot be compiled or differentiated as it is written."""
+
+    __module__ = "nbtrace"
+
+
+class NotDifferentiable(Error, TypeError):
+    """The gradient that was asked for is not defined."""
+
+
+def unsupported(cause: str, way_out: str) -> TraceError:
+    return TraceError(located(f"{cause}\n{way_out}"))
+
+
+def leaked_tracer() -> TraceError:
+    return unsupported(
+        "this array belongs to a trace, a gradient or a scan step that has ended.",
+        "Return it from the function that made it, instead of storing it outside.",
+    )

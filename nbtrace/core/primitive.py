@@ -1,0 +1,99 @@
+"""A primitive is one record, and `bind` hands it to the current interpreter.
+
+The values that interpreters exchange are ndarrays (concrete), IR values (staged) and wrappers
+around either, which have a `type` too. Each interpreter runs its rules under its parent, so
+transforms nest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import leaked_tracer
+from nbtrace.core.rules import Derivative, Lowering
+from nbtrace.ir.graph import Attrs, Op
+from nbtrace.ir.types import Type
+
+Array = Any  # a value of any interpreter
+Sample = tuple[Sequence[Any], Attrs]
+
+
+@dataclass(eq=False, repr=False)
+class Primitive(Op):
+    """An array-level op, with all that the compiler knows of it.
+
+    Attributes:
+        evaluate: The NumPy implementation, which defines its meaning.
+        samples: From a random generator to operands and attributes that generic tests try.
+        lowering: None only for the ops that the `lower` pass knows by name.
+        variadic: `evaluate` returns a sequence of results.
+    """
+
+    evaluate: Callable[..., Any]
+    samples: Callable[[np.random.Generator], Iterator[Sample] | Sequence[Sample]]
+    derivative: Derivative | None = None
+    lowering: Lowering | None = None
+    variadic: bool = False
+
+    def __post_init__(self) -> None:
+        assert self.name not in Op.by_name, f"two primitives are called {self.name}"
+        Op.by_name[self.name] = self
+
+    def __call__(self, *operands: Array, **attrs: Any) -> Array:
+        results = bind(self, operands, attrs)
+        return results if self.variadic else results[0]
+
+    def compute(self, operands: Sequence[np.ndarray], attrs: Attrs) -> list[np.ndarray]:
+        results = self.evaluate(*operands, **attrs)
+        return [np.asarray(result) for result in (results if self.variadic else (results,))]
+
+
+def primitive_of(op: Op) -> Primitive:
+    assert isinstance(op, Primitive), f"{op} is not an array-level op"
+    return op
+
+
+def type_of(value: Array) -> Type:
+    return Type(value.dtype, value.shape) if isinstance(value, np.ndarray) else value.type
+
+
+def shape_of(value: Array) -> Any:
+    return type_of(value).shape
+
+
+class Interpreter:
+    """The base interpreter evaluates with NumPy."""
+
+    parent: Interpreter | None = None
+    is_staging = False  # whether what is bound ends up in a graph
+    is_active = True
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        if not all(isinstance(operand, np.ndarray) for operand in operands):
+            raise leaked_tracer()
+        return primitive.compute(operands, attrs)
+
+
+EVALUATE = Interpreter()
+
+_current: ContextVar[Interpreter] = ContextVar("interpreter", default=EVALUATE)
+current_interpreter = _current.get
+
+
+def bind(primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+    return _current.get().apply(primitive, operands, attrs)
+
+
+@contextmanager
+def interpreting(interpreter: Interpreter) -> Iterator[None]:
+    token = _current.set(interpreter)
+    try:
+        yield
+    finally:
+        _current.reset(token)

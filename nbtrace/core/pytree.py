@@ -1,0 +1,115 @@
+"""Take nested tuples, lists, dicts, namedtuples and dataclasses apart, and put them together."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+# None for a leaf; else the container's type, its keys or other details, and its children.
+Structure = tuple[type, Any, tuple[Any, ...]] | None
+
+_DICTS = (dict, OrderedDict, defaultdict)
+
+
+def typed_key(value: Any) -> Hashable:
+    """A key that tells apart what `==` does not: 1 from 1.0 and True, and 0.0 from -0.0."""
+    if type(value) is str:
+        return value
+    if type(value) is tuple:
+        return (tuple, *map(typed_key, value))
+    return (type(value), value, repr(value) if value == 0 else None)
+
+
+def _split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
+    kind = type(tree)
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return None, tree
+    if kind in _DICTS:
+        keys = tuple(tree)
+        factory = getattr(tree, "default_factory", None)
+        return (keys, tuple(map(typed_key, keys)), factory), tree.values()
+    if hasattr(kind, "__dataclass_fields__"):
+        # Attributes that are no fields, set by __post_init__ say, belong to the object too.
+        fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
+        names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
+        return (names,), [getattr(tree, name) for name in names]
+    return None
+
+
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """The leaves in order, and the hashable structure around them."""
+    leaves: list[Any] = []
+
+    def visit(node: Any) -> Structure:
+        parts = _split(node)
+        if parts is None:
+            leaves.append(node)
+            return None
+        return type(node), parts[0], tuple(map(visit, parts[1]))
+
+    return leaves, visit(tree)
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    return _build(structure, iter(leaves))
+
+
+def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind: Any
+    kind, details, children = structure
+    items = [next(leaves) if child is None else _build(child, leaves) for child in children]
+    if kind is list:
+        return items
+    if details is None:
+        return tuple.__new__(kind, items)
+    pairs = zip(details[0], items, strict=True)
+    if kind in _DICTS:
+        return defaultdict(details[2], pairs) if kind is defaultdict else kind(pairs)
+    # Not through __init__: it has run already, and may check or convert its arguments.
+    instance = object.__new__(kind)
+    for name, item in pairs:
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return unflatten(structure, map(function, leaves))
+
+
+def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
+    """The leaves of `tree` in the order of `structure`, or None if it is built differently.
+
+    The order of a dict's keys does not matter, nor whether a sequence is a list or a tuple.
+    """
+    parts = _split(tree)
+    if structure is None or parts is None:
+        return [tree] if structure is parts else None
+    _, details, children = structure
+    items = list(parts[1])
+    if len(items) != len(children) or (details is None) != (parts[0] is None):
+        return None
+    if details is not None:
+        by_key = dict(zip(parts[0][0], items, strict=True))
+        if by_key.keys() != set(details[0]):
+            return None
+        items = [by_key[key] for key in details[0]]
+    leaves = []
+    for child, item in zip(children, items, strict=True):
+        if (found := leaves_like(child, item)) is None:
+            return None
+        leaves += found
+    return leaves
+
+
+def leaf_names(structure: Structure, root: str) -> Iterator[str]:
+    """A dotted path to each leaf."""
+    if structure is None:
+        yield root
+        return
+    kind, details, children = structure
+    keys = details[0] if details else getattr(kind, "_fields", range(len(children)))
+    for key, child in zip(keys, children, strict=True):
+        yield from leaf_names(child, f"{root}.{key}")

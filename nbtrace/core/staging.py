@@ -1,0 +1,86 @@
+"""From Python code to a graph, and from a graph back to `bind` calls."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from nbtrace.core.errors import attributed_to, user_location
+from nbtrace.core.primitive import (
+    Array,
+    Interpreter,
+    Primitive,
+    bind,
+    current_interpreter,
+    interpreting,
+    primitive_of,
+    type_of,
+)
+from nbtrace.ir.graph import Attrs, Graph, Value
+from nbtrace.ir.rewriting import Builder
+
+
+class Stage(Interpreter):
+    """Records what is bound. Values of other interpreters become further inputs of the graph."""
+
+    is_staging = True
+
+    def __init__(self, inputs: Sequence[Value]) -> None:
+        self.parent = current_interpreter()
+        self.builder = Builder()
+        self.captured: dict[Array, Value] = {}
+        self._own = set(inputs)
+
+    def lift(self, value: Array) -> Value:
+        if isinstance(value, np.ndarray):
+            return self._constant(value)
+        if value in self._own:
+            return value
+        if value not in self.captured:
+            self.captured[value] = Value(type_of(value))
+        return self.captured[value]
+
+    def _constant(self, array: np.ndarray) -> Value:
+        if array.size == 1 or (array.size and not any(array.strides)):
+            return self.builder.emit("full", value=array.flat[0], shape=array.shape)
+        frozen = np.array(array, order="C")
+        frozen.flags.writeable = False
+        return self.builder.emit("constant", value=frozen)
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        self.builder.location = user_location()
+        results = self.builder.emit_all(primitive, [self.lift(x) for x in operands], attrs)
+        self._own.update(results)
+        return list(results)
+
+
+def stage(
+    name: str, function: Callable[..., Sequence[Array]], inputs: Sequence[Value]
+) -> tuple[Graph, list[Array]]:
+    """The graph of `function`, and the outside values that its last inputs stand for."""
+    interpreter = Stage(inputs)
+    try:
+        with interpreting(interpreter):
+            outputs = [interpreter.lift(output) for output in function(*inputs)]
+    finally:
+        interpreter.is_active = False
+    all_inputs = [*inputs, *interpreter.captured.values()]
+    return Graph(name, all_inputs, interpreter.builder.nodes, outputs), list(interpreter.captured)
+
+
+def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+    """Bind a graph's nodes under the current interpreter."""
+    values = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        with attributed_to(node.location):
+            results = bind(primitive_of(node.op), [values[v] for v in node.operands], node.attrs)
+        values.update(zip(node.results, results, strict=True))
+    return [values[output] for output in graph.outputs]
+
+
+def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Run a graph of static sizes with NumPy. Results may be views of arguments or each other."""
+    values = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.nodes:
+        results = primitive_of(node.op).compute([values[v] for v in node.operands], node.attrs)
+        values.update(zip(node.results, results, strict=True))
+    return [values[output] for output in graph.outputs]

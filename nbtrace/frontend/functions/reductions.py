@@ -1,0 +1,155 @@
+"""Reductions, and the running sum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.frontend.conversion import lift, supported_dtype, wrap
+from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.tracer import python_size
+from nbtrace.ir import dims, guards
+from nbtrace.ir.types import BOOL, INDEX, DType
+from nbtrace.ops import reductions
+from nbtrace.ops.cumulative import recurrence
+from nbtrace.ops.elementwise import as_dtype
+from nbtrace.ops.reductions import Axes, kept_shape
+from nbtrace.ops.shapes import replaced, reshaped
+from nbtrace.ops.sources import filled, iota
+
+
+def _axes(x: Array, axis: Any) -> Axes:
+    rank = len(shape_of(x))
+    if axis is None or (rank == 0 and isinstance(axis, int) and axis in (0, -1)):
+        return tuple(range(rank))
+    if isinstance(axis, list | bool):
+        raise TypeError(located("an axis must be an integer or a tuple of integers"))
+    return tuple(sorted(normalize_axis_tuple(axis, rank)))
+
+
+def _reduce(primitive: Primitive, x: Array, axis: Any, keepdims: bool) -> Any:
+    axes = _axes(x, axis)
+    result = primitive(x, axes=axes) if axes else x
+    return wrap(reshaped(result, kept_shape(shape_of(x), axes)) if keepdims else result)
+
+
+def _accumulating(a: Any, dtype: Any) -> Array:
+    """Unless told otherwise, sums and products of small integers have 64 bits."""
+    x = lift(a)
+    own = type_of(x).dtype
+    default = own if own.kind == "f" else np.uint64 if own.kind == "u" else np.int64
+    return as_dtype(x, supported_dtype(default if dtype is None else dtype))
+
+
+def _total(primitive: Primitive) -> Callable[..., Any]:
+    def total(
+        a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    ) -> Any:
+        return _reduce(primitive, _accumulating(a, dtype), axis, keepdims)
+
+    return total
+
+
+def _extreme(primitive: Primitive) -> Callable[..., Any]:
+    def extreme(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
+        x = lift(a)
+        if any(guards.equal(shape_of(x)[i], 0) for i in _axes(x, axis)):
+            raise ValueError(
+                located(f"zero-size array to reduction {primitive}, which has no identity")
+            )
+        return _reduce(primitive, x, axis, keepdims)
+
+    return extreme
+
+
+def _logical(primitive: Primitive) -> Callable[..., Any]:
+    def logical(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
+        return _reduce(primitive, as_dtype(lift(a), BOOL), axis, keepdims)
+
+    return logical
+
+
+def _position_of(extreme: Callable[..., Any]) -> Callable[..., Any]:
+    """The first index that holds the extreme; or a NaN, which makes the extreme NaN."""
+
+    def position(a: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
+        if axis is None or a.ndim == 0:
+            _axes(lift(a), axis)
+            found = position(a.flatten(), 0)
+            return found.reshape((1,) * a.ndim).copy() if keepdims else found
+        axis = normalize_axis_index(axis, a.ndim)
+        count = a.type.shape[axis]
+        numbers = wrap(reshaped(iota(shape=(count,)), replaced((1,) * a.ndim, axis, count)))
+        is_extreme = (a == extreme(a, axis, keepdims=True)) | (a != a)
+        return np.where(is_extreme, numbers, np.iinfo(INDEX).max).min(axis, keepdims=keepdims)
+
+    return position
+
+
+sum_ = implements(np.sum)(_total(reductions.sum_))
+implements(np.prod)(_total(reductions.prod))
+implements(np.any)(_logical(reductions.sum_))
+implements(np.all)(_logical(reductions.prod))
+implements(np.argmax)(_position_of(implements(np.max, np.amax)(_extreme(reductions.max_))))
+implements(np.argmin)(_position_of(implements(np.min, np.amin)(_extreme(reductions.min_))))
+
+
+def _averaging_dtype(a: Any, dtype: Any) -> DType:
+    if dtype is None:
+        return a.dtype if a.dtype.kind == "f" else np.dtype(np.float64)
+    if np.dtype(dtype).kind != "f":
+        raise unsupported("an average in an integer dtype cannot be traced.", "Use a float dtype.")
+    return supported_dtype(dtype)
+
+
+def _count(a: Any, axis: Any) -> Any:
+    x = lift(a)
+    return python_size(dims.product(shape_of(x)[i] for i in _axes(x, axis)))
+
+
+@implements(np.mean)
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+) -> Any:
+    return sum_(a, axis, _averaging_dtype(a, dtype), keepdims=keepdims) / _count(a, axis)
+
+
+@implements(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    dtype = _averaging_dtype(a, dtype)
+    squares = np.square(np.subtract(a, mean(a, axis, dtype, keepdims=True)))
+    freedom = _count(a, axis) - ddof
+    return (sum_(squares, axis, dtype, keepdims=keepdims) / max(freedom, 0)).astype(dtype)
+
+
+@implements(np.std)
+def std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+) -> Any:
+    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+@implements(np.cumsum)
+def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
+    x = _accumulating(a, dtype)
+    if axis is None or not shape_of(x):
+        x = reshaped(x, (type_of(x).size,))
+    axis = normalize_axis_index(axis or 0, len(shape_of(x)))
+    if guards.equal(shape_of(x)[axis], 0):
+        return wrap(x)
+    return wrap(recurrence(filled(type_of(x), 1), x, axis=axis))

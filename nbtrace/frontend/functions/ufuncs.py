@@ -1,0 +1,226 @@
+"""Elementwise functions. NumPy itself says which dtypes each call computes in."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import TraceError, located, unsupported
+from nbtrace.core.primitive import Array, current_interpreter, type_of
+from nbtrace.frontend.conversion import (
+    broadcast_shapes,
+    converted,
+    lift,
+    operand,
+    operand_shape,
+    promotion_type,
+    result_dtype,
+    same_shape,
+    shown,
+    supported_dtype,
+    wrap,
+)
+from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.tracer import Form, Tracer, assign, python_operator
+from nbtrace.ir.graph import Op
+from nbtrace.ir.types import BOOL, Type
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.checks import check
+from nbtrace.ops.sources import filled
+from nbtrace.ops.terms import compute, term
+
+Rule = Callable[..., Array]
+_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+
+
+def _formula(rule: Rule) -> Rule:
+    return lambda *values: compute(rule(*map(term, values)), type_of(values[0]))
+
+
+def _on_floats(rule: Rule, otherwise: Rule) -> Rule:
+    return lambda x: (rule if type_of(x).is_float else otherwise)(x)
+
+
+def _always(truth: bool) -> Rule:
+    return lambda x: filled(Type(BOOL, type_of(x).shape), truth)
+
+
+def _on_bools(rule: Rule) -> Rule:
+    return lambda *values: rule(*(ew.as_dtype(value, BOOL) for value in values))
+
+
+def _power(x: Array, y: Array) -> Array:
+    if type_of(y).dtype.kind == "i":
+        message = "Integers to negative integer powers are not allowed."
+        check(ew.less_equal(filled(type_of(y), 0), y), error=ValueError, message=message)
+    return ew.power(x, y)
+
+
+def _reciprocal(x: Array) -> Array:
+    if not type_of(x).is_float:
+        raise unsupported("np.reciprocal of integers cannot be traced.", "Write 1 / x or 1 // x.")
+    return ew.divide(filled(type_of(x), 1), x)
+
+
+# An elementwise primitive that NumPy implements with a ufunc is that ufunc's traced version.
+_RULES: dict[Any, Rule] = {
+    op.evaluate: op
+    for op in Op.by_name.values()
+    if isinstance(op, ew.Elementwise) and isinstance(op.evaluate, np.ufunc)
+}
+_RULES |= {
+    np.greater: lambda x, y: ew.less(y, x),
+    np.greater_equal: lambda x, y: ew.less_equal(y, x),
+    np.logical_and: _on_bools(ew.bitwise_and),
+    np.logical_or: _on_bools(ew.bitwise_or),
+    np.logical_xor: _on_bools(ew.bitwise_xor),
+    np.logical_not: _on_bools(ew.invert),
+    np.positive: lambda x: x,
+    np.fabs: ew.absolute,
+    np.power: _power,
+    np.float_power: ew.power,
+    np.reciprocal: _reciprocal,
+    np.isnan: _on_floats(ew.isnan, _always(False)),
+    np.isinf: _on_floats(ew.isinf, _always(False)),
+    np.isfinite: _on_floats(ew.isfinite, _always(True)),
+    **{op.evaluate: _on_floats(op, lambda x: x) for op in (ew.floor, ew.ceil, ew.trunc)},
+    **dict.fromkeys((np.deg2rad, np.radians), _formula(lambda x: x * (math.pi / 180))),
+    **dict.fromkeys((np.rad2deg, np.degrees), _formula(lambda x: x * (180 / math.pi))),
+}
+
+
+def _apply(ufunc: np.ufunc, rule: Rule, inputs: tuple[Any, ...], dtype: Any = None) -> Any:
+    if ufunc in (np.equal, np.not_equal) and any(x is None for x in inputs):
+        shape = broadcast_shapes(*(operand_shape(x) for x in inputs))
+        return wrap(filled(Type(BOOL, shape), ufunc is np.not_equal))
+    operands = [operand(x) for x in inputs]
+    shape = broadcast_shapes(*map(operand_shape, operands))
+    signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
+    resolved = ufunc.resolve_dtypes((*map(promotion_type, operands), None), signature=signature)
+    if ufunc in _COMPARISONS and (exact := _compare_exactly(ufunc, operands, shape)) is not None:
+        return exact
+    dtypes = [supported_dtype(dtype) for dtype in resolved]
+    if ufunc is np.power and type(operands[1]) in (int, float) and shape:
+        # NumPy does these two without pow, and sqrt differs from it at -inf and -0.0.
+        for exponent, op in [(2, ew.square), (0.5, ew.sqrt)]:
+            if operands[1] == exponent:
+                return wrap(op(converted(operands[0], dtypes[0], shape)))
+    return wrap(rule(*(converted(x, d, shape) for x, d in zip(operands, dtypes, strict=False))))
+
+
+def _compare_exactly(ufunc: np.ufunc, operands: list[Any], shape: Any) -> Any:
+    """Integers compare by value, even where no dtype holds both. None if one does."""
+    for position, (x, other) in enumerate([operands, operands[::-1]]):
+        kind, other_kind = promotion_type(x), promotion_type(other)
+        if isinstance(kind, type) or kind.kind not in "iu":
+            continue
+        if type(other) is int and not np.iinfo(kind).min <= other <= np.iinfo(kind).max:
+            return wrap(
+                filled(Type(BOOL, shape), ufunc(*[kind.type(0), other][:: 1 - 2 * position]))
+            )
+        if kind == np.uint64 and not isinstance(other_kind, type) and other_kind.kind == "i":
+            signed = wrap(lift(other))
+            as_unsigned = ufunc(*[x, signed.astype(kind)][:: 1 - 2 * position])
+            return np.where(signed < 0, ufunc(*[0, -1][:: 1 - 2 * position]), as_unsigned)[()]
+    return None
+
+
+def _register(key: Any, ufunc: Callable[[], np.ufunc], rule: Rule) -> None:
+    @implements(key)
+    def traced(*inputs: Any, dtype: Any = None, out: None = None, where: bool = True) -> Any:
+        return _apply(ufunc(), rule, inputs, dtype)
+
+
+for _ufunc, _rule in _RULES.items():
+    _register(_ufunc, lambda ufunc=_ufunc: ufunc, _rule)  # type: ignore[misc]
+_register("scipy.special.erf", lambda: sys.modules["scipy.special"].erf, ew.erf)
+
+
+@implements(np.where)
+def where(condition: Any, *sides: Any) -> Any:
+    if not sides:
+        cause = "the shape of np.where(condition) depends on the data, so it cannot be traced."
+        raise unsupported(cause, "Use np.where(condition, a, b), which keeps the shape.")
+    if len(sides) != 2:
+        raise ValueError(located("either both or neither of x and y should be given"))
+    condition, x, y = map(operand, (condition, *sides))
+    shape = broadcast_shapes(*map(operand_shape, (condition, x, y)))
+    dtype = supported_dtype(result_dtype(x, y))
+    values = [converted(side, dtype, shape) for side in (x, y)]
+    return wrap(ew.where(converted(condition, BOOL, shape), *values), Form.ARRAY)
+
+
+@implements(np.clip)
+def clip(
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: None = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    if not (a_min is a_max is None or min is max is None):
+        raise ValueError(located("np.clip takes either a_min and a_max, or min and max"))
+    result = wrap(lift(a))
+    for ufunc, bounds in [(np.maximum, (a_min, min)), (np.minimum, (a_max, max))]:
+        for bound in bounds:
+            result = result if bound is None else ufunc(result, bound)
+    return result
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, *, copy: bool = True, order: str = "K") -> Any:
+    dtype = supported_dtype(dtype)
+    if not copy and dtype == x.dtype:
+        return x
+    return wrap(ew.as_dtype(lift(x), dtype), Form.ARRAY if x.form is Form.ARRAY else Form.SCALAR)
+
+
+@implements(python_operator)
+def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
+    """Python's arithmetic differs from NumPy's in its bools, and in raising errors."""
+    is_logic = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+    operands = [wrap(lift(x)) for x in numbers]
+    operands = [x.astype(int) if x.dtype == BOOL and not is_logic else x for x in operands]
+    with np.errstate(all="ignore"):
+        result = ufunc(*operands)
+
+    def forbid(fault: Any, error: type[Exception], message: str) -> None:
+        check(lift(~fault), error=error, message=message)
+
+    if ufunc in (np.divide, np.floor_divide, np.remainder):
+        forbid(operands[1] == 0, ZeroDivisionError, "division by zero")
+    if ufunc is np.power and result.dtype.kind == "f":
+        x, y = operands
+        finite = np.isfinite(x) & np.isfinite(y)
+        forbid(finite & (x == 0) & (y < 0), ZeroDivisionError, "zero to a negative power")
+        forbid(finite & np.isinf(result), OverflowError, "the power is out of range")
+        message = "this power of a negative Python float is complex. Use np.power to get NaN."
+        forbid(finite & np.isnan(result), TraceError, message)
+    result = wrap(lift(result), Form.WEAK)
+    origins = [x.origins for x in numbers if isinstance(x, Tracer)]
+    if isinstance(result, Tracer) and None not in origins:
+        result.origins = frozenset().union(*origins)  # type: ignore[arg-type]
+    return result
+
+
+@implements(assign)
+def _assign(target: Tracer, result: Any) -> Tracer:
+    """An array that nothing else can see may simply take a new value."""
+    if not same_shape(operand_shape(result), target.type.shape):
+        shapes = shown(target.type.shape), shown(operand_shape(result))
+        raise ValueError(
+            located("an output of shape {} cannot take a result of shape {}".format(*shapes))
+        )
+    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+        raise TypeError(located(f"cannot cast the result from {result.dtype} to {target.dtype}"))
+    if target.is_shared or target.interpreter is not current_interpreter():
+        raise unsupported(
+            "an in-place operator on an argument, a view or an array with views cannot be traced.",
+            "Write `a = a + b` in place of `a += b`.",
+        )
+    target.value = ew.as_dtype(lift(result), target.dtype)
+    return target

@@ -1,0 +1,115 @@
+"""Decide questions about symbolic sizes while tracing, and remember what the answers assumed.
+
+Every comparison goes through `holds`. An answer that is not evident is taken from the sizes of
+the call being traced, and becomes a guard that later calls must pass. An equality that merely
+happens to hold is stronger than a guard: it removes a symbol, and the trace starts again. So
+within a finished graph, two sizes that must agree are the same expression.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Variable
+
+
+class Condition(NamedTuple):
+    """`dim >= 0`, `dim == 0` or `dim != 0`."""
+
+    dim: Dim
+    relation: str
+
+    def test(self, sizes: Mapping[Variable, int]) -> bool:
+        value = dims.evaluate(self.dim, sizes)
+        return value >= 0 if self.relation == ">=" else (value == 0) == (self.relation == "==")
+
+    def negated(self) -> "Condition":
+        if self.relation == ">=":
+            return Condition(-self.dim - 1, ">=")
+        return Condition(self.dim, "!=" if self.relation == "==" else "==")
+
+    def is_evident(self) -> bool:
+        if self.relation == ">=":
+            return dims.is_nonnegative(self.dim)
+        if self.relation == "==":
+            return self.dim == 0
+        return dims.is_nonnegative(self.dim - 1) or dims.is_nonnegative(-self.dim - 1)
+
+
+class Restart(BaseException):
+    """Trace again with these symbols replaced. User code must not catch it, hence its base."""
+
+    def __init__(self, replacements: Mapping[Variable, Dim]) -> None:
+        self.replacements = replacements
+
+
+class Assumptions:
+    """The sizes of the call being traced, and the guards recorded so far."""
+
+    def __init__(self, sizes: Mapping[Variable, int]) -> None:
+        self.sizes = sizes
+        self.guards: dict[Condition, None] = {}
+
+
+_current: ContextVar[Assumptions] = ContextVar("assumptions")
+
+
+@contextmanager
+def assuming(sizes: Mapping[Variable, int]) -> Iterator[Assumptions]:
+    assumptions = Assumptions(sizes)
+    token = _current.set(assumptions)
+    try:
+        yield assumptions
+    finally:
+        _current.reset(token)
+
+
+def holds(dim: Dim, relation: str) -> bool:
+    """Whether `dim <relation> 0`, for this call and every later one that passes the guards."""
+    condition = Condition(dim, relation)
+    if isinstance(dim, int):
+        return condition.test({})
+    if condition.is_evident() or condition.negated().is_evident():
+        return condition.is_evident()
+    assumptions = _current.get()
+    answer = condition.test(assumptions.sizes)
+    guard = condition if answer else condition.negated()
+    if guard.relation == "==":
+        raise Restart(_solve(dim, assumptions.sizes))
+    assumptions.guards[guard] = None
+    return answer
+
+
+def equal(a: Dim, b: Dim) -> bool:
+    return a == b or holds(a - b, "==")
+
+
+def at_least(a: Dim, b: Dim) -> bool:
+    return holds(a - b, ">=")
+
+
+def current_value(dim: Dim) -> int:
+    """The value in the call being traced. It is for messages: nothing is guarded."""
+    return dim if isinstance(dim, int) else dims.evaluate(dim, _current.get().sizes)
+
+
+def concrete(dim: Dim) -> int:
+    """The value as an int, which makes its symbols static."""
+    if isinstance(dim, int):
+        return dim
+    raise Restart(_fix(dim, _current.get().sizes))
+
+
+def _fix(dim: Dim, sizes: Mapping[Variable, int]) -> dict[Variable, Dim]:
+    return {variable: sizes[variable] for variable in dims.symbols(dim)}
+
+
+def _solve(zero: Dim, sizes: Mapping[Variable, int]) -> dict[Variable, Dim]:
+    """Replacements that make `zero` vanish, and keep as many symbols as is easy."""
+    for variable in sorted(dims.symbols(zero), key=lambda v: v.order, reverse=True):
+        slope = dims.stride(zero, variable)
+        if slope is not None and slope in (1, -1):
+            return {variable: -slope * dims.substitute(zero, {variable: 0})}
+    return _fix(zero, sizes)

@@ -1,0 +1,175 @@
+"""The loop vocabulary: explicit loops, loads and stores over buffers, and scalar arithmetic.
+
+A program at this level is a graph of `alloc`, `subview`, `kernel`, `product` and sequential `for`
+nodes, whose inputs are the buffers of its arguments and then of its results. Loop indices are
+symbols, so an index into a buffer is a tuple of dims, which a back end can analyse.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Expr, Shape
+from nbtrace.ir.graph import Graph, Node, Op
+from nbtrace.ir.types import BOOL, INDEX, DType, Type
+
+# How the iterations of a loop relate to each other.
+PARALLEL = "parallel"  # they write to different places
+REDUCTION = "reduction"  # they accumulate into the same places, in any order
+SEQUENTIAL = "sequential"  # they must run in order
+
+OPS: dict[str, Op] = {}
+
+
+def require(condition: bool, message: str) -> None:
+    """For type rules: a failure is a fault of the compiler or of a pass, never of the user."""
+    if not condition:
+        raise TypeError(message)
+
+
+def _op(name: str, infer: Any, **options: Any) -> Op:
+    OPS[name] = Op(name, infer, **options)
+    return OPS[name]
+
+
+# Scalar arithmetic, named after NumPy's ufuncs, whose meaning it has.
+
+
+def _same_type(*operands: Type) -> Type:
+    require(len(set(operands)) == 1, "the operands' types differ")
+    require(operands[0] == Type(operands[0].dtype), "the operands must be scalars")
+    return operands[0]
+
+
+def _predicate(*operands: Type) -> Type:
+    _same_type(*operands)
+    return Type(BOOL)
+
+
+def _where(condition: Type, if_true: Type, if_false: Type) -> Type:
+    require(condition == Type(BOOL), "the condition must be a bool")
+    return _same_type(if_true, if_false)
+
+
+_MATHS = (
+    *("cbrt", "hypot", "exp", "expm1", "log", "log1p", "log2", "log10", "erf"),
+    *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
+    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+)
+_ARITHMETIC = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),
+    *("negative", "absolute", "copysign", "maximum", "minimum", "floor", "ceil", "trunc", "rint"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"),
+    *("sqrt", *_MATHS),
+)
+SCALAR_OPS = {
+    **{name: _op(name, _same_type) for name in _ARITHMETIC},
+    **{name: _op(name, _predicate) for name in ("equal", "not_equal", "less", "less_equal")},
+    "where": _op("where", _where),
+    "cast": _op("cast", lambda x, *, dtype: Type(dtype)),
+}
+
+# Rough times in units of an addition, for cost models. The ops that are left out take one.
+COSTS = {
+    **dict.fromkeys(_MATHS, 30),
+    **dict.fromkeys(("floor_divide", "remainder", "fmod", "power"), 60),
+    **dict.fromkeys(("divide", "sqrt"), 8),
+}
+
+constant = _op("constant", lambda *, value: Type(value.dtype))
+
+# From a dim to a scalar, and back: `let` makes a computed index available as a symbol.
+size = _op("size", lambda *, value: Type(INDEX))
+let = _op("let", lambda value, *, symbol: (), binds="symbol")
+
+
+def identity(combine: str, dtype: DType) -> Any:
+    """The scalar that an accumulation with the op named `combine` starts from."""
+    if combine in ("add", "multiply"):
+        return dtype.type(combine == "multiply")
+    if dtype == BOOL:
+        return np.bool_(combine == "minimum")
+    if dtype.kind == "f":
+        return dtype.type(np.inf if combine == "minimum" else -np.inf)
+    limits = np.iinfo(dtype)
+    return dtype.type(limits.max if combine == "minimum" else limits.min)
+
+
+# Memory.
+
+
+def _load(buffer: Type, *, index: Shape) -> Type:
+    require(buffer.is_buffer and len(index) == len(buffer.shape), "the index must fit a buffer")
+    return Type(buffer.dtype)
+
+
+def _store(buffer: Type, value: Type, *, index: Shape, combine: str = "") -> tuple[()]:
+    require(value == _load(buffer, index=index), "the value's type is not the buffer's")
+    return ()
+
+
+def _alloc(*, dtype: DType, shape: Shape, space: str = "", offset: Dim = 0) -> Type:
+    """Buffer planning sets `space` (stack, scratch or arena), and the offset in bytes there."""
+    return Type(dtype, shape, is_buffer=True)
+
+
+alloc = _op("alloc", _alloc)
+table = _op("table", lambda *, value: Type(value.dtype, value.shape, is_buffer=True))
+subview = _op("subview", lambda buffer, *, at: buffer.with_shape(buffer.shape[1:]))
+load = _op("load", _load)
+store = _op("store", _store, effect=True)
+accumulate = _op("accumulate", _store, effect=True)
+
+
+def address(node: Node) -> Dim:
+    """The position in its buffer of the element that a load, store or accumulate touches."""
+    return dims.flat_index(node.attrs["index"], node.operands[0].type.shape)
+
+
+# Control.
+
+
+def _for(
+    *, index: Expr, extent: Dim, kind: str, body: Graph, lanes: int = 1, part: Shape = ()
+) -> tuple[()]:
+    """Scheduling may set `lanes`, and may restrict the loop to a `part`: (start, length)."""
+    require(kind in (PARALLEL, REDUCTION, SEQUENTIAL), f"no loop is {kind}")
+    require(not body.inputs and not body.outputs, "a loop's body has no inputs or outputs")
+    require(lanes == 1 or kind != SEQUENTIAL, "a sequential loop cannot be vectorised")
+    return ()
+
+
+def _if(*, nonnegative: Dim, then: Graph, otherwise: Graph) -> Type:
+    return _same_type(*(side.outputs[0].type for side in (then, otherwise)))
+
+
+def _kernel(*buffers: Type, body: Graph, task: Expr | None = None, tasks: Dim = 1) -> tuple[()]:
+    """Scheduling may split a kernel into `tasks` that run at once, numbered by a symbol."""
+    require(buffers == tuple(value.type for value in body.inputs), "the operands must fit the body")
+    return ()
+
+
+def _product(
+    left: Type, right: Type, out: Type, /, *, axes: tuple[Shape, ...], **attrs: Any
+) -> tuple[()]:
+    """`out[batch, rows, columns] = sum over depth of left[...] * right[...]`.
+
+    `axes` holds the symbols of those four groups of axes and `extents` their sizes, and the
+    attributes `left` and `right` are the operands' indices in those symbols. Scheduling may
+    set `tile`, the rows, columns and depth of a task. If that cuts the depth, each cut has an
+    output of its own along a new first axis of `out`.
+    """
+    require(left.dtype == right.dtype == out.dtype, "the operands' dtypes differ")
+    require(len(axes) == len(attrs["extents"]) == 4, "there are four groups of axes")
+    return ()
+
+
+for_ = _op("for", _for, closed=False, binds="index")
+if_ = _op("if", _if, closed=False)
+kernel = _op("kernel", _kernel, binds="task")
+product = _op("product", _product, effect=True, binds="axes")
+
+# Unless its first operand is true, the program stops and raises `error` with `message`, in which
+# the other operands, two integers at most, fill the braces.
+check = _op("check", lambda holds, *details, error, message: (), effect=True)

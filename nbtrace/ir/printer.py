@@ -1,0 +1,124 @@
+"""Print a graph of either level. Equal programs print alike, whatever their symbols' identities."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.ir import dims, loops
+from nbtrace.ir.dims import Expr, Variable
+from nbtrace.ir.graph import Graph, Node, Value
+from nbtrace.ir.types import DTYPE_NAMES, Type
+
+_COMMENT_COLUMN = 64
+_ELEMENTS_SHOWN = 8
+
+# Attributes that the result's type already shows.
+_IMPLIED = ("shape", "dtype")
+
+
+def format_graph(graph: Graph, locations: bool = True) -> str:
+    printer = _Printer(locations)
+    printer.region(f"graph {_plain(graph.name)}", graph, "")
+    return "\n".join(printer.lines)
+
+
+def format_node(node: Node) -> str:
+    printer = _Printer(True)
+    printer.node(node, "")
+    return "\n".join(printer.lines)
+
+
+def format_type(type: Type) -> str:
+    return _Printer(False).type(type)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w.]+", "_", name).strip("_")
+
+
+class _Names:
+    """Gives each thing the name that it asks for, made unique, or else a number."""
+
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {}
+        self._taken: set[str] = set()
+        self._next: dict[str, int] = {}
+
+    def __call__(self, thing: Value | Variable) -> str:
+        if thing not in self._names:
+            name = stem = _plain(thing.name)
+            while not name or name in self._taken:
+                number = self._next.get(stem, 1 if stem else 0)
+                name, self._next[stem] = f"{stem}{number}", number + 1
+            self._names[thing] = name
+            self._taken.add(name)
+        return self._names[thing]
+
+
+class _Printer:
+    def __init__(self, locations: bool) -> None:
+        self.lines: list[str] = []
+        self._locations = locations
+        self._value_name, self._symbol_name = _Names(), _Names()
+
+    def type(self, type: Type) -> str:
+        shape = ",".join(map(self._attr, type.shape))
+        return f"{'&' * type.is_buffer}{DTYPE_NAMES[type.dtype]}[{shape}]"
+
+    def region(self, head: str, graph: Graph, indent: str, owner: Node | None = None) -> None:
+        inputs = f"({self._declare(graph.inputs)})" if graph.inputs or owner is None else ""
+        self._line(f"{indent}{head}{inputs} {{", owner)
+        for node in graph.nodes:
+            self.node(node, indent + "  ")
+        if graph.outputs:
+            self.lines.append(f"{indent}  return {self._uses(graph.outputs)}")
+        self.lines.append(f"{indent}}}")
+
+    def _line(self, text: str, node: Node | None) -> None:
+        if self._locations and node and node.location:
+            file, line = node.location
+            text = f"{text:{_COMMENT_COLUMN}}  # {os.path.basename(file)}:{line}"
+        self.lines.append(text)
+
+    def _uses(self, values: Iterable[Value]) -> str:
+        return ", ".join(f"%{self._value_name(value)}" for value in values)
+
+    def _declare(self, values: Iterable[Value]) -> str:
+        return ", ".join(f"%{self._value_name(v)}: {self.type(v.type)}" for v in values)
+
+    def node(self, node: Node, indent: str) -> None:
+        attrs = {k: v for k, v in node.attrs.items() if k not in _IMPLIED}
+        words = [f"{self._declare(node.results)} ="] if node.results else []
+        words.append(node.op.name)
+        if node.op is loops.for_:
+            index, extent = (self._attr(attrs.pop(name)) for name in ("index", "extent"))
+            words.append(f"{index} < {extent} {attrs.pop('kind')}")
+        elif node.op in (loops.load, loops.store, loops.accumulate):
+            index = ",".join(map(self._attr, attrs.pop("index")))
+            words.append(re.sub(r"^[^,]*", rf"\g<0>[{index}]", self._uses(node.operands)))
+        elif node.operands:
+            words.append(self._uses(node.operands))
+        for name, attr in attrs.items():
+            if not isinstance(attr, Graph) and attr is not None:
+                words.append(self._attr(attr) if name == "value" else f"{name}={self._attr(attr)}")
+        head = " ".join(words)
+        if not node.regions:
+            self._line(indent + head, node)
+        for position, region in enumerate(node.regions):
+            label = f"{head} {_plain(region.name)}".rstrip() if position == 0 else "else"
+            self.region(label, region, indent, node)
+
+    def _attr(self, attr: Any) -> str:
+        if isinstance(attr, Expr):
+            return dims.format_dim(attr, self._symbol_name)
+        if isinstance(attr, tuple):
+            return f"({','.join(map(self._attr, attr))})"
+        if isinstance(attr, np.ndarray):
+            shown = ", ".join(map(str, attr.flat[:_ELEMENTS_SHOWN]))
+            return f"[{shown}{', ...' * (attr.size > _ELEMENTS_SHOWN)}]"
+        if isinstance(attr, str):
+            return attr if attr.isidentifier() else repr(attr)
+        return attr.__name__ if isinstance(attr, type) else str(attr)

@@ -1,0 +1,189 @@
+"""Build graphs, and rewrite them by short local rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Expr, Variable
+from nbtrace.ir.graph import Attrs, Graph, Location, Node, Op, Value
+
+Rule = Callable[["Builder", Node], Value | Sequence[Value] | None]
+Pattern = str | float | tuple[Any, ...]
+
+
+class Builder:
+    """Collects nodes. With a rule, it offers each to the rule first, the rule's own nodes too."""
+
+    def __init__(self, rule: Rule | None = None) -> None:
+        self.nodes: list[Node] = []
+        self.location: Location | None = None
+        self._rule = rule
+
+    def emit(self, op: Op | str, /, *operands: Value, **attrs: Any) -> Value:
+        """Add a node that has one result."""
+        (result,) = self.emit_all(op, operands, attrs)
+        return result
+
+    def emit_all(self, op: Op | str, operands: Iterable[Value], attrs: Attrs) -> Sequence[Value]:
+        op = Op.by_name[op] if isinstance(op, str) else op
+        return self.add(Node(op, operands, attrs, self.location))
+
+    def add(self, node: Node) -> Sequence[Value]:
+        replacement = self._rule(self, node) if self._rule else None
+        if replacement is None:
+            self.nodes.append(node)
+            return node.results
+        return (replacement,) if isinstance(replacement, Value) else replacement
+
+    def replay(self, nodes: Iterable[Node], values: dict[Value, Value]) -> None:
+        """Add nodes with their operands replaced as `values` says, and add their results to it."""
+        for node in nodes:
+            self.location = node.location
+            operands = tuple(values.get(operand, operand) for operand in node.operands)
+            same = operands == node.operands
+            results = self.add(node if same else Node(node.op, operands, node.attrs, node.location))
+            values.update(zip(node.results, results, strict=True))
+
+    def inline(self, graph: Graph, arguments: Iterable[Value]) -> list[Value]:
+        """Add a copy of a graph's nodes, and return its outputs."""
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        for node in graph.nodes:
+            self.location = node.location
+            results = self.emit_all(node.op, [values[v] for v in node.operands], node.attrs)
+            values.update(zip(node.results, results, strict=True))
+        return [values[output] for output in graph.outputs]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Apply `rule(builder, node)` to each node in order, in regions too.
+
+    The rule returns None to keep the node, or its replacement, which it may build with
+    `builder.emit`. It sees operands that are already rewritten. Nodes that lose their last use
+    stay until `dead_data` removes them.
+    """
+    return rewrite_level(map_regions(graph, lambda region: rewrite(region, rule)), rule)
+
+
+def rewrite_level(graph: Graph, rule: Rule | None) -> Graph:
+    """`rewrite`, leaving regions alone."""
+    builder = Builder(rule)
+    values: dict[Value, Value] = {}
+    builder.replay(graph.nodes, values)
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(v, v) for v in graph.outputs])
+
+
+def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
+    """Transform the regions of a graph's own nodes."""
+    if not any(node.regions for node in graph.nodes):
+        return graph
+    builder = Builder()
+    values: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if not node.regions:
+            builder.replay([node], values)
+            continue
+        attrs = {k: transform(v) if isinstance(v, Graph) else v for k, v in node.attrs.items()}
+        builder.location = node.location
+        results = builder.emit_all(node.op, [values.get(v, v) for v in node.operands], attrs)
+        values.update(zip(node.results, results, strict=True))
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(v, v) for v in graph.outputs])
+
+
+def literal(value: Value) -> Any:
+    """The NumPy scalar that fills the whole of `value`, or None."""
+    node = value.node
+    return node.attrs["value"] if node and node.op.name == "full" else None
+
+
+def match(value: Value, pattern: Pattern) -> dict[str, Value] | None:
+    """The values that a pattern's names stand for, or None if it does not fit.
+
+    A string names any value (the same one wherever it recurs), a number fits an array filled with
+    that number, and `("multiply", "x", 2)` fits that op's result if its operands fit.
+    """
+    names: dict[str, Value] = {}
+
+    def fits(value: Value, pattern: Pattern) -> bool:
+        if isinstance(pattern, str):
+            return names.setdefault(pattern, value) is value
+        if not isinstance(pattern, tuple):
+            return bool(literal(value) == pattern)
+        node = value.node
+        return (
+            node is not None
+            and node.op.name == pattern[0]
+            and len(node.operands) == len(pattern) - 1
+            and all(map(fits, node.operands, pattern[1:]))
+        )
+
+    return names if fits(value, pattern) else None
+
+
+def needed_nodes(
+    nodes: Sequence[Node], outputs: Iterable[Value], given: Iterable[Value] = ()
+) -> list[Node]:
+    """The nodes that computing `outputs` takes, if the `given` values are at hand."""
+    known = set(given)
+    wanted = set(outputs) - known
+    kept = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.results):
+            kept.append(node)
+            wanted.update(operand for operand in node.operands if operand not in known)
+    return kept[::-1]
+
+
+def outline(
+    name: str, inputs: Sequence[Value], nodes: Iterable[Node], outputs: Iterable[Value]
+) -> Graph:
+    """A closed graph made of copies of some nodes, which may read only `inputs` from outside."""
+    parameters = [Value(value.type, name=value.name) for value in inputs]
+    builder = Builder()
+    results = builder.inline(Graph(name, inputs, nodes, outputs), parameters)
+    return Graph(name, parameters, builder.nodes, results)
+
+
+def substitute_sizes(graph: Graph, sizes: Mapping[Variable, Dim]) -> Graph:
+    """An array-level graph with symbols replaced throughout."""
+
+    def replaced(attr: Any) -> Any:
+        if isinstance(attr, Expr):
+            return dims.substitute(attr, sizes)
+        if isinstance(attr, Graph):
+            return substitute_sizes(attr, sizes)
+        return tuple(map(replaced, attr)) if type(attr) is tuple else attr
+
+    if not sizes:
+        return graph
+    inputs = [Value(v.type.with_shape(replaced(v.type.shape)), name=v.name) for v in graph.inputs]
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    builder = Builder()
+    for node in graph.nodes:
+        builder.location = node.location
+        attrs = {name: replaced(attr) for name, attr in node.attrs.items()}
+        results = builder.emit_all(node.op, [values[v] for v in node.operands], attrs)
+        values.update(zip(node.results, results, strict=True))
+    return Graph(graph.name, inputs, builder.nodes, [values[v] for v in graph.outputs])
+
+
+def attribute_symbols(attr: Any) -> frozenset[Variable]:
+    """The symbols in an attribute that is not a region."""
+    if isinstance(attr, tuple):
+        return frozenset().union(*map(attribute_symbols, attr))
+    return attr.symbols if isinstance(attr, Expr) else frozenset()
+
+
+def bound_symbols(node: Node) -> frozenset[Variable]:
+    return attribute_symbols(node.attrs.get(node.op.binds)) if node.op.binds else frozenset()
+
+
+def free_symbols(graph: Graph) -> list[Variable]:
+    """The symbols that a graph uses and none of its nodes binds, oldest first."""
+    used = set(attribute_symbols(tuple(value.type.shape for value in graph.inputs)))
+    bound: set[Variable] = set()
+    for node in graph.walk():
+        used |= attribute_symbols(tuple(node.attrs.values()))
+        bound |= bound_symbols(node)
+    return sorted(used - bound, key=lambda variable: variable.order)

@@ -1,0 +1,44 @@
+"""The types of values: arrays at the array level, and buffers and scalars at the loop level."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Shape
+
+DType = np.dtype[Any]
+
+BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.int64)
+
+DTYPE_NAMES: dict[DType, str] = {
+    BOOL: "bool",
+    **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (4, 8)},
+}
+
+
+class Type(NamedTuple):
+    """An immutable array, or with `is_buffer` a piece of row-major memory."""
+
+    dtype: DType
+    shape: Shape = ()
+    is_buffer: bool = False
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def with_shape(self, shape: Shape) -> "Type":
+        return Type(self.dtype, shape, self.is_buffer)
+
+    def as_buffer(self) -> "Type":
+        return Type(self.dtype, self.shape, True)

@@ -1,0 +1,88 @@
+"""The first-order linear recurrence, which running sums and products are cases of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.rules import Custom, Elements, Map, Pullback, Scalars
+from nbtrace.ir.dims import Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import Type
+from nbtrace.ops.elementwise import multiply
+from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import replaced
+from nbtrace.ops.slicing import concatenate, flipped, roll, sliced
+from nbtrace.ops.sources import filled
+
+
+def _recurrence_type(factors: Type, terms: Type, *, axis: int) -> Type:
+    require(factors == terms, "the operands' types differ")
+    return terms
+
+
+def _recurrence(factors: np.ndarray, terms: np.ndarray, *, axis: int) -> np.ndarray:
+    result = terms.copy()
+    if np.all(factors == 1):
+        return np.cumsum(terms, axis, terms.dtype)
+    factors, steps = np.moveaxis(factors, axis, 0), np.moveaxis(result, axis, 0)
+    for i in range(1, len(steps)):
+        steps[i : i + 1] += factors[i] * steps[i - 1 : i]
+    return result
+
+
+def _recurrence_element(
+    scalars: Scalars, index: Shape, factors: Elements, terms: Elements, result: Elements, axis: int
+) -> Any:
+    def later() -> Any:
+        previous = result[replaced(index, axis, index[axis] - 1)]
+        carried = scalars.apply("multiply", factors[index], previous)
+        return scalars.apply("add", carried, terms[index])
+
+    return scalars.branch(index[axis] - 1, later, lambda: terms[index])
+
+
+def _linearize(
+    operands: Sequence[Array], needed: Sequence[bool], *, axis: int
+) -> tuple[list[Array], Pullback]:
+    factors, terms = operands
+    result = recurrence(factors, terms, axis=axis)
+
+    def pullback(cotangents: Sequence[Array]) -> list[Array]:
+        # The same recurrence from the far end, where each step has the factor of the one after.
+        following = roll(flipped(factors, axis), shift=1, axis=axis)
+        total = flipped(recurrence(following, flipped(cotangents[0], axis), axis=axis), axis)
+        if not needed[0]:
+            return [None, total]
+        count = shape_of(total)[axis] - 1
+        scaled = multiply(sliced(total, axis, 1, count), sliced(result, axis, 0, count))
+        return [_prepended(0, scaled, axis), total]
+
+    return [result], pullback
+
+
+# result[i] = factors[i] * result[i - 1] + terms[i] along a non-empty axis; factors[0] is unused.
+recurrence = Primitive(
+    "recurrence",
+    infer=_recurrence_type,
+    evaluate=_recurrence,
+    derivative=Custom(_linearize),
+    lowering=Map(_recurrence_element, recurrent=True),
+    samples=lambda rng: [
+        ([draw(rng, *shape, between=(-1, 1)), draw(rng, *shape)], {"axis": axis})
+        for shape, axis in [((6, 9), 0), ((6, 9), 1), ((3,), 0)]
+    ],
+)
+
+
+def _prepended(first: float, x: Array, axis: int) -> Array:
+    type = type_of(x)
+    return concatenate(filled(type.with_shape(replaced(type.shape, axis, 1)), first), x, axis=axis)
+
+
+def products_before(x: Array, axis: int) -> Array:
+    """The product of the elements before each one, without division."""
+    rest = sliced(x, axis, 0, shape_of(x)[axis] - 1)
+    seed = _prepended(1, filled(type_of(rest), 0), axis)
+    return recurrence(_prepended(1, rest, axis), seed, axis=axis)

@@ -1,0 +1,271 @@
+"""Elementwise ops. Their operands have one shape and dtype: broadcasts and casts are explicit."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, Sample, bind, type_of
+from nbtrace.core.rules import Derivative, Elements, Linear, Map, Partials, Scalars, Selection
+from nbtrace.ir import loops
+from nbtrace.ir.dims import Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import BOOL, DType, Type
+from nbtrace.ops.sampling import Generator, draw, dtypes_of
+from nbtrace.ops.terms import Term
+
+FLOAT, INTEGER, NUMBER, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
+
+
+@dataclass(eq=False, repr=False)
+class Elementwise(Primitive):
+    """Called on terms, it builds a term.
+
+    Attributes:
+        formula: Its meaning in other ops. Without one it is the loop-level op of the same name.
+    """
+
+    formula: Callable[..., Term] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.formula or self.name in loops.SCALAR_OPS
+        self.lowering = Map(self._element)
+
+    def __call__(self, *operands: Array, **attrs: Any) -> Array:
+        if any(isinstance(operand, Term) for operand in operands):
+            return Term(self, operands)
+        return bind(self, operands, attrs)[0]
+
+    def _element(self, scalars: Scalars, index: Shape, *operands: Elements, **attrs: Any) -> Any:
+        values = [operand[index] for operand in operands]
+        return self._expand(functools.partial(scalars.apply, **attrs), values, operands[-1].dtype)
+
+    def _expand(self, apply: Callable[..., Any], values: list[Any], dtype: DType) -> Any:
+        """Compute this op by calling `apply` with the names of loop-level ops."""
+        if self.formula is None:
+            return apply(self.name, *values)
+        return self.formula(*(Term(None, (), value, dtype) for value in values)).evaluate(
+            lambda op, operands: op._expand(apply, operands, dtype),
+            lambda number: apply("constant", value=number),
+            dtype,
+        )
+
+    @functools.cached_property
+    def is_cheap(self) -> bool:
+        """Whether computing it again costs less than storing and loading its result."""
+        names = set()
+        values = [None] * getattr(self.evaluate, "nin", 1)
+        self._expand(lambda name, *_, **attrs: names.add(name), values, np.dtype(float))
+        return names.isdisjoint(loops.COSTS)
+
+
+def elementwise(
+    name: str,
+    evaluate: Callable[..., Any],
+    kinds: str = FLOAT,
+    *,
+    partials: Callable[..., Sequence[Any]] | None = None,
+    formula: Callable[..., Term] | None = None,
+    predicate: bool = False,
+    domain: tuple[float, float] = (-3, 3),
+) -> Elementwise:
+    """An op on arrays of the given dtype `kinds`, whose samples lie in `domain`."""
+    arity = getattr(evaluate, "nin", 1)
+
+    def infer(*operands: Type) -> Type:
+        require(len(operands) == arity and len(set(operands)) == 1, "the operands' types differ")
+        require(operands[0].dtype.kind in kinds, f"it does not take {operands[0].dtype}")
+        return Type(BOOL, operands[0].shape) if predicate else operands[0]
+
+    def samples(rng: Generator) -> Iterator[Sample]:
+        for dtype in dtypes_of(kinds):
+            yield [draw(rng, 21, dtype=dtype, between=domain) for _ in range(arity)], {}
+
+    derivative: Derivative | None = Partials(partials) if partials else None
+    return Elementwise(name, infer, evaluate, samples, derivative, formula=formula)
+
+
+def _where_type(condition: Type, if_true: Type, if_false: Type) -> Type:
+    require(condition == Type(BOOL, if_true.shape), "the condition must be bools of that shape")
+    require(if_true == if_false, "the two sides' types differ")
+    return if_true
+
+
+where = Elementwise(
+    "where",
+    infer=_where_type,
+    evaluate=np.where,
+    derivative=Selection(lambda side, condition, *_: condition if side == 1 else invert(condition)),
+    samples=lambda rng: [
+        ([draw(rng, 21, dtype=d) for d in (bool, dtype, dtype)], {}) for dtype in dtypes_of(ANY)
+    ],
+)
+
+cast = Elementwise(
+    "cast",
+    infer=lambda x, *, dtype: Type(dtype, x.shape),
+    evaluate=lambda x, *, dtype: x.astype(dtype),
+    derivative=Linear(
+        lambda cotangent, _, x, *, dtype: cast(cotangent, dtype=type_of(x).dtype),
+        carry_mask=lambda mask, x, *, dtype: mask,
+    ),
+    samples=lambda rng: [
+        ([draw(rng, 21, dtype=source, between=(0, 3) if target.kind == "u" else (-3, 3))], attrs)
+        for source in dtypes_of(ANY)
+        for target in dtypes_of(ANY)
+        for attrs in [{"dtype": target}]
+    ],
+)
+
+
+def as_dtype(x: Array, dtype: DType) -> Array:
+    return x if type_of(x).dtype == dtype else cast(x, dtype=dtype)
+
+
+copy = elementwise("copy", np.copy, ANY, partials=lambda x, y: (1,), formula=lambda x: x)
+stop_gradient = elementwise("stop_gradient", lambda x: x, ANY, formula=lambda x: x)
+
+# Comparisons and logic
+
+equal = elementwise("equal", np.equal, ANY, predicate=True)
+not_equal = elementwise("not_equal", np.not_equal, ANY, predicate=True)
+less = elementwise("less", np.less, ANY, predicate=True)
+less_equal = elementwise("less_equal", np.less_equal, ANY, predicate=True)
+isnan = elementwise("isnan", np.isnan, predicate=True, formula=lambda x: not_equal(x, x))
+isinf = elementwise("isinf", np.isinf, predicate=True, formula=lambda x: equal(absolute(x), np.inf))
+isfinite = elementwise(
+    "isfinite", np.isfinite, predicate=True, formula=lambda x: absolute(x) < np.inf
+)
+signbit = elementwise("signbit", np.signbit, predicate=True, formula=lambda x: copysign(1, x) < 0)
+bitwise_and = elementwise("bitwise_and", np.bitwise_and, BITS)
+bitwise_or = elementwise("bitwise_or", np.bitwise_or, BITS)
+bitwise_xor = elementwise("bitwise_xor", np.bitwise_xor, BITS)
+invert = elementwise("invert", np.invert, BITS)
+left_shift = elementwise("left_shift", np.left_shift, INTEGER)
+right_shift = elementwise("right_shift", np.right_shift, INTEGER)
+
+# Arithmetic
+
+add = elementwise("add", np.add, ANY, partials=lambda x, y, z: (1, 1))
+subtract = elementwise("subtract", np.subtract, NUMBER, partials=lambda x, y, z: (1, -1))
+multiply = elementwise("multiply", np.multiply, ANY, partials=lambda x, y, z: (y, x))
+# Both partials use 1 / y: one division in all, and none per element where y is broadcast.
+divide = elementwise(
+    "divide", np.divide, partials=lambda x, y, z: (1 / y, -z * (1 / y)), domain=(0.2, 3)
+)
+floor_divide = elementwise("floor_divide", np.floor_divide, NUMBER)
+remainder = elementwise(
+    "remainder", np.remainder, NUMBER, partials=lambda x, y, z: (1, -floor_divide(x, y))
+)
+fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
+negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
+absolute = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (sign(x),))
+sign = elementwise(
+    "sign",
+    np.sign,
+    NUMBER,
+    formula=lambda x: where(not_equal(x, x), x, where(x > 0, 1, 0) - where(x < 0, 1, 0)),
+)
+copysign = elementwise("copysign", np.copysign, partials=lambda x, y, z: (sign(x) * sign(z), 0))
+floor = elementwise("floor", np.floor)
+ceil = elementwise("ceil", np.ceil)
+trunc = elementwise("trunc", np.trunc)
+rint = elementwise("rint", np.rint)
+
+
+def _wins(x: Term, y: Term) -> Term:
+    """The partial of `maximum(x, y)` by x: a tie is shared, and a NaN is not hidden."""
+    return where(x > y, 1, where(x < y, 0, where(equal(x, y), 0.5, np.nan)))
+
+
+maximum = elementwise(
+    "maximum", np.maximum, ANY, partials=lambda x, y, z: (_wins(x, y), _wins(y, x))
+)
+minimum = elementwise(
+    "minimum", np.minimum, ANY, partials=lambda x, y, z: (_wins(y, x), _wins(x, y))
+)
+
+# Powers and logarithms
+
+
+def _unless_zero(x: Term) -> Term:
+    return where(equal(x, 0), 1, x)
+
+
+def _power_partials(x: Term, y: Term, z: Term) -> tuple[Term, Term]:
+    """At x = 0, x ** 0 is constant in x and 0 ** y is constant in y: neither is 0 * inf."""
+    return y * power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)), z * log(_unless_zero(x))
+
+
+POSITIVE = (0.2, 3)
+
+square = elementwise(
+    "square", np.square, NUMBER, partials=lambda x, y: (2 * x,), formula=lambda x: x * x
+)
+power = elementwise("power", np.power, NUMBER, partials=_power_partials, domain=POSITIVE)
+sqrt = elementwise("sqrt", np.sqrt, partials=lambda x, y: (0.5 * (1 / y),), domain=POSITIVE)
+cbrt = elementwise("cbrt", np.cbrt, partials=lambda x, y: (1 / (3 * y * y),))
+hypot = elementwise(
+    "hypot", np.hypot, partials=lambda x, y, z: (x / _unless_zero(z), y / _unless_zero(z))
+)
+exp = elementwise("exp", np.exp, partials=lambda x, y: (y,))
+exp2 = elementwise(
+    "exp2", np.exp2, partials=lambda x, y: (y * math.log(2),), formula=lambda x: power(2, x)
+)
+expm1 = elementwise("expm1", np.expm1, partials=lambda x, y: (exp(x),))
+log = elementwise("log", np.log, partials=lambda x, y: (1 / x,), domain=POSITIVE)
+log1p = elementwise("log1p", np.log1p, partials=lambda x, y: (1 / (1 + x),), domain=POSITIVE)
+log2 = elementwise("log2", np.log2, partials=lambda x, y: (1 / math.log(2) / x,), domain=POSITIVE)
+log10 = elementwise(
+    "log10", np.log10, partials=lambda x, y: (1 / math.log(10) / x,), domain=POSITIVE
+)
+logaddexp = elementwise(
+    "logaddexp",
+    np.logaddexp,
+    partials=lambda x, y, z: (1 / (1 + exp(y - x)), 1 / (1 + exp(x - y))),
+    formula=lambda x, y: maximum(x, y) + log1p(exp(where(equal(x, y), 0, -absolute(x - y)))),
+)
+
+# NumPy has no erf, and SciPy is optional.
+_erf = np.frompyfunc(math.erf, 1, 1)
+erf = elementwise(
+    "erf",
+    lambda x: np.asarray(_erf(x), x.dtype),
+    partials=lambda x, y: (2 / math.sqrt(math.pi) * exp(-(x * x)),),
+)
+
+# Circular and hyperbolic functions
+
+UNIT = (-0.9, 0.9)
+
+
+def _arctan2_partials(y: Term, x: Term, angle: Term) -> tuple[Term, Term]:
+    radius = hypot(x, y)
+    return x / radius / radius, -y / radius / radius
+
+
+sin = elementwise("sin", np.sin, partials=lambda x, y: (cos(x),))
+cos = elementwise("cos", np.cos, partials=lambda x, y: (-sin(x),))
+tan = elementwise("tan", np.tan, partials=lambda x, y: (1 + y * y,), domain=UNIT)
+arcsin = elementwise(
+    "arcsin", np.arcsin, partials=lambda x, y: (1 / sqrt((1 - x) * (1 + x)),), domain=UNIT
+)
+arccos = elementwise(
+    "arccos", np.arccos, partials=lambda x, y: (-1 / sqrt((1 - x) * (1 + x)),), domain=UNIT
+)
+arctan = elementwise("arctan", np.arctan, partials=lambda x, y: (1 / (1 + x * x),))
+arctan2 = elementwise("arctan2", np.arctan2, partials=_arctan2_partials)
+sinh = elementwise("sinh", np.sinh, partials=lambda x, y: (cosh(x),))
+cosh = elementwise("cosh", np.cosh, partials=lambda x, y: (sinh(x),))
+tanh = elementwise("tanh", np.tanh, partials=lambda x, y: (1 - y * y,))
+arcsinh = elementwise("arcsinh", np.arcsinh, partials=lambda x, y: (1 / hypot(x, 1),))
+arccosh = elementwise(
+    "arccosh", np.arccosh, partials=lambda x, y: (1 / sqrt(x - 1) / sqrt(x + 1),), domain=(1.2, 4)
+)
+arctanh = elementwise(
+    "arctanh", np.arctanh, partials=lambda x, y: (1 / ((1 - x) * (1 + x)),), domain=UNIT
+)

@@ -1,0 +1,107 @@
+"""Reading and adding at computed indices, which `wrap_index` has brought into range."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, type_of
+from nbtrace.core.rules import Elements, Fold, Linear, Map, Scalars
+from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import INDEX, Type
+from nbtrace.ops.sampling import draw
+from nbtrace.ops.sources import filled
+
+
+def out_of_bounds(axis: int) -> str:
+    return f"index {{}} is out of bounds for axis {axis} with size {{}}"
+
+
+def _wrap_index(index: np.ndarray, *, size: int, axis: int) -> np.ndarray:
+    outside = index[(index < -size) | (index >= size)]
+    if outside.size:
+        raise IndexError(out_of_bounds(axis).format(outside[0], size))
+    return np.where(index < 0, index + size, index)
+
+
+def _wrap_element(scalars: Scalars, at: Shape, indices: Elements, *, size: Dim, axis: int) -> Any:
+    apply = scalars.apply
+    index, zero, limit = indices[at], apply("size", value=0), apply("size", value=size)
+    wrapped = apply("where", apply("less", index, zero), apply("add", index, limit), index)
+    inside = apply("bitwise_and", apply("less_equal", zero, wrapped), apply("less", wrapped, limit))
+    apply("check", inside, index, limit, error=IndexError, message=out_of_bounds(axis))
+    return wrapped
+
+
+# Counts negative indices from the end, and raises IndexError for any that is out of range.
+wrap_index = Primitive(
+    "wrap_index",
+    effect=True,
+    infer=lambda index, *, size, axis: Type(INDEX, index.shape),
+    evaluate=_wrap_index,
+    lowering=Map(_wrap_element),
+    samples=lambda rng: [([draw(rng, 21, dtype=INDEX)], {"size": 10, "axis": 0})],
+)
+
+
+def _gather_type(x: Type, *indices: Type) -> Type:
+    require({*indices} == {Type(INDEX, indices[0].shape)}, "the indices must be alike and int64")
+    require(len(indices) <= len(x.shape), "there are too many indices")
+    return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+
+def _place(scalars: Scalars, at: Shape, indices: tuple[Elements, ...]) -> Shape:
+    rank = len(indices[0].shape)
+    return (*(scalars.as_index(index[at[:rank]]) for index in indices), *at[rank:])
+
+
+def _gather_transpose(cotangent: Array, _: int, x: Array, *indices: Array) -> Array:
+    return scatter_add(filled(type_of(x), 0), cotangent, *indices)
+
+
+# x[indices]: the index arrays have one shape, and address the leading axes.
+gather = Primitive(
+    "gather",
+    infer=_gather_type,
+    evaluate=lambda x, *indices: x[indices],
+    derivative=Linear(_gather_transpose),
+    lowering=Map(lambda scalars, at, x, *indices: x[_place(scalars, at, indices)]),
+    samples=lambda rng: [
+        ([draw(rng, 6, 9), rng.integers(0, 6, (2, 5))], {}),
+        ([draw(rng, 6, 9), rng.integers(0, 6, 21), rng.integers(0, 9, 21)], {}),
+    ],
+)
+
+
+def _scatter_add_type(base: Type, updates: Type, *indices: Type) -> Type:
+    require(updates == _gather_type(base, *indices), "the updates do not fit the indices")
+    return base
+
+
+def _scatter_add(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    result = base.copy()
+    np.add.at(result, indices, updates)
+    return result
+
+
+# A copy of `base` after np.add.at(base, indices, updates).
+scatter_add = Primitive(
+    "scatter_add",
+    infer=_scatter_add_type,
+    evaluate=_scatter_add,
+    derivative=Linear(
+        lambda cotangent, position, base, updates, *indices: (
+            gather(cotangent, *indices) if position else cotangent
+        )
+    ),
+    lowering=Fold(
+        "add",
+        domain=lambda base, updates, *indices: updates.shape,
+        rule=lambda scalars, at, _, updates, *indices: (_place(scalars, at, indices), updates[at]),
+        onto_operand=True,
+    ),
+    samples=lambda rng: [
+        ([draw(rng, 6, 9), draw(rng, 2, 5, 9), rng.integers(0, 6, (2, 5))], {}),
+        ([draw(rng, 3, 2), draw(rng, 21), rng.integers(0, 3, 21), rng.integers(0, 2, 21)], {}),
+    ],
+)

@@ -1,0 +1,101 @@
+"""The matrix product, over groups of axes so that no operand has to be reshaped (and copied)."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, shape_of
+from nbtrace.core.rules import Elements, Fold, Linear, Scalars
+from nbtrace.ir.dims import Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import Type
+from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import transposed
+
+Labels = Sequence[Hashable]
+
+
+def axis_groups(left: Shape, right: Shape, batch: int, depth: int) -> tuple[Shape, ...]:
+    """The sizes of a product's batch, row, column and depth axes."""
+    split = len(left) - depth
+    return left[:batch], left[batch:split], right[batch + depth :], left[split:]
+
+
+def _matmul_type(left: Type, right: Type, *, batch: int, depth: int) -> Type:
+    batches, rows, columns, depths = axis_groups(left.shape, right.shape, batch, depth)
+    require(right == left.with_shape(batches + depths + columns), "the operands do not fit")
+    return left.with_shape(batches + rows + columns)
+
+
+def _matmul(left: np.ndarray, right: np.ndarray, *, batch: int, depth: int) -> np.ndarray:
+    groups: tuple = axis_groups(left.shape, right.shape, batch, depth)
+    b, m, n, k = map(math.prod, groups)
+    return (left.reshape(b, m, k) @ right.reshape(b, k, n)).reshape(sum(groups[:3], ()))
+
+
+def _matmul_term(
+    scalars: Scalars, index: Shape, left: Elements, right: Elements, *, batch: int, depth: int
+) -> tuple[Shape, Any]:
+    """The index runs over the axes of `left`, and then over the columns."""
+    split = len(left.shape)
+    kept, depths, columns = index[: split - depth], index[split - depth : split], index[split:]
+    factors = left[index[:split]], right[index[:batch] + depths + columns]
+    return kept + columns, scalars.apply("multiply", *factors)
+
+
+def _matmul_transpose(
+    cotangent: Array, position: int, left: Array, right: Array, *, batch: int, depth: int
+) -> Array:
+    groups = axis_groups(shape_of(left), shape_of(right), batch, depth)
+    b, m, n, k = ([(g, axis) for axis in range(len(group))] for g, group in enumerate(groups))
+    if position == 0:
+        return contract(cotangent, b + m + n, right, b + k + n, b + m + k)
+    return contract(left, b + m + k, cotangent, b + m + n, b + k + n)
+
+
+# [batch..., rows..., depth...] by [batch..., depth..., columns...]. The attributes count axes.
+matmul = Primitive(
+    "matmul",
+    infer=_matmul_type,
+    evaluate=_matmul,
+    derivative=Linear(_matmul_transpose),
+    lowering=Fold(
+        "add",
+        domain=lambda left, right, *, batch, depth: left.shape + right.shape[batch + depth :],
+        rule=_matmul_term,
+    ),
+    samples=lambda rng: [
+        ([draw(rng, *a, dtype=dtype), draw(rng, *b, dtype=dtype)], {"batch": batch, "depth": depth})
+        for a, b, batch, depth in [
+            ((13, 9), (9, 19), 0, 1),
+            ((2, 3, 4, 2, 5), (2, 2, 5, 11), 1, 2),
+            ((7, 9), (9,), 0, 1),
+            ((3,), (5,), 0, 0),
+        ]
+        for dtype in (np.float64, np.float32, np.int32, bool)
+    ],
+)
+
+
+def contract(
+    left: Array, left_labels: Labels, right: Array, right_labels: Labels, labels: Labels
+) -> Array:
+    """A two-operand einsum, in which each label is in two or three of the lists, once in each."""
+    shared = [label for label in left_labels if label in right_labels]
+    batch = [label for label in shared if label in labels]
+    depth = [label for label in right_labels if label in shared and label not in labels]
+    rows = [label for label in left_labels if label not in shared]
+    columns = [label for label in right_labels if label not in shared]
+    product = matmul(
+        arranged(left, left_labels, batch + rows + depth),
+        arranged(right, right_labels, batch + depth + columns),
+        batch=len(batch),
+        depth=len(depth),
+    )
+    return arranged(product, batch + rows + columns, labels)
+
+
+def arranged(x: Array, labels: Labels, wanted: Labels) -> Array:
+    return transposed(x, [labels.index(label) for label in wanted])

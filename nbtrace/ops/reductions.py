@@ -1,0 +1,125 @@
+"""Reductions, and broadcasting, which is the transpose of a sum."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.rules import Derivative, Fold, Linear, View, Weights
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import Type
+from nbtrace.ops.cumulative import products_before
+from nbtrace.ops.elementwise import cast, divide, equal, multiply
+from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import reshaped, transposed, untransposed
+from nbtrace.ops.slicing import flipped
+from nbtrace.ops.sources import filled
+
+Axes = tuple[int, ...]
+
+
+def without(entries: Sequence[Any], axes: Axes) -> tuple[Any, ...]:
+    return tuple(entry for axis, entry in enumerate(entries) if axis not in axes)
+
+
+def _broadcast_type(x: Type, *, shape: Shape) -> Type:
+    fits = all(old in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False))
+    require(fits and len(x.shape) <= len(shape), "the shape does not broadcast")
+    return x.with_shape(shape)
+
+
+def _broadcast_index(index: Shape, before: Shape, *, shape: Shape) -> Shape:
+    trailing = index[len(index) - len(before) :]
+    return tuple(0 if size == 1 else i for i, size in zip(trailing, before, strict=True))
+
+
+def _unbroadcast(reduction: Primitive, x: Array, shape: Shape) -> Array:
+    padded = (1,) * (len(shape_of(x)) - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(shape_of(x)) if size != padded[axis])
+    return reshaped(reduction(x, axes=axes) if axes else x, shape)
+
+
+broadcast = Primitive(
+    "broadcast",
+    infer=_broadcast_type,
+    evaluate=np.broadcast_to,
+    derivative=Linear(
+        lambda cotangent, _, x, *, shape: _unbroadcast(sum_, cotangent, shape_of(x)),
+        carry_mask=lambda mask, x, *, shape: _unbroadcast(sum_, mask, shape_of(x)),
+    ),
+    lowering=View(_broadcast_index),
+    samples=lambda rng: [([draw(rng, 5, 1)], {"shape": (2, 5, 9)}), ([draw(rng)], {"shape": (9,)})],
+)
+
+
+def broadcast_to(x: Array, shape: Sequence[Dim]) -> Array:
+    return x if shape_of(x) == tuple(shape) else broadcast(x, shape=tuple(shape))
+
+
+def kept_shape(shape: Shape, axes: Axes) -> Shape:
+    """The shape of a reduction's result with `keepdims`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def spread(reduced: Array, axes: Axes, shape: Shape) -> Array:
+    """Repeat a reduction's result along the axes that it removed."""
+    if shape_of(reduced):
+        reduced = reshaped(reduced, kept_shape(shape, axes))
+    return broadcast_to(reduced, shape)
+
+
+def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
+    """The result has the operand's dtype, so the sum of bools is whether any is true."""
+
+    def infer(x: Type, *, axes: Axes) -> Type:
+        require(list(axes) == sorted(set(axes) & set(range(len(x.shape)))), "the axes are invalid")
+        return x.with_shape(without(x.shape, axes))
+
+    return Primitive(
+        name,
+        infer=infer,
+        evaluate=lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
+        derivative=derivative,
+        lowering=Fold(
+            ufunc.__name__,
+            domain=lambda x, *, axes: x.shape,
+            rule=lambda scalars, index, x, *, axes: (without(index, axes), x[index]),
+        ),
+        samples=lambda rng: [
+            ([draw(rng, 5, 3, 7, dtype=dtype, between=(-1.5, 1.5))], {"axes": axes})
+            for axes in [(0,), (1,), (2,), (0, 2)]
+            for dtype in (np.float64, np.float32, np.int16, np.uint64, bool)
+        ],
+    )
+
+
+def _shared_by_ties(x: Array, result: Array, axes: Axes) -> Array:
+    """Where the result is NaN nothing equals it, and the weights are 0 / 0 = NaN."""
+    type = type_of(x)
+    chosen = cast(equal(x, spread(result, axes, type.shape)), dtype=type.dtype)
+    share = divide(filled(type_of(result), 1), sum_(chosen, axes=axes))
+    return multiply(chosen, spread(share, axes, type.shape))
+
+
+def _product_of_others(x: Array, result: Array, axes: Axes) -> Array:
+    """Dividing the result by each element would fail at zeros, in every order of derivative."""
+    order = (*without(range(len(shape_of(x))), axes), *axes)
+    moved = transposed(x, order)
+    last = len(order) - len(axes)
+    rows = reshaped(moved, (*shape_of(moved)[:last], dims.product(shape_of(moved)[last:])))
+    if shape_of(rows)[last] == 0:
+        return x
+    after = flipped(products_before(flipped(rows, last), last), last)
+    others = multiply(products_before(rows, last), after)
+    return untransposed(reshaped(others, shape_of(moved)), order)
+
+
+sum_ = _reduction(
+    "sum", np.add, Linear(lambda cotangent, _, x, *, axes: spread(cotangent, axes, shape_of(x)))
+)
+prod = _reduction("prod", np.multiply, Weights(_product_of_others))
+max_ = _reduction("max", np.maximum, Weights(_shared_by_ties))
+min_ = _reduction("min", np.minimum, Weights(_shared_by_ties))

@@ -1,0 +1,172 @@
+"""Parts of an array, and arrays made of parts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array, Primitive, shape_of
+from nbtrace.core.rules import Elements, Linear, Map, Scalars, View
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.loops import require
+from nbtrace.ir.types import Type
+from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import replaced
+
+Steps = tuple[int, ...]
+
+
+def _part_type(x: Type, *, starts: Shape, steps: Steps, shape: Shape) -> Type:
+    require(len(x.shape) == len(starts) == len(steps) == len(shape), "the ranks differ")
+    return x.with_shape(shape)
+
+
+def _part(x: np.ndarray, *, starts: Steps, steps: Steps, shape: Steps) -> np.ndarray:
+    for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
+        before = (slice(None),) * axis
+        x = x[(*before, slice(start, None, step))][(*before, slice(count))]
+    return x
+
+
+# result[i] = x[start + i * step] along each axis.
+slice_ = Primitive(
+    "slice",
+    infer=_part_type,
+    evaluate=_part,
+    derivative=Linear(
+        lambda cotangent, _, x, *, shape, **place: pad(cotangent, shape=shape_of(x), **place)
+    ),
+    lowering=View(
+        lambda index, _, *, starts, steps, shape: tuple(
+            start + i * step for start, i, step in zip(starts, index, steps, strict=True)
+        )
+    ),
+    samples=lambda rng: [
+        ([draw(rng, 6, 25)], {"starts": (1, 2), "steps": (2, 1), "shape": (3, 20)}),
+        ([draw(rng, 6, 25)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 13)}),
+    ],
+)
+
+
+def sliced(x: Array, axis: int, start: Dim, count: Dim, step: int = 1) -> Array:
+    shape = shape_of(x)
+    if count == shape[axis] and step == 1:
+        return x
+    starts, steps = replaced((0,) * len(shape), axis, start), (1,) * len(shape)
+    return slice_(
+        x, starts=starts, steps=replaced(steps, axis, step), shape=replaced(shape, axis, count)
+    )
+
+
+def flipped(x: Array, axis: int) -> Array:
+    count = shape_of(x)[axis]
+    return x if count in (0, 1) else sliced(x, axis, count - 1, count, step=-1)
+
+
+def _pad(x: np.ndarray, *, starts: Steps, steps: Steps, shape: Steps) -> np.ndarray:
+    result = np.zeros(shape, x.dtype)
+    _part(result, starts=starts, steps=steps, shape=x.shape)[...] = x
+    return result
+
+
+def _pad_element(
+    scalars: Scalars, index: Shape, x: Elements, *, starts: Shape, steps: Steps, shape: Shape
+) -> Any:
+    source: list[Dim] = []
+    inside: list[Dim] = []
+    for i, start, step, count, size in zip(index, starts, steps, x.shape, shape, strict=True):
+        distance = i - start if step > 0 else start - i
+        source.append(distance // abs(step))
+        if count != size:
+            inside += [distance, (count - 1) * abs(step) - distance, -(distance % abs(step))]
+
+    def element(conditions: list[Dim]) -> Any:
+        if not conditions:
+            return x[tuple(source)]
+        return scalars.branch(
+            conditions[0],
+            lambda: element(conditions[1:]),
+            lambda: scalars.apply("constant", value=x.dtype.type(0)),
+        )
+
+    return element(inside)
+
+
+# The transpose of `slice`: result[start + i * step] = x[i], and zero elsewhere.
+pad = Primitive(
+    "pad",
+    infer=_part_type,
+    evaluate=_pad,
+    derivative=Linear(
+        lambda cotangent, _, x, *, shape, **place: slice_(cotangent, shape=shape_of(x), **place)
+    ),
+    lowering=Map(_pad_element),
+    samples=lambda rng: [
+        ([draw(rng, 3, 20)], {"starts": (1, 2), "steps": (2, 1), "shape": (6, 25)}),
+        ([draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 25)}),
+    ],
+)
+
+
+def _concatenate_type(*parts: Type, axis: int) -> Type:
+    others = {part.with_shape(replaced(part.shape, axis, 0)) for part in parts}
+    require(len(others) == 1, "the parts' types differ")
+    size = dims.total(part.shape[axis] for part in parts)
+    return parts[0].with_shape(replaced(parts[0].shape, axis, size))
+
+
+def _concatenate_element(scalars: Scalars, index: Shape, *parts: Elements, axis: int) -> Any:
+    def among(parts: tuple[Elements, ...], position: Dim) -> Callable[[], Any]:
+        if len(parts) == 1:
+            return lambda: parts[0][replaced(index, axis, position)]
+        first, second = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        beyond = position - dims.total(part.shape[axis] for part in first)
+        return lambda: scalars.branch(beyond, among(second, beyond), among(first, position))
+
+    return among(parts, index[axis])()
+
+
+def _concatenate_transpose(cotangent: Array, position: int, *parts: Array, axis: int) -> Array:
+    start = dims.total(shape_of(part)[axis] for part in parts[:position])
+    return sliced(cotangent, axis, start, shape_of(parts[position])[axis])
+
+
+concatenate = Primitive(
+    "concatenate",
+    infer=_concatenate_type,
+    evaluate=lambda *parts, axis: np.concatenate(parts, axis),
+    derivative=Linear(_concatenate_transpose),
+    lowering=Map(_concatenate_element),
+    samples=lambda rng: [
+        ([draw(rng, 5, n) for n in (3, 0, 19, 1)], {"axis": 1}),
+        ([draw(rng, n, 9, dtype=np.int8) for n in (3, 4)], {"axis": 0}),
+    ],
+)
+
+
+def _roll_element(scalars: Scalars, index: Shape, x: Elements, *, shift: Dim, axis: int) -> Any:
+    position = index[axis] - shift
+    return scalars.branch(
+        position,
+        lambda: x[replaced(index, axis, position)],
+        lambda: x[replaced(index, axis, position + x.shape[axis])],
+    )
+
+
+# The shift is between 0 and the size of the axis.
+roll = Primitive(
+    "roll",
+    infer=lambda x, *, shift, axis: x,
+    evaluate=np.roll,
+    derivative=Linear(
+        lambda cotangent, _, x, *, shift, axis: roll(
+            cotangent, shift=shape_of(x)[axis] - shift, axis=axis
+        )
+    ),
+    lowering=Map(_roll_element),
+    samples=lambda rng: [
+        ([draw(rng, 5, 37)], {"shift": shift, "axis": axis})
+        for shift, axis in [(1, 0), (1, 1), (36, 1), (17, 1)]
+    ],
+)

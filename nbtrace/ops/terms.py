@@ -1,0 +1,73 @@
+"""Formulas over elementwise ops, so that rules read like the maths.
+
+A term is only a description. Evaluating it binds primitives (for a derivative) or emits scalars
+(for a lowering), and a partial that nobody needs is never evaluated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nbtrace.core.primitive import Array, bind, primitive_of, type_of
+from nbtrace.ir.graph import Op
+from nbtrace.ir.types import DType, Type
+from nbtrace.ops.sources import filled
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
+    def method(self: Term, other: Any) -> Term:
+        return Term(Op.by_name[name], (other, self) if reflected else (self, other))
+
+    return method
+
+
+class Term:
+    """An op applied to terms and Python numbers, or a value of known dtype."""
+
+    __slots__ = ("dtype", "op", "operands", "value")
+
+    def __init__(
+        self, op: Op | None, operands: tuple[Any, ...], value: Any = None, dtype: Any = None
+    ) -> None:
+        self.op, self.operands, self.value, self.dtype = op, operands, value, dtype
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __and__ = _operator("bitwise_and")
+
+    def __neg__(self) -> Term:
+        return Term(Op.by_name["negative"], (self,))
+
+    def evaluate(
+        self, apply: Callable[[Any, list[Any]], Any], number: Callable[[Any], Any], dtype: DType
+    ) -> Any:
+        """Compute the value, once. The formula's numbers are given the `dtype`."""
+        if self.dtype is None:
+            assert self.op
+            values = [
+                x.evaluate(apply, number, dtype) if isinstance(x, Term) else number(dtype.type(x))
+                for x in self.operands
+            ]
+            self.value = apply(self.op, values)
+            types = (Type(x.dtype if isinstance(x, Term) else dtype) for x in self.operands)
+            result = self.op.infer(*types)
+            assert isinstance(result, Type)
+            self.dtype = result.dtype
+        return self.value
+
+
+def term(array: Array) -> Term:
+    return Term(None, (), array, type_of(array).dtype)
+
+
+def compute(formula: Term, like: Type) -> Array:
+    """Bind a formula whose arrays have the shape of `like`, and whose numbers take its dtype."""
+    return formula.evaluate(
+        lambda op, operands: bind(primitive_of(op), operands, {})[0],
+        lambda number: filled(like, number),
+        like.dtype,
+    )

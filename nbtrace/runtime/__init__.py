@@ -1,0 +1,1 @@
+"""Compiled programs at run time: compiling, calling, differentiating and threads."""

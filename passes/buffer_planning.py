@@ -1,0 +1,125 @@
+"""Give each buffer a place. Buffers that are never live together share one.
+
+    %0 = alloc                         %0 = alloc space=arena offset=0
+    kernel %x, %0                      kernel %x, %0
+    kernel %0, %out            →       kernel %0, %out
+    %1 = alloc                         %1 = alloc space=arena offset=0
+
+Buffers between kernels go in the arena, and those inside a kernel in its thread's scratch. Both
+are kept from call to call, because fresh pages are slow. Tiny buffers go on the stack, where LLVM
+can turn them into registers.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from nbtrace.ir import Graph, Node, Value, dims, loops
+from nbtrace.ir.dims import Dim
+
+STACK, SCRATCH, ARENA = "stack", "scratch", "arena"
+
+# A cache line, and the widest vector.
+ALIGNMENT = 64
+
+LARGEST_ON_STACK = 256
+
+
+def buffer_planning(graph: Graph) -> Graph:
+    places: dict[Node, dict[str, object]] = {}
+    _plan(graph, ARENA, places)
+    return _placed(graph, places, {})
+
+
+def is_on_stack(buffer: Value) -> bool:
+    size = buffer.type.nbytes
+    return isinstance(size, int) and size <= LARGEST_ON_STACK
+
+
+def bytes_needed(graph: Graph, space: str) -> Dim:
+    """The size of the arena, or of one thread's scratch."""
+    needed: Dim = 0
+    for node in graph.walk():
+        if node.op is loops.alloc and node.attrs["space"] == space:
+            needed = dims.maximum(needed, node.attrs["offset"] + node.result.type.nbytes)
+    return dims.round_up(needed, ALIGNMENT)
+
+
+class _Slots:
+    """Pieces of one space, each as large as the largest buffer that it ever holds."""
+
+    def __init__(self) -> None:
+        self.sizes: list[Dim] = []
+        self.held: dict[Node, int] = {}
+        self.free: list[int] = []
+
+    def take(self, alloc: Node) -> None:
+        size = alloc.result.type.nbytes
+        # Among slots that fit equally well, the one freed last is the likeliest to be in cache.
+        gaps = [(slot, self.sizes[slot] - size) for slot in reversed(self.free)]
+        comparable = [(slot, gap) for slot, gap in gaps if isinstance(gap, int)]
+        if comparable:
+            slot, _ = min(comparable, key=lambda pair: abs(pair[1]))
+            self.free.remove(slot)
+            self.sizes[slot] = dims.maximum(self.sizes[slot], size)
+        else:
+            slot = len(self.sizes)
+            self.sizes.append(size)
+        self.held[alloc] = slot
+
+    def offsets(self) -> Iterator[tuple[Node, Dim]]:
+        starts: list[Dim] = [0]
+        for size in self.sizes:
+            starts.append(starts[-1] + dims.round_up(size, ALIGNMENT))
+        return ((alloc, starts[slot]) for alloc, slot in self.held.items())
+
+
+def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]]) -> None:
+    slots = _Slots()
+
+    def visit(region: Graph) -> None:
+        endings: dict[Node, list[Node]] = {}
+        for alloc, last in _last_uses(region).items():
+            endings.setdefault(last, []).append(alloc)
+        for node in region.nodes:
+            if node.op is loops.alloc and is_on_stack(node.result):
+                places[node] = {"space": STACK}
+            elif node.op is loops.alloc:
+                slots.take(node)
+            elif node.op is loops.kernel:
+                _plan(node.attrs["body"], SCRATCH, places)
+            elif node.op is loops.for_:
+                visit(node.attrs["body"])
+            slots.free += [slots.held[a] for a in endings.get(node, ()) if a in slots.held]
+
+    visit(graph)
+    places.update({alloc: {"space": space, "offset": at} for alloc, at in slots.offsets()})
+
+
+def _last_uses(region: Graph) -> dict[Node, Node]:
+    """For each of a region's own buffers, the last of its nodes to use it, however deep inside."""
+    last = {node: node for node in region.nodes if node.op is loops.alloc}
+    for node in region.nodes if last else ():
+        for value in _operands(node):
+            while value.node and value.node.op is loops.subview:
+                (value,) = value.node.operands
+            if value.node in last:
+                last[value.node] = node
+    return last
+
+
+def _operands(node: Node) -> Iterable[Value]:
+    inside = () if node.op.closed else (n for region in node.regions for n in region.walk())
+    return (operand for user in (node, *inside) for operand in user.operands)
+
+
+def _placed(
+    graph: Graph, places: dict[Node, dict[str, object]], values: dict[Value, Value]
+) -> Graph:
+    """A copy with the places filled in. Open regions see the new values through `values`."""
+    nodes = []
+    for node in graph.nodes:
+        attrs = {**node.attrs, **places.get(node, {})}
+        if node.regions:
+            attrs |= {k: _placed(v, places, values) for k, v in attrs.items() if v in node.regions}
+        nodes.append(Node(node.op, [values.get(v, v) for v in node.operands], attrs, node.location))
+        values.update(zip(node.results, nodes[-1].results, strict=True))
+    return graph.replace(nodes=nodes, outputs=[values.get(v, v) for v in graph.outputs])

@@ -1,0 +1,41 @@
+"""Move out of a loop the work that is the same in every step.
+
+    scan %h, %w {                      %0 = exp %w
+      %0 = exp %w              →       scan %h, %0 {
+      %1 = multiply %h, %0               %1 = multiply %h, %0
+    }                                  }
+
+Views stay inside, where they cost nothing. `dead_data` removes what the body no longer reads.
+"""
+
+from collections.abc import Sequence
+
+from nbtrace.control.scan import scan
+from nbtrace.ir import Builder, Graph, Node, Value, rewrite
+from nbtrace.ir.rewriting import needed_nodes, outline
+from nbtrace.passes.statements import is_free
+
+
+def loop_invariants(graph: Graph) -> Graph:
+    return rewrite(graph, _hoist)
+
+
+def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
+    if node.op is not scan:
+        return None
+    body, first = node.attrs["body"], node.attrs["carries"] + node.attrs["slices"]
+    invariant = set(body.inputs[first:])
+    moved, staying = [], []
+    for inner in body.nodes:
+        is_invariant = invariant.issuperset(inner.operands) and not inner.has_effect
+        if is_invariant:
+            invariant.update(inner.results)
+        (moved if is_invariant and not is_free(inner) else staying).append(inner)
+    if not moved:
+        return None
+    hoisted = [result for inner in moved for result in inner.results]
+    before = Graph("", body.inputs[first:], needed_nodes(body.nodes, hoisted), hoisted)
+    constants = builder.inline(before, node.operands[first:])
+    builder.location = node.location
+    rest = outline(body.name, [*body.inputs, *hoisted], staying, body.outputs)
+    return builder.emit_all(scan, [*node.operands, *constants], {**node.attrs, "body": rest})

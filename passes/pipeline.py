@@ -1,0 +1,63 @@
+"""The order of the passes, as plain lists, and the loop that runs them."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbtrace.ir import Graph
+from nbtrace.passes.buffer_planning import buffer_planning
+from nbtrace.passes.common_subexpressions import common_subexpressions
+from nbtrace.passes.constant_folding import constant_folding
+from nbtrace.passes.dead_data import dead_data
+from nbtrace.passes.explicit_copies import explicit_copies
+from nbtrace.passes.fusion import fusion
+from nbtrace.passes.loop_invariants import loop_invariants
+from nbtrace.passes.lower import lower
+from nbtrace.passes.simplify import simplify
+from nbtrace.passes.target import Target
+
+Pass = Callable[[Graph], Graph]
+Hook = Callable[[str, Graph, float], None]
+
+
+def default_pipeline() -> list[Pass]:
+    """The graph-level passes, as a new list to edit and to give to `trace(passes=...)`."""
+    return [
+        dead_data,
+        constant_folding,
+        simplify,
+        loop_invariants,
+        common_subexpressions,
+        dead_data,
+    ]
+
+
+def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) -> list[Pass]:
+    """From the traced graph to the one that is lowered, or that the NumPy back end interprets."""
+    optional = default_pipeline() if opt_level >= 1 else []
+    fusing = [given(fusion, target=target)] if opt_level >= 2 else []
+    return [*(optional if custom is None else custom), explicit_copies, *fusing]
+
+
+def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:
+    """On to the loop IR that a back end prints. Scheduling is the back end's own."""
+    return [given(lower, target=target), *scheduling, buffer_planning]
+
+
+def given(function: Callable[..., Graph], **arguments: Any) -> Pass:
+    """A pass with its further arguments supplied, under its own name."""
+    return functools.wraps(function)(functools.partial(function, **arguments))
+
+
+def run(passes: Sequence[Pass], graph: Graph, hook: Hook) -> Graph:
+    """After each pass, `hook` gets its name, its result and the seconds that it took."""
+    for transform in passes:
+        start = time.perf_counter()
+        graph = transform(graph)
+        hook(
+            getattr(transform, "__name__", type(transform).__name__),
+            graph,
+            time.perf_counter() - start,
+        )
+    return graph

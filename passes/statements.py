@@ -1,0 +1,213 @@
+"""See a node as a statement in a loop nest: its loops, what it writes and what it reads.
+
+Views and sources are free: they have no statement, and a read passes through them. Loops, whole
+matrix products and constants are opaque. Fusion and lowering both work on statements.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nbtrace.core.primitive import primitive_of
+from nbtrace.core.rules import Fold, Map, View
+from nbtrace.ir import Node, Value, dims
+from nbtrace.ir.dims import Dim, Expr, Shape
+from nbtrace.ir.loops import PARALLEL, REDUCTION, SEQUENTIAL
+from nbtrace.ir.types import DType
+from nbtrace.ops.products import axis_groups, matmul
+from nbtrace.passes.target import Target
+
+# A product with a side this thin, or with fewer terms than this, cannot repay packing its
+# operands. As a plain loop nest it can fuse with its neighbours instead.
+THINNEST_PRODUCT = 5
+SMALLEST_PRODUCT = 1024
+
+# An outermost loop with fewer iterations than this gives threads little to share.
+FEW_ITERATIONS = 32
+
+
+def is_free(node: Node) -> bool:
+    lowering = primitive_of(node.op).lowering
+    return isinstance(lowering, View) or (isinstance(lowering, Map) and not node.operands)
+
+
+def is_stored(value: Value) -> bool:
+    return value.node is None or not is_free(value.node)
+
+
+def is_whole_product(node: Node) -> bool:
+    if node.op is not matmul or not node.result.type.is_float:
+        return False
+    left, right = (operand.type.shape for operand in node.operands)
+    groups = axis_groups(left, right, **node.attrs)
+    _, m, n, k = (dims.estimate(dims.product(group)) for group in groups)
+    return min(m, n, k) >= THINNEST_PRODUCT and m * n * k >= SMALLEST_PRODUCT
+
+
+def is_in_place(node: Node) -> bool:
+    lowering = primitive_of(node.op).lowering
+    return isinstance(lowering, Fold) and lowering.onto_operand
+
+
+def is_opaque(node: Node) -> bool:
+    return primitive_of(node.op).lowering is None or is_whole_product(node)
+
+
+def source_of(value: Value) -> Value:
+    """What lies under a chain of views."""
+    while value.node and isinstance(primitive_of(value.node.op).lowering, View):
+        (value,) = value.node.operands
+    return value
+
+
+def through_views(value: Value, index: Shape) -> tuple[Value, Shape]:
+    """The source of a view, and where in it an element of the view is."""
+    while (node := value.node) and isinstance(view := primitive_of(node.op).lowering, View):
+        (value,) = node.operands
+        index = view.rule(index, value.type.shape, **node.attrs)
+    return value, index
+
+
+class Reader(ABC):
+    """Runs lowering rules. A subclass says what it is to load, and provides `Scalars`."""
+
+    @abstractmethod
+    def load(self, value: Value, index: Shape) -> Any: ...
+
+    def read(self, value: Value, index: Shape) -> Any:
+        value, index = through_views(value, index)
+        if value.node and is_free(value.node):
+            return self.run(value.node, index)[1]
+        return self.load(value, index)
+
+    def run(self, node: Node, index: Shape) -> tuple[Shape, Any]:
+        """One iteration: the place in the result, and the scalar that goes there."""
+        lowering = primitive_of(node.op).lowering
+        operands = [_Operand(self, operand) for operand in node.operands]
+        if isinstance(lowering, Fold):
+            return lowering.rule(self, index, *operands, **node.attrs)
+        assert isinstance(lowering, Map)
+        if lowering.recurrent:
+            operands.append(_Operand(self, node.result))
+        return index, lowering.rule(self, index, *operands, **node.attrs)
+
+
+class _Operand:
+    def __init__(self, reader: Reader, value: Value) -> None:
+        self._reader, self._value = reader, value
+        self.shape: Shape = value.type.shape
+        self.dtype: DType = value.type.dtype
+
+    def __getitem__(self, index: Shape) -> Any:
+        return self._reader.read(self._value, index)
+
+
+_COMPUTED = dims.symbol("computed")
+
+
+class _Recorder(Reader):
+    def __init__(self) -> None:
+        self.reads: dict[Value, list[Shape]] = {}
+
+    def load(self, value: Value, index: Shape) -> None:
+        self.reads.setdefault(value, []).append(index)
+
+    def apply(self, name: str, *operands: Any, **attrs: Any) -> None:
+        pass
+
+    def as_index(self, scalar: Any) -> Dim:
+        return _COMPUTED
+
+    def branch(self, nonnegative: Dim, *sides: Callable[[], Any]) -> None:
+        for side in sides:
+            side()
+
+
+@functools.cache
+def _axis_symbol(axis: int) -> Expr:
+    return dims.symbol(f"axis{axis}")
+
+
+class Loop(NamedTuple):
+    """One axis of a statement's domain. If it is parallel, it runs along `result_axis`."""
+
+    axis: int
+    symbol: Expr
+    extent: Dim
+    kind: str
+    result_axis: int | None
+
+
+class Statement:
+    """A node that is neither free nor opaque.
+
+    Attributes:
+        reads: For each stored value, the indices at which one iteration reads it.
+        loops: Outermost first. Axes of size 1 have none.
+        unrolled: The short axes, which are taken inside all the loops.
+    """
+
+    def __init__(self, node: Node, target: Target) -> None:
+        self.node, self.result = node, node.result
+        lowering = primitive_of(node.op).lowering
+        self.fold = lowering if isinstance(lowering, Fold) else None
+        self.domain = node.result.type.shape
+        if self.fold:
+            self.domain = self.fold.domain(*(v.type for v in node.operands), **node.attrs)
+        axes = [axis for axis, size in enumerate(self.domain) if size != 1]
+        index = tuple(_axis_symbol(a) if a in axes else 0 for a in range(len(self.domain)))
+        recorder = _Recorder()
+        self._place, _ = recorder.run(node, index)
+        self.reads = recorder.reads
+        self._recurs = node.attrs["axis"] if getattr(lowering, "recurrent", False) else None
+        self.loops = [self._loop(axis) for axis in axes]
+        if self.fold:
+            self._order_by_memory(target)
+        self.unrolled: list[Loop] = []
+        copies = 1
+        for loop in self.loops[::-1]:
+            is_short = isinstance(loop.extent, int) and loop.extent <= target.short_axis
+            if is_short and copies * dims.estimate(loop.extent) <= target.most_unrolled:
+                copies *= dims.estimate(loop.extent)
+                self.loops.remove(loop)
+                self.unrolled.insert(0, loop)
+
+    def _loop(self, axis: int) -> Loop:
+        symbol = _axis_symbol(axis)
+        result_axis = self._place.index(symbol) if symbol in self._place else None
+        kind = REDUCTION if result_axis is None else PARALLEL
+        scatters = kind == REDUCTION and _COMPUTED in self._place
+        if scatters or axis == self._recurs or self.node.has_effect:
+            kind = SEQUENTIAL
+        return Loop(axis, symbol, self.domain[axis], kind, result_axis)
+
+    def _order_by_memory(self, target: Target) -> None:
+        """Walk the largest array in the order in which it is stored."""
+        accesses = [(v, indices[0]) for v, indices in self.reads.items()]
+        accesses.append((self.result, self._place))
+        value, index = max(accesses, key=lambda access: dims.estimate(access[0].type.size))
+        address = dims.flat_index(index, value.type.shape)
+        strides = {}
+        for loop in self.loops:
+            stride = dims.stride(address, dims.variable(loop.symbol))
+            if stride is not None and stride != 0:
+                strides[loop] = dims.estimate(stride)
+        walking = iter(sorted(strides, key=lambda loop: -strides[loop]))
+        self.loops = [next(walking) if loop in strides else loop for loop in self.loops]
+        # A few long rows are better summed column by column than into a long copy per thread.
+        parallel = [loop for loop in self.loops if loop.kind == PARALLEL]
+        if (
+            parallel
+            and self.loops[0].kind == REDUCTION
+            and dims.estimate(self.loops[0].extent) < FEW_ITERATIONS
+            and dims.estimate(self.result.type.nbytes) > target.cache_bytes
+        ):
+            self.loops.remove(parallel[0])
+            self.loops.insert(0, parallel[0])
+
+    def follows(self, producer: "Statement", depth: int) -> bool:
+        """Whether an iteration at this depth reads only what the same one of `producer` writes."""
+        axis = producer.loops[depth].result_axis
+        symbol = self.loops[depth].symbol
+        return axis is not None and all(at[axis] == symbol for at in self.reads[producer.result])
