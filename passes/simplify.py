@@ -16,7 +16,7 @@ from nbtrace.ir.graph import Op
 from nbtrace.ir.rewriting import Pattern
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.indexing import scatter_add
-from nbtrace.ops.reductions import broadcast, max_, min_, prod, sum_, without
+from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.slicing import concatenate, pad, roll, slice_
 from nbtrace.ops.sources import full
@@ -219,5 +219,5 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     pad: (_whole_slice,),
     roll: (_whole_roll,),
     concatenate: (_single_part,),
-    **dict.fromkeys((sum_, prod, max_, min_), (_reduce_nothing,)),
+    **dict.fromkeys((prod, max_, min_), (_reduce_nothing,)),  # not sum: it turns -0.0 into 0.0
 }

@@ -17,7 +17,7 @@ import numpy as np
 
 from nbtrace.core.errors import leaked_tracer
 from nbtrace.core.rules import Derivative, Lowering
-from nbtrace.ir.graph import Attrs, Op
+from nbtrace.ir.graph import Attrs, Graph, Op
 from nbtrace.ir.types import Type
 
 Array = Any  # a value of any interpreter
@@ -33,6 +33,7 @@ class Primitive(Op):
         samples: From a random generator to operands and attributes that generic tests try.
         lowering: None only for the ops that the `lower` pass knows by name.
         variadic: `evaluate` returns a sequence of results.
+        inlined: From the attributes to a graph that a stage records in this op's place.
     """
 
     evaluate: Callable[..., Any]
@@ -40,6 +41,7 @@ class Primitive(Op):
     derivative: Derivative | None = None
     lowering: Lowering | None = None
     variadic: bool = False
+    inlined: Callable[..., Graph] | None = None
 
     def __post_init__(self) -> None:
         assert self.name not in Op.by_name, f"two primitives are called {self.name}"

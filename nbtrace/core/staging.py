@@ -48,9 +48,13 @@ class Stage(Interpreter):
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
         self.builder.location = user_location()
-        results = self.builder.emit_all(primitive, [self.lift(x) for x in operands], attrs)
+        values = [self.lift(operand) for operand in operands]
+        if primitive.inlined:
+            results = self.builder.inline(primitive.inlined(**attrs), values)
+        else:
+            results = list(self.builder.emit_all(primitive, values, attrs))
         self._own.update(results)
-        return list(results)
+        return results
 
 
 def stage(

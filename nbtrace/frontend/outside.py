@@ -32,6 +32,9 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", 
 # Attributes through which the standard wrappers reach what they wrap.
 _WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keywords")
 
+# These run only if the code names the class itself, and they name all of an object's attributes.
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+
 _MISSING = object()
 
 
@@ -55,6 +58,7 @@ class Watch:
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
         self._generators: list[tuple[str, Any, str]] = []
         self._names: set[str] = set()
+        self._classes: set[type] = set()
         self._namespaces: list[tuple[str, Any, set[str]]] = []
         self._pending = list(roots)
         seen: dict[int, Any] = {}
@@ -110,11 +114,16 @@ class Watch:
             if _is_users(thing.__name__):
                 self._namespaces.append((thing.__name__, thing, set()))
         elif isinstance(thing, type):
-            if _is_users(thing.__module__):
-                self._namespaces.append((thing.__name__, thing, set()))
-                self._pending += [(label, base) for base in thing.__bases__]
+            self._visit_class(thing)
+            self._pending += [(label, getattr(thing, name, None)) for name in _CONSTRUCTORS]
         else:
             self._visit_instance(label, thing)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if _is_users(base.__module__) and base not in self._classes:
+                self._classes.add(base)
+                self._namespaces.append((base.__name__, base, set(_CONSTRUCTORS)))
 
     def _visit_instance(self, label: str, thing: Any) -> None:
         if isinstance(thing, (*_SEQUENCES, dict, tuple, frozenset)):
@@ -126,7 +135,7 @@ class Watch:
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
         if kind.__module__.partition(".")[0] != "nbtrace":
             self._namespaces.append((label, thing, set()))
-            self._pending.append((label, kind))
+            self._visit_class(kind)
             if hasattr(thing, "__dict__") and _is_users(kind.__module__):
                 self._follow(f"the attributes of {label}", len, vars(thing))
 

@@ -17,7 +17,7 @@ from nbtrace.frontend.conversion import in_form, lift
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir.dims import Shape
 from nbtrace.passes.pipeline import Pass
-from nbtrace.runtime.call import Program, Sizes, Stats, call_program
+from nbtrace.runtime.call import Program, Sizes, Stats, call
 from nbtrace.runtime.compiler import Options
 
 P, Q = ParamSpec("P"), ParamSpec("Q")
@@ -100,7 +100,7 @@ class Traced(Generic[P, R]):
             # Under an eager gradient the whole call is one entry on the tape.
             values = [lift(arguments.leaves[position]) for position in arguments.positions]
             return captured.results.rebuild(
-                call_program(program, entry.sizes, values + captured.captured)
+                call(*values, *captured.captured, program=program, sizes=entry.sizes)
             )
         outputs = iter(entry.run(arguments.values))
         structure, slots = captured.results

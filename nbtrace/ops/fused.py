@@ -29,4 +29,5 @@ fused = Primitive(
     evaluate=lambda *operands, body: evaluate_graph(body, operands),
     samples=_samples,
     variadic=True,
+    inlined=lambda *, body: body,
 )

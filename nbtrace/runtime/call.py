@@ -11,9 +11,9 @@ import numpy as np
 from nbtrace.autodiff.partition import Backward, Differentiated
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
-from nbtrace.core.primitive import Array, Primitive, Sample, current_interpreter, type_of
+from nbtrace.core.primitive import Array, Primitive, Sample, type_of
 from nbtrace.core.rules import Custom, Pullback
-from nbtrace.core.staging import replay, stage
+from nbtrace.core.staging import stage
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
@@ -94,25 +94,18 @@ class _Derivative:
         return self.forward.related(backward.graph), backward
 
 
-def call_program(program: Program, sizes: Sizes, operands: Sequence[Array]) -> list[Array]:
-    """Under a stage the program is inlined, so that it is optimised with what surrounds it."""
-    if current_interpreter().is_staging:
-        return replay(substitute_sizes(program.graph, sizes), operands)
-    return call(*operands, program=program, sizes=sizes)
-
-
 def _linearize(
     operands: Sequence[Array], needed: Sequence[bool], *, program: Program, sizes: Sizes
 ) -> tuple[list[Array], Pullback]:
     """Saved values are results of the forward call, so they have derivatives of their own."""
     derivative, count = program.derivative(tuple(needed)), len(program.graph.outputs)
-    outputs = call_program(derivative.forward, sizes, operands)
+    outputs = call(*operands, program=derivative.forward, sizes=sizes)
 
     def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
         present = tuple(cotangent is not None for cotangent in cotangents)
         compiled, backward = derivative.backward(present)
         inputs = [*operands, *outputs[count:], *compress(cotangents, present)]
-        return backward.spread(call_program(compiled, sizes, inputs))
+        return backward.spread(call(*inputs, program=compiled, sizes=sizes))
 
     return outputs[:count], pullback
 
@@ -132,4 +125,5 @@ call = Primitive(
     derivative=Custom(_linearize),
     samples=_samples,
     variadic=True,
+    inlined=lambda *, program, sizes: substitute_sizes(program.graph, sizes),
 )

@@ -1,13 +1,14 @@
 """Turn LLVM IR into machine code that numba runs. Every private numba interface used is here.
 
-Modules are optimised by a short pipeline, since their vectors are already explicit, and loaded
-into numba's execution engine for the CPU that numba targets (so `NUMBA_CPU_NAME` applies). One
-`nogil` numba function enters them all.
+A module is compiled by numba's LLVM, for the CPU that numba targets (so `NUMBA_CPU_NAME` applies),
+and one `nogil` numba function enters them all. It does not go through numba's own optimiser: with
+the vectors already explicit, that takes several times as long and gives code that is no faster.
 """
 
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -68,15 +69,26 @@ def host() -> Machine:
         return Machine(*cpu_target.target_context.codegen().magic_tuple())
 
 
-@functools.cache
-def _target_machine(machine: Machine) -> Any:
-    # numba's own machine uses the large code model, which spends an instruction and a register
-    # on the address of each polynomial coefficient.
+# numba's own machine uses the large code model, which spends an instruction and a register on the
+# address of each polynomial coefficient. The small one needs a linker that keeps a module's code
+# and constants together, as JITLink does; llvmlite has that everywhere but on Windows.
+_LINKS_COMPACTLY = sys.platform != "win32"
+
+
+def _new_target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.name, machine.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
+    model = {"reloc": "pic", "codemodel": "small"} if _LINKS_COMPACTLY else {}
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.name, machine.features, opt=2, jit=True, **model)
+
+
+_target_machine = functools.cache(_new_target_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    return llvm.create_lljit_compiler(_new_target_machine(host()), use_jit_link=_LINKS_COMPACTLY)
 
 
 def _optimise(text: str, machine: Machine) -> Any:
@@ -98,26 +110,24 @@ def listings(module: Module, machine: Machine) -> tuple[str, str]:
         return str(optimised), _target_machine(machine).emit_assembly(optimised)
 
 
-_loaded: set[str] = set()
+_loaded: dict[str, Any] = {}
 
 
 def load(module: Module, *exports: str) -> list[int]:
     """Compile a module for this CPU, and return the addresses of its exported functions.
 
-    Loaded code is never freed, so equal modules share theirs.
+    Loaded code is kept for good, so equal modules share theirs.
     """
     text = str(module)
-    prefix = f"nbtrace_{hashlib.sha256(text.encode()).hexdigest()[:32]}_"
+    key = hashlib.sha256(text.encode()).hexdigest()
     with global_compiler_lock:
-        engine = cpu_target.target_context.codegen()._engine._ee
-        if prefix not in _loaded:
-            for name in exports:
-                text = text.replace(f"@{name}(", f"@{prefix}{name}(")
+        if key not in _loaded:
             code = _target_machine(host()).emit_object(_optimise(text, host()))
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _loaded.add(prefix)
-        return [engine.get_function_address(prefix + name) for name in exports]
+            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name in exports:
+                library.export_symbol(name)
+            _loaded[key] = library.link(_engine(), key)
+        return [_loaded[key][name] for name in exports]
 
 
 @intrinsic

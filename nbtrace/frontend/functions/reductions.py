@@ -32,7 +32,7 @@ def _axes(x: Array, axis: Any) -> Axes:
 
 def _reduce(primitive: Primitive, x: Array, axis: Any, keepdims: bool) -> Any:
     axes = _axes(x, axis)
-    result = primitive(x, axes=axes) if axes else x
+    result = primitive(x, axes=axes)
     return wrap(reshaped(result, kept_shape(shape_of(x), axes)) if keepdims else result)
 
 

@@ -1,0 +1,73 @@
+"""Helpers that the tests share."""
+
+import re
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+import nbtrace as nt
+from nbtrace.core import pytree
+from nbtrace.ir.printer import format_graph
+
+CONFIGURATIONS = [{"opt_level": 0}, {"opt_level": 1}, {"opt_level": 2}, {"backend": "numpy"}]
+
+# Sums are ordered differently, and maths functions differ by a few ULP.
+TOLERANCES = {np.dtype("f4"): 2e-5, np.dtype("f8"): 1e-12}
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_same(got, expected):
+    """Structure, types, dtypes and shapes exactly; floats to rounding error of the largest."""
+    (leaves, structure), (true_leaves, true_structure) = map(pytree.flatten, (got, expected))
+    assert structure == true_structure
+    for leaf, truth in zip(leaves, true_leaves, strict=True):
+        assert type(leaf) is type(truth)
+        if not isinstance(truth, np.ndarray | np.generic | float):
+            assert leaf == truth
+            continue
+        leaf, truth = np.asarray(leaf), np.asarray(truth)
+        assert (leaf.dtype, leaf.shape) == (truth.dtype.newbyteorder("="), truth.shape)
+        if leaf.dtype.kind != "f":
+            np.testing.assert_array_equal(leaf, truth)
+            continue
+        scale = np.max(np.abs(truth), initial=0, where=np.isfinite(truth))
+        tolerance = TOLERANCES[leaf.dtype]
+        np.testing.assert_allclose(leaf, truth, rtol=tolerance, atol=tolerance * scale)
+
+
+def check(fn, *args, configurations=CONFIGURATIONS, **options):
+    """The traced function returns what the plain one does."""
+    with np.errstate(all="ignore"):
+        expected = fn(*args)
+    for configuration in configurations:
+        assert_same(nt.trace(fn, **configuration, **options)(*args), expected)
+
+
+def check_gradient(fn, *args, order=1):
+    """The eager gradient matches finite differences, and every compiled one matches that."""
+    nt.check_grads(fn, args, order)
+    floats = [i for i, arg in enumerate(args) if np.result_type(arg).kind == "f"]
+    check(nt.value_and_grad(fn, floats), *args)
+
+
+def traced_graph(fn, *args, **options):
+    return nt.inspect(fn, backend="numpy", opt_level=0, **options)(*args)["traced"].graph
+
+
+def assert_ir(graph, expected):
+    """The graph prints as `expected`, apart from indentation and its own name."""
+    text = re.sub(r"^graph \w+", "graph f", format_graph(graph, locations=False))
+    assert text == textwrap.dedent(expected).strip()
+
+
+def run_python(source, **options):
+    """Run a script in a new process, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

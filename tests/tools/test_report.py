@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from support import normal
+
+import nbtrace as nt
+
+ARGS = normal(30, 20), normal(50, 30), normal(50, 20)
+
+
+def loss(w, x, y):
+    return np.mean((np.tanh(x @ w) - y) ** 2)
+
+
+def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
+    step = nt.trace(nt.value_and_grad(loss))
+    report = nt.inspect(step)(*ARGS)
+    assert [stage.name for stage in report.stages] == [
+        "traced",
+        *(transform.__name__ for transform in nt.passes.default_pipeline()),
+        *("explicit_copies", "fusion", "lower", "vectorise", "parallelise", "buffer_planning"),
+    ]
+    assert {stage.program for stage in report.stages} == {"main"}
+    assert all(stage.seconds > 0 for stage in report.stages[1:])
+    assert report["dead_data"] is [s for s in report.stages if s.name == "dead_data"][-1]
+    assert all(f"== {s.name}:" in str(report) and str(s) in str(report) for s in report.stages)
+    assert step.stats.calls == step.stats.traces == step.stats.compiles == 0
+    with pytest.raises(KeyError, match="fusion"):
+        report["fuson"]
+
+
+def test_the_backward_names_the_forwards_line():
+    graph = nt.inspect(nt.grad(loss))(*ARGS)["traced"].graph
+    lines = [node.location.line for node in graph.nodes if node.op.name == "matmul"]
+    assert lines == [loss.__code__.co_firstlineno + 1] * 2
+
+
+def test_a_diff_shows_what_a_pass_changed():
+    report = nt.inspect(lambda x: np.exp(x) * 1)(np.ones(9))
+    removed = [line for line in report["simplify"].diff().splitlines() if line.startswith("- ")]
+    assert "multiply" in removed[0]
+    assert report["loop_invariants"].diff() == ""
+
+
+def test_kernels_have_loop_ir_llvm_and_assembly():
+    product, _, kernel, _ = nt.inspect(loss)(*ARGS).kernels
+    assert "product" in product.source and product.name in product.asm
+    assert "tanh" in kernel.name and "= tanh" in kernel.source and "lanes=" in kernel.source
+    assert " x double>" in kernel.llvm and f"{kernel.name}:" in kernel.asm
+
+
+def test_options_come_from_the_traced_function_unless_given():
+    step = nt.trace(loss, backend="numpy", opt_level=0)
+    assert [s.name for s in nt.inspect(step)(*ARGS).stages] == ["traced", "explicit_copies"]
+    assert nt.inspect(step, opt_level=2)(*ARGS).stages[-1].name == "fusion"
+    assert nt.inspect(step)(*ARGS).kernels == []
+
+
+def test_dump_writes_every_stage(tmp_path, monkeypatch):
+    def f(x):
+        return np.exp(x).sum()
+
+    f.__name__ = "../odd name"
+    stages = nt.inspect(f)(np.ones(9)).stages
+    monkeypatch.setenv("NBTRACE_DUMP", str(tmp_path / "dump"))
+    nt.trace(f)(np.ones(9))
+    (folder,) = (tmp_path / "dump").iterdir()
+    files = sorted(folder.iterdir())
+    assert [file.name for file in files] == [f"{i:02}-{s.name}.ir" for i, s in enumerate(stages)]
+    assert [file.read_text().strip() for file in files] == [str(stage) for stage in stages]
