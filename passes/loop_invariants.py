@@ -25,7 +25,8 @@ def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
         return None
     body, first = node.attrs["body"], node.attrs["carries"] + node.attrs["slices"]
     invariant = set(body.inputs[first:])
-    moved, staying = [], []
+    moved: list[Node] = []
+    staying: list[Node] = []
     for inner in body.nodes:
         is_invariant = invariant.issuperset(inner.operands) and not inner.has_effect
         if is_invariant:

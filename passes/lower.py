@@ -99,7 +99,9 @@ class _Program:
         self._kernels("copy", [node])
 
     def _product(self, node: Node) -> None:
-        extents = axis_groups(*(operand.type.shape for operand in node.operands), **node.attrs)
+        extents = axis_groups(
+            node.operands[0].type.shape, node.operands[1].type.shape, **node.attrs
+        )
         batch, rows, columns, depth = axes = tuple(
             tuple(dims.symbol(name) for _ in sizes)
             for name, sizes in zip("bijk", extents, strict=True)

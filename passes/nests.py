@@ -1,7 +1,7 @@
 """Write a group of statements as one loop nest. This is the inner half of the `lower` pass.
 
 Inside each loop the statements are grouped again for the next. A value lives at the innermost
-level that holds all its readers, and has only the axes that are not yet bound there: so an n × n
+level that holds all its readers, and has only the axes that are not yet bound there: so an n by n
 intermediate shrinks to a row, or to a scalar in a register.
 """
 
@@ -147,9 +147,9 @@ class Nest(Reader):
         if fold and starts_here:
             bound = self._bound(statement)
             sizes: Any = result.type.shape
-            axes = ([bound[a]] if a in bound else range(size) for a, size in enumerate(sizes))
+            axes: Any = ([bound[a]] if a in bound else range(size) for a, size in enumerate(sizes))
             terms = {place: [self._identity(statement)] for place in itertools.product(*axes)}
-        index: list[Dim] = [0] * len(statement.domain)
+        index: list[Any] = [0] * len(statement.domain)
         axes_in_order = [loop.axis for loop in (*statement.loops, *statement.unrolled)]
         for short in itertools.product(
             *(range(dims.estimate(u.extent)) for u in statement.unrolled)

@@ -84,7 +84,7 @@ class Tape(Interpreter):
 def linearize(
     function: Callable[..., Sequence[Array]], arguments: Sequence[Array]
 ) -> tuple[list[Array], Pullback]:
-    """Run `function`. Its pullback maps the results' cotangents to the arguments', None if absent."""
+    """Run `function`. The pullback maps its results' cotangents to the arguments', or to None."""
     tape = Tape()
     inputs = [Taped(argument, tape) for argument in arguments]
     try:

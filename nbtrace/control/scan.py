@@ -78,7 +78,7 @@ def _linearize(
     length: Dim,
     reverse: bool,
 ) -> tuple[list[Array], Pullback]:
-    """The forward loop also stacks each step's carries and saved values; the backward reads them."""
+    """The forward loop also stacks each step's carries and saved values, for the backward."""
     active, others = split(needed, carries)
     active = settle(active, lambda flags: influenced_outputs(body, flags + others))
     is_constant = [position >= carries + slices for position in range(len(operands))]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 # None for a leaf; else the container's type, its keys or other details, and its children.
@@ -11,7 +11,7 @@ Structure = tuple[type, Any, tuple[Any, ...]] | None
 _DICTS = (dict, OrderedDict, defaultdict)
 
 
-def typed_key(value: Any) -> Hashable:
+def typed_key(value: Any) -> Any:
     """A key that tells apart what `==` does not: 1 from 1.0 and True, and 0.0 from -0.0."""
     if type(value) is str:
         return value

@@ -59,6 +59,7 @@ class Arguments:
         self.positions: list[int] = []
         kinds: list[Hashable] = [self.structure]
         shapes = []
+        value: Array
         for position, leaf in enumerate(self.leaves):
             if type(leaf) is np.ndarray:
                 value, shape = leaf, leaf.shape

@@ -35,7 +35,7 @@ class Form(enum.Enum):
 
 
 class NeedsValue(BaseException):
-    """Trace again with these Python float arguments static, since Python code needs their values."""
+    """Trace again with these Python float arguments static: Python code needs their values."""
 
     def __init__(self, positions: frozenset[int]) -> None:
         self.positions = positions
@@ -79,7 +79,7 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return plain, lambda self, other: _operate(ufunc, other, self), in_place
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: dispatch(function, (self, *args), kwargs)
 
 
@@ -253,7 +253,7 @@ class Tracer:
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift)
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = (  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = (
         _binary(ufunc)[0]
         for ufunc in (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
     )

@@ -20,7 +20,8 @@ from nbtrace.passes.pipeline import Pass
 from nbtrace.runtime.call import Program, Sizes, Stats, call
 from nbtrace.runtime.compiler import Options
 
-P, Q = ParamSpec("P"), ParamSpec("Q")
+P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 # Beyond these, the oldest are forgotten and would be traced again.

@@ -35,8 +35,9 @@ def _differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     if faults:
         raise NotDifferentiable(
             located(
-                f"a gradient is defined with respect to floats, not integers or other objects, and "
-                f"this argument holds {faults[0]}.\nConvert it to float, or leave it out of argnums."
+                "a gradient is defined with respect to floats, not integers or other objects, "
+                f"and this argument holds {faults[0]}.\n"
+                "Convert it to float, or leave it out of argnums."
             )
         )
     return values, packing

@@ -140,7 +140,7 @@ def symbols(*dims: Dim) -> frozenset[Variable]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return math.prod(dims)  # type: ignore[type-var]
+    return math.prod(dims)
 
 
 def total(dims: Iterable[Dim]) -> Dim:

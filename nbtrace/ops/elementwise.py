@@ -105,7 +105,7 @@ where = Elementwise(
     ],
 )
 
-cast = Elementwise(
+cast: Elementwise = Elementwise(
     "cast",
     infer=lambda x, *, dtype: Type(dtype, x.shape),
     evaluate=lambda x, *, dtype: x.astype(dtype),
@@ -144,7 +144,7 @@ signbit = elementwise("signbit", np.signbit, predicate=True, formula=lambda x: c
 bitwise_and = elementwise("bitwise_and", np.bitwise_and, BITS)
 bitwise_or = elementwise("bitwise_or", np.bitwise_or, BITS)
 bitwise_xor = elementwise("bitwise_xor", np.bitwise_xor, BITS)
-invert = elementwise("invert", np.invert, BITS)
+invert: Elementwise = elementwise("invert", np.invert, BITS)
 left_shift = elementwise("left_shift", np.left_shift, INTEGER)
 right_shift = elementwise("right_shift", np.right_shift, INTEGER)
 
@@ -163,18 +163,20 @@ remainder = elementwise(
 )
 fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
 negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
-absolute = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (sign(x),))
-sign = elementwise(
+absolute: Elementwise = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (sign(x),))
+sign: Elementwise = elementwise(
     "sign",
     np.sign,
     NUMBER,
     formula=lambda x: where(not_equal(x, x), x, where(x > 0, 1, 0) - where(x < 0, 1, 0)),
 )
-copysign = elementwise("copysign", np.copysign, partials=lambda x, y, z: (sign(x) * sign(z), 0))
+copysign: Elementwise = elementwise(
+    "copysign", np.copysign, partials=lambda x, y, z: (sign(x) * sign(z), 0)
+)
 floor = elementwise("floor", np.floor)
 ceil = elementwise("ceil", np.ceil)
 trunc = elementwise("trunc", np.trunc)
-rint = elementwise("rint", np.rint)
+rint: Elementwise = elementwise("rint", np.rint)
 
 
 def _wins(x: Term, y: Term) -> Term:
@@ -249,7 +251,7 @@ def _arctan2_partials(y: Term, x: Term, angle: Term) -> tuple[Term, Term]:
 
 
 sin = elementwise("sin", np.sin, partials=lambda x, y: (cos(x),))
-cos = elementwise("cos", np.cos, partials=lambda x, y: (-sin(x),))
+cos: Elementwise = elementwise("cos", np.cos, partials=lambda x, y: (-sin(x),))
 tan = elementwise("tan", np.tan, partials=lambda x, y: (1 + y * y,), domain=UNIT)
 arcsin = elementwise(
     "arcsin", np.arcsin, partials=lambda x, y: (1 / sqrt((1 - x) * (1 + x)),), domain=UNIT
@@ -260,7 +262,7 @@ arccos = elementwise(
 arctan = elementwise("arctan", np.arctan, partials=lambda x, y: (1 / (1 + x * x),))
 arctan2 = elementwise("arctan2", np.arctan2, partials=_arctan2_partials)
 sinh = elementwise("sinh", np.sinh, partials=lambda x, y: (cosh(x),))
-cosh = elementwise("cosh", np.cosh, partials=lambda x, y: (sinh(x),))
+cosh: Elementwise = elementwise("cosh", np.cosh, partials=lambda x, y: (sinh(x),))
 tanh = elementwise("tanh", np.tanh, partials=lambda x, y: (1 - y * y,))
 arcsinh = elementwise("arcsinh", np.arcsinh, partials=lambda x, y: (1 / hypot(x, 1),))
 arccosh = elementwise(

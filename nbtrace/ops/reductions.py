@@ -117,7 +117,7 @@ def _product_of_others(x: Array, result: Array, axes: Axes) -> Array:
     return untransposed(reshaped(others, shape_of(moved)), order)
 
 
-sum_ = _reduction(
+sum_: Primitive = _reduction(
     "sum", np.add, Linear(lambda cotangent, _, x, *, axes: spread(cotangent, axes, shape_of(x)))
 )
 prod = _reduction("prod", np.multiply, Weights(_product_of_others))

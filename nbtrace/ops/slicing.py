@@ -94,7 +94,7 @@ def _pad_element(
 
 
 # The transpose of `slice`: result[start + i * step] = x[i], and zero elsewhere.
-pad = Primitive(
+pad: Primitive = Primitive(
     "pad",
     infer=_part_type,
     evaluate=_pad,
@@ -155,7 +155,7 @@ def _roll_element(scalars: Scalars, index: Shape, x: Elements, *, shift: Dim, ax
 
 
 # The shift is between 0 and the size of the axis.
-roll = Primitive(
+roll: Primitive = Primitive(
     "roll",
     infer=lambda x, *, shift, axis: x,
     evaluate=np.roll,

@@ -53,7 +53,7 @@ def _overlap_add(x: np.ndarray, *, axes: Axes) -> np.ndarray:
     return result
 
 
-overlap_add = Primitive(
+overlap_add: Primitive = Primitive(
     "overlap_add",
     infer=_overlap_add_type,
     evaluate=_overlap_add,

@@ -160,5 +160,7 @@ def test_mixed_precision():
 
 def test_a_product_of_zeros_has_the_right_second_derivative():
     check_gradient(
-        lambda v: np.sum(np.prod(v, axis=0) ** 2 + np.prod(v)), np.eye(3)[:2] + [0, 0, 2], order=2
+        lambda v: np.sum(np.prod(v, axis=0) ** 2 + np.prod(v)),
+        np.array([[1.0, 0, 2], [0, 1, 2]]),
+        order=2,
     )

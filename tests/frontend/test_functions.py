@@ -21,29 +21,37 @@ EXPRESSIONS = """
     x.sum(); x.sum(1); np.sum(x, (0, -1), keepdims=True); x.sum(()); x[0, 0, 0].sum(0)
     x.mean(-1); np.mean(x, axis=(0, 1), keepdims=True); x.var(1, ddof=1); np.std(x); x.prod(2)
     x.max(); np.amax(x, 0); x.min((1, 2), keepdims=True); np.amin(x, -1)
-    x.argmax(); np.argmin(x, 1, keepdims=True); x.argmax(keepdims=True); (x > 1).any(0); (x > -2).all()
+    x.argmax(); np.argmin(x, 1, keepdims=True); x.argmax(keepdims=True); (x > 1).any(0)
+    (x > -2).all()
     x.cumsum(1); np.cumsum(x); (x > 0).sum(1); (x > 0).mean(); i.sum(dtype=np.int8); i.mean(0)
-    x.reshape(-1, 3); x.reshape((30, 7)); np.reshape(x.T, (6, -1, 5)); x.ravel(); x[:, ::2].flatten()
+    x.reshape(-1, 3); x.reshape((30, 7)); np.reshape(x.T, (6, -1, 5)); x.ravel()
+    x[:, ::2].flatten()
     x.T; x.mT; x.transpose(1, 2, 0); x.transpose((2, 0, 1)); x.swapaxes(0, -1); np.moveaxis(x, 0, 2)
     np.expand_dims(x, (0, -1)); x[:1, :, :1].squeeze(); np.squeeze(x[:, :1], 1); np.flip(x, (0, 2))
     np.broadcast_to(x[:, :1], (2, 5, 3, 7)); x.copy(); np.copy(x[0, 0, 0]); x.astype(np.int16)
     np.roll(x, 2); np.roll(x, -1, 1); np.roll(x, (1, 15), (0, 2)); np.roll(x, 3, (1, 1))
-    np.stack([x, 2 * x], -1); np.stack([x[0, 0, 0], 1.0, 2]); np.concatenate([x, x[:, :2], x[:, :0]], 1)
+    np.stack([x, 2 * x], -1); np.stack([x[0, 0, 0], 1.0, 2])
+    np.concatenate([x, x[:, :2], x[:, :0]], 1)
     np.concatenate([x, i], axis=None); np.hstack([x[0], x[1]]); np.vstack([x[0, 0], x[1]])
     windows(x, 3, 1); windows(x, (2, 3), (0, 2)); windows(x[0], (6, 2)); windows(x, (2, 2), (2, 2))
     np.zeros_like(x); np.ones_like(x, bool); np.full_like(x, x[0, 0]); np.zeros_like(i, shape=(2,))
-    np.where(x > 0, x, -1); np.where(x[0, 0, 0], 1, 2.0); x.clip(-1, 1); np.clip(x, None, x[0] + 0.1)
+    np.where(x > 0, x, -1); np.where(x[0, 0, 0], 1, 2.0); x.clip(-1, 1)
+    np.clip(x, None, x[0] + 0.1)
     erf(x); erf(i); x ** 2; x ** 3; x ** -1; abs(x) ** 0.5; 2 ** x; i ** 3; divmod(x, 0.7)[1]; +x
-    x[1]; x[-1, 2, 3]; x[1, 2, 3, ...]; x[..., None, 2]; x[1:, :-1, ::2]; x[::-1, 4:1:-2]; x[9:]; x[()]
-    x[-99:99]; x[:, 3:1]; x[i]; x[:, i]; x[i, :, i]; x[:, i, i[0]]; x[0, :, i]; x[:, 0, i]; x[i[0, 0]]
+    x[1]; x[-1, 2, 3]; x[1, 2, 3, ...]; x[..., None, 2]; x[1:, :-1, ::2]; x[::-1, 4:1:-2]; x[9:]
+    x[()]
+    x[-99:99]; x[:, 3:1]; x[i]; x[:, i]; x[i, :, i]; x[:, i, i[0]]; x[0, :, i]; x[:, 0, i]
+    x[i[0, 0]]
     x[None, i, None, 1]; x[:, i, ..., 0]; x[[0, 4], [1, -1]]; x[[]]; x[i[0, 0], i[0, 1], i[1, 2]]
     x[np.arange(5) % 2 == 0]; x[:, np.tri(6, 7, dtype=bool)]; x.take(i); np.take(x, [0, 2], 1)
     x @ x.mT; x[0] @ x.mT; x @ x[0].T; x @ x[0, 0]; x[0, :, 0] @ x; x[0, 0] @ x[1, 1]; i @ i.T
     x[:, None] @ x.mT; np.ones((3, 6)) @ x; x.dot(x.mT); np.dot(x, x[0, 0]); np.dot(x, 2.0)
     np.outer(x[0], x[1, 1]); np.einsum('abc,dbc->ad', x, x); np.einsum('abc,abd', x, x)
     np.einsum('...b,...b->...', x, x[0]); np.einsum('abc->ca', x); np.einsum('aba->b', x[..., :5])
-    np.einsum('aa', x[0, :, :6]); np.einsum('ab,cb,dc,->ad', x[0], x[1], x[..., 0], np.float32(3), optimize=True)
-    np.einsum('ab,ab->b', x[0, :1], x[1]); np.einsum('nhwij,ijo->nhwo', windows(x, (2, 2), (1, 2)), x[:2, :2])
+    np.einsum('aa', x[0, :, :6])
+    np.einsum('ab,cb,dc,->ad', x[0], x[1], x[..., 0], np.float32(3), optimize=True)
+    np.einsum('ab,ab->b', x[0, :1], x[1])
+    np.einsum('nhwij,ijo->nhwo', windows(x, (2, 2), (1, 2)), x[:2, :2])
     x * x.shape[0] / x.size + len(x) + x.ndim; np.ones(np.shape(x)) * np.size(x, 1) * np.ndim(x)
     sum(row for row in x); x == None; x.astype(np.result_type(i, 1.0)); x + [1, 2, 3, 4, 5, 6, 7]
 """
@@ -70,12 +78,15 @@ def test_value_and_gradient(expression):
 
 
 REJECTED = """
-    x + x[:2]; x[0] * x[..., 0]; x.sum(3); x.mean((0, 0)); x.max(-4); x[:0].max(); x[:, :0].argmin(1)
+    x + x[:2]; x[0] * x[..., 0]; x.sum(3); x.mean((0, 0)); x.max(-4); x[:0].max()
+    x[:, :0].argmin(1)
     x.reshape(11, -1); x.reshape(-1, -1); x.reshape(5, 6); x.transpose(0, 1); x.transpose(0, 1, 1)
-    x.swapaxes(0, 3); x.squeeze(0); np.expand_dims(x, 4); np.broadcast_to(x, (6, 7)); np.roll(x, 1, 3)
+    x.swapaxes(0, 3); x.squeeze(0); np.expand_dims(x, 4); np.broadcast_to(x, (6, 7))
+    np.roll(x, 1, 3)
     np.stack([x, x[1:]]); np.concatenate([x, x.T]); np.concatenate([x, x[0]]); windows(x, 9, 0)
     x[5]; x[:, -7]; x[0, 0, 0, 0]; x[..., ...]; x[0.5]; x[x]; x[::0]; x[[0, 5]]; x[i * 3]; x[:0][i]
-    x[i, i.T]; x[np.ones(4, bool)]; x.take(i * 200); x @ x; x @ 2.0; np.dot(x, x); x[0, 0] @ x[0, :, 0]
+    x[i, i.T]; x[np.ones(4, bool)]; x.take(i * 200); x @ x; x @ 2.0; np.dot(x, x)
+    x[0, 0] @ x[0, :, 0]
     np.einsum('ab', x); np.einsum('abc->ad', x); np.einsum('abc,cba', x, x); np.einsum('aab', x)
     np.einsum('a...->a', x); i ** i; x & x; ~x; -(x > 0); i.astype('i1') + 300; i.astype('u1') * -1
     len(x.sum()); list(x.sum()); np.add(x, x, dtype=int); np.where(x > 0, x)

@@ -53,7 +53,7 @@ def _once(
 
 
 def block(module: Module, kind: Kind) -> str:
-    """The name of a function that stores or adds an m × n block with depth k, which may be 0."""
+    """The name of a function that stores or adds an m by n block with depth k, which may be 0."""
     scalar = kind.vector.scalar
 
     def emit(function: Function, *parameters: Register) -> None:

@@ -143,7 +143,7 @@ class Driver:
 def emit_step(
     module: Module, name: str, node: Node, codes: dict[Node, int], machine: Machine, in_loop: bool
 ) -> tuple[Function, Sequence[dims.Variable]]:
-    """The function of a kernel or a product, and the symbols that it takes before any task number."""
+    """The function of a kernel or a product, and the symbols it takes, a task number aside."""
     symbols = free_symbols(Graph("", node.operands, [node], ()))
     if node.op is loops.product:
         return products.emit_product(module, name, node, symbols, machine), symbols

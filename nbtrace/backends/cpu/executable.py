@@ -32,7 +32,7 @@ class Workspace:
     def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
         arena, scratch = max(arena_bytes, self.arena_bytes), max(scratch_bytes, self.scratch_bytes)
         self._memory = np.empty(arena + scratch * self.pool.threads + ALIGNMENT, np.uint8)
-        start = dims.round_up(self._memory.ctypes.data, ALIGNMENT)
+        start = -(-self._memory.ctypes.data // ALIGNMENT) * ALIGNMENT
         self.words[[pool.ARENA, pool.SCRATCH, pool.SCRATCH_STRIDE]] = start, start + arena, scratch
         self.arena_bytes, self.scratch_bytes = arena, scratch
 

@@ -147,7 +147,7 @@ class Frame:
             self.function.call(VOID, f"{name}.{type.suffix}.{target.type.suffix}", *operands)
 
     def accumulate(self, buffer: Buffer, address: Dim, combine: str, value: Register) -> None:
-        """Inactive lanes of `value` hold the identity. Active lanes meet in one place or in none."""
+        """Inactive lanes of `value` hold the identity. Lanes all meet in one place, or none do."""
         frame = self
         if not buffer.private and self.step(address) == 0:
             value = arithmetic.reduce_lanes(combine, buffer.dtype, value)

@@ -69,7 +69,7 @@ def _split_kernel(kernel: Node, machine: Machine) -> list[Node]:
     for buffer, site in shared.items():
         # Whatever the buffer's own layout, the copy has the vector loop's axis last.
         index, combine = site.attrs["index"], site.attrs["combine"]
-        order = sorted(range(len(index)), key=lambda axis: index[axis] in vector_indices)  # noqa: B023
+        order = sorted(range(len(index)), key=lambda axis: index[axis] in vector_indices)
         shape = (tasks, *_permuted(buffer.type.shape, order))
         partials = before.emit(loops.alloc, dtype=buffer.type.dtype, shape=shape)
         parameter = Value(partials.type, name="partials")

@@ -63,9 +63,10 @@ def _sum_of_products(factors: Sequence[_Factor], labels: Labels) -> Array:
             key=lambda pair: dims.estimate(dims.product(sizes[x] for x in product_labels(pair))),
         )
         kept = product_labels(pair)
-        product = contract(*factors[pair[0]], *factors[pair[1]], kept)
+        left, right = (factors[i] for i in pair)
+        product = contract(left.value, left.labels, right.value, right.labels, kept)
         factors = [*without(factors, pair), _Factor(product, kept)]
-    return arranged(*factors[0], labels)
+    return arranged(factors[0].value, factors[0].labels, labels)
 
 
 def _diagonals(factor: _Factor) -> _Factor:

@@ -70,7 +70,7 @@ _RULES: dict[Any, Rule] = {
     for op in Op.by_name.values()
     if isinstance(op, ew.Elementwise) and isinstance(op.evaluate, np.ufunc)
 }
-_RULES |= {
+_OTHER_RULES: dict[Any, Rule] = {
     np.greater: lambda x, y: ew.less(y, x),
     np.greater_equal: lambda x, y: ew.less_equal(y, x),
     np.logical_and: _on_bools(ew.bitwise_and),
@@ -133,7 +133,7 @@ def _register(key: Any, ufunc: Callable[[], np.ufunc], rule: Rule) -> None:
         return _apply(ufunc(), rule, inputs, dtype)
 
 
-for _ufunc, _rule in _RULES.items():
+for _ufunc, _rule in (_RULES | _OTHER_RULES).items():
     _register(_ufunc, lambda ufunc=_ufunc: ufunc, _rule)  # type: ignore[misc]
 _register("scipy.special.erf", lambda: sys.modules["scipy.special"].erf, ew.erf)
 

@@ -35,7 +35,7 @@ def test_a_program_compiles_with_the_machines_vectors(machine, instruction):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
 @pytest.mark.parametrize("vector_bytes", [16, 64])
 def test_a_generic_processor_gives_the_same_results_with_any_vector_width(vector_bytes):
-    """LLVM splits vectors that are wider than the hardware's, so AVX-512's schedule runs anywhere."""
+    """LLVM splits vectors wider than the hardware's, so AVX-512's schedule runs anywhere."""
     source = f"""
         import numpy as np, nbtrace as nt
         from nbtrace.backends.cpu import jit

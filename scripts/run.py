@@ -1,0 +1,53 @@
+"""Run a task in the project's own virtual environment, which is set up first if need be."""
+
+import argparse
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = ROOT / ".venv"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+
+# The extra that each task needs, and its commands.
+TASKS = {
+    "digits": ("examples", ["python examples/train_digits.py"]),
+    "test": ("test", ["pytest -n auto"]),
+    "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
+    "install-check": ("lint", ["python scripts/check_install.py"]),
+    "benchmark": ("bench", ["python benchmarks/compare.py"]),
+}
+
+
+def run(program: str, *arguments: str) -> None:
+    if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def set_up(extra: str) -> None:
+    """Install the checkout with one extra, unless that is done for this very pyproject.toml."""
+    stamp, wanted = ENVIRONMENT / f"installed-{extra}", (ROOT / "pyproject.toml").read_bytes()
+    if stamp.exists() and stamp.read_bytes() == wanted:
+        return
+    print(f"Installing nbtrace[{extra}] into {ENVIRONMENT} ...", flush=True)
+    if not (ENVIRONMENT / "pyvenv.cfg").exists():
+        venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
+    run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+    stamp.write_bytes(wanted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")
+    args = parser.parse_args()
+    extra, commands = TASKS[args.task]
+    set_up(extra)
+    for command in commands:
+        run(*command.split(), *args.arguments)
+
+
+if __name__ == "__main__":
+    main()

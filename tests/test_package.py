@@ -1,0 +1,65 @@
+"""The package's layout, its documents and its examples."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import run_python
+
+import nbtrace as nt
+from nbtrace.frontend.dispatch import IMPLEMENTATIONS
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_every_folder_is_listed_for_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {file.parent for top in ("nbtrace", "passes") for file in (ROOT / top).rglob("*.py")}
+    names = {".".join(folder.relative_to(ROOT).parts) for folder in folders}
+    assert {re.sub("^passes", "nbtrace.passes", name) for name in names} == set(listed)
+
+
+def test_passes_is_importable_only_inside_the_package():
+    source = "try:\n import passes\nexcept ImportError as error:\n print(error)"
+    assert "nbtrace.passes" in run_python(source, cwd=ROOT)
+
+
+def test_it_runs_without_scipy():
+    source = """
+        import sys
+        sys.modules["scipy"] = None
+        import numpy as np, nbtrace as nt
+        print(nt.trace(nt.grad(np.sin))(0.0))
+    """
+    assert run_python(source) == "1.0"
+
+
+def test_the_manual_names_all_that_is_exported_and_every_supported_function():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []
+    manual = (ROOT / "docs" / "numpy.md").read_text()
+    names = {f.__name__ for f in IMPLEMENTATIONS if getattr(np, getattr(f, "__name__", ""), 0) is f}
+    assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_code_blocks_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "== fusion" in run_python("\n".join(blocks))
+
+
+def run_example(name):
+    return run_python(
+        f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')"
+    )
+
+
+def test_the_digits_example_learns():
+    assert float(re.search(r"test accuracy: ([\d.]+)%", run_example("train_digits.py"))[1]) >= 95
+
+
+def test_the_inspection_example_shows_each_level():
+    output = run_example("inspect_passes.py")
+    assert all(word in output for word in ("graph ", "+++ simplify", "fused", "lanes=", "define "))
