@@ -14,6 +14,7 @@ from nbtrace.core.rules import View
 from nbtrace.ir import Builder, Graph, Node, Value, literal, rewrite
 from nbtrace.ir.rewriting import attribute_symbols
 from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.shapes import barrier
 from nbtrace.ops.sources import constant, full
 
 # A result may be this large even if its operands are smaller. Beyond that, loading it would cost
@@ -26,9 +27,10 @@ def constant_folding(graph: Graph) -> Graph:
 
 
 def fold(builder: Builder, node: Node) -> Value | Sequence[Value] | None:
-    if not node.operands or node.regions:
+    primitive = primitive_of(node.op)
+    if not node.operands or primitive.lowering is None or primitive is barrier:
         return None
-    primitive, shape = primitive_of(node.op), node.result.type.shape
+    shape = node.result.type.shape
     is_view = isinstance(primitive.lowering, View)
     fills = [literal(operand) for operand in node.operands]
     if all(fill is not None for fill in fills) and (is_view or isinstance(primitive, Elementwise)):

@@ -9,11 +9,13 @@
 Nodes with effects stay, with whatever they read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 
+from nbtrace.control.checkpoint import checkpoint
 from nbtrace.control.scan import scan, settle, split
 from nbtrace.ir import Builder, Graph, Node, Value
+from nbtrace.ir.graph import Op
 
 
 def dead_data(graph: Graph) -> Graph:
@@ -30,7 +32,7 @@ def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.results) and not node.has_effect:
             continue
-        smaller, results = _prune_scan(node, live) if node.op is scan else (node, [*node.results])
+        smaller, results = _PRUNERS.get(node.op, _whole)(node, live)
         live.update(smaller.operands)
         kept.append((smaller, results))
     builder = Builder()
@@ -39,6 +41,18 @@ def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
         renamed.update(zip(results, [renamed[v] for v in node.results], strict=True))
     pruned = graph.replace(nodes=builder.nodes, outputs=[renamed.get(v, v) for v in outputs])
     return pruned, [value in live for value in graph.inputs]
+
+
+def _whole(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+    return node, list(node.results)
+
+
+def _prune_checkpoint(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+    wanted = [result in live for result in node.results]
+    body, used = prune(node.attrs["body"], wanted)
+    attrs = {"body": body.replace(inputs=compress(body.inputs, used))}
+    smaller = Node(checkpoint, compress(node.operands, used), attrs, node.location)
+    return smaller, list(compress(node.results, wanted))
 
 
 def _prune_scan(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
@@ -57,3 +71,9 @@ def _prune_scan(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     }
     smaller = Node(scan, compress(node.operands, used), attrs, node.location)
     return smaller, list(compress(node.results, carried + stacked))
+
+
+_PRUNERS: dict[Op, Callable[[Node, set[Value]], tuple[Node, list[Value]]]] = {
+    scan: _prune_scan,
+    checkpoint: _prune_checkpoint,
+}

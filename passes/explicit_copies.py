@@ -17,7 +17,7 @@ from nbtrace.ir.rewriting import map_regions
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sources import constant
-from nbtrace.passes.statements import is_in_place, is_stored, is_whole_product, source_of
+from nbtrace.passes.statements import is_in_place, is_opaque, is_stored, is_whole_product, source_of
 
 
 def explicit_copies(graph: Graph) -> Graph:
@@ -56,4 +56,4 @@ def _needs_copy(node: Node, uses: Sequence[int]) -> list[bool]:
     if node.op is reshape:
         merges = merges_axes(operands[0].type.shape, node.result.type.shape)
         return [merges and not is_stored(operands[0])]
-    return [bool(node.regions) and not is_stored(operand) for operand in operands]
+    return [is_opaque(node) and not is_stored(operand) for operand in operands]

@@ -10,12 +10,14 @@ Results are computed straight into the buffers where they are wanted. The graph 
 through `explicit_copies`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from nbtrace.control.scan import scan, split
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.types import Type
+from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import fused
 from nbtrace.ops.products import axis_groups
@@ -59,6 +61,10 @@ class _Program:
                 self._buffers[node.result] = self.builder.emit(loops.table, **node.attrs)
             elif node.op is scan:
                 self._scan(node, **node.attrs)
+            elif node.op is host_call:
+                function = functools.partial(host_call.evaluate, **node.attrs)
+                attrs = {"function": function, "inputs": len(node.operands), "name": node.attrs["name"]}
+                self.builder.emit_all(loops.host, [*map(self._buffer, node.operands + node.results)], attrs)
             elif node.op is fused:
                 body = node.attrs["body"]
                 buffers = map(self._buffer, [*node.operands, *node.results])

@@ -134,17 +134,17 @@ class Nest(Reader):
         fill(())
 
     def _identity(self, statement: Statement) -> Value:
-        assert statement.fold
+        assert statement.fold and statement.fold.combine
         value = loops.identity(statement.fold.combine, statement.result.type.dtype)
         return self.apply("constant", value=value)
 
     def _leaf(self, statement: Statement) -> None:
         """Emit each unrolled copy. Terms for the same place are combined before they go there."""
         self._location = statement.node.location
-        result, fold = statement.result, statement.fold
+        result, combine = statement.result, statement.fold and statement.fold.combine
         starts_here = statement not in self._initialised
         terms: dict[Shape, list[Value]] = {}
-        if fold and starts_here:
+        if combine and starts_here:
             bound = self._bound(statement)
             sizes: Any = result.type.shape
             axes: Any = ([bound[a]] if a in bound else range(size) for a, size in enumerate(sizes))
@@ -157,18 +157,18 @@ class Nest(Reader):
             for axis, entry in zip(axes_in_order, (*self._indices, *short), strict=True):
                 index[axis] = entry
             place, scalar = self.run(statement.node, tuple(index))
-            if fold:
+            if combine:
                 terms.setdefault(place, []).append(scalar)
             else:
                 self._write(result, place, scalar)
         for place, scalars in terms.items():
-            assert fold
-            total = functools.reduce(functools.partial(self.apply, fold.combine), scalars)
+            assert combine
+            total = functools.reduce(functools.partial(self.apply, combine), scalars)
             if starts_here:
                 self._write(result, place, total)
             else:
                 buffer, at = self._locate(result, place)
-                self._add(loops.accumulate, buffer, total, index=at, combine=fold.combine)
+                self._add(loops.accumulate, buffer, total, index=at, combine=combine)
 
     # Memory
 

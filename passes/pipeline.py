@@ -12,6 +12,7 @@ from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.explicit_copies import explicit_copies
 from nbtrace.passes.fusion import fusion
+from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
 from nbtrace.passes.simplify import simplify
@@ -37,7 +38,7 @@ def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) 
     """From the traced graph to the one that is lowered, or that the NumPy back end interprets."""
     optional = default_pipeline() if opt_level >= 1 else []
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
-    return [*(optional if custom is None else custom), explicit_copies, *fusing]
+    return [inline, *(optional if custom is None else custom), explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

@@ -13,7 +13,6 @@ import numpy as np
 
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
-from nbtrace.ir.rewriting import Pattern
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
@@ -26,14 +25,13 @@ from nbtrace.passes.constant_folding import fold
 HIGHEST_EXPANDED_POWER = 6
 
 # What fits the left side is the value named "x".
-_IDENTITIES: list[Pattern] = [
+_IDENTITIES: list[tuple[Any, ...]] = [
     ("multiply", "x", 1),
     ("multiply", 1, "x"),
     ("divide", "x", 1),
     ("power", "x", 1),
     ("negative", ("negative", "x")),
     ("invert", ("invert", "x")),
-    ("stop_gradient", "x"),
     ("copy", "x"),
     ("where", True, "x", "y"),
     ("where", False, "y", "x"),
@@ -59,7 +57,8 @@ def _made_by(value: Value, op: Op) -> Node | None:
 
 
 def _identity(node: Node) -> Value | None:
-    return next((found["x"] for p in _IDENTITIES if (found := match(node.result, p))), None)
+    patterns = (pattern for pattern in _IDENTITIES if pattern[0] == node.op.name)
+    return next((found["x"] for p in patterns if (found := match(node.result, p))), None)
 
 
 def _unchanged(builder: Builder, node: Node) -> Value | None:

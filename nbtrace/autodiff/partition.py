@@ -1,127 +1,165 @@
-"""Differentiate a graph, and divide the work between a forward and a backward graph.
+"""Divide a joint graph into a forward and a backward graph, so that the least data is saved.
 
-The forward saves the results that are costly to compute. The backward recomputes the cheap ones
-from those and from the inputs.
+Whatever does not depend on a cotangent can be computed on either side. The backward must be able to
+reach all that it reads of that from the saved values, by recomputing; so the saved values are a cut
+between the inputs and those reads, and the best are a minimum cut.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import compress
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, zip_longest
 from typing import NamedTuple
 
-from nbtrace.autodiff.reverse import linearize
-from nbtrace.core.primitive import Array, primitive_of
-from nbtrace.core.rules import Fold, Map
-from nbtrace.core.staging import replay, stage
+from nbtrace.autodiff.joint import Joint
+from nbtrace.autodiff.min_cut import min_vertex_cut
+from nbtrace.autodiff.reverse import spread
+from nbtrace.core.primitive import primitive_of
+from nbtrace.core.rules import Fold
+from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, needed_nodes, outline
-from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.elementwise import add
+from nbtrace.ops.products import matmul
+from nbtrace.ops.shapes import barrier
+from nbtrace.ops.sources import full
+
+# Saving a value that fusion would never store costs a store too: this much more, in percent.
+STORE_PENALTY = 25
+
+# A reduction whose result is this many times smaller than its operand is not worth repeating.
+GREAT_REDUCTION = 4
+
+EFFECT = "an effect cannot be repeated"
+REGION = "a loop, a checkpoint or a custom op is not run again"
+PRODUCT = "a matrix product is not recomputed"
+REDUCTION = "a reduction is small to keep and costly to recompute"
 
 
-class Backward(NamedTuple):
-    """From the inputs, the saved values and the cotangents to the gradients that exist."""
+class Saved(NamedTuple):
+    """A value of the forward graph that the backward is given, and why."""
 
-    graph: Graph
-    has_gradient: list[bool]
-
-    def spread(self, gradients: Iterable[Array]) -> list[Array | None]:
-        """One entry for each input of the differentiated graph."""
-        rest = iter(gradients)
-        return [next(rest) if exists else None for exists in self.has_gradient]
+    value: Value
+    reason: str
 
 
-class Differentiated:
-    """A graph's derivative by its `needed` inputs.
-
-    What follows from the `invariant` inputs alone is never saved: a loop would save it once a step.
-
+class Split(NamedTuple):
+    """
     Attributes:
-        forward: Has the graph's inputs, and its outputs followed by the saved values.
+        forward: From the inputs to the outputs, and then the saved values that are neither.
+        backward: From all of the forward's inputs and outputs, and the cotangents, to the gradients.
+        saved: Those of them that the backward reads, by their position there.
     """
 
-    def __init__(
-        self, graph: Graph, needed: Sequence[bool], invariant: Sequence[bool] = ()
-    ) -> None:
-        def run(*inputs: Array) -> list[Array]:
-            def body(*taped: Array) -> list[Array]:
-                rest = iter(taped)
-                merged = [next(rest) if need else x for x, need in zip(inputs, needed, strict=True)]
-                return replay(graph, merged)
+    forward: Graph
+    backward: Graph
+    saved: dict[int, Saved]
 
-            outputs, self._pullback = linearize(body, list(compress(inputs, needed)))
-            return outputs
-
-        self._needed = needed
-        self._primal, _ = stage(graph.name, run, [Value(v.type, name=v.name) for v in graph.inputs])
-        fixed = set(compress(self._primal.inputs, invariant))
-        costly: set[Value] = set()
-        for node in self._primal.nodes:
-            if fixed.issuperset(node.operands) and not node.has_effect:
-                fixed.update(node.results)
-            elif not _is_cheap(node):
-                costly.update(node.results)
-        _, reads, _ = self._stage_pullback([value.type.is_float for value in graph.outputs])
-        recomputed = needed_nodes(self._primal.nodes, reads, costly)
-        used = {*reads, *(operand for node in recomputed for operand in node.operands)} & costly
-        self._saved = [v for node in self._primal.nodes for v in node.results if v in used]
-        self.forward = self._primal.replace(outputs=[*self._primal.outputs, *self._saved])
-
-    def backward(self, present: Sequence[bool]) -> Backward:
-        """The backward for the outputs whose cotangents are `present`."""
-        graph, reads, has_gradient = self._stage_pullback(present)
-        cotangents = graph.inputs[: sum(present)]
-        builder = Builder()
-        gradients = builder.inline(graph, [*cotangents, *reads])
-        nodes = needed_nodes([*self._primal.nodes, *builder.nodes], gradients, self._saved)
-        inputs = [*self._primal.inputs, *self._saved, *cotangents]
-        return Backward(outline(graph.name, inputs, nodes, gradients), has_gradient)
-
-    def _stage_pullback(self, present: Sequence[bool]) -> tuple[Graph, list[Value], list[bool]]:
-        """The pullback's graph, the forward values that it reads, and which gradients it has."""
-        has_gradient: list[bool] = []
-
-        def run(*cotangents: Array) -> list[Array]:
-            rest = iter(cotangents)
-            gradients = iter(self._pullback([next(rest) if here else None for here in present]))
-            by_input = [next(gradients) if need else None for need in self._needed]
-            has_gradient.extend(gradient is not None for gradient in by_input)
-            return list(compress(by_input, has_gradient))
-
-        cotangents = [Value(output.type) for output in compress(self._primal.outputs, present)]
-        graph, reads = stage(f"{self._primal.name}_backward", run, cotangents)
-        used = {v for n in needed_nodes(graph.nodes, graph.outputs) for v in n.operands}
-        used.update(graph.outputs)
-        is_read = [True] * len(cotangents) + [v in used for v in graph.inputs[len(cotangents) :]]
-        trimmed = graph.replace(
-            inputs=compress(graph.inputs, is_read), nodes=needed_nodes(graph.nodes, graph.outputs)
-        )
-        return trimmed, list(compress(reads, is_read[len(cotangents) :])), has_gradient
+    @property
+    def saved_bytes(self) -> dims.Dim:
+        return dims.total(saved.value.type.nbytes for saved in self.saved.values())
 
 
-def _is_cheap(node: Node) -> bool:
-    if isinstance(node.op, Elementwise):
-        return node.op.is_cheap
-    lowering = primitive_of(node.op).lowering
-    sweeps = isinstance(lowering, Fold) or (isinstance(lowering, Map) and lowering.recurrent)
-    return not (sweeps or node.regions or node.has_effect)
+def _ban(node: Node) -> str | None:
+    """Why a node is not recomputed, if it is not."""
+    if node.has_effect:
+        return EFFECT
+    if node.regions:
+        return REGION
+    if node.op is matmul:
+        return PRODUCT
+    if isinstance(primitive_of(node.op).lowering, Fold):
+        before, after = (dims.estimate(v.type.size) for v in (node.operands[0], node.result))
+        return REDUCTION if before >= GREAT_REDUCTION * after else None
+    return None
 
 
-def _passes_gradients(node: Node) -> bool:
-    return primitive_of(node.op).derivative is not None
+def split(
+    joint: Joint, free: Sequence[bool] = (), lifted: Collection[str] = (), penalty: int = STORE_PENALTY
+) -> Split:
+    """`free` inputs cost nothing to keep, and the bans in `lifted` do not apply."""
+    graph = joint.graph
+    inputs, cotangents = graph.inputs[: len(joint.has_gradient)], graph.inputs[len(joint.has_gradient) :]
+    outputs, gradients = graph.outputs[: len(joint.has_cotangent)], graph.outputs[len(joint.has_cotangent) :]
+
+    late = set(cotangents)
+    early_nodes, late_nodes = [], []
+    forward_work = set(needed_nodes(graph.nodes, outputs))
+    for node in graph.nodes:
+        is_late = not late.isdisjoint(node.operands) or (node.op is barrier and node not in forward_work)
+        (late_nodes if is_late else early_nodes).append(node)
+        late.update(node.results if is_late else ())
+    late_nodes = _with_effects(late_nodes, gradients)
+    reads = [v for v in (*gradients, *(v for n in late_nodes for v in n.operands)) if v not in late]
+
+    # What follows from free inputs and constants alone is left out of the network: it is recomputed.
+    reasons = {v: "an input that the backward reads" for v in inputs}
+    sources = [value for value, is_free in zip_longest(inputs, free) if not is_free]
+    costs = {v: 100 * dims.estimate(v.type.nbytes) for v in sources}
+    edges = []
+    for node in early_nodes:
+        operands = [operand for operand in node.operands if operand in costs]
+        ban = _ban(node) if operands or node.has_effect else None
+        for result in node.results if operands or ban else ():
+            is_stored = bool(ban) or result in outputs
+            costs[result] = (100 + penalty * (not is_stored)) * dims.estimate(result.type.nbytes)
+            if ban and ban not in lifted:
+                sources.append(result)
+                reasons[result] = ban
+            else:
+                edges += [(operand, result) for operand in operands]
+    reasons = dict.fromkeys(outputs, "a result that the backward reads") | reasons
+    cut = min_vertex_cut({v: max(c, 1) for v, c in costs.items()}, edges, sources, costs.keys() & reads)
+
+    extra = [value for value in cut if value not in inputs and value not in outputs]
+    forward_outputs = [*outputs, *extra]
+    forward = Graph(graph.name, inputs, _with_effects(early_nodes, forward_outputs), forward_outputs)
+    nodes = [*needed_nodes(early_nodes, reads, cut), *late_nodes]
+    used = {*gradients, *(operand for node in nodes for operand in node.operands)}
+    # A value that stands twice among the forward's inputs and outputs is read at its first place.
+    unread = {*cut, *inputs}
+    parameters, saved = [], {}
+    for position, value in enumerate([*inputs, *forward_outputs]):
+        is_read = value in unread and value in used
+        unread.discard(value)
+        parameters.append(value if is_read else Value(value.type, name=value.name))
+        if is_read:
+            saved[position] = Saved(value, reasons.get(value, "it is smaller than what it is computed from, or as small"))
+    backward = outline(f"{graph.name}_backward", [*parameters, *cotangents], nodes, gradients)
+    return Split(forward, backward, saved)
 
 
-def influenced_outputs(graph: Graph, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs may have a derivative by the flagged inputs."""
-    reached = set(compress(graph.inputs, inputs))
-    for node in filter(_passes_gradients, graph.nodes):
-        if not reached.isdisjoint(node.operands):
-            reached.update(result for result in node.results if result.type.is_float)
-    return [output in reached for output in graph.outputs]
+def _with_effects(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    effects = [node for node in nodes if node.has_effect]
+    kept = {*effects, *needed_nodes(nodes, [*outputs, *(v for n in effects for v in n.operands)])}
+    return [node for node in nodes if node in kept]
 
 
-def influencing_inputs(graph: Graph, outputs: Sequence[bool]) -> list[bool]:
-    """Which inputs the flagged outputs may have a derivative by."""
-    reached = set(compress(graph.outputs, outputs))
-    for node in filter(_passes_gradients, reversed(graph.nodes)):
-        if not reached.isdisjoint(node.results):
-            reached.update(operand for operand in node.operands if operand.type.is_float)
-    return [value in reached for value in graph.inputs]
+def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[Graph, list[bool]]:
+    """The backward for the `present` outputs' cotangents alone, and which inputs get a gradient.
+
+    An absent cotangent is not an array of zeros: that times an infinite partial would be NaN.
+    """
+    cotangents = backward.inputs[len(backward.inputs) - sum(joint.has_cotangent) :]
+    flowing = set(compress(cotangents, compress(present, joint.has_cotangent)))
+    missing = set(cotangents) - flowing
+    inputs = [value for value in backward.inputs if value not in missing]
+    values = {value: value for value in inputs}
+    builder = Builder()
+
+    def or_zeros(value: Value) -> Value:
+        if value in missing:
+            return builder.emit(full, value=value.type.dtype.type(0), shape=value.type.shape)
+        return values[value]
+
+    for node in backward.nodes:
+        flows, builder.location = not flowing.isdisjoint(node.operands), node.location
+        if not missing.isdisjoint(node.operands) and not flows:
+            missing.update(node.results)
+            continue
+        terms = [values[operand] for operand in node.operands if operand not in missing]
+        if not (node.op is add and len(terms) == 1):
+            terms = list(builder.emit_all(node.op, [*map(or_zeros, node.operands)], node.attrs))
+        values.update(zip(node.results, terms, strict=True))
+        flowing.update(node.results if flows else ())
+    exists = [output not in missing for output in backward.outputs]
+    outputs = [values[output] for output in compress(backward.outputs, exists)]
+    return Graph(backward.name, inputs, builder.nodes, outputs), [bool(e) for e in spread(exists, joint.has_gradient)]

@@ -4,7 +4,8 @@ Both directions only call `bind`. Under the evaluating interpreter they run eage
 they become a graph, and under another tape they are differentiated again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,27 +16,35 @@ from nbtrace.core.primitive import (
     Array,
     Interpreter,
     Primitive,
+    Wrapper,
     current_interpreter,
     interpreting,
+    settled,
     type_of,
 )
 from nbtrace.core.rules import Custom, Pullback
 from nbtrace.ir.graph import Attrs, Location
+from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.sources import filled
 
-
-class Taped:
-    """A value of the parent interpreter that depends on a tape's inputs."""
-
-    __slots__ = ("primal", "tape", "type")
-
-    def __init__(self, primal: Array, tape: "Tape") -> None:
-        self.primal, self.tape, self.type = primal, tape, type_of(primal)
+# Where a value's cotangent collects. Entries refer to these and not to the values, so that only
+# what a pullback holds stays alive.
+Slot = object
 
 
-class _Entry(NamedTuple):
-    operands: list[Taped]
-    results: list[Taped | None]
+class Taped(Wrapper):
+    """A value that depends on what a tape watches."""
+
+    __slots__ = ("slot",)
+
+    def __init__(self, primal: Array, tape: Interpreter, slot: Slot | None = None) -> None:
+        super().__init__(primal, tape)
+        self.slot = slot or Slot()
+
+
+class Entry(NamedTuple):
+    operands: list[Slot]
+    results: list[Slot | None]
     pullback: Pullback
     location: Location | None
 
@@ -45,40 +54,94 @@ class Tape(Interpreter):
 
     def __init__(self) -> None:
         self.parent = current_interpreter()
-        self.is_staging = self.parent.is_staging
-        self.entries: list[_Entry] = []
+        self.stage = self.parent.stage
+        self.is_paused = False
+        self.entries: list[Entry] = []
 
-    def owns(self, value: Array) -> bool:
-        return isinstance(value, Taped) and value.tape is self
+    def slot(self, value: Array) -> Slot | None:
+        """The value's slot, if this tape follows it."""
+        while isinstance(value, Taped) and value.interpreter is not self:
+            value = value.primal
+        return value.slot if isinstance(value, Taped) else None
+
+    def watch(self, value: Array) -> Taped:
+        """Follow a value from now on. Wrappers must nest in the order of their interpreters."""
+        value = settled(value)
+        if isinstance(value, Taped) and self in value.interpreter.lineage():
+            if value.interpreter is self:
+                return value
+            return Taped(self.watch(value.primal), value.interpreter, value.slot)
+        return Taped(value, self)
 
     def primal(self, value: Array) -> Array:
-        return value.primal if self.owns(value) else value
+        value = settled(value)
+        return value.primal if isinstance(value, Taped) and value.interpreter is self else value
+
+    def close(self) -> list[Entry]:
+        """Values refer to their tape, so the entries leave it: else any value would keep them."""
+        self.is_active, entries, self.entries = False, self.entries, []
+        return entries
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
-        needed = [self.owns(operand) for operand in operands]
         primals = [self.primal(operand) for operand in operands]
+        needed = [primal is not settled(x) for primal, x in zip(primals, operands, strict=True)]
         derivative = primitive.derivative
-        if derivative is None or not any(needed):
+        if derivative is None or self.is_paused or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
         positions = [position for position, need in enumerate(needed) if need]
+        varies = None
         if isinstance(derivative, Custom):
             with interpreting(self.parent):
-                results, custom = derivative.linearize(primals, needed, **attrs)
-
-            def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
-                pulled = custom([dense(cotangent) for cotangent in cotangents])
-                return [pulled[position] for position in positions]
+                results, custom, varies = derivative.linearize(primals, needed, **attrs)
+            pullback = _chosen(custom, positions)
         else:
             results = self.parent.apply(primitive, primals, attrs)
 
             def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
                 return pull_back(derivative, primals, results[0], attrs, cotangents[0], positions)
 
-        taped = [Taped(result, self) if type_of(result).is_float else None for result in results]
+        taped = [
+            Taped(result, self) if type_of(result).is_float and (not varies or varies[i]) else None
+            for i, result in enumerate(results)
+        ]
         if any(taped):
-            sources = [operands[position] for position in positions]
-            self.entries.append(_Entry(sources, taped, pullback, user_location()))
+            sources = [self.slot(operands[position]) for position in positions]
+            slots = [value.slot if value else None for value in taped]
+            self.entries.append(Entry(sources, slots, pullback, user_location()))
         return [new or result for new, result in zip(taped, results, strict=True)]
+
+
+def _chosen(custom: Pullback, positions: Sequence[int]) -> Pullback:
+    def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
+        pulled = custom([dense(cotangent) for cotangent in cotangents])
+        return [pulled[position] for position in positions]
+
+    return pullback
+
+
+def sweep(
+    backwards: Iterable[Entry],
+    seeds: Iterable[tuple[Slot | None, Array | None]],
+    wanted: Sequence[Slot],
+) -> list[Array | None]:
+    """Pull the seeds' cotangents back through the entries, last first, to the wanted slots."""
+    totals: dict[Slot | None, Cotangent] = {}
+    kept = set(wanted)
+
+    def send(pairs: Iterable[tuple[Slot | None, Cotangent]]) -> None:
+        for slot, amount in pairs:
+            if slot is not None and amount is not None:
+                totals[slot] = accumulate(totals.get(slot), amount)
+
+    # An infinite partial that a mask will drop is nothing to warn about.
+    with np.errstate(all="ignore"):
+        send(seeds)
+        for entry in backwards:
+            arriving = [totals.get(s) if s in kept else totals.pop(s, None) for s in entry.results]
+            if any(cotangent is not None for cotangent in arriving):
+                with attributed_to(entry.location):
+                    send(zip(entry.operands, entry.pullback(arriving), strict=True))
+        return [dense(totals.get(slot)) for slot in wanted]
 
 
 def linearize(
@@ -90,31 +153,51 @@ def linearize(
     try:
         with interpreting(tape):
             outputs = list(function(*inputs))
+        primals, seeds = [*map(tape.primal, outputs)], [*map(tape.slot, outputs)]
     finally:
-        # Taped values refer to the tape. Taking the entries off it leaves no cycle, so what they
-        # hold is freed as soon as the pullback is.
-        tape.is_active, entries, tape.entries = False, tape.entries, []
+        entries = tape.close()
+    wanted = [value.slot for value in inputs]
+    return primals, lambda dys: sweep(reversed(entries), zip(seeds, dys, strict=True), wanted)
 
-    def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
-        totals: dict[Taped | None, Cotangent] = {}
 
-        def send(targets: Sequence[Array], amounts: Sequence[Cotangent]) -> None:
-            for target, amount in zip(targets, amounts, strict=True):
-                if amount is not None and tape.owns(target):
-                    totals[target] = accumulate(totals.get(target), amount)
+def linearize_some(
+    function: Callable[[list[Array]], Sequence[Array]],
+    arguments: Sequence[Array],
+    needed: Sequence[bool],
+) -> tuple[list[Array], Pullback]:
+    """`linearize` by the needed arguments alone."""
 
-        # An infinite partial that a mask will drop is nothing to warn about.
-        with np.errstate(all="ignore"):
-            send(outputs, cotangents)
-            for entry in reversed(entries):
-                arriving = [totals.pop(result, None) for result in entry.results]
-                if any(cotangent is not None for cotangent in arriving):
-                    with attributed_to(entry.location):
-                        send(entry.operands, entry.pullback(arriving))
-            return [dense(totals.get(value)) for value in inputs]
+    def run(*taped: Array) -> Sequence[Array]:
+        rest = iter(taped)
+        return function([next(rest) if need else x for x, need in zip(arguments, needed, strict=True)])
 
-    return [tape.primal(output) for output in outputs], pullback
+    outputs, pullback = linearize(run, list(compress(arguments, needed)))
+    return outputs, lambda cotangents: spread(pullback(cotangents), needed)
+
+
+def spread(values: Iterable[Array], flags: Iterable[bool]) -> list[Array | None]:
+    """The inverse of `compress`: the values where the flags are set, and None elsewhere."""
+    rest = iter(values)
+    return [next(rest) if flag else None for flag in flags]
 
 
 def or_zeros(cotangent: Array | None, like: Array) -> Array:
     return filled(type_of(like), 0) if cotangent is None else cotangent
+
+
+class NoGrad(Interpreter):
+    """Hides what is bound from the tapes below it, and from any that later differentiates it."""
+
+    parent: Interpreter
+
+    def __init__(self) -> None:
+        self.parent = current_interpreter()
+        self.stage = self.parent.stage
+
+    def stopped(self, value: Array) -> Array:
+        if isinstance(value, np.ndarray) or not type_of(value).is_float:
+            return value
+        return self.parent.apply(stop_gradient, [value], {})[0]
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        return self.parent.apply(primitive, [*map(self.stopped, operands)], attrs)

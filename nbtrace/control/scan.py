@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from nbtrace.autodiff.partition import Differentiated, influenced_outputs, influencing_inputs
-from nbtrace.autodiff.reverse import or_zeros
+from nbtrace.autodiff import partition
+from nbtrace.autodiff.joint import differentiate, influenced_outputs, influencing_inputs
+from nbtrace.autodiff.reverse import or_zeros, spread
 from nbtrace.core.primitive import Array, Primitive, Sample, type_of
-from nbtrace.core.rules import Custom, Pullback
+from nbtrace.core.rules import Custom, Linearized
 from nbtrace.core.staging import evaluate_graph, replay, stage
 from nbtrace.ir.dims import Dim
 from nbtrace.ir.graph import Graph, Value
@@ -77,49 +78,54 @@ def _linearize(
     slices: int,
     length: Dim,
     reverse: bool,
-) -> tuple[list[Array], Pullback]:
-    """The forward loop also stacks each step's carries and saved values, for the backward."""
+) -> Linearized:
+    """The forward loop also stacks what each step saves, for a backward loop to read."""
     active, others = split(needed, carries)
     active = settle(active, lambda flags: influenced_outputs(body, flags + others))
-    is_constant = [position >= carries + slices for position in range(len(operands))]
-    step = Differentiated(body, active + others, is_constant)
-    forward = step.forward.replace(outputs=[*step.forward.outputs, *step.forward.inputs[:carries]])
-    outputs = scan(
-        *operands, body=forward, carries=carries, slices=slices, length=length, reverse=reverse
-    )
+    varies = active + influenced_outputs(body, active + others)[carries:]
+    joint = differentiate(body, active + others, varies)
+    step = partition.split(joint, free=[position >= carries for position in range(len(operands))])
+    # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
+    fixed = [p for p in step.saved if carries + slices <= p < len(operands)]
+    sliced = [p for p in step.saved if carries <= p < carries + slices]
+    stacked = [p for p in step.saved if p not in fixed + sliced]
     count = len(body.outputs)
-    results, saved, history = split(outputs, count, len(step.forward.outputs) - count)
-    _, arrays, constants = split(operands, carries, slices)
+    kept = [step.saved[position].value for position in stacked]
+    forward = step.forward.replace(outputs=[*step.forward.outputs[:count], *kept])
+    loop = {"carries": carries, "slices": slices, "length": length, "reverse": reverse}
+    results, stacks = split(scan(*operands, body=forward, **loop), count)
 
     def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
-        flowing, stacked = split([cotangent is not None for cotangent in cotangents], carries)
-        flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + stacked))
+        given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
+        flowing, by_row = split(given, carries)
+        flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + by_row))
         flowing = [a and b for a, b in zip(flowing, active, strict=True)]
-        backward = step.backward(flowing + stacked)
-        _, by_slice, by_constant = split(backward.has_gradient, carries, slices)
+        backward, has_gradient = partition.restricted(joint, step.backward, flowing + by_row)
+        places = [*stacked, *sliced, *range(len(backward.inputs))[len(backward.inputs) - sum(flowing + by_row) :], *fixed]
+        backward = backward.replace(inputs=[backward.inputs[place] for place in places])
+        _, by_slice, by_constant = split(has_gradient, carries, slices)
         # The backward loop carries the carries' cotangents and the constants' running gradients.
-        flows = list(compress(map(or_zeros, cotangents, results[:carries]), flowing))
-        sums = [or_zeros(None, constant) for constant in compress(constants, by_constant)]
-        rows = [*history, *arrays, *saved, *compress(cotangents[carries:], stacked)]
+        flows = [or_zeros(*pair) for pair in compress(zip(cotangents, results, strict=True), flowing)]
+        sums = [or_zeros(None, x) for x in compress(operands[carries + slices :], by_constant)]
+        saved = [*stacks, *(operands[position] for position in sliced)]
 
         def backward_step(*values: Array) -> list[Array]:
-            counts = len(flows), len(sums), carries + slices, len(saved), sum(stacked)
-            flow, totals, inputs, kept, row_cotangents, fixed = split(values, *counts)
-            gradients = replay(backward.graph, [*inputs, *fixed, *kept, *flow, *row_cotangents])
-            of_carry, of_slice, of_constant = split(backward.spread(gradients), carries, slices)
+            flow, totals, rows, rest = split(values, len(flows), len(sums), len(saved))
+            gradients = spread(replay(backward, [*rows, *flow, *rest]), has_gradient)
+            of_carry, of_slice, of_constant = split(gradients, carries, slices)
             return [
                 *map(or_zeros, compress(of_carry, flowing), flow),
                 *map(add, totals, compress(of_constant, by_constant)),
                 *compress(of_slice, by_slice),
             ]
 
-        name = backward.graph.name
-        pulled = scan_over(name, backward_step, flows + sums, rows, constants, length, not reverse)
+        arrays = [*saved, *compress(cotangents[carries:], by_row)]
+        constants = [operands[position] for position in fixed]
+        pulled = scan_over(backward.name, backward_step, flows + sums, arrays, constants, length, not reverse)
         of_initial, of_constants, of_arrays = split(pulled, len(flows), len(sums))
-        rest = iter(of_initial + of_arrays + of_constants)
-        return [next(rest) if exists else None for exists in flowing + by_slice + by_constant]
+        return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
 
-    return results, pullback
+    return Linearized(results, pullback, varies)
 
 
 def _samples(rng: Generator) -> Iterator[Sample]:

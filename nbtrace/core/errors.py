@@ -54,8 +54,61 @@ class NotDifferentiable(Error, TypeError):
     """The gradient that was asked for is not defined."""
 
 
+class OverBudget(TraceError, ValueError):
+    """No choice of saved values fits `memory_budget`. Running eagerly would keep even more."""
+
+
+class TraceMismatchError(Error):
+    """With `check=True`: the compiled function and the plain one disagree."""
+
+    __module__ = "nbtrace"
+
+
+class DeviceError(Error):
+    """The device that was asked for cannot be used."""
+
+    __module__ = "nbtrace"
+
+
+class TapeError(Error, RuntimeError):
+    """A `GradManager` was asked for something that its state does not allow."""
+
+
+class FallbackWarning(UserWarning):
+    """A function under `partial_trace` could not be compiled, and runs eagerly."""
+
+    __module__ = "nbtrace"
+
+
+_refusals: ContextVar[list[TraceError] | None] = ContextVar("refusals", default=None)
+
+
 def unsupported(cause: str, way_out: str) -> TraceError:
-    return TraceError(located(f"{cause}\n{way_out}"))
+    error = TraceError(located(f"{cause}\n{way_out}"))
+    if (refusals := _refusals.get()) is not None:
+        refusals.append(error)
+    return error
+
+
+@contextmanager
+def surfacing_refusals() -> Iterator[None]:
+    """Raise a refusal that was caught or replaced on its way out.
+
+    NumPy replaces some with a ValueError. And a user's `except Exception` would otherwise send the
+    trace down a path that the plain function never takes.
+    """
+    refusals: list[TraceError] = []
+    token = _refusals.set(refusals)
+    try:
+        yield
+    except Exception as error:
+        if refusals and not isinstance(error, TraceError):
+            raise refusals[-1] from None
+        raise
+    finally:
+        _refusals.reset(token)
+    if refusals:
+        raise refusals[0]
 
 
 def leaked_tracer() -> TraceError:

@@ -31,7 +31,7 @@ class Primitive(Op):
     Attributes:
         evaluate: The NumPy implementation, which defines its meaning.
         samples: From a random generator to operands and attributes that generic tests try.
-        lowering: None only for the ops that the `lower` pass knows by name.
+        lowering: None only for the ops that a pass knows by name.
         variadic: `evaluate` returns a sequence of results.
         inlined: From the attributes to a graph that a stage records in this op's place.
     """
@@ -69,23 +69,58 @@ def shape_of(value: Array) -> Any:
     return type_of(value).shape
 
 
+class Wrapper:
+    """A value of one interpreter that stands for a value of its parent."""
+
+    __slots__ = ("interpreter", "primal", "type")
+
+    def __init__(self, primal: Array, interpreter: Interpreter) -> None:
+        self.primal, self.interpreter, self.type = primal, interpreter, type_of(primal)
+
+
+def settled(value: Array) -> Array:
+    """A value without the outer wrappers whose interpreters have ended."""
+    while isinstance(value, Wrapper) and not value.interpreter.is_active:
+        value = value.primal
+    return value
+
+
+def innermost(value: Array) -> Array:
+    """The concrete or staged value under all wrappers."""
+    while isinstance(value, Wrapper):
+        value = value.primal
+    return value
+
+
 class Interpreter:
     """The base interpreter evaluates with NumPy."""
 
     parent: Interpreter | None = None
-    is_staging = False  # whether what is bound ends up in a graph
+    stage: Interpreter | None = None  # the one whose graph gets what is bound, if any does
     is_active = True
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
         if not all(isinstance(operand, np.ndarray) for operand in operands):
-            raise leaked_tracer()
+            operands = [settled(operand) for operand in operands]
+            if not all(isinstance(operand, np.ndarray) for operand in operands):
+                raise leaked_tracer()
         return primitive.compute(operands, attrs)
+
+    def lineage(self) -> Iterator[Interpreter]:
+        interpreter: Interpreter | None = self
+        while interpreter:
+            yield interpreter
+            interpreter = interpreter.parent
 
 
 EVALUATE = Interpreter()
 
 _current: ContextVar[Interpreter] = ContextVar("interpreter", default=EVALUATE)
-current_interpreter = _current.get
+current_interpreter, set_interpreter = _current.get, _current.set
+
+
+def is_staging() -> bool:
+    return _current.get().stage is not None
 
 
 def bind(primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import DType
@@ -51,14 +51,23 @@ class Linear:
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-@dataclass(frozen=True)
-class Custom:
-    """`linearize(operands, needed, **attrs)` computes the results, and a pullback for them.
+class Linearized(NamedTuple):
+    """The pullback maps the results' cotangents to the operands'. An absent one is None.
 
-    The pullback maps the results' cotangents to the operands'. An absent one is None.
+    Attributes:
+        varies: Which results depend on the needed operands, if not all do.
     """
 
-    linearize: Callable[..., tuple[Sequence[Any], Pullback]]
+    results: Sequence[Any]
+    pullback: Pullback
+    varies: Sequence[bool] | None = None
+
+
+@dataclass(frozen=True)
+class Custom:
+    """`linearize(operands, needed, **attrs)` computes the results, and a pullback for them."""
+
+    linearize: Callable[..., Linearized]
 
 
 Derivative = Partials | Selection | Weights | Linear | Custom
@@ -121,10 +130,11 @@ class Fold:
     `rule(scalars, index, *operands, **attrs)` returns the place in the result and the scalar.
 
     Attributes:
+        combine: A loop-level op; or None if each place gets one scalar, which replaces the old.
         onto_operand: The result starts as the first operand, not as the identity of `combine`.
     """
 
-    combine: str
+    combine: str | None
     domain: Callable[..., Shape]
     rule: Callable[..., tuple[Shape, Any]]
     onto_operand: bool = False

@@ -13,6 +13,7 @@ from nbtrace.core.primitive import (
     current_interpreter,
     interpreting,
     primitive_of,
+    settled,
     type_of,
 )
 from nbtrace.ir.graph import Attrs, Graph, Value
@@ -22,15 +23,19 @@ from nbtrace.ir.rewriting import Builder
 class Stage(Interpreter):
     """Records what is bound. Values of other interpreters become further inputs of the graph."""
 
-    is_staging = True
-
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self.parent = current_interpreter()
+        self.parent, self.stage = current_interpreter(), self
         self.builder = Builder()
+        self.inputs = list(inputs)
         self.captured: dict[Array, Value] = {}
         self._own = set(inputs)
 
+    def add_input(self, value: Value) -> None:
+        self.inputs.append(value)
+        self._own.add(value)
+
     def lift(self, value: Array) -> Value:
+        value = settled(value)
         if isinstance(value, np.ndarray):
             return self._constant(value)
         if value in self._own:
@@ -67,7 +72,7 @@ def stage(
             outputs = [interpreter.lift(output) for output in function(*inputs)]
     finally:
         interpreter.is_active = False
-    all_inputs = [*inputs, *interpreter.captured.values()]
+    all_inputs = [*interpreter.inputs, *interpreter.captured.values()]
     return Graph(name, all_inputs, interpreter.builder.nodes, outputs), list(interpreter.captured)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from nbtrace.control.scan import scan_over
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, current_interpreter, type_of
+from nbtrace.core.primitive import Array, is_staging, type_of
 from nbtrace.frontend.conversion import (
     Packing,
     describe,
@@ -41,7 +41,7 @@ def scan(
     """
     leaves, structure = pytree.flatten(xs)
     count = _length([leaf for leaf in leaves if leaf is not None], length)
-    if current_interpreter().is_staging or count == 0:
+    if is_staging() or count == 0:
         return _staged(step, init, xs, count, bool(reverse))
     carry, rows = init, []
     for i in range(guards.concrete(count))[:: -1 if reverse else 1]:

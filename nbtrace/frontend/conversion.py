@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, current_interpreter, shape_of, type_of
+from nbtrace.core.primitive import Array, is_staging, shape_of, type_of
 from nbtrace.frontend.tracer import PYTHON_TYPES, Form, Size, Tracer
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
@@ -63,7 +63,7 @@ def form_of(x: Any) -> Form:
 def wrap(value: Array, form: Form = Form.SCALAR, is_shared: bool = False) -> Any:
     """What user code gets. Like most of NumPy, by default it gives a scalar for no dimensions."""
     form = Form.ARRAY if shape_of(value) else form
-    if isinstance(value, np.ndarray) and not current_interpreter().is_staging:
+    if isinstance(value, np.ndarray) and not is_staging():
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
     return Tracer(value, form, is_shared)
 

@@ -89,7 +89,7 @@ class Traced(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         interpreter = current_interpreter()
-        if interpreter.is_staging:
+        if interpreter.stage:
             return self.__wrapped__(*args, **kwargs)
         self.stats.calls += 1
         arguments = Arguments(args, kwargs)

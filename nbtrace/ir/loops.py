@@ -1,7 +1,7 @@
 """The loop vocabulary: explicit loops, loads and stores over buffers, and scalar arithmetic.
 
-A program at this level is a graph of `alloc`, `subview`, `kernel`, `product` and sequential `for`
-nodes, whose inputs are the buffers of its arguments and then of its results. Loop indices are
+A program at this level is a graph of `alloc`, `subview`, `kernel`, `product`, `host` and sequential
+`for` nodes, whose inputs are the buffers of its arguments and then of its results. Loop indices are
 symbols, so an index into a buffer is a tuple of dims, which a back end can analyse.
 """
 
@@ -169,6 +169,9 @@ for_ = _op("for", _for, closed=False, binds="index")
 if_ = _op("if", _if, closed=False)
 kernel = _op("kernel", _kernel, binds="task")
 product = _op("product", _product, effect=True, binds="axes")
+
+# Calls `function` on the first `inputs` buffers, and fills the others with its results.
+host = _op("host", lambda *buffers, function, inputs, name: (), effect=True)
 
 # Unless its first operand is true, the program stops and raises `error` with `message`, in which
 # the other operands, two integers at most, fill the braces.

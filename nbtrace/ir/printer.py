@@ -15,8 +15,8 @@ from nbtrace.ir.types import DTYPE_NAMES, Type
 _COMMENT_COLUMN = 64
 _ELEMENTS_SHOWN = 8
 
-# Attributes that the result's type already shows.
-_IMPLIED = ("shape", "dtype")
+# Attributes that the results' types, or another attribute, already show.
+_IMPLIED = ("shape", "dtype", "types", "function")
 
 
 def format_graph(graph: Graph, locations: bool = True) -> str:
@@ -108,7 +108,7 @@ class _Printer:
         if not node.regions:
             self._line(indent + head, node)
         for position, region in enumerate(node.regions):
-            label = f"{head} {_plain(region.name)}".rstrip() if position == 0 else "else"
+            label = f"{head} {_plain(region.name)}".rstrip() if position == 0 else _plain(region.name) or "else"
             self.region(label, region, indent, node)
 
     def _attr(self, attr: Any) -> str:

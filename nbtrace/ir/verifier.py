@@ -7,7 +7,7 @@ from nbtrace.ir.dims import Variable
 from nbtrace.ir.graph import Graph, Node, Op, Value
 from nbtrace.ir.rewriting import attribute_symbols, bound_symbols
 
-_PROGRAM_OPS = (loops.alloc, loops.table, loops.subview, loops.kernel, loops.product, loops.for_)
+_PROGRAM_OPS = (loops.alloc, loops.table, loops.subview, loops.kernel, loops.product, loops.host, loops.for_)
 
 
 class InvalidGraph(Exception):
@@ -30,7 +30,7 @@ def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
         if loops.OPS.get(node.op.name) is not node.op:
             return "is not a loop-level op"
         if loops.kernel in enclosing:
-            nested = node.op in (loops.kernel, loops.product, loops.table, loops.subview)
+            nested = node.op in _PROGRAM_OPS and node.op not in (loops.alloc, loops.for_)
             return "is inside a kernel" if nested else None
         return None if node.op in _PROGRAM_OPS else "is outside any kernel"
 

@@ -1,8 +1,8 @@
 """The primitives, by family. Importing this package fills the table `Op.by_name`."""
 
 from nbtrace.ops import (
-    checks,
     cumulative,
+    effects,
     elementwise,
     fused,
     indexing,
@@ -15,8 +15,8 @@ from nbtrace.ops import (
 )
 
 __all__ = [
-    "checks",
     "cumulative",
+    "effects",
     "elementwise",
     "fused",
     "indexing",

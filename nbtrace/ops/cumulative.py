@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.core.rules import Custom, Elements, Map, Pullback, Scalars
+from nbtrace.core.rules import Custom, Elements, Linearized, Map, Scalars
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
@@ -45,7 +45,7 @@ def _recurrence_element(
 
 def _linearize(
     operands: Sequence[Array], needed: Sequence[bool], *, axis: int
-) -> tuple[list[Array], Pullback]:
+) -> Linearized:
     factors, terms = operands
     result = recurrence(factors, terms, axis=axis)
 
@@ -59,7 +59,7 @@ def _linearize(
         scaled = multiply(sliced(total, axis, 1, count), sliced(result, axis, 0, count))
         return [_prepended(0, scaled, axis), total]
 
-    return [result], pullback
+    return Linearized([result], pullback)
 
 
 # result[i] = factors[i] * result[i - 1] + terms[i] along a non-empty axis; factors[0] is unused.

@@ -1,6 +1,7 @@
 """Elementwise ops. Their operands have one shape and dtype: broadcasts and casts are explicit."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,9 +59,13 @@ class Elementwise(Primitive):
     def is_cheap(self) -> bool:
         """Whether computing it again costs less than storing and loading its result."""
         names = set()
-        values = [None] * getattr(self.evaluate, "nin", 1)
+        values = [None] * _arity(self.evaluate)
         self._expand(lambda name, *_, **attrs: names.add(name), values, np.dtype(float))
         return names.isdisjoint(loops.COSTS)
+
+
+def _arity(evaluate: Any) -> int:
+    return evaluate.__code__.co_argcount if inspect.isfunction(evaluate) else getattr(evaluate, "nin", 1)
 
 
 def elementwise(
@@ -70,16 +75,16 @@ def elementwise(
     *,
     partials: Callable[..., Sequence[Any]] | None = None,
     formula: Callable[..., Term] | None = None,
-    predicate: bool = False,
+    result: DType | None = None,
     domain: tuple[float, float] = (-3, 3),
 ) -> Elementwise:
     """An op on arrays of the given dtype `kinds`, whose samples lie in `domain`."""
-    arity = getattr(evaluate, "nin", 1)
+    arity = _arity(evaluate)
 
     def infer(*operands: Type) -> Type:
         require(len(operands) == arity and len(set(operands)) == 1, "the operands' types differ")
         require(operands[0].dtype.kind in kinds, f"it does not take {operands[0].dtype}")
-        return Type(BOOL, operands[0].shape) if predicate else operands[0]
+        return operands[0] if result is None else Type(result, operands[0].shape)
 
     def samples(rng: Generator) -> Iterator[Sample]:
         for dtype in dtypes_of(kinds):
@@ -131,22 +136,38 @@ stop_gradient = elementwise("stop_gradient", lambda x: x, ANY, formula=lambda x:
 
 # Comparisons and logic
 
-equal = elementwise("equal", np.equal, ANY, predicate=True)
-not_equal = elementwise("not_equal", np.not_equal, ANY, predicate=True)
-less = elementwise("less", np.less, ANY, predicate=True)
-less_equal = elementwise("less_equal", np.less_equal, ANY, predicate=True)
-isnan = elementwise("isnan", np.isnan, predicate=True, formula=lambda x: not_equal(x, x))
-isinf = elementwise("isinf", np.isinf, predicate=True, formula=lambda x: equal(absolute(x), np.inf))
+equal = elementwise("equal", np.equal, ANY, result=BOOL)
+not_equal = elementwise("not_equal", np.not_equal, ANY, result=BOOL)
+less = elementwise("less", np.less, ANY, result=BOOL)
+less_equal = elementwise("less_equal", np.less_equal, ANY, result=BOOL)
+isnan = elementwise("isnan", np.isnan, result=BOOL, formula=lambda x: not_equal(x, x))
+isinf = elementwise("isinf", np.isinf, result=BOOL, formula=lambda x: equal(absolute(x), np.inf))
 isfinite = elementwise(
-    "isfinite", np.isfinite, predicate=True, formula=lambda x: absolute(x) < np.inf
+    "isfinite", np.isfinite, result=BOOL, formula=lambda x: absolute(x) < np.inf
 )
-signbit = elementwise("signbit", np.signbit, predicate=True, formula=lambda x: copysign(1, x) < 0)
+signbit = elementwise("signbit", np.signbit, result=BOOL, formula=lambda x: copysign(1, x) < 0)
 bitwise_and = elementwise("bitwise_and", np.bitwise_and, BITS)
 bitwise_or = elementwise("bitwise_or", np.bitwise_or, BITS)
 bitwise_xor = elementwise("bitwise_xor", np.bitwise_xor, BITS)
 invert: Elementwise = elementwise("invert", np.invert, BITS)
 left_shift = elementwise("left_shift", np.left_shift, INTEGER)
 right_shift = elementwise("right_shift", np.right_shift, INTEGER)
+
+# How x stands to y, in one byte. That is all that the backward of a kink needs to be given.
+BELOW, TIED, ABOVE, UNORDERED = np.arange(4, dtype=np.int8)
+order = elementwise(
+    "order",
+    lambda x, y: np.select([x < y, x == y, x > y], [BELOW, TIED, ABOVE], UNORDERED),
+    formula=lambda x, y: where(x < y, BELOW, where(x > y, ABOVE, where(equal(x, y), TIED, UNORDERED))),
+    result=BELOW.dtype,
+)
+
+
+def _by_order(code: Term, below: float, tied: float, above: float) -> Term:
+    """A NaN is not hidden."""
+    rest = where(equal(code, TIED), tied, np.nan)
+    return where(equal(code, BELOW), below, where(equal(code, ABOVE), above, rest))
+
 
 # Arithmetic
 
@@ -163,7 +184,7 @@ remainder = elementwise(
 )
 fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
 negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
-absolute: Elementwise = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (sign(x),))
+absolute: Elementwise = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (_by_order(order(x, 0), -1, 0, 1),))
 sign: Elementwise = elementwise(
     "sign",
     np.sign,
@@ -179,17 +200,14 @@ trunc = elementwise("trunc", np.trunc)
 rint: Elementwise = elementwise("rint", np.rint)
 
 
-def _wins(x: Term, y: Term) -> Term:
-    """The partial of `maximum(x, y)` by x: a tie is shared, and a NaN is not hidden."""
-    return where(x > y, 1, where(x < y, 0, where(equal(x, y), 0.5, np.nan)))
+def _shares(x: Term, y: Term) -> tuple[Term, Term]:
+    """The partials of `maximum(x, y)`. A tie is shared."""
+    first = _by_order(order(x, y), 0, 0.5, 1)
+    return first, 1 - first
 
 
-maximum = elementwise(
-    "maximum", np.maximum, ANY, partials=lambda x, y, z: (_wins(x, y), _wins(y, x))
-)
-minimum = elementwise(
-    "minimum", np.minimum, ANY, partials=lambda x, y, z: (_wins(y, x), _wins(x, y))
-)
+maximum = elementwise("maximum", np.maximum, ANY, partials=lambda x, y, z: _shares(x, y))
+minimum = elementwise("minimum", np.minimum, ANY, partials=lambda x, y, z: _shares(y, x))
 
 # Powers and logarithms
 

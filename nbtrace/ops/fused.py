@@ -12,7 +12,8 @@ from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sampling import Generator, draw
 
 
-def _fused_type(*operands: Type, body: Graph) -> list[Type]:
+def body_type(*operands: Type, body: Graph) -> list[Type]:
+    """The type rule of an op that runs its body once."""
     require(operands == tuple(v.type for v in body.inputs), "the operands do not fit the body")
     return [output.type for output in body.outputs]
 
@@ -25,7 +26,7 @@ def _samples(rng: Generator) -> Iterator[Sample]:
 
 fused = Primitive(
     "fused",
-    infer=_fused_type,
+    infer=body_type,
     evaluate=lambda *operands, body: evaluate_graph(body, operands),
     samples=_samples,
     variadic=True,

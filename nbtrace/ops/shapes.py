@@ -94,6 +94,18 @@ def untransposed(x: Array, axes: Sequence[int]) -> Array:
     return transposed(x, _inverse(axes))
 
 
+# The same value, as one that no pass can see through. What a backward pass recomputes starts from
+# barriers, so that it is not merged with the forward's own work again.
+barrier = Primitive(
+    "barrier",
+    infer=lambda x: x,
+    evaluate=lambda x: x,
+    derivative=Linear(lambda cotangent, _, x: cotangent),
+    lowering=View(lambda index, _: index),
+    samples=lambda rng: [([draw(rng, 5, 9)], {})],
+)
+
+
 def replaced(entries: Shape, axis: int, entry: Dim) -> Shape:
     """A shape or an index with one entry changed."""
     return (*entries[:axis], entry, *entries[axis + 1 :])

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array, Primitive, shape_of
-from nbtrace.core.rules import Elements, Linear, Map, Scalars, View
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.rules import Elements, Fold, Linear, Map, Scalars, View
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import replaced
+from nbtrace.ops.sources import filled
 
 Steps = tuple[int, ...]
 
@@ -29,6 +30,10 @@ def _part(x: np.ndarray, *, starts: Steps, steps: Steps, shape: Steps) -> np.nda
     return x
 
 
+def _within(index: Shape, *, starts: Shape, steps: Steps) -> Shape:
+    return tuple(start + i * step for start, i, step in zip(starts, index, steps, strict=True))
+
+
 # result[i] = x[start + i * step] along each axis.
 slice_ = Primitive(
     "slice",
@@ -37,11 +42,7 @@ slice_ = Primitive(
     derivative=Linear(
         lambda cotangent, _, x, *, shape, **place: pad(cotangent, shape=shape_of(x), **place)
     ),
-    lowering=View(
-        lambda index, _, *, starts, steps, shape: tuple(
-            start + i * step for start, i, step in zip(starts, index, steps, strict=True)
-        )
-    ),
+    lowering=View(lambda index, _, *, shape, **place: _within(index, **place)),
     samples=lambda rng: [
         ([draw(rng, 6, 25)], {"starts": (1, 2), "steps": (2, 1), "shape": (3, 20)}),
         ([draw(rng, 6, 25)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 13)}),
@@ -105,6 +106,42 @@ pad: Primitive = Primitive(
     samples=lambda rng: [
         ([draw(rng, 3, 20)], {"starts": (1, 2), "steps": (2, 1), "shape": (6, 25)}),
         ([draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 25)}),
+    ],
+)
+
+
+def _update_type(base: Type, part: Type, *, starts: Shape, steps: Steps) -> Type:
+    require(part == _part_type(base, starts=starts, steps=steps, shape=part.shape), "the dtypes differ")
+    return base
+
+
+def _update(base: np.ndarray, part: np.ndarray, *, starts: Steps, steps: Steps) -> np.ndarray:
+    result = base.copy()
+    _part(result, starts=starts, steps=steps, shape=part.shape)[...] = part
+    return result
+
+
+def _update_transpose(cotangent: Array, position: int, _: Array, part: Array, **place: Any) -> Array:
+    if position == 1:
+        return slice_(cotangent, shape=shape_of(part), **place)
+    return update(cotangent, filled(type_of(part), 0), **place)
+
+
+# A copy of `base` with a slice replaced. It is compiled to stores into `base` if that is then dead.
+update: Primitive = Primitive(
+    "update",
+    infer=_update_type,
+    evaluate=_update,
+    derivative=Linear(_update_transpose),
+    lowering=Fold(
+        None,
+        domain=lambda base, part, **place: part.shape,
+        rule=lambda scalars, index, _, part, **place: (_within(index, **place), part[index]),
+        onto_operand=True,
+    ),
+    samples=lambda rng: [
+        ([draw(rng, 6, 25), draw(rng, 3, 20)], {"starts": (1, 2), "steps": (2, 1)}),
+        ([draw(rng, 6, 25), draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2)}),
     ],
 )
 

@@ -12,7 +12,7 @@ from typing import Any
 from nbtrace.core.primitive import Array, bind, primitive_of, type_of
 from nbtrace.ir.graph import Op
 from nbtrace.ir.types import DType, Type
-from nbtrace.ops.sources import filled
+from nbtrace.ops.sources import full
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
@@ -45,15 +45,16 @@ class Term:
     def evaluate(
         self, apply: Callable[[Any, list[Any]], Any], number: Callable[[Any], Any], dtype: DType
     ) -> Any:
-        """Compute the value, once. The formula's numbers are given the `dtype`."""
+        """Compute the value, once. The formula's Python numbers are given the `dtype`."""
         if self.dtype is None:
             assert self.op
+            operands = [x if hasattr(x, "dtype") else dtype.type(x) for x in self.operands]
             values = [
-                x.evaluate(apply, number, dtype) if isinstance(x, Term) else number(dtype.type(x))
-                for x in self.operands
+                x.evaluate(apply, number, dtype) if isinstance(x, Term) else number(x)
+                for x in operands
             ]
             self.value = apply(self.op, values)
-            types = (Type(x.dtype if isinstance(x, Term) else dtype) for x in self.operands)
+            types = (Type(x.dtype) for x in operands)
             result = self.op.infer(*types)
             assert isinstance(result, Type)
             self.dtype = result.dtype
@@ -68,6 +69,6 @@ def compute(formula: Term, like: Type) -> Array:
     """Bind a formula whose arrays have the shape of `like`, and whose numbers take its dtype."""
     return formula.evaluate(
         lambda op, operands: bind(primitive_of(op), operands, {})[0],
-        lambda number: filled(like, number),
+        lambda number: full(value=number, shape=like.shape),
         like.dtype,
     )

@@ -1,32 +1,38 @@
 """A compiled program, and `call`, the primitive that runs one. Its backward is another `call`."""
 
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 
 import numpy as np
 
-from nbtrace.autodiff.partition import Backward, Differentiated
+from nbtrace.autodiff.joint import differentiate
+from nbtrace.autodiff.partition import restricted
+from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
-from nbtrace.core.primitive import Array, Primitive, Sample, type_of
-from nbtrace.core.rules import Custom, Pullback
+from nbtrace.core.primitive import Array, Primitive, Sample, is_staging, type_of
+from nbtrace.core.rules import Custom, Linearized
 from nbtrace.core.staging import stage
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
+from nbtrace.ops.shapes import barrier
 from nbtrace.runtime import threads
-from nbtrace.runtime.compiler import Options, optimise
+from nbtrace.runtime.compiler import Options, derive, optimise
 
 Sizes = Mapping[Variable, int]
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
-@dataclass
+MOST_SIZES = 256
+
+
+@dataclasses.dataclass
 class Stats:
     """What a traced function has done so far."""
 
@@ -43,24 +49,29 @@ class Program:
     The graph stays as it was traced: a simplification that keeps values need not keep derivatives.
     """
 
-    def __init__(self, graph: Graph, options: Options, stats: Stats) -> None:
-        self.graph, self._options, self._stats = graph, options, stats
+    def __init__(self, graph: Graph, options: Options, stats: Stats, role: str = "main") -> None:
+        self.graph, self.options, self._stats, self._role = graph, options, stats, role
         self._lock = threading.RLock()
         self._compiled: tuple[Executable | Interpreted, list[int]] | None = None
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
+        self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
-    def related(self, graph: Graph) -> "Program":
-        return Program(graph, self._options, self._stats)
+    def related(self, graph: Graph, role: str) -> "Program":
+        """The budget is for the first derivative: the others' saved values are not the user's."""
+        return Program(graph, dataclasses.replace(self.options, memory_budget=None), self._stats, role)
 
     def runner(self, sizes: Sizes) -> Runner:
         """A function from arrays of the inputs' types, in any layout, to fresh results."""
+        return self._runner(*sizes.items())
+
+    def _new_runner(self, *sizes: tuple[Variable, int]) -> Runner:
         with self._lock:
             executable, used = self._compiled = self._compiled or self._compile()
-        run = executable.with_sizes(sizes)
+        run = executable.with_sizes(dict(sizes))
         return lambda arrays: run([_dense(arrays[position]) for position in used])
 
     def _compile(self) -> tuple[Executable | Interpreted, list[int]]:
-        arrays, loops = optimise(self.graph, self._options)
+        arrays, loops = optimise(self.graph, self.options, self._role)
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         used = [positions[value] for value in arrays.inputs]
         if loops is None:
@@ -84,30 +95,57 @@ def _dense(array: np.ndarray) -> np.ndarray:
 
 
 class _Derivative:
+    """One forward program, and a backward for each set of cotangents when it is first needed."""
+
     def __init__(self, program: Program, needed: tuple[bool, ...]) -> None:
-        self._differentiated = Differentiated(program.graph, needed)
-        self.forward = program.related(self._differentiated.forward)
+        self._graph, self._needed = program.graph, needed
+        self.joint, self.split = derive(program.graph, needed, program.options)
+        self.forward = program.related(self.split.forward, "forward")
         self.backward = functools.cache(self._backward)
 
-    def _backward(self, present: tuple[bool, ...]) -> tuple[Program, Backward]:
-        backward = self._differentiated.backward(present)
-        return self.forward.related(backward.graph), backward
+    def _backward(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
+        graph, has_gradient = restricted(self.joint, self.split.backward, present)
+        if list(present) != self.joint.has_cotangent:
+            # A loop is kept whole if any of its cotangents is present, so ask what really flows.
+            flows = differentiate(self._graph, self._needed, present).has_gradient
+            graph = graph.replace(outputs=compress(graph.outputs, compress(flows, has_gradient)))
+            has_gradient = [a and b for a, b in zip(flows, has_gradient, strict=True)]
+        cotangents = graph.inputs[len(graph.inputs) - sum(present) :]
+        inputs = [*(graph.inputs[position] for position in self.split.saved), *cotangents]
+        return self.forward.related(graph.replace(inputs=inputs), "backward"), has_gradient
 
 
 def _linearize(
-    operands: Sequence[Array], needed: Sequence[bool], *, program: Program, sizes: Sizes
-) -> tuple[list[Array], Pullback]:
-    """Saved values are results of the forward call, so they have derivatives of their own."""
-    derivative, count = program.derivative(tuple(needed)), len(program.graph.outputs)
-    outputs = call(*operands, program=derivative.forward, sizes=sizes)
+    operands: Sequence[Array],
+    needed: Sequence[bool],
+    *,
+    program: Program,
+    sizes: Sizes,
+    borrowed: Collection[int] = (),
+) -> Linearized:
+    """Saved values are operands and results of the forward, so they have derivatives of their own.
 
-    def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
-        present = tuple(cotangent is not None for cotangent in cotangents)
-        compiled, backward = derivative.backward(present)
-        inputs = [*operands, *outputs[count:], *compress(cotangents, present)]
-        return backward.spread(call(*inputs, program=compiled, sizes=sizes))
+    The pullback holds them and nothing else. `borrowed` operands are the caller's plain arrays,
+    which may change, so those that are saved are copied.
+    """
+    derivative = program.derivative(tuple(needed))
+    outputs = call(*operands, program=derivative.forward, sizes=sizes, borrowed=borrowed)
+    values = [*operands, *outputs]
+    saved = [values[p].copy() if p in borrowed else values[p] for p in derivative.split.saved]
+    return Linearized(
+        outputs[: len(program.graph.outputs)],
+        functools.partial(_pull_back, derivative, sizes, saved),
+        derivative.joint.has_cotangent,
+    )
 
-    return outputs[:count], pullback
+
+def _pull_back(
+    derivative: _Derivative, sizes: Sizes, saved: list[Array], cotangents: Sequence[Array | None]
+) -> list[Array | None]:
+    present = tuple(cotangent is not None for cotangent in cotangents)
+    program, has_gradient = derivative.backward(present)
+    saved = [*map(barrier, saved)] if is_staging() else saved
+    return spread(call(*saved, *compress(cotangents, present), program=program, sizes=sizes), has_gradient)
 
 
 def _samples(rng: Generator) -> Iterator[Sample]:
@@ -118,12 +156,12 @@ def _samples(rng: Generator) -> Iterator[Sample]:
 
 call = Primitive(
     "call",
-    infer=lambda *operands, program, sizes: [
+    infer=lambda *operands, program, sizes, **_: [
         output.type for output in substitute_sizes(program.graph, sizes).outputs
     ],
-    evaluate=lambda *operands, program, sizes: program.runner(sizes)(operands),
+    evaluate=lambda *operands, program, sizes, **_: program.runner(sizes)(operands),
     derivative=Custom(_linearize),
     samples=_samples,
     variadic=True,
-    inlined=lambda *, program, sizes: substitute_sizes(program.graph, sizes),
+    inlined=lambda *, program, sizes, **_: substitute_sizes(program.graph, sizes),
 )

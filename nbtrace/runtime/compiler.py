@@ -1,6 +1,5 @@
 """Take a traced graph through the passes, to what a back end runs."""
 
-import functools
 import itertools
 import os
 import re
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from nbtrace.autodiff.joint import Joint
+from nbtrace.autodiff.partition import Split
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.executable import scheduling_passes
 from nbtrace.ir import Graph
@@ -16,6 +17,7 @@ from nbtrace.ir.printer import format_graph
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.verifier import InvalidGraph, verify_arrays, verify_loops
 from nbtrace.passes import pipeline
+from nbtrace.passes.backward_opt import backward_opt
 from nbtrace.passes.target import Target
 
 BACKENDS = ("auto", "cpu", "numpy")
@@ -26,12 +28,15 @@ class Options:
     backend: str = "auto"
     opt_level: int = 2
     passes: Sequence[pipeline.Pass] | None = None
+    memory_budget: int | None = None
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
             raise ValueError(f"backend must be one of {BACKENDS}, not {self.backend!r}")
         if self.opt_level not in (0, 1, 2):
             raise ValueError(f"opt_level must be 0, 1 or 2, not {self.opt_level!r}")
+        if self.memory_budget is not None and not self.memory_budget >= 0:
+            raise ValueError(f"memory_budget must be a number of bytes, not {self.memory_budget!r}")
         if self.passes is not None:
             object.__setattr__(self, "passes", tuple(self.passes))
             if not all(map(callable, self.passes)):
@@ -45,38 +50,73 @@ class Optimised(NamedTuple):
     loops: Graph | None
 
 
-def optimise(traced: Graph, options: Options, observe: pipeline.Hook | None = None) -> Optimised:
-    """`observe` sees the graph as traced and after each pass."""
-    observers = [observer for observer in (observe, _dumper(traced.name)) if observer]
-    sizes = free_symbols(traced)
+Observer = Callable[[str, str, Graph, float], None]  # the program, the pass, its result, its time
 
-    def hook(verify: Callable[[Graph], None], name: str, graph: Graph, seconds: float) -> None:
+
+class _Hooks:
+    """What runs between passes: the verifier, and then whoever wants to see the graph."""
+
+    def __init__(self, first: Graph, program: str, observe: Observer | None) -> None:
+        self._first, self._program, self._sizes = first, program, free_symbols(first)
+        self._observe, self._dump = observe, _dumper(f"{first.name}_{program}")
+
+    def arrays(self, name: str, graph: Graph, seconds: float) -> None:
+        self._run(self._verify_interface, name, graph, seconds)
+
+    def loops(self, name: str, graph: Graph, seconds: float) -> None:
+        self._run(lambda graph: verify_loops(graph, self._sizes), name, graph, seconds)
+
+    def _run(self, verify: Callable[[Graph], None], name: str, graph: Graph, seconds: float) -> None:
         try:
             if not isinstance(graph, Graph):
                 raise InvalidGraph(f"it returned {type(graph).__name__}, not a graph")
             verify(graph)
         except InvalidGraph as error:
             raise InvalidGraph(f"the IR is invalid after the pass `{name}`: {error}") from None
-        for observer in observers:
-            observer(name, graph, seconds)
+        if self._observe:
+            self._observe(self._program, name, graph, seconds)
+        if self._dump:
+            self._dump(name, graph, seconds)
 
-    def verify_interface(graph: Graph) -> None:
+    def _verify_interface(self, graph: Graph) -> None:
         verify_arrays(graph)
-        if [v.type for v in graph.outputs] != [v.type for v in traced.outputs]:
+        if [v.type for v in graph.outputs] != [v.type for v in self._first.outputs]:
             raise InvalidGraph("the types of the outputs have changed")
-        if not set(graph.inputs) <= set(traced.inputs):
+        if not set(graph.inputs) <= set(self._first.inputs):
             raise InvalidGraph("it has an input that the traced graph has not")
 
-    target = Target()
-    after_array_pass = functools.partial(hook, verify_interface)
-    after_array_pass("traced", traced, 0.0)
+
+def optimise(
+    graph: Graph, options: Options, program: str = "main", observe: Observer | None = None
+) -> Optimised:
+    """`observe` sees the graph as it is given, and after each pass."""
+    hooks, target = _Hooks(graph, program, observe), Target()
+    hooks.arrays("traced" if program == "main" else "backward_opt", graph, 0.0)
     passes = pipeline.array_passes(options.opt_level, options.passes, target)
-    arrays = pipeline.run(passes, traced, after_array_pass)
+    arrays = pipeline.run(passes, graph, hooks.arrays)
     if options.backend == "numpy":
         return Optimised(arrays, None)
     passes = pipeline.loop_passes(target, scheduling_passes(jit.host()))
-    after_loop_pass = functools.partial(hook, lambda graph: verify_loops(graph, sizes))
-    return Optimised(arrays, pipeline.run(passes, arrays, after_loop_pass))
+    return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops))
+
+
+def derive(
+    graph: Graph, needed: Sequence[bool], options: Options, observe: Observer | None = None
+) -> tuple[Joint, Split]:
+    """The forward and the backward graph. A user's passes need not keep derivatives, so wait."""
+    last: list[tuple[str, str, Graph, float]] = []  # of the attempt that fits the budget
+
+    def optimise_joint(joint: Graph) -> Graph:
+        last.clear()
+        hooks = _Hooks(joint, "joint", lambda *stage: last.append(stage))
+        hooks.arrays("differentiate", joint, 0.0)
+        passes = pipeline.default_pipeline() if options.opt_level else []
+        return pipeline.run(passes, joint, hooks.arrays)
+
+    result = backward_opt(graph, needed, optimise_joint, options.memory_budget)
+    for stage in last if observe else ():
+        observe(*stage)  # type: ignore[misc]
+    return result
 
 
 _dumps = itertools.count()

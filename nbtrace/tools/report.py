@@ -107,10 +107,10 @@ def inspect(fn: Callable[..., Any], **trace_options: Any) -> Callable[..., Repor
         graph = capture(fn, arguments, symbolic_axes(traced._dynamic, arguments, set())).graph
         stages: list[Stage] = []
 
-        def observe(name: str, graph: Graph, seconds: float) -> None:
+        def observe(program: str, name: str, graph: Graph, seconds: float) -> None:
             stages.append(Stage(name, "main", graph, seconds, stages[-1] if stages else None))
 
-        program = optimise(graph, traced._options, observe).loops
+        program = optimise(graph, traced._options, "main", observe).loops
         steps = (
             [n for n in program.walk() if n.op in (loops.kernel, loops.product)] if program else []
         )

@@ -1,6 +1,6 @@
 """Print a whole program as one LLVM module, whose `main` runs every kernel in turn.
 
-`main(table, context)` returns 0, or the code of the check that failed. The table is a Python tuple
+`main(table, context)` returns 0, or why it stopped early. The table is a Python tuple
 of ndarrays: the program's buffers, its constant tables, and last the values of its symbols. Their
 data pointers are read natively, which costs far less than asking NumPy for each. The code embeds
 no address, so any number of threads can run it at once.
@@ -32,6 +32,7 @@ class Driver:
         symbols: The sizes that the table's last array holds.
         tables: The `table` nodes, whose arrays follow the buffers.
         checks: The `check` nodes. A code counts from 1.
+        hosts: The `host` nodes. The context's host function gets one's position and its buffers.
     """
 
     def __init__(self, program: Graph, machine: Machine) -> None:
@@ -39,6 +40,7 @@ class Driver:
         self.symbols = free_symbols(program)
         self.tables = [node for node in program.walk() if node.op is loops.table]
         self.checks = [node for node in program.walk() if node.op is loops.check]
+        self.hosts = [node for node in program.walk() if node.op is loops.host]
         self._codes = {node: code for code, node in enumerate(self.checks, 1)}
         self._by_text: dict[str, Function] = {}
 
@@ -87,8 +89,20 @@ class Driver:
                 with frame.function.loop(0, frame.scalar(node.attrs["extent"])) as index:
                     frame.symbols[dims.variable(node.attrs["index"])] = index
                     self._region(node.attrs["body"], in_loop=True)
+            elif node.op is loops.host:
+                self._pass([self._pointer(operand) for operand in node.operands])
+                host, number = word(self._context, pool.HOST).load(POINTER), self.hosts.index(node)
+                self._stop_unless_zero(frame.function.call(I64, host, frame.scalar(number), self._arguments))
             elif node.op is not loops.table:
                 self._step(node, in_loop)
+
+    def _pass(self, values: Sequence[Register]) -> None:
+        for position, value in enumerate(values):
+            word(self._arguments, position).store(value)
+
+    def _stop_unless_zero(self, status: Register) -> None:
+        with status.function.when(status.ne(0)):
+            status.function.finish(status)
 
     def _step(self, node: Node, in_loop: bool) -> None:
         frame, main = self._frame, self._frame.function
@@ -105,11 +119,9 @@ class Driver:
             details = word(self._context, pool.DETAILS)
             status = main.call(I64, function.name, *pointers, self._scratch, details, *sizes)
             if any(inner.op is loops.check for inner in node.attrs["body"].walk()):
-                with main.when(status.ne(0)):
-                    main.finish(status)
+                self._stop_unless_zero(status)
             return
-        for position, value in enumerate([*pointers, *sizes]):
-            word(self._arguments, position).store(value)
+        self._pass([*pointers, *sizes])
         task = main.address_of(self._shared(self._task(function, len(pointers), len(sizes))))
         launch = word(self._context, pool.LAUNCH).load(POINTER)
         # In a loop, a worker that wakes too late for this step is in time for the next.

@@ -1,6 +1,8 @@
 """A loop-level program as machine code, and the calls into it."""
 
+import ctypes
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,13 +12,17 @@ from nbtrace.backends.cpu import jit, pool, products
 from nbtrace.backends.cpu.driver import Driver
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.vectorise import vectorise
-from nbtrace.ir import Graph, dims, loops
+from nbtrace.ir import Graph, Node, dims, loops
 from nbtrace.passes.buffer_planning import ALIGNMENT, ARENA, SCRATCH, bytes_needed
 from nbtrace.passes.pipeline import Pass, given
 
 
 def scheduling_passes(machine: jit.Machine) -> list[Pass]:
     return [given(vectorise, machine=machine), given(parallelise, machine=machine)]
+
+
+_HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+_HOST_FAILED = -1
 
 
 class Workspace:
@@ -28,6 +34,19 @@ class Workspace:
         self.words[[pool.LAUNCH, pool.POOL]] = threads.launch, threads.address
         self.address = self.words.ctypes.data
         self.arena_bytes = self.scratch_bytes = -1
+        self.hosts: Sequence[Callable[[Any], None]] = ()
+        self.error: BaseException | None = None
+        self._callback = _HostFunction(self._call_host)
+        self.words[pool.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+    def _call_host(self, number: int, pointers: Any) -> int:
+        """ctypes takes the GIL for this, but would swallow an exception: so that is kept here."""
+        try:
+            self.hosts[number](pointers)
+        except BaseException as error:
+            self.error = error
+            return _HOST_FAILED
+        return 0
 
     def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
         arena, scratch = max(arena_bytes, self.arena_bytes), max(scratch_bytes, self.scratch_bytes)
@@ -50,7 +69,7 @@ class Executable:
         machine = jit.host()
         driver = Driver(program, machine)
         (self._main,) = jit.load(driver.module, "main")
-        self._symbols, self._checks = driver.symbols, driver.checks
+        self._symbols, self._checks, self._hosts = driver.symbols, driver.checks, driver.hosts
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results = [value.type for value in program.inputs[arguments:]]
         self._borrow, self._give_back = borrow, give_back
@@ -70,6 +89,7 @@ class Executable:
         ]
         arena, scratch = (dims.evaluate(size, sizes) for size in self._bytes)
         tail = (*self._tables, np.array([sizes[symbol] for symbol in self._symbols], np.int64))
+        hosts = [_host_caller(node, sizes) for node in self._hosts]
         main, enter, empty = self._main, jit.entry(), np.empty
         borrow, give_back = self._borrow, self._give_back
 
@@ -79,6 +99,7 @@ class Executable:
             workspace = borrow()
             if arena > workspace.arena_bytes or scratch > workspace.scratch_bytes:
                 workspace.grow(arena, scratch)
+            workspace.hosts = hosts
             code = enter(main, id(table), workspace.address)
             failure = self._failure(code, workspace) if code else None
             give_back(workspace)
@@ -88,7 +109,25 @@ class Executable:
 
         return run
 
-    def _failure(self, code: int, workspace: Workspace) -> Exception:
+    def _failure(self, code: int, workspace: Workspace) -> BaseException | None:
+        if code == _HOST_FAILED:
+            error, workspace.error = workspace.error, None
+            return error
         check = self._checks[code - 1]
         message = check.attrs["message"].format(*workspace.words[pool.DETAILS :])
         return check.attrs["error"](f"{check.location}: {message}" if check.location else message)
+
+
+def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[Any], None]:
+    types = [(v.type.dtype, [dims.evaluate(n, sizes) for n in v.type.shape]) for v in node.operands]
+
+    def call(pointers: Any) -> None:
+        arrays = []
+        for address, (dtype, shape) in zip(pointers[: len(types)], types, strict=True):
+            memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+            arrays.append(np.ndarray(shape, dtype, memory))
+        count = node.attrs["inputs"]
+        for buffer, result in zip(arrays[count:], node.attrs["function"](*arrays[:count]), strict=True):
+            buffer[...] = result
+
+    return call

@@ -30,7 +30,7 @@ from nbtrace.backends.cpu.assembler import (
 )
 
 # Words of a call's context. A failed check leaves two words at DETAILS.
-LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, DETAILS = range(6)
+LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, DETAILS = range(7)
 CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for have a cache line each.

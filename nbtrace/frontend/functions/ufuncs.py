@@ -27,7 +27,7 @@ from nbtrace.frontend.tracer import Form, Tracer, assign, python_operator
 from nbtrace.ir.graph import Op
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.checks import check
+from nbtrace.ops.effects import check
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import compute, term
 

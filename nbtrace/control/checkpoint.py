@@ -1,0 +1,107 @@
+"""`checkpoint`: a region of which the backward keeps only the inputs, and runs the rest again."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbtrace.autodiff.joint import influenced_outputs
+from nbtrace.autodiff.reverse import linearize_some
+from nbtrace.control.scan import scan, scan_over, split
+from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
+from nbtrace.core.rules import Custom, Linearized
+from nbtrace.core.staging import evaluate_graph, replay, stage
+from nbtrace.ir.graph import Graph, Node, Value
+from nbtrace.ir.rewriting import Builder, outline, rewrite_level
+from nbtrace.ops.effects import host_call
+from nbtrace.ops.elementwise import exp, multiply
+from nbtrace.ops.fused import body_type
+from nbtrace.ops.sampling import Generator, draw
+from nbtrace.ops.shapes import barrier, reshaped
+from nbtrace.ops.slicing import concatenate, sliced
+
+
+def _calls_host(node: Node) -> bool:
+    return node.op is host_call or any(_calls_host(n) for r in node.regions for n in r.nodes)
+
+
+def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, body: Graph) -> Linearized:
+    varies = influenced_outputs(body, needed)
+    once = [node for node in body.nodes if _calls_host(node)]
+    made_once = [result for node in once for result in node.results]
+    if any(influenced_outputs(body.replace(outputs=made_once), needed)):
+        # Gradients pass through something that must not run twice, so it saves as usual.
+        return Linearized(*linearize_some(lambda xs: replay(body, xs), operands, needed), varies)
+    # Draws and prints happen in the forward alone, and their results are kept as inputs are.
+    outputs = checkpoint(*operands, body=body.replace(outputs=[*body.outputs, *made_once]))
+    results, drawn = split(outputs, len(body.outputs))
+    pure = [node for node in body.nodes if node not in once]
+    again = outline(body.name, [*body.inputs, *made_once], pure, body.outputs)
+
+    def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
+        inputs, flags = [*map(barrier, [*operands, *drawn])], [*needed, *[False] * len(drawn)]
+        return linearize_some(lambda xs: replay(again, xs), inputs, flags)[1](cotangents)
+
+    return Linearized(results, pullback, varies)
+
+
+def _samples(rng: Generator) -> Iterator[Sample]:
+    x = draw(rng, 21)
+    body, _ = stage("f", lambda x, y: [multiply(exp(x), y)], [Value(type_of(x)) for _ in "xy"])
+    yield [x, draw(rng, 21)], {"body": body}
+
+
+checkpoint: Primitive = Primitive(
+    "checkpoint",
+    infer=body_type,
+    evaluate=lambda *operands, body: evaluate_graph(body, operands),
+    derivative=Custom(_linearize),
+    samples=_samples,
+    variadic=True,
+)
+
+
+def checkpointed(name: str, function: Any, operands: Sequence[Array]) -> list[Array]:
+    body, captured = stage(name, function, [Value(type_of(operand)) for operand in operands])
+    return checkpoint(*operands, *captured, body=body)
+
+
+def in_segments(graph: Graph, steps: int) -> Graph:
+    """Cut each loop into checkpoints of so many steps, so that it saves one carry for each."""
+
+    def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
+        if node.op is not scan or node.attrs["length"] == 0:
+            return None
+        inputs = [Value(operand.type) for operand in node.operands]
+        segments, _ = stage("", lambda *xs: _segmented(xs, steps, **node.attrs), inputs)
+        inner = Builder()  # without this rule, which would cut the new loops again
+        results = inner.inline(segments, node.operands)
+        builder.nodes += inner.nodes
+        return results
+
+    return rewrite_level(graph, rule)
+
+
+def _segmented(operands: Sequence[Array], steps: int, *, length: int, **loop: Any) -> list[Array]:
+    carries, reverse, name = loop["carries"], loop["reverse"], loop["body"].name
+    carry, arrays, constants = split(operands, carries, loop["slices"])
+    steps = min(steps, length)
+    count, rest = divmod(length, steps)
+
+    def segment(size: int) -> Any:
+        return lambda *xs: checkpointed(name, lambda *xs: scan(*xs, length=size, **loop), xs)
+
+    def whole_segments(carry: list[Array]) -> list[list[Array]]:
+        parts = (sliced(x, 0, 0, count * steps) for x in arrays)
+        blocks = [reshaped(x, (count, steps, *shape_of(x)[1:])) for x in parts]
+        outputs = scan_over(name, segment(steps), carry, blocks, constants, count, reverse)
+        carry, stacks = split(outputs, carries)
+        return [carry, [reshaped(y, (count * steps, *shape_of(y)[2:])) for y in stacks]]
+
+    def remainder(carry: list[Array]) -> list[list[Array]]:
+        tails = (sliced(x, 0, count * steps, rest) for x in arrays)
+        return split(segment(rest)(*carry, *tails, *constants), carries)
+
+    direction, pieces = -1 if reverse else 1, []
+    for run in [whole_segments, remainder][: 2 if rest else 1][::direction]:
+        carry, stacks = run(carry)
+        pieces.append(stacks)
+    return carry + [concatenate(*ys, axis=0) for ys in zip(*pieces[::direction], strict=True)]

@@ -1,0 +1,112 @@
+"""`custom`: an op with a forward and a backward of the user's own.
+
+The forward gives the op's outputs and then the values that it keeps. The backward takes the
+operands, all those results and the outputs' cotangents, and gives the operands' gradients.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nbtrace.autodiff.cotangents import accumulate
+from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread
+from nbtrace.control.checkpoint import checkpoint
+from nbtrace.core.primitive import Array, Primitive, Sample, type_of
+from nbtrace.core.rules import Custom, Linearized
+from nbtrace.core.staging import evaluate_graph, replay, stage
+from nbtrace.ir.graph import Graph, Value
+from nbtrace.ops.elementwise import cos, multiply, sin
+from nbtrace.ops.fused import body_type
+from nbtrace.ops.sampling import Generator, draw
+
+
+class Definition(ABC):
+    """The two directions of one use of a custom op, as functions of values."""
+
+    outputs: int  # known once the forward has run
+
+    @abstractmethod
+    def forward(self, operands: Sequence[Array]) -> list[Array]: ...
+
+    @abstractmethod
+    def backward(self, values: Sequence[Array]) -> Sequence[Array | None]: ...
+
+
+class _Staged(Definition):
+    def __init__(self, forward: Graph, backward: Graph, outputs: int, has_gradient: Sequence[bool]) -> None:
+        self._forward, self._backward = forward, backward
+        self.outputs, self._has_gradient = outputs, has_gradient
+
+    def forward(self, operands: Sequence[Array]) -> list[Array]:
+        return replay(self._forward, operands)
+
+    def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
+        # As one node, the user's code is dropped whole if all its cotangents prove absent.
+        return spread(checkpoint(*values, body=self._backward), self._has_gradient)
+
+
+def _linearize(
+    definition: Definition, operands: Sequence[Array], needed: Sequence[bool], results: list[Array]
+) -> Linearized:
+    count = definition.outputs
+
+    def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
+        gradients: Sequence[Array | None] = [None] * len(operands)
+        if any(cotangent is not None for cotangent in cotangents[:count]):
+            dys = map(or_zeros, cotangents[:count], results)
+            gradients = definition.backward([*operands, *results, *dys])
+        if any(cotangent is not None for cotangent in cotangents[count:]):
+            # A higher derivative has reached a kept value. Only the forward's own code says how.
+            _, pull = linearize_some(definition.forward, operands, needed)
+            pairs = zip(gradients, pull([*[None] * count, *cotangents[count:]]), strict=True)
+            gradients = [total if more is None else accumulate(total, more) for total, more in pairs]
+        return gradients
+
+    return Linearized(results, pullback)
+
+
+def _graphs(x: Array) -> dict[str, Any]:
+    """The sine, which keeps the cosine."""
+    forward, _ = stage("forward", lambda x: [sin(x), cos(x)], [Value(type_of(x))])
+    parameters = [Value(type_of(x)) for _ in range(4)]
+    backward, _ = stage("backward", lambda x, y, slope, dy: [multiply(dy, slope)], parameters)
+    return {"forward": forward, "backward": backward, "outputs": 1, "has_gradient": (True,)}
+
+
+def _staged_samples(rng: Generator) -> Iterator[Sample]:
+    x = draw(rng, 21)
+    yield [x], _graphs(x)
+
+
+custom: Primitive = Primitive(
+    "custom",
+    infer=lambda *operands, forward, **_: body_type(*operands, body=forward),
+    evaluate=lambda *operands, forward, **_: evaluate_graph(forward, operands),
+    derivative=Custom(
+        lambda operands, needed, **attrs: _linearize(
+            _Staged(**attrs), operands, needed, custom(*operands, **attrs)
+        )
+    ),
+    samples=_staged_samples,
+    variadic=True,
+)
+
+
+def apply_eagerly(definition: Definition, operands: Sequence[Array]) -> list[Array]:
+    return _eager(*operands, definition=definition)
+
+
+# It holds Python code in place of graphs, so it is bound only eagerly and is no part of the IR.
+_eager: Primitive = Primitive(
+    "eager_custom",
+    infer=lambda *operands, definition: (),
+    evaluate=lambda *operands, definition: definition.forward(operands),
+    derivative=Custom(
+        lambda operands, needed, *, definition: _linearize(
+            definition, operands, needed, apply_eagerly(definition, operands)
+        )
+    ),
+    samples=lambda rng: (),
+    variadic=True,
+)
+del Primitive.by_name[_eager.name]
