@@ -23,5 +23,7 @@ def inline(graph: Graph) -> Graph:
 
 def _inline(builder: Builder, node: Node) -> Sequence[Value] | None:
     if node.op in (checkpoint, custom):
-        return builder.inline(node.attrs["body" if node.op is checkpoint else "forward"], node.operands)
+        return builder.inline(
+            node.attrs["body" if node.op is checkpoint else "forward"], node.operands
+        )
     return node.operands if node.op is stop_gradient else None

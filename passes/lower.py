@@ -63,8 +63,14 @@ class _Program:
                 self._scan(node, **node.attrs)
             elif node.op is host_call:
                 function = functools.partial(host_call.evaluate, **node.attrs)
-                attrs = {"function": function, "inputs": len(node.operands), "name": node.attrs["name"]}
-                self.builder.emit_all(loops.host, [*map(self._buffer, node.operands + node.results)], attrs)
+                attrs = {
+                    "function": function,
+                    "inputs": len(node.operands),
+                    "name": node.attrs["name"],
+                }
+                self.builder.emit_all(
+                    loops.host, [*map(self._buffer, node.operands + node.results)], attrs
+                )
             elif node.op is fused:
                 body = node.attrs["body"]
                 buffers = map(self._buffer, [*node.operands, *node.results])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
+from nbtrace.ir import Builder, Graph, Node, Value, dims, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.indexing import scatter_add
@@ -23,6 +23,9 @@ from nbtrace.passes.constant_folding import fold
 
 # Each multiplication adds half a unit of rounding error; up to here that stays within pow's own.
 HIGHEST_EXPANDED_POWER = 6
+
+# A scatter is sparse if it has this many places for each update.
+SPARSE_SCATTER = 8
 
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
@@ -110,10 +113,16 @@ def _add_negative(builder: Builder, node: Node) -> Value | None:
 
 
 def _add_into_scatter(builder: Builder, node: Node) -> Value | None:
-    """An indexing gradient goes straight into the other term, not into an array of zeros."""
+    """An indexing gradient goes straight into the other term, not into an array of zeros.
+
+    Only a sparse one does: many updates to one place would each be rounded against that term.
+    """
     for dense, sparse in (node.operands, node.operands[::-1]):
         scatter = _made_by(sparse, scatter_add)
-        if scatter and literal(scatter.operands[0]) == 0:
+        if not scatter or literal(scatter.operands[0]) != 0:
+            continue
+        places, updates = (dims.estimate(v.type.size) for v in scatter.operands[:2])
+        if updates * SPARSE_SCATTER <= places:
             return builder.emit(scatter_add, dense, *scatter.operands[1:])
     return None
 

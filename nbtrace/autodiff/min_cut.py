@@ -56,7 +56,9 @@ class _Network:
         return distances
 
     def fill_shortest_paths(self, distances: dict[int, int]) -> None:
-        onward = {a: [b for b in self.room[a] if distances.get(b) == n - 1] for a, n in distances.items()}
+        onward = {
+            a: [b for b in self.room[a] if distances.get(b) == n - 1] for a, n in distances.items()
+        }
         path = [_SOURCE]
         while path:
             here = path[-1]

@@ -73,25 +73,36 @@ def _ban(node: Node) -> str | None:
 
 
 def split(
-    joint: Joint, free: Sequence[bool] = (), lifted: Collection[str] = (), penalty: int = STORE_PENALTY
+    joint: Joint,
+    free: Sequence[bool] = (),
+    lifted: Collection[str] = (),
+    penalty: int = STORE_PENALTY,
 ) -> Split:
     """`free` inputs cost nothing to keep, and the bans in `lifted` do not apply."""
     graph = joint.graph
-    inputs, cotangents = graph.inputs[: len(joint.has_gradient)], graph.inputs[len(joint.has_gradient) :]
-    outputs, gradients = graph.outputs[: len(joint.has_cotangent)], graph.outputs[len(joint.has_cotangent) :]
+    inputs, cotangents = (
+        graph.inputs[: len(joint.has_gradient)],
+        graph.inputs[len(joint.has_gradient) :],
+    )
+    outputs, gradients = (
+        graph.outputs[: len(joint.has_cotangent)],
+        graph.outputs[len(joint.has_cotangent) :],
+    )
 
     late = set(cotangents)
     early_nodes, late_nodes = [], []
     forward_work = set(needed_nodes(graph.nodes, outputs))
     for node in graph.nodes:
-        is_late = not late.isdisjoint(node.operands) or (node.op is barrier and node not in forward_work)
+        is_late = not late.isdisjoint(node.operands) or (
+            node.op is barrier and node not in forward_work
+        )
         (late_nodes if is_late else early_nodes).append(node)
         late.update(node.results if is_late else ())
     late_nodes = _with_effects(late_nodes, gradients)
     reads = [v for v in (*gradients, *(v for n in late_nodes for v in n.operands)) if v not in late]
 
     # What follows from free inputs and constants alone is left out of the network: it is recomputed.
-    reasons = {v: "an input that the backward reads" for v in inputs}
+    reasons = dict.fromkeys(inputs, "an input that the backward reads")
     sources = [value for value, is_free in zip_longest(inputs, free) if not is_free]
     costs = {v: 100 * dims.estimate(v.type.nbytes) for v in sources}
     edges = []
@@ -107,11 +118,15 @@ def split(
             else:
                 edges += [(operand, result) for operand in operands]
     reasons = dict.fromkeys(outputs, "a result that the backward reads") | reasons
-    cut = min_vertex_cut({v: max(c, 1) for v, c in costs.items()}, edges, sources, costs.keys() & reads)
+    cut = min_vertex_cut(
+        {v: max(c, 1) for v, c in costs.items()}, edges, sources, costs.keys() & reads
+    )
 
     extra = [value for value in cut if value not in inputs and value not in outputs]
     forward_outputs = [*outputs, *extra]
-    forward = Graph(graph.name, inputs, _with_effects(early_nodes, forward_outputs), forward_outputs)
+    forward = Graph(
+        graph.name, inputs, _with_effects(early_nodes, forward_outputs), forward_outputs
+    )
     nodes = [*needed_nodes(early_nodes, reads, cut), *late_nodes]
     used = {*gradients, *(operand for node in nodes for operand in node.operands)}
     # A value that stands twice among the forward's inputs and outputs is read at its first place.
@@ -122,7 +137,10 @@ def split(
         unread.discard(value)
         parameters.append(value if is_read else Value(value.type, name=value.name))
         if is_read:
-            saved[position] = Saved(value, reasons.get(value, "it is smaller than what it is computed from, or as small"))
+            saved[position] = Saved(
+                value,
+                reasons.get(value, "it is smaller than what it is computed from, or as small"),
+            )
     backward = outline(f"{graph.name}_backward", [*parameters, *cotangents], nodes, gradients)
     return Split(forward, backward, saved)
 
@@ -162,4 +180,6 @@ def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[
         flowing.update(node.results if flows else ())
     exists = [output not in missing for output in backward.outputs]
     outputs = [values[output] for output in compress(backward.outputs, exists)]
-    return Graph(backward.name, inputs, builder.nodes, outputs), [bool(e) for e in spread(exists, joint.has_gradient)]
+    return Graph(backward.name, inputs, builder.nodes, outputs), [
+        bool(e) for e in spread(exists, joint.has_gradient)
+    ]

@@ -169,7 +169,9 @@ def linearize_some(
 
     def run(*taped: Array) -> Sequence[Array]:
         rest = iter(taped)
-        return function([next(rest) if need else x for x, need in zip(arguments, needed, strict=True)])
+        return function(
+            [next(rest) if need else x for x, need in zip(arguments, needed, strict=True)]
+        )
 
     outputs, pullback = linearize(run, list(compress(arguments, needed)))
     return outputs, lambda cotangents: spread(pullback(cotangents), needed)

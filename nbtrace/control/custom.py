@@ -11,6 +11,7 @@ from typing import Any
 from nbtrace.autodiff.cotangents import accumulate
 from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread
 from nbtrace.control.checkpoint import checkpoint
+from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, Primitive, Sample, type_of
 from nbtrace.core.rules import Custom, Linearized
 from nbtrace.core.staging import evaluate_graph, replay, stage
@@ -24,6 +25,7 @@ class Definition(ABC):
     """The two directions of one use of a custom op, as functions of values."""
 
     outputs: int  # known once the forward has run
+    strays: Sequence[int]  # the operands that the backward says nothing about
 
     @abstractmethod
     def forward(self, operands: Sequence[Array]) -> list[Array]: ...
@@ -33,9 +35,16 @@ class Definition(ABC):
 
 
 class _Staged(Definition):
-    def __init__(self, forward: Graph, backward: Graph, outputs: int, has_gradient: Sequence[bool]) -> None:
+    def __init__(
+        self,
+        forward: Graph,
+        backward: Graph,
+        outputs: int,
+        has_gradient: Sequence[bool],
+        strays: Sequence[int],
+    ) -> None:
         self._forward, self._backward = forward, backward
-        self.outputs, self._has_gradient = outputs, has_gradient
+        self.outputs, self._has_gradient, self.strays = outputs, has_gradient, strays
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
         return replay(self._forward, operands)
@@ -53,13 +62,20 @@ def _linearize(
     def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
         gradients: Sequence[Array | None] = [None] * len(operands)
         if any(cotangent is not None for cotangent in cotangents[:count]):
+            if any(needed[position] for position in definition.strays):
+                raise unsupported(
+                    "a gradient must pass through a Function, whose backward does not give it.",
+                    "Pass each such array as an argument of its own, and return its gradient.",
+                )
             dys = map(or_zeros, cotangents[:count], results)
             gradients = definition.backward([*operands, *results, *dys])
         if any(cotangent is not None for cotangent in cotangents[count:]):
             # A higher derivative has reached a kept value. Only the forward's own code says how.
             _, pull = linearize_some(definition.forward, operands, needed)
             pairs = zip(gradients, pull([*[None] * count, *cotangents[count:]]), strict=True)
-            gradients = [total if more is None else accumulate(total, more) for total, more in pairs]
+            gradients = [
+                total if more is None else accumulate(total, more) for total, more in pairs
+            ]
         return gradients
 
     return Linearized(results, pullback)
@@ -70,7 +86,13 @@ def _graphs(x: Array) -> dict[str, Any]:
     forward, _ = stage("forward", lambda x: [sin(x), cos(x)], [Value(type_of(x))])
     parameters = [Value(type_of(x)) for _ in range(4)]
     backward, _ = stage("backward", lambda x, y, slope, dy: [multiply(dy, slope)], parameters)
-    return {"forward": forward, "backward": backward, "outputs": 1, "has_gradient": (True,)}
+    return {
+        "forward": forward,
+        "backward": backward,
+        "outputs": 1,
+        "has_gradient": (True,),
+        "strays": (),
+    }
 
 
 def _staged_samples(rng: Generator) -> Iterator[Sample]:

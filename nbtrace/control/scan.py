@@ -101,11 +101,18 @@ def _linearize(
         flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + by_row))
         flowing = [a and b for a, b in zip(flowing, active, strict=True)]
         backward, has_gradient = partition.restricted(joint, step.backward, flowing + by_row)
-        places = [*stacked, *sliced, *range(len(backward.inputs))[len(backward.inputs) - sum(flowing + by_row) :], *fixed]
+        places = [
+            *stacked,
+            *sliced,
+            *range(len(backward.inputs))[len(backward.inputs) - sum(flowing + by_row) :],
+            *fixed,
+        ]
         backward = backward.replace(inputs=[backward.inputs[place] for place in places])
         _, by_slice, by_constant = split(has_gradient, carries, slices)
         # The backward loop carries the carries' cotangents and the constants' running gradients.
-        flows = [or_zeros(*pair) for pair in compress(zip(cotangents, results, strict=True), flowing)]
+        flows = [
+            or_zeros(*pair) for pair in compress(zip(cotangents, results, strict=True), flowing)
+        ]
         sums = [or_zeros(None, x) for x in compress(operands[carries + slices :], by_constant)]
         saved = [*stacks, *(operands[position] for position in sliced)]
 
@@ -121,7 +128,9 @@ def _linearize(
 
         arrays = [*saved, *compress(cotangents[carries:], by_row)]
         constants = [operands[position] for position in fixed]
-        pulled = scan_over(backward.name, backward_step, flows + sums, arrays, constants, length, not reverse)
+        pulled = scan_over(
+            backward.name, backward_step, flows + sums, arrays, constants, length, not reverse
+        )
         of_initial, of_constants, of_arrays = split(pulled, len(flows), len(sums))
         return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
 

@@ -5,6 +5,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 # None for a leaf; else the container's type, its keys or other details, and its children.
 Structure = tuple[type, Any, tuple[Any, ...]] | None
 
@@ -17,10 +19,15 @@ def typed_key(value: Any) -> Any:
         return value
     if type(value) is tuple:
         return (tuple, *map(typed_key, value))
-    return (type(value), value, repr(value) if value == 0 else None)
+    return (
+        type(value),
+        value,
+        repr(value) if isinstance(value, float | complex | np.number) else None,
+    )
 
 
-def _split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
+def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
+    """A container's details, whose first is its keys if it has any, and its children."""
     kind = type(tree)
     if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return None, tree
@@ -39,15 +46,23 @@ def _split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
     """The leaves in order, and the hashable structure around them."""
     leaves: list[Any] = []
+    return leaves, _visit(tree, leaves)
 
-    def visit(node: Any) -> Structure:
-        parts = _split(node)
-        if parts is None:
-            leaves.append(node)
-            return None
-        return type(node), parts[0], tuple(map(visit, parts[1]))
 
-    return leaves, visit(tree)
+def _visit(node: Any, leaves: list[Any]) -> Structure:
+    """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
+    kind = type(node)
+    parts = (
+        (None, node)
+        if kind is tuple or kind is list
+        else None
+        if kind is np.ndarray
+        else split(node)
+    )
+    if parts is None:
+        leaves.append(node)
+        return None
+    return kind, parts[0], tuple([_visit(child, leaves) for child in parts[1]])
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -84,7 +99,7 @@ def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
 
     The order of a dict's keys does not matter, nor whether a sequence is a list or a tuple.
     """
-    parts = _split(tree)
+    parts = split(tree)
     if structure is None or parts is None:
         return [tree] if structure is parts else None
     _, details, children = structure

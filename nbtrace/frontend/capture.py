@@ -1,148 +1,103 @@
 """Run a Python function on tracers, to get its graph and all that the graph assumes."""
 
-import enum
+import functools
 import inspect
-import types
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import attributed_to, unsupported
+from nbtrace.core.errors import TraceError, attributed_to, surfacing_refusals
 from nbtrace.core.primitive import Array, type_of
 from nbtrace.core.staging import stage
-from nbtrace.frontend.conversion import Packing, form_of, plain_array, supported_dtype, unpack
-from nbtrace.frontend.outside import Watch
-from nbtrace.frontend.tracer import Form, NeedsValue, Tracer
+from nbtrace.frontend.arguments import Arguments, parameter_names
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.context import tracing
+from nbtrace.frontend.conversion import Packing, form_of, supported_dtype
+from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.outside.mirrors import BY_VALUE, Choices, Known
+from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay
+from nbtrace.frontend.outside.state import Again, Outside, Store
+from nbtrace.frontend.outside.watch import Watch
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Graph, Value, dims, guards
 from nbtrace.ir.dims import Dim, Shape, Variable
 from nbtrace.ir.graph import Location
 from nbtrace.ir.types import Type
+from nbtrace.runtime.compiler import Options
 
 # Sizes 0 and 1 change what NumPy does (broadcasting, empty reductions), so they are never symbolic.
 LEAST_SYMBOLIC_SIZE = 2
 
-_BY_VALUE = (type(None), bool, int, complex, str, bytes, range, np.dtype, enum.Enum, np.generic)
-_IMMUTABLE = (*_BY_VALUE, float, type, types.FunctionType, type(...))
-
 Axis = tuple[int, int]  # an input's number, and one of its axes
-
-
-class _Identity:
-    """A key that is equal only for the very same object, which it keeps alive."""
-
-    def __init__(self, thing: Any) -> None:
-        self.thing = thing
-
-    def __hash__(self) -> int:
-        return id(self.thing)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.thing is self.thing
-
-
-class Arguments:
-    """The arguments of one call, taken apart.
-
-    Attributes:
-        values: The run-time inputs, which stand at `positions` among the leaves.
-        kinds: All that selects a variant, apart from the inputs' `shapes`.
-    """
-
-    __slots__ = ("kinds", "leaves", "positions", "shapes", "structure", "values")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.leaves, self.structure = pytree.flatten((args, kwargs) if kwargs else (args,))
-        self.values: list[Array] = []
-        self.positions: list[int] = []
-        kinds: list[Hashable] = [self.structure]
-        shapes = []
-        value: Array
-        for position, leaf in enumerate(self.leaves):
-            if type(leaf) is np.ndarray:
-                value, shape = leaf, leaf.shape
-                kinds.append(leaf.dtype)
-            elif (value := _runtime_value(leaf)) is not None:
-                dtype, shape, _ = type_of(value)
-                form = form_of(leaf)
-                kinds.append(dtype if form is Form.ARRAY else (form, dtype))
-            else:
-                kinds.append(_static_key(leaf))
-                continue
-            self.values.append(value)
-            self.positions.append(position)
-            shapes.append(shape)
-        self.kinds, self.shapes = tuple(kinds), tuple(shapes)
-
-
-def _runtime_value(leaf: Any) -> Array | None:
-    if isinstance(leaf, Tracer):
-        return leaf.value
-    is_input = isinstance(leaf, float) or hasattr(type(leaf), "__array__")
-    return plain_array(leaf) if is_input and not isinstance(leaf, str | bytes) else None
-
-
-def _static_key(leaf: Any) -> Hashable:
-    if isinstance(leaf, _BY_VALUE):
-        return (pytree.typed_key(leaf),)
-    if isinstance(leaf, types.MethodType):
-        return _Identity(leaf.__self__), _Identity(leaf.__func__)
-    if isinstance(leaf, slice):
-        return slice, *map(_static_key, (leaf.start, leaf.stop, leaf.step))
-    return _Identity(leaf)
-
-
-class _Plan(NamedTuple):
-    """What is symbolic and what is static in one attempt to trace."""
-
-    shapes: list[Shape]
-    sizes: dict[Variable, int]
-    fixed: frozenset[int]
 
 
 @dataclass
 class Capture:
-    """
+    """The graph's inputs are the arguments' values, then the `inputs` slots', then the `captured`.
+
     Attributes:
-        captured: The values of an enclosing `grad` that the graph's last inputs stand for.
-        fixed: The Python floats, by position among the leaves, whose values the trace needed.
+        captured: Values of an enclosing `grad` that code without source has used.
+        results: Builds the result, and then each store's value, from the graph's outputs.
+        generators: The slots of the random generators that the program draws from.
+        token: Tells this trace from any other.
     """
 
     graph: Graph
+    inputs: Sequence[int]
     captured: list[Array]
     results: Packing
+    stores: Sequence[Store]
     shapes: Sequence[Shape]
-    guards: Collection[guards.Condition]
-    fixed: Mapping[int, Hashable]
-    watch: Watch
+    size_guards: Collection[guards.Condition]
+    replay: Replay
+    watches: Sequence[Watch]
+    generators: Collection[int]
+    token: object
 
     def sizes_for(self, shapes: Sequence[Shape]) -> dict[Variable, int] | None:
         """The symbols' values, if the graph serves inputs of these shapes."""
-        if list(map(len, shapes)) != list(map(len, self.shapes)):
-            return None
         pairs: Any = [
-            p
-            for own, given in zip(self.shapes, shapes, strict=True)
-            for p in zip(own, given, strict=True)
+            p for both in zip(self.shapes, shapes, strict=True) for p in zip(*both, strict=True)
         ]
         sizes = {dims.variable(dim): size for dim, size in pairs if dims.is_symbol(dim)}
         fits = (
             all(size >= LEAST_SYMBOLIC_SIZE for size in sizes.values())
             and all(dims.evaluate(dim, sizes) == size for dim, size in pairs)
-            and all(guard.test(sizes) for guard in self.guards)
+            and all(guard.test(sizes) for guard in self.size_guards)
         )
         return sizes if fits else None
 
-    def is_current(self, leaves: Sequence[Any]) -> bool:
-        for position, key in self.fixed.items():
-            if isinstance(leaves[position], Tracer) or pytree.typed_key(leaves[position]) != key:
-                return False
-        return self.watch.change() is None
+    def slots_for(self, arguments: Arguments) -> list[Any] | None:
+        """What a call reads from outside, if that is as the graph assumes."""
+        for watch in self.watches:
+            if watch.change():
+                return None
+        return self.replay.run(arguments.tree, arguments.leaves)
+
+    def changes(self, arguments: Arguments) -> list[str]:
+        watched = filter(None, (watch.change() for watch in self.watches))
+        return [*self.replay.changes(arguments.tree, arguments.leaves), *watched]
 
 
-def capture(fn: Callable[..., Any], arguments: Arguments, symbolic: Collection[Axis]) -> Capture:
+class Refused(Exception):
+    """The function cannot be compiled, for as long as the guards of `replay` hold."""
+
+    def __init__(self, error: TraceError, replay: Replay) -> None:
+        self.error, self.replay = error, replay
+
+
+def capture(
+    fn: Callable[..., Any],
+    arguments: Arguments,
+    symbolic: Collection[Axis],
+    choices: Choices,
+    options: Options,
+) -> Capture:
     """Trace, and trace again with more made static for as long as the function asks for that."""
     # Axes of equal size are taken to be the same axis, which spares most of the restarts.
     by_size: dict[int, dims.Expr] = {}
@@ -156,88 +111,127 @@ def capture(fn: Callable[..., Any], arguments: Arguments, symbolic: Collection[A
         tuple(dim((number, axis), size) for axis, size in enumerate(shape))
         for number, shape in enumerate(arguments.shapes)
     ]
-    plan = _Plan(shapes, {dims.variable(s): size for size, s in by_size.items()}, frozenset())
-    statics = [leaf for i, leaf in enumerate(arguments.leaves) if i not in set(arguments.positions)]
-    watch = Watch([(name_of(fn), fn), *((type(leaf).__name__, leaf) for leaf in statics)])
+    sizes = {dims.variable(symbol): size for size, symbol in by_size.items()}
+    first_guards = None
     while True:
+        attempt = _Attempt(fn, arguments, choices, options)
+        replacements: Mapping[Variable, Dim] = {}
         try:
-            return _attempt(fn, arguments, plan, watch, statics)
-        except NeedsValue as need:
-            plan = plan._replace(fixed=plan.fixed | need.positions)
+            return attempt.run(shapes, sizes)
+        except Again:
+            pass
         except guards.Restart as restart:
-            plan = _narrowed(plan, restart.replacements)
-        except Exception:
-            if not plan.sizes:
+            replacements = restart.replacements
+        except Exception as error:
+            # Either the function needs real numbers, or it has a fault that it will show again.
+            first_guards = first_guards or attempt.reads.replay(())
+            if sizes:
+                replacements = sizes
+            elif attempt.has_varying_numbers:
+                choices.numbers_may_vary = False
+            elif isinstance(error, TraceError):
+                raise Refused(error, first_guards) from None
+            else:
                 raise
-            # Either the function needs real ints, or it has a fault that it will now show again.
-            plan = _narrowed(plan, plan.sizes)
+        shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in shapes]
+        sizes = {variable: size for variable, size in sizes.items() if variable not in replacements}
 
 
-def _narrowed(plan: _Plan, replacements: Mapping[Variable, Dim]) -> _Plan:
-    shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in plan.shapes]
-    return _Plan(shapes, {v: n for v, n in plan.sizes.items() if v not in replacements}, plan.fixed)
+class _Attempt:
+    def __init__(self, fn: Any, arguments: Arguments, choices: Choices, options: Options) -> None:
+        self._fn, self._arguments, self._choices, self._options = fn, arguments, choices, options
+        self.reads = Reads(arguments.tree, arguments.leaves)
+        self.has_varying_numbers = False
 
-
-def _attempt(
-    fn: Callable[..., Any], arguments: Arguments, plan: _Plan, watch: Watch, statics: list[Any]
-) -> Capture:
-    names = _leaf_names(fn, arguments.structure)
-    inputs = [
-        Value(Type(supported_dtype(type_of(value).dtype), shape), name=names[position])
-        for value, shape, position in zip(
-            arguments.values, plan.shapes, arguments.positions, strict=True
+    def run(self, shapes: Sequence[Shape], sizes: Mapping[Variable, int]) -> Capture:
+        pairs = zip(self._arguments.values, shapes, strict=True)
+        inputs = [Value(Type(supported_dtype(type_of(x).dtype), shape)) for x, shape in pairs]
+        with guards.assuming(sizes) as assumptions:
+            graph, captured = stage(name_of(self._fn), self._traced, inputs)
+        return self._capture(
+            graph=graph, captured=captured, shapes=shapes, size_guards=assumptions.guards
         )
-    ]
-    packings: list[Packing] = []
 
-    def run(*values: Array) -> list[Array]:
-        leaves = list(arguments.leaves)
-        for position, value in zip(arguments.positions, values, strict=True):
-            if position not in plan.fixed:
-                leaf = leaves[position]
-                origins = frozenset([position]) if type(leaf) is float else None
-                leaves[position] = Tracer(value, form_of(leaf), is_shared=True, origins=origins)
-        args, *kwargs = given = pytree.unflatten(arguments.structure, leaves)
-        result = fn(*args, **(kwargs[0] if kwargs else {}))
-        with attributed_to(_definition(fn)):
-            _refuse_writes(given, leaves, arguments.structure, watch)
-            outputs, packing = unpack(result, lambda leaf: _is_array(leaf, statics))
-        packings.append(packing)
+    def _traced(self, *inputs: Value) -> list[Array]:
+        outside = Outside(self.reads, self._choices, self._options)
+        try:
+            with tracing(outside), surfacing_refusals():
+                args, *kwargs = self._mirrored_arguments(outside, inputs)
+                fn = outside.admit(self.reads.constant(name_of(self._fn), self._fn))
+                result = outside.callee(fn)(*args, **(kwargs[0] if kwargs else {}))
+                with attributed_to(_definition(self._fn)):
+                    return self._finish(outside, result)
+        finally:
+            outside.undo_unseen_draws()
+            self.has_varying_numbers = outside.has_varying_numbers
+            vars(outside).clear()  # it is full of cycles, and holds this call's arrays
+
+    def _mirrored_arguments(self, outside: Outside, inputs: Sequence[Value]) -> Any:
+        """The structure needs no guards: it has selected the variant already."""
+        by_position = dict(zip(self._arguments.positions, inputs, strict=True))
+        leaves = ((i, by_position.get(i)) for i in range(len(self._arguments.leaves)))
+        visit = functools.partial(_mirrored, outside, leaves)
+        args, *kwargs = self._arguments.tree
+        names = [parameter_names(self._fn, len(args)), *map(list, kwargs)]
+        parts = (
+            self.reads.add("the arguments", operator.itemgetter(i), ARGUMENTS)
+            for i in range(len(names))
+        )
+        return [outside.mirror(slot, visit, own) for slot, own in zip(parts, names, strict=True)]
+
+    def _finish(self, outside: Outside, result: Any) -> list[Array]:
+        stores, outputs = outside.stores(), []
+        returned = outside.pack(result, outputs, is_result=True)
+        stored = outside.pack([value for _, value in stores], outputs, is_result=False)
+        if any(isinstance(known.thing, Tensor) for known in outside.known.values()):
+            returned.slots[:] = [
+                Form.TENSOR if s is Form.ARRAY or s is Form.SCALAR else s for s in returned.slots
+            ]
+        results = Packing(
+            (tuple, None, (returned.structure, stored.structure)), returned.slots + stored.slots
+        )
+        recalled = [slot.slot for slot in results.slots if type(slot) is Recalled]
+        used = [*outside.input_slots, *outside.generators, *recalled, *(s.owner for s, _ in stores)]
+        self._capture = functools.partial(
+            Capture,
+            inputs=outside.input_slots,
+            results=results,
+            stores=[store for store, _ in stores],
+            replay=self.reads.replay(used),
+            watches=outside.watches,
+            generators=outside.generators,
+            token=outside.token,
+        )
         return outputs
 
-    with guards.assuming(plan.sizes) as assumptions:
-        graph, captured = stage(name_of(fn), run, inputs)
-    fixed = {position: pytree.typed_key(arguments.leaves[position]) for position in plan.fixed}
-    return Capture(graph, captured, packings[0], plan.shapes, assumptions.guards, fixed, watch)
+
+def _mirrored(outside: Outside, leaves: Iterator[tuple[int, Value | None]], slot: int) -> Any:
+    """`leaves` gives each leaf's position, and its input of the graph if it has one."""
+    thing, label = outside.reads.values[slot], outside.reads.labels[slot]
+    if pytree.split(thing) is not None:
+        mirror = outside.mirror(slot, functools.partial(_mirrored, outside, leaves))
+        outside.known.setdefault(id(thing), Known(thing, slot, mirror))
+        return mirror
+    position, value = next(leaves)
+    slot = outside.reads.add(label, operator.itemgetter(position), LEAVES)  # a shorter way to it
+    if value is not None:
+        return _input_tracer(outside, slot, value)
+    return thing if isinstance(thing, BY_VALUE) else outside.admit(slot)
 
 
-def _is_array(leaf: Any, statics: list[Any]) -> bool:
-    """Whether a leaf of the result is an output. Any other is returned as it is by every call."""
-    if isinstance(leaf, Tracer) or isinstance(leaf, np.ndarray):  # noqa: SIM101
-        return True
-    if isinstance(leaf, _IMMUTABLE) or any(leaf is static for static in statics):
-        return False
-    raise unsupported(
-        f"this function returns a {type(leaf).__name__}, which a compiled call cannot build anew.",
-        "Return arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
-    )
-
-
-def _refuse_writes(
-    given: Any, leaves: list[Any], structure: pytree.Structure, watch: Watch
-) -> None:
-    after, structure_after = pytree.flatten(given)
-    if structure_after != structure or any(a is not b for a, b in zip(after, leaves, strict=True)):
-        cause = "this function changes a container among its arguments, which cannot be compiled."
-        raise unsupported(cause, "Build a new container and return it.")
-    if generator := watch.drawn_from():
-        cause = (
-            f"this function draws from `{generator}`, and every call would get the same numbers."
-        )
-        raise unsupported(cause, "Draw them outside, and pass them as an argument.")
-    if changed := watch.change():
-        cause = f"this function changes `{changed}`, which a compiled call would not do again."
-        raise unsupported(cause, "Return the new value, and store it outside.")
+def _input_tracer(outside: Outside, slot: int, value: Value) -> Any:
+    leaf, value.name = outside.reads.values[slot], outside.reads.labels[slot]
+    outside.examples[value] = leaf
+    if not isinstance(leaf, Tracer):
+        if form_of(leaf) is Form.WEAK:
+            return Number(value, slot)
+        if form_of(leaf) is Form.SCALAR:
+            scalar = ArrayTracer(value, Form.SCALAR)
+            scalar.slot = slot if isinstance(leaf, np.integer) else None
+            return scalar
+    if not outside.is_alias(slot):
+        outside.known[id(leaf)] = Known(leaf, slot, outside.holder(slot, value))
+    return outside.known[id(leaf)].view
 
 
 def name_of(fn: Any) -> str:
@@ -248,16 +242,3 @@ def _definition(fn: Any) -> Location | None:
     fn = inspect.unwrap(fn)
     code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
     return code and Location(code.co_filename, code.co_firstlineno)
-
-
-def _leaf_names(fn: Any, structure: Any) -> list[str]:
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    (_, _, positional), *keywords = structure[2]
-    roots = [(known[i] if i < len(known) else f"arg{i}", x) for i, x in enumerate(positional)]
-    for _, (keys, *_), children in keywords:
-        roots += zip(keys, children, strict=True)
-    return [name for root, child in roots for name in pytree.leaf_names(child, root)]

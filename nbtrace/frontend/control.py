@@ -9,6 +9,7 @@ from nbtrace.control.scan import scan_over
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, is_staging, type_of
+from nbtrace.frontend.context import followed
 from nbtrace.frontend.conversion import (
     Packing,
     describe,
@@ -16,15 +17,17 @@ from nbtrace.frontend.conversion import (
     is_numeric,
     lift,
     operand_shape,
+    result_dtype,
     same_shape,
     unpack,
     values_like,
 )
-from nbtrace.frontend.tracer import Form, as_dim
+from nbtrace.frontend.numbers import as_dim
+from nbtrace.frontend.outside.watch import Watch
+from nbtrace.frontend.tracer import Form
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim
 from nbtrace.ops.elementwise import as_dtype
-from nbtrace.ops.reductions import broadcast_to
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -37,23 +40,38 @@ def scan(
     `init`, `xs` and `y` may be containers, and `xs` and `y` may be None. Without `xs`, `length`
     gives the number of steps. A traced scan stays a loop in the compiled code, and so does its
     gradient. There the carry must keep its structure, shapes and dtypes, except that a Python
-    number in `init` takes the type that the step gives it.
+    number in `init` takes the dtype that the step gives it.
     """
     leaves, structure = pytree.flatten(xs)
     count = _length([leaf for leaf in leaves if leaf is not None], length)
     if is_staging() or count == 0:
-        return _staged(step, init, xs, count, bool(reverse))
-    carry, rows = init, []
+        return _staged(followed(step), init, xs, count, bool(reverse))
+    carry, rows, layout = init, [], pytree.flatten(init)[1]
     for i in range(guards.concrete(count))[:: -1 if reverse else 1]:
         x = pytree.unflatten(structure, [None if leaf is None else leaf[i] for leaf in leaves])
-        carry, y = _pair(step(carry, x))
-        rows.append(pytree.tree_map(lambda v: v.copy() if isinstance(v, np.ndarray) else v, y))
+        carry, y = _pair(step(_copied(carry), x))
+        if (ordered := pytree.leaves_like(layout, carry)) is not None:
+            carry = pytree.unflatten(layout, ordered)  # as compiled: dicts keep init's order
+        rows.append(_copied(y))
     y_structure = pytree.flatten(rows[0])[1]
     columns = [pytree.leaves_like(y_structure, row) for row in (rows[::-1] if reverse else rows)]
     if any(column is None for column in columns):
         raise TypeError(located("each step of a scan must return a `y` of the same structure"))
-    stacks = (None if ys[0] is None else np.stack(ys) for ys in zip(*columns, strict=True))
-    return carry, pytree.unflatten(y_structure, stacks)
+    return carry, pytree.unflatten(y_structure, map(_stacked, zip(*columns, strict=True)))
+
+
+def _copied(tree: Any) -> Any:
+    """A step may write to its carry, but that reaches neither `init` nor an earlier `y`."""
+    is_array = (Form.ARRAY, Form.TENSOR)
+    return pytree.tree_map(
+        lambda x: x.copy() if is_numeric(x) and form_of(x) in is_array else x, tree
+    )
+
+
+def _stacked(ys: Sequence[Any]) -> Any:
+    if ys[0] is None:
+        return None
+    return np.stack(ys).astype(result_dtype(*ys), copy=False)  # a Python number stays weak
 
 
 def _length(arrays: Sequence[Any], length: int | None) -> Dim:
@@ -85,13 +103,19 @@ class _Promoted(BaseException):
 def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple[Any, Any]:
     initial, carry_packing = unpack(init)
     arrays, x_packing = unpack(xs)
-    x_packing = x_packing._replace(slots=[s and Form.SCALAR for s in x_packing.slots])
+    x_packing = x_packing._replace(
+        slots=[Form.SCALAR if s is Form.ARRAY else s for s in x_packing.slots]
+    )
     slots = [i for i, slot in enumerate(carry_packing.slots) if type(slot) is Form]
     packings: list[Packing] = []
+    watch = Watch([("step", step)])
 
     def body(*values: Array) -> list[Array]:
-        carry = carry_packing.rebuild(values[: len(initial)], is_shared=True)
-        carry, y = _pair(step(carry, x_packing.rebuild(values[len(initial) :], is_shared=True)))
+        carry = carry_packing.rebuild(values[: len(initial)])
+        carry, y = _pair(step(carry, x_packing.rebuild(values[len(initial) :], "a scan's `xs`")))
+        if changed := watch.change() or watch.drawn_from():
+            cause = f"a scan's step changes `{changed}`, but it is traced only once."
+            raise unsupported(cause, "Put what changes in the carry.")
         leaves = values_like(carry_packing, carry)
         if leaves is None:
             raise unsupported("a scan's step changes the structure of its carry.", _SAME_CARRY)
@@ -103,7 +127,9 @@ def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple
             before, after = type_of(old), type_of(carried[i])
             if is_weak and np.can_cast(after.dtype, before.dtype, "same_kind") and not before.shape:
                 carried[i] = as_dtype(carried[i], before.dtype)
-            elif was_weak and np.can_cast(before.dtype, after.dtype, "same_kind"):
+            elif (
+                was_weak and not after.shape and np.can_cast(before.dtype, after.dtype, "same_kind")
+            ):
                 promotions[i] = after, final[slot]
             elif before.dtype != after.dtype or not same_shape(before.shape, after.shape):
                 cause = (
@@ -130,10 +156,10 @@ def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple
             results = scan_over(name, body, initial, arrays, (), length, reverse)
         except _Promoted:
             for i, (promoted, form) in promotions.items():
-                initial[i] = broadcast_to(as_dtype(initial[i], promoted.dtype), promoted.shape)
+                initial[i] = as_dtype(initial[i], promoted.dtype)
                 carry_packing.slots[slots[i]] = form
         else:
-            carry = packings[0].rebuild(results[: len(initial)], is_shared=True)
+            carry = packings[0].rebuild(results[: len(initial)])
             return carry, packings[1].rebuild(results[len(initial) :])
 
 

@@ -1,14 +1,26 @@
 """Between the objects that user code holds and the values that primitives take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrace.autodiff.reverse import NoGrad
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, is_staging, shape_of, type_of
-from nbtrace.frontend.tracer import PYTHON_TYPES, Form, Size, Tracer
+from nbtrace.core.primitive import (
+    Array,
+    current_interpreter,
+    is_staging,
+    settled,
+    shape_of,
+    type_of,
+)
+from nbtrace.frontend.arrays import ArrayTracer, View
+from nbtrace.frontend.dispatch import makes_tensors
+from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
+from nbtrace.frontend.tensor import Tensor, check_device
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import DTYPE_NAMES, DType, Type
@@ -16,15 +28,13 @@ from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sources import filled
 
-PYTHON_NUMBERS = (bool, int, float)
-
 
 def supported_dtype(dtype: Any) -> DType:
     native = np.dtype(dtype)
     native = native if native.isnative else native.newbyteorder("=")
     if native not in DTYPE_NAMES:
         raise unsupported(
-            f"arrays of dtype {native} cannot be traced.",
+            f"this needs an array of dtype {native}, which cannot be traced.",
             "Convert to float32, float64, an integer type or bool first, with astype.",
         )
     return native
@@ -60,24 +70,44 @@ def form_of(x: Any) -> Form:
     return Form.WEAK if type(x) in PYTHON_NUMBERS else Form.ARRAY
 
 
-def wrap(value: Array, form: Form = Form.SCALAR, is_shared: bool = False) -> Any:
+def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     """What user code gets. Like most of NumPy, by default it gives a scalar for no dimensions."""
+    interpreter = current_interpreter()
+    value = interpreter.stopped(value) if isinstance(interpreter, NoGrad) else settled(value)
+    if form is Form.TENSOR or (form is not Form.WEAK and makes_tensors.get()):
+        return Tensor(value)
     form = Form.ARRAY if shape_of(value) else form
     if isinstance(value, np.ndarray) and not is_staging():
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
-    return Tracer(value, form, is_shared)
+    return Number(value) if form is Form.WEAK else ArrayTracer(value, form)
+
+
+def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
+    """A `Tensor` with a copy of `data`. If that is a tensor, gradients flow back to it."""
+    check_device(device)
+    if not isinstance(data, Tracer):
+        is_exporter = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
+        data = np.from_dlpack(data) if is_exporter else data
+        data = np.asarray(plain_array(data) if isinstance(data, np.ndarray) else data, dtype)
+    value = lift(data)
+    return wrap(value if dtype is None else as_dtype(value, supported_dtype(dtype)), Form.TENSOR)
 
 
 def in_form(array: np.ndarray, form: Form) -> Any:
     return array if form is Form.ARRAY else array[()] if form is Form.SCALAR else array.item()
 
 
-def wrap_view(value: Array, base: Any, form: Form | None = None) -> Any:
-    """For a result that NumPy may return as a view of `base`."""
-    if isinstance(base, Tracer):
-        base.is_shared = True
-    own = Form.SCALAR if form_of(base) is Form.SCALAR else Form.ARRAY
-    return wrap(value, form or own, is_shared=True)
+def wrap_view(
+    base: Any, read: Callable[[Array], Array], form: Form = Form.ARRAY, certain: bool = True
+) -> Any:
+    """`read` of the base's value, as a view that follows later writes."""
+    value = lift(base)
+    result = wrap(read(value), Form.SCALAR if form_of(base) is Form.SCALAR else form)
+    if isinstance(base, ArrayTracer) and isinstance(result, ArrayTracer):
+        result.is_contiguous = False
+        if Form.SCALAR not in (base.form, result.form):
+            result.become_view(View(base.cell, read, certain), value)
+    return result
 
 
 # NumPy's promotion and broadcasting
@@ -92,7 +122,7 @@ def promotion_type(x: Any) -> Any:
     """An operand's dtype, or `int` or `float` if it is weakly typed."""
     if form_of(x) is not Form.WEAK:
         return x.dtype
-    kind = PYTHON_TYPES[x.dtype.kind] if isinstance(x, Tracer) else type(x)
+    kind = PYTHON_TYPES[x.type.dtype.kind] if isinstance(x, Tracer) else type(x)
     return np.dtype(bool) if kind is bool else kind
 
 
@@ -112,7 +142,7 @@ def operand_shape(x: Any) -> Shape:
 
 def converted(x: Any, dtype: DType, shape: Shape) -> Array:
     """An operand cast and broadcast. A Python int that does not fit raises, as in NumPy."""
-    if type(x) is Size and dtype.kind in "iu" and dtype != np.int64:
+    if isinstance(x, Number) and x.is_known and dtype.kind in "iu" and dtype != np.int64:
         x = int(x)
     if type(x) in PYTHON_NUMBERS:
         return filled(Type(dtype, shape), x)
@@ -148,7 +178,7 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 
 def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic | int | float)
+    return isinstance(leaf, Tracer | np.ndarray | np.generic | int | float)
 
 
 class Packing(NamedTuple):
@@ -157,12 +187,13 @@ class Packing(NamedTuple):
     structure: pytree.Structure
     slots: list[Any]
 
-    def leaves(self, values: Iterable[Array], is_shared: bool = False) -> list[Any]:
+    def rebuild(self, values: Iterable[Array], protected_as: str | None = None) -> Any:
         rest = iter(values)
-        return [wrap(next(rest), s, is_shared) if type(s) is Form else s for s in self.slots]
-
-    def rebuild(self, values: Iterable[Array], is_shared: bool = False) -> Any:
-        return pytree.unflatten(self.structure, self.leaves(values, is_shared))
+        leaves = [wrap(next(rest), slot) if type(slot) is Form else slot for slot in self.slots]
+        for leaf, slot in zip(leaves, self.slots, strict=True):
+            if protected_as and type(slot) is Form and isinstance(leaf, ArrayTracer):
+                leaf.protected_as = protected_as
+        return pytree.unflatten(self.structure, leaves)
 
 
 def unpack(tree: Any, is_value: Any = is_numeric) -> tuple[list[Array], Packing]:

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from nbtrace.core.errors import unsupported
+import numpy as np
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,33 +32,68 @@ def implements(*functions: Any) -> Callable[[F], F]:
     return register
 
 
+def unimplemented(function: Any, args: Any, kwargs: Any, cause: str, way_out: str) -> Any:
+    """The key in the table of what is done with a call that has no traced version."""
+
+
 def full_name(function: Any) -> str:
-    name = function.__name__
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return f"np.{owner.__name__}.{function.__name__}"
+    name = getattr(owner, "__name__", "") if function.__name__ == "__get__" else function.__name__
+    if hasattr(owner or function, "__objclass__"):
+        return f"the attribute `{name}` of an array"
     if getattr(sys.modules.get("scipy.special"), name, None) is function:
         return f"scipy.special.{name}"
     module = getattr(function, "__module__", None) or ""
     return f"{module.replace('numpy', 'np', 1)}.{name}".lstrip(".")
 
 
+# Whether the function that is running was given a Tensor, and so returns Tensors.
+makes_tensors: ContextVar[bool] = ContextVar("makes_tensors", default=False)
+
+
+def _has_tensor(items: Iterable[Any]) -> bool:
+    return any(
+        _has_tensor(x) if type(x) in (list, tuple) else hasattr(type(x), "is_tensor") for x in items
+    )
+
+
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    entry = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
-    if entry is None:
-        raise unsupported(
-            f"{full_name(function)} cannot be traced.",
-            "Write it with the supported functions, or compute it outside and pass the result in.",
-        )
-    implementation, signature = entry
+    token = makes_tensors.set(makes_tensors.get() or _has_tensor([*args, *kwargs.values()]))
+    try:
+        if refusal := _refusal(function, args, kwargs):
+            return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, *refusal)
+        return _entry(function)[0](*args, **kwargs)
+    finally:
+        makes_tensors.reset(token)
+
+
+def _entry(function: Any) -> Any:
+    return IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
+
+
+def _refusal(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[str, str] | None:
+    """The cause and the way out, if the call cannot be traced."""
+    if (entry := _entry(function)) is None:
+        way_out = "Write it with the supported functions, or compute it outside and pass it in."
+        return f"{full_name(function)} cannot be traced.", way_out
+    if isinstance(function, np.ufunc) and not kwargs:
+        return None
+    signature = entry[1]
     known = {name: value for name, value in kwargs.items() if name in signature.parameters}
     try:
         given = signature.bind(*args, **known).arguments
     except TypeError as error:
         cause = f"{full_name(function)} cannot be traced with these arguments: {error}."
-        raise unsupported(cause, "Leave out the optional ones.") from None
+        return cause, "Leave out the optional ones."
     for name, value in {**given, **kwargs}.items():
         if name not in given or (name in _DEFAULT_ONLY and _differs(value, signature, name)):
             way_out = _WAYS_OUT.get(name, "Leave it out, and write its effect separately.")
-            raise unsupported(f"`{name}=` of {full_name(function)} cannot be traced.", way_out)
-    return implementation(*args, **kwargs)
+            return f"`{name}=` of {full_name(function)} cannot be traced.", way_out
+    return None
 
 
 def _differs(value: Any, signature: inspect.Signature, name: str) -> bool:

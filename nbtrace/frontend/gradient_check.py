@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.frontend.conversion import is_numeric
+from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.transforms import vjp
 
 # Central differences at three steps: one of them suits most functions' scale, and their spread
@@ -25,6 +26,7 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], order: int = 1) -> 
     if order < 1:
         raise ValueError(f"order must be at least 1, not {order}")
     leaves, structure = pytree.flatten(tuple(args))
+    leaves = [leaf.numpy() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     varied = [position for position, leaf in enumerate(leaves) if _is_float(leaf)]
     if not varied:
         raise TypeError("check_grads needs an argument that holds floats")

@@ -1,77 +1,53 @@
-"""`trace`: choose or compile a variant for each call, and run it."""
+"""`trace` and `partial_trace`: run a function's compiled variant in its place."""
 
+import copy
 import functools
-import logging
-import threading
+import os
 import types
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar, overload
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
 import nbtrace.frontend.functions  # noqa: F401  (fills the dispatch table)
 from nbtrace.core import pytree
+from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError
 from nbtrace.core.primitive import EVALUATE, current_interpreter
-from nbtrace.frontend.capture import Arguments, Axis, Capture, capture, name_of
-from nbtrace.frontend.conversion import in_form, lift
-from nbtrace.frontend.tracer import Form
-from nbtrace.ir.dims import Shape
+from nbtrace.frontend.arguments import Arguments, runtime_value
+from nbtrace.frontend.capture import Refused, name_of
+from nbtrace.frontend.checking import checked
+from nbtrace.frontend.context import followed
+from nbtrace.frontend.conversion import in_form, tensor, wrap
+from nbtrace.frontend.outside.draws import drawing_from
+from nbtrace.frontend.outside.reads import Recalled
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.frontend.variants import FallBack, Settings, Variant, Variants
+from nbtrace.ir.types import DTYPE_NAMES
 from nbtrace.passes.pipeline import Pass
-from nbtrace.runtime.call import Program, Sizes, Stats, call
+from nbtrace.runtime.call import Stats, call
 from nbtrace.runtime.compiler import Options
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-# Beyond these, the oldest are forgotten and would be traced again.
-MOST_SIGNATURES = 1024
-MOST_VARIANTS = 32
-
-_logger = logging.getLogger("nbtrace")
-
-
-class _Variant(NamedTuple):
-    capture: Capture
-    program: Program
-
-
-class _Entry:
-    """A variant at the sizes of one signature."""
-
-    def __init__(self, variant: _Variant, sizes: Sizes) -> None:
-        self.variant, self.sizes = variant, sizes
-
-    @functools.cached_property
-    def run(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-        return self.variant.program.runner(self.sizes)
-
-
-class _Family:
-    """The variants for arguments that differ in their sizes alone."""
-
-    def __init__(self, shapes: Sequence[Shape]) -> None:
-        self.first_shapes = shapes
-        self.changed: set[Axis] = set()
-        self.variants: list[_Variant] = []
-
 
 class Traced(Generic[P, R]):
-    """A function that `trace` compiles. `stats` counts its calls, traces and compiles."""
+    """A function that `trace` compiles. `stats` counts its calls, traces, compiles and fallbacks."""
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fn: Callable[P, R], options: Options, dynamic: bool | None) -> None:
+    def __init__(self, fn: Callable[P, R], settings: Settings) -> None:
         if not callable(fn):
             raise TypeError(f"trace needs a function, not {type(fn).__name__}")
-        if dynamic not in (None, True, False):
-            raise ValueError(f"dynamic must be None, True or False, not {dynamic!r}")
         functools.update_wrapper(self, fn, updated=())
-        self.stats = Stats()
-        self._options, self._dynamic = options, dynamic
-        self._lock = threading.RLock()
-        self._entries: dict[Hashable, _Entry] = {}
-        self._families: dict[Hashable, _Family] = {}
+        self.stats, self._settings = Stats(), settings
+        self._variants = Variants(fn, settings, self.stats)
+        self._warned: set[str] = set()
+        self._callbacks: dict[Any, Traced[..., Any]] = {}
 
     @overload
     def __get__(self, instance: None, owner: type) -> "Traced[P, R]": ...
@@ -82,109 +58,149 @@ class Traced(Generic[P, R]):
     ) -> "Traced[Q, R]": ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType | Traced)
+        return types.MethodType(self, instance) if binds else self
 
     def __repr__(self) -> str:
         return f"<traced {name_of(self.__wrapped__)}>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Traced[P, R]":
+        return Traced(copy.deepcopy(self.__wrapped__, memo), self._settings)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        interpreter = current_interpreter()
-        if interpreter.stage:
-            return self.__wrapped__(*args, **kwargs)
+        if current_interpreter().stage:
+            return followed(self.__wrapped__)(*args, **kwargs)
         self.stats.calls += 1
-        arguments = Arguments(args, kwargs)
-        entry = self._entries.get((arguments.kinds, arguments.shapes))
-        if entry is None or not entry.variant.capture.is_current(arguments.leaves):
-            entry = self._select(arguments)
-        captured, program = entry.variant
-        if interpreter is not EVALUATE or captured.captured:
+        try:
+            arguments = Arguments(args, kwargs)
+            found = self._variants.recent(arguments)
+            if found is None and not _is_disabled():
+                found = self._variants.select(arguments)
+        except (Refused, FallBack, TraceError) as refusal:
+            error = refusal.error if isinstance(refusal, Refused) else refusal
+            if not _is_disabled():
+                if not self._settings.fallback or isinstance(error, OverBudget):
+                    raise error from None
+                self._note_fallback(str(error))
+            found = None
+        if found is None:
+            return self._run_eagerly(args, kwargs)
+        variant, slots = found
+        run = (
+            functools.partial(checked, self.__wrapped__, self._run)
+            if self._settings.check
+            else self._run
+        )
+        if variant.capture.generators:
+            with drawing_from(variant.capture.token, slots):
+                result, stored = run(variant, arguments, slots)
+        else:
+            result, stored = run(variant, arguments, slots)
+        for (write, _, owner, key, _), value in zip(variant.capture.stores, stored, strict=True):
+            write(slots[owner], key, value)
+        return result
+
+    def _run(self, variant: Variant, arguments: Arguments, slots: list[Any]) -> Any:
+        """The result, and the values of the stores."""
+        captured, program, sizes = variant
+        values, is_plain = arguments.values, arguments.are_plain and not captured.captured
+        if captured.inputs:
+            sources = [slots[slot] for slot in captured.inputs]
+            values = values + [x if type(x) is np.ndarray else runtime_value(x) for x in sources]
+            is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
+        if is_plain and current_interpreter() is EVALUATE:
+            outputs, make = iter(program.runner(sizes)(values)), _fresh
+        else:
             # Under an eager gradient the whole call is one entry on the tape.
-            values = [lift(arguments.leaves[position]) for position in arguments.positions]
-            return captured.results.rebuild(
-                call(*values, *captured.captured, program=program, sizes=entry.sizes)
+            sources = [
+                *(arguments.leaves[p] for p in arguments.positions),
+                *(slots[s] for s in captured.inputs),
+            ]
+            borrowed = {i for i, source in enumerate(sources) if not isinstance(source, Tracer)}
+            values = [
+                _native(values[i]) if i in borrowed else values[i] for i in range(len(values))
+            ]
+            outputs = iter(
+                call(*values, *captured.captured, program=program, sizes=sizes, borrowed=borrowed)
             )
-        outputs = iter(entry.run(arguments.values))
-        structure, slots = captured.results
-        leaves = [in_form(next(outputs), slot) if type(slot) is Form else slot for slot in slots]
+            make = wrap
+            if self._settings.trace_gmcallback:
+                self._compile_callbacks(sources)
+        structure, parts = captured.results
+        leaves = [
+            make(next(outputs), part)
+            if type(part) is Form
+            else slots[part.slot]
+            if type(part) is Recalled
+            else part
+            for part in parts
+        ]
         return pytree.unflatten(structure, leaves)
 
-    def _select(self, arguments: Arguments) -> _Entry:
-        with self._lock:
-            key = arguments.kinds, tuple(map(len, arguments.shapes))
-            family = self._families.get(key) or _Family(arguments.shapes)
-            _remember(self._families, key, family)
-            for variant in reversed(family.variants):
-                sizes = variant.capture.sizes_for(arguments.shapes)
-                if sizes is not None and variant.capture.is_current(arguments.leaves):
-                    break
-            else:
-                variant = self._trace(arguments, family)
-                sizes = variant.capture.sizes_for(arguments.shapes)
-                assert sizes is not None
-                if variant.capture.captured:  # it holds values of one run of an enclosing gradient
-                    return _Entry(variant, sizes)
-                family.variants = [*family.variants[1 - MOST_VARIANTS :], variant]
-            entry = _Entry(variant, sizes)
-            _remember(self._entries, (arguments.kinds, arguments.shapes), entry)
-            return entry
+    def _compile_callbacks(self, inputs: Sequence[Any]) -> None:
+        def compiled(callback: Callable[..., Any]) -> Callable[..., Any]:
+            if callback not in self._callbacks:
+                self._callbacks[callback] = Traced(
+                    callback, replace(self._settings, trace_gmcallback=False)
+                )
+            return self._callbacks[callback]
 
-    def _trace(self, arguments: Arguments, family: _Family) -> _Variant:
-        if self.stats.traces:
-            changed = family.variants and family.variants[-1].capture.watch.change()
-            reason = f"`{changed}` has changed" if changed else "its arguments have a new signature"
-            _logger.info("tracing %s again: %s", name_of(self.__wrapped__), reason)
-        family.changed |= _changed_axes(family.first_shapes, arguments.shapes)
-        symbolic = symbolic_axes(self._dynamic, arguments, family.changed)
-        captured = capture(self.__wrapped__, arguments, symbolic)
-        self.stats.traces += 1
-        return _Variant(captured, Program(captured.graph, self._options, self.stats))
+        for source in inputs:
+            for recording in source.recordings if isinstance(source, Tensor) else ():
+                recording.compilers[id(source)] = compiled
+
+    def _note_fallback(self, cause: str) -> None:
+        self.stats.fallbacks += 1
+        if cause not in self._warned:
+            self._warned.add(cause)
+            message = (
+                f"{name_of(self.__wrapped__)} runs eagerly, because it cannot be compiled: {cause}"
+            )
+            warnings.warn(message, FallbackWarning, stacklevel=3)
+
+    def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        leaves = pytree.flatten((args, kwargs, result))[0]
+        if not any(isinstance(leaf, Tensor) for leaf in leaves):
+            return result
+        return pytree.tree_map(lambda x: tensor(x) if _is_plain_array(x) else x, result)
 
 
-def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    table[key] = value
-    if len(table) > MOST_SIGNATURES:
-        del table[next(iter(table))]
+def _is_disabled() -> bool:
+    return os.environ.get("NBTRACE_DISABLE", "0") not in ("", "0")
 
 
-def _changed_axes(before: Sequence[Shape], now: Sequence[Shape]) -> set[Axis]:
-    return {
-        (i, axis)
-        for i, shape in enumerate(now)
-        for axis, n in enumerate(shape)
-        if n != before[i][axis]
-    }
+def _is_plain_array(leaf: Any) -> bool:
+    return issubclass(type(leaf), np.ndarray | np.generic) and leaf.dtype in DTYPE_NAMES
 
 
-def symbolic_axes(dynamic: bool | None, arguments: Arguments, changed: set[Axis]) -> set[Axis]:
-    if dynamic is None:
-        return changed
-    return {
-        (i, axis)
-        for i, shape in enumerate(arguments.shapes)
-        for axis in range(len(shape))
-        if dynamic
-    }
+def _fresh(array: np.ndarray, form: Form) -> Any:
+    return Tensor(array) if form is Form.TENSOR else in_form(array, form)
+
+
+def _native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+class TraceOptions(TypedDict, total=False):
+    backend: str
+    opt_level: int
+    passes: Sequence[Pass] | None
+    dynamic: bool | None
+    fallback: bool
+    check: bool
+    capture_as_const: bool
+    trace_gmcallback: bool
+    memory_budget: int | None
+
+
+@overload
+def trace(fn: Callable[P, R], **options: Unpack[TraceOptions]) -> Traced[P, R]: ...
 
 
 @overload
 def trace(
-    fn: Callable[P, R],
-    *,
-    backend: str = ...,
-    opt_level: int = ...,
-    passes: Sequence[Pass] | None = ...,
-    dynamic: bool | None = ...,
-) -> Traced[P, R]: ...
-
-
-@overload
-def trace(
-    fn: None = None,
-    *,
-    backend: str = ...,
-    opt_level: int = ...,
-    passes: Sequence[Pass] | None = ...,
-    dynamic: bool | None = ...,
+    fn: None = None, **options: Unpack[TraceOptions]
 ) -> Callable[[Callable[P, R]], Traced[P, R]]: ...
 
 
@@ -195,6 +211,11 @@ def trace(
     opt_level: int = 2,
     passes: Sequence[Pass] | None = None,
     dynamic: bool | None = None,
+    fallback: bool = False,
+    check: bool = False,
+    capture_as_const: bool = False,
+    trace_gmcallback: bool = False,
+    memory_budget: int | None = None,
 ) -> Any:
     """Compile a NumPy function, once for each signature of its arguments. A decorator.
 
@@ -204,8 +225,28 @@ def trace(
         passes: Graph-level passes to run in place of `nbtrace.passes.default_pipeline()`.
         dynamic: When sizes are symbolic, so that one program serves them all: None once an axis
             has changed, True at once, False never.
+        fallback: Run eagerly, with a warning, whatever cannot be compiled.
+        check: Also run the plain function at each call, and raise if the two differ.
+        capture_as_const: Freeze the ndarrays that the function reads from outside its arguments.
+        trace_gmcallback: Compile the gradient callbacks of the function's inputs too.
+        memory_budget: The most bytes to keep for the backward pass. The rest is recomputed.
     """
-    options = Options(backend, opt_level, passes)
-    return (
-        Traced(fn, options, dynamic) if fn is not None else lambda fn: Traced(fn, options, dynamic)
-    )
+    options = Options(backend, opt_level, passes, memory_budget)
+    settings = Settings(options, dynamic, fallback, check, capture_as_const, trace_gmcallback)
+    return Traced(fn, settings) if fn is not None else lambda fn: Traced(fn, settings)
+
+
+@overload
+def partial_trace(fn: Callable[P, R], **options: Unpack[TraceOptions]) -> Traced[P, R]: ...
+
+
+@overload
+def partial_trace(
+    fn: None = None, **options: Unpack[TraceOptions]
+) -> Callable[[Callable[P, R]], Traced[P, R]]: ...
+
+
+def partial_trace(fn: Callable[P, R] | None = None, **options: Unpack[TraceOptions]) -> Any:
+    """`trace` with `fallback=True`, for the hot part of an eager program."""
+    options.setdefault("fallback", True)
+    return trace(fn, **options)

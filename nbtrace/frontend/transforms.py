@@ -7,8 +7,9 @@ from typing import Any
 
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
-from nbtrace.core.errors import NotDifferentiable, located
+from nbtrace.core.errors import NotDifferentiable, TraceError, located
 from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import (
     Packing,
     describe,
@@ -18,14 +19,16 @@ from nbtrace.frontend.conversion import (
     unpack,
     values_like,
     wrap,
+    wrap_view,
 )
-from nbtrace.frontend.tracer import Form, Size, Tracer
+from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ops import elementwise
 from nbtrace.ops.sources import filled
 
 
 def _is_tracer(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer) and type(leaf) is not Size
+    return isinstance(leaf, Tracer) and not (isinstance(leaf, Number) and leaf.is_known)
 
 
 def _differentiable(arguments: Any) -> tuple[list[Array], Packing]:
@@ -51,12 +54,19 @@ def _linearize(
     packings: list[Packing] = []
 
     def run(*taped: Array) -> list[Array]:
-        out, aux = fn(*packing.rebuild(taped, is_shared=True))
+        out, aux = fn(*packing.rebuild(taped, protected_as="an argument that is differentiated"))
         (outputs, out_packing), (extras, aux_packing) = unpack(out), unpack(aux, _is_tracer)
         packings[:] = out_packing, aux_packing
         return outputs + extras
 
-    results, pull = linearize(run, values)
+    trace = current_trace()
+    try:
+        results, pull = linearize(trace.within_budget(run) if trace else run, values)
+    except ValueError as error:
+        # NumPy replaces a refusal that it meets while storing into a plain array.
+        if isinstance(error.__cause__, TraceError):
+            raise error.__cause__ from None
+        raise
     count = sum(type(slot) is Form for slot in packings[0].slots)
     # The gradient of a Python float has a dtype: it is a float64.
     gradients = packing._replace(
@@ -76,7 +86,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
     `pullback(dy)` takes a cotangent with the result's structure and shapes, and returns one
     gradient per argument. It can be called any number of times.
     """
-    outputs, packing, _, pull = _linearize(lambda *args: (fn(*args), None), args)
+    outputs, packing, _, pull = _linearize(lambda *args: (followed(fn)(*args), None), args)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
         leaves = values_like(packing, dy)
@@ -121,7 +131,7 @@ def value_and_grad(
 
         def run(*chosen: Any) -> tuple[Any, Any]:
             replaced = dict(zip(positions, chosen, strict=True))
-            result = fn(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            result = followed(fn)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(located("with has_aux=True the function must return (value, aux)"))
             return tuple(result) if has_aux else (result, None)
@@ -162,7 +172,8 @@ def stop_gradient(x: Any) -> Any:
     def stopped(leaf: Any) -> Any:
         if not _is_tracer(leaf):
             return leaf
-        leaf.is_shared = True  # on plain arrays this function returns its very argument
-        return wrap(elementwise.stop_gradient(leaf.value), leaf.form, is_shared=True)
+        if leaf.form is Form.ARRAY:  # a plain array is returned as it is, so this is a view
+            return wrap_view(leaf, elementwise.stop_gradient)
+        return wrap(elementwise.stop_gradient(leaf.value), leaf.form)
 
     return pytree.tree_map(stopped, x)

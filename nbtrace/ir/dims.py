@@ -119,6 +119,10 @@ def symbol(name: str, least: int | None = 0) -> Expr:
     return _from_factor(Variable(name, least))
 
 
+def from_variable(variable: Variable) -> Expr:
+    return _from_factor(variable)
+
+
 def variable(dim: Expr) -> Variable:
     """The identity of a dim that is a bare symbol."""
     (only,) = dim.symbols

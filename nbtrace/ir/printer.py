@@ -108,7 +108,11 @@ class _Printer:
         if not node.regions:
             self._line(indent + head, node)
         for position, region in enumerate(node.regions):
-            label = f"{head} {_plain(region.name)}".rstrip() if position == 0 else _plain(region.name) or "else"
+            label = (
+                f"{head} {_plain(region.name)}".rstrip()
+                if position == 0
+                else _plain(region.name) or "else"
+            )
             self.region(label, region, indent, node)
 
     def _attr(self, attr: Any) -> str:

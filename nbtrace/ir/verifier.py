@@ -7,7 +7,15 @@ from nbtrace.ir.dims import Variable
 from nbtrace.ir.graph import Graph, Node, Op, Value
 from nbtrace.ir.rewriting import attribute_symbols, bound_symbols
 
-_PROGRAM_OPS = (loops.alloc, loops.table, loops.subview, loops.kernel, loops.product, loops.host, loops.for_)
+_PROGRAM_OPS = (
+    loops.alloc,
+    loops.table,
+    loops.subview,
+    loops.kernel,
+    loops.product,
+    loops.host,
+    loops.for_,
+)
 
 
 class InvalidGraph(Exception):

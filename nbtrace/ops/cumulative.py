@@ -43,9 +43,7 @@ def _recurrence_element(
     return scalars.branch(index[axis] - 1, later, lambda: terms[index])
 
 
-def _linearize(
-    operands: Sequence[Array], needed: Sequence[bool], *, axis: int
-) -> Linearized:
+def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, axis: int) -> Linearized:
     factors, terms = operands
     result = recurrence(factors, terms, axis=axis)
 

@@ -65,7 +65,11 @@ class Elementwise(Primitive):
 
 
 def _arity(evaluate: Any) -> int:
-    return evaluate.__code__.co_argcount if inspect.isfunction(evaluate) else getattr(evaluate, "nin", 1)
+    return (
+        evaluate.__code__.co_argcount
+        if inspect.isfunction(evaluate)
+        else getattr(evaluate, "nin", 1)
+    )
 
 
 def elementwise(
@@ -142,9 +146,7 @@ less = elementwise("less", np.less, ANY, result=BOOL)
 less_equal = elementwise("less_equal", np.less_equal, ANY, result=BOOL)
 isnan = elementwise("isnan", np.isnan, result=BOOL, formula=lambda x: not_equal(x, x))
 isinf = elementwise("isinf", np.isinf, result=BOOL, formula=lambda x: equal(absolute(x), np.inf))
-isfinite = elementwise(
-    "isfinite", np.isfinite, result=BOOL, formula=lambda x: absolute(x) < np.inf
-)
+isfinite = elementwise("isfinite", np.isfinite, result=BOOL, formula=lambda x: absolute(x) < np.inf)
 signbit = elementwise("signbit", np.signbit, result=BOOL, formula=lambda x: copysign(1, x) < 0)
 bitwise_and = elementwise("bitwise_and", np.bitwise_and, BITS)
 bitwise_or = elementwise("bitwise_or", np.bitwise_or, BITS)
@@ -158,7 +160,9 @@ BELOW, TIED, ABOVE, UNORDERED = np.arange(4, dtype=np.int8)
 order = elementwise(
     "order",
     lambda x, y: np.select([x < y, x == y, x > y], [BELOW, TIED, ABOVE], UNORDERED),
-    formula=lambda x, y: where(x < y, BELOW, where(x > y, ABOVE, where(equal(x, y), TIED, UNORDERED))),
+    formula=lambda x, y: where(
+        x < y, BELOW, where(x > y, ABOVE, where(equal(x, y), TIED, UNORDERED))
+    ),
     result=BELOW.dtype,
 )
 
@@ -184,7 +188,9 @@ remainder = elementwise(
 )
 fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
 negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
-absolute: Elementwise = elementwise("absolute", np.absolute, ANY, partials=lambda x, y: (_by_order(order(x, 0), -1, 0, 1),))
+absolute: Elementwise = elementwise(
+    "absolute", np.absolute, ANY, partials=lambda x, y: (_by_order(order(x, 0), -1, 0, 1),)
+)
 sign: Elementwise = elementwise(
     "sign",
     np.sign,

@@ -111,7 +111,9 @@ pad: Primitive = Primitive(
 
 
 def _update_type(base: Type, part: Type, *, starts: Shape, steps: Steps) -> Type:
-    require(part == _part_type(base, starts=starts, steps=steps, shape=part.shape), "the dtypes differ")
+    require(
+        part == _part_type(base, starts=starts, steps=steps, shape=part.shape), "the dtypes differ"
+    )
     return base
 
 
@@ -121,7 +123,9 @@ def _update(base: np.ndarray, part: np.ndarray, *, starts: Steps, steps: Steps) 
     return result
 
 
-def _update_transpose(cotangent: Array, position: int, _: Array, part: Array, **place: Any) -> Array:
+def _update_transpose(
+    cotangent: Array, position: int, _: Array, part: Array, **place: Any
+) -> Array:
     if position == 1:
         return slice_(cotangent, shape=shape_of(part), **place)
     return update(cotangent, filled(type_of(part), 0), **place)

@@ -58,7 +58,9 @@ class Program:
 
     def related(self, graph: Graph, role: str) -> "Program":
         """The budget is for the first derivative: the others' saved values are not the user's."""
-        return Program(graph, dataclasses.replace(self.options, memory_budget=None), self._stats, role)
+        return Program(
+            graph, dataclasses.replace(self.options, memory_budget=None), self._stats, role
+        )
 
     def runner(self, sizes: Sizes) -> Runner:
         """A function from arrays of the inputs' types, in any layout, to fresh results."""
@@ -145,7 +147,9 @@ def _pull_back(
     present = tuple(cotangent is not None for cotangent in cotangents)
     program, has_gradient = derivative.backward(present)
     saved = [*map(barrier, saved)] if is_staging() else saved
-    return spread(call(*saved, *compress(cotangents, present), program=program, sizes=sizes), has_gradient)
+    return spread(
+        call(*saved, *compress(cotangents, present), program=program, sizes=sizes), has_gradient
+    )
 
 
 def _samples(rng: Generator) -> Iterator[Sample]:

@@ -66,7 +66,9 @@ class _Hooks:
     def loops(self, name: str, graph: Graph, seconds: float) -> None:
         self._run(lambda graph: verify_loops(graph, self._sizes), name, graph, seconds)
 
-    def _run(self, verify: Callable[[Graph], None], name: str, graph: Graph, seconds: float) -> None:
+    def _run(
+        self, verify: Callable[[Graph], None], name: str, graph: Graph, seconds: float
+    ) -> None:
         try:
             if not isinstance(graph, Graph):
                 raise InvalidGraph(f"it returned {type(graph).__name__}, not a graph")

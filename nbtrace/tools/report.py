@@ -3,17 +3,26 @@
 import dataclasses
 import difflib
 import functools
+import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nbtrace.autodiff.partition import Saved
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.driver import step_module
-from nbtrace.frontend.capture import Arguments, capture
-from nbtrace.frontend.tracing import Traced, symbolic_axes, trace
-from nbtrace.ir import Graph, Node, loops
+from nbtrace.core import pytree
+from nbtrace.core.errors import NotDifferentiable, located
+from nbtrace.frontend.arguments import Arguments
+from nbtrace.frontend.capture import Capture, Refused
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracing import Traced, trace
+from nbtrace.frontend.variants import Family
+from nbtrace.ir import Graph, Node, dims, loops
+from nbtrace.ir.dims import Variable
 from nbtrace.ir.printer import format_graph, format_node
-from nbtrace.runtime.compiler import optimise
+from nbtrace.ir.types import DType
+from nbtrace.runtime.compiler import derive, optimise
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,12 +70,33 @@ class Kernel:
         return self._listings[1]
 
 
+@dataclasses.dataclass(frozen=True)
+class SavedValue:
+    """An array that lives from the forward to the backward. It is named after its input or op."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+    bytes: int
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        what = f"{self.name}: {self.dtype}{list(self.shape)}, {self.bytes} bytes"
+        return f"{what}, {os.path.basename(self.source)}: {self.reason}"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """`stages` runs from "traced" to the loop IR, and `report[name]` is the last of that name."""
 
     stages: list[Stage]
     kernels: list[Kernel]
+    saved: list[SavedValue]
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(value.bytes for value in self.saved)
 
     def __getitem__(self, name: str) -> Stage:
         for stage in reversed(self.stages):
@@ -81,40 +111,111 @@ class Report:
         sections, previous = [], None
         for stage in self.stages:
             text, nodes = str(stage), sum(1 for _ in stage.graph.walk())
-            head = f"== {stage.name}: {nodes} nodes, {stage.seconds * 1e3:.1f} ms"
+            title = stage.name if stage.program == "main" else f"{stage.name} ({stage.program})"
+            head = f"== {title}: {nodes} nodes, {stage.seconds * 1e3:.1f} ms"
             sections.append(f"{head}, no change" if text == previous else f"{head}\n{text}")
             previous = text
+        if self.stages[-1].program != "main":
+            sections.append(
+                "\n".join([f"== saved: {self.saved_bytes} bytes", *map(str, self.saved)])
+            )
         if self.kernels:
             sections.append("== kernels: " + ", ".join(kernel.name for kernel in self.kernels))
         return "\n\n".join(sections)
 
 
-def inspect(fn: Callable[..., Any], **trace_options: Any) -> Callable[..., Report]:
+def inspect(
+    fn: Callable[..., Any], *, wrt: int | Sequence[int] | None = None, **trace_options: Any
+) -> Callable[..., Report]:
     """A function that takes `fn`'s arguments, and reports how `fn` compiles for them.
 
     `fn` may be traced or plain. The options are those of `trace`, and override a traced function's
     own. Nothing is run, and a traced function's variants and counters stay as they are.
+
+    With `wrt`, the report is on the forward and backward programs that give the gradients of those
+    positional arguments, and of the floating Tensors that `fn` reads from elsewhere.
     """
+    bound: tuple[Any, ...] = ()
     if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Traced):
-        return functools.partial(inspect(fn.__func__, **trace_options), fn.__self__)
+        fn, bound = fn.__func__, (fn.__self__,)
     if isinstance(fn, Traced):
-        trace_options = {**vars(fn._options), "dynamic": fn._dynamic, **trace_options}
-        fn = fn.__wrapped__
-    traced = trace(fn, **trace_options)
+        own = {**vars(fn._settings.options), **vars(fn._settings)}
+        del own["options"]
+        fn, trace_options = fn.__wrapped__, own | trace_options
+    fn = types.MethodType(fn, *bound) if bound else fn
+    settings = trace(fn, **trace_options)._settings
 
     def report(*args: Any, **kwargs: Any) -> Report:
         arguments = Arguments(args, kwargs)
-        graph = capture(fn, arguments, symbolic_axes(traced._dynamic, arguments, set())).graph
+        try:
+            captured = Family(arguments.shapes).trace(fn, arguments, settings)
+        except Refused as refused:
+            raise refused.error from None
         stages: list[Stage] = []
 
         def observe(program: str, name: str, graph: Graph, seconds: float) -> None:
-            stages.append(Stage(name, "main", graph, seconds, stages[-1] if stages else None))
+            # A program's first stage follows the last of the program that it was made from.
+            earlier = (s for s in reversed(stages) if s.program in (program, "joint", "main"))
+            stages.append(Stage(name, program, graph, seconds, next(earlier, None)))
 
-        program = optimise(graph, traced._options, "main", observe).loops
-        steps = (
-            [n for n in program.walk() if n.op in (loops.kernel, loops.product)] if program else []
-        )
+        graphs, saved = {"main": captured.graph}, []
+        if wrt is not None:
+            observe("main", "traced", captured.graph, 0.0)
+            needed = _needed(captured, arguments, wrt if isinstance(wrt, Sequence) else [wrt])
+            _, split = derive(captured.graph, needed, settings.options, observe)
+            graphs = {"forward": split.forward, "backward": split.backward}
+            sizes = captured.sizes_for(arguments.shapes) or {}
+            saved = [
+                _saved_value(entry, split.backward, position, sizes)
+                for position, entry in split.saved.items()
+            ]
+        programs = [
+            optimise(graph, settings.options, role, observe).loops for role, graph in graphs.items()
+        ]
+        nodes = (node for program in programs if program for node in program.walk())
+        steps = [node for node in nodes if node.op in (loops.kernel, loops.product)]
         names = (node.regions[0].name if node.regions else node.op.name for node in steps)
-        return Report(stages, [Kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)])
+        return Report(
+            stages, [Kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved
+        )
 
     return report
+
+
+def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list[bool]:
+    """Which of the graph's inputs get a gradient."""
+    args = arguments.tree[0]
+    if not all(-len(args) <= number < len(args) for number in wrt):
+        raise TypeError(f"wrt={wrt} needs more than {len(args)} positional arguments")
+    owners = [number for number, arg in enumerate(args) for _ in pytree.flatten(arg)[0]]
+    chosen = {
+        position for position, owner in enumerate(owners) if owner in {n % len(args) for n in wrt}
+    }
+    slots = captured.replay.run(arguments.tree, arguments.leaves) or []
+    flags = [position in chosen for position in arguments.positions]
+    flags += [isinstance(slots[slot], Tensor) for slot in captured.inputs] + [True] * len(
+        captured.captured
+    )
+    needed = [
+        flag and value.type.is_float
+        for flag, value in zip(flags, captured.graph.inputs, strict=True)
+    ]
+    if not any(needed):
+        raise NotDifferentiable(
+            located(f"wrt={wrt} names no floats, and integers have no gradient.")
+        )
+    return needed
+
+
+def _saved_value(
+    saved: Saved, backward: Graph, position: int, sizes: Mapping[Variable, int]
+) -> SavedValue:
+    """An input has no line of its own, so it gets that of the first op that reads it."""
+    value, parameter = saved.value, backward.inputs[position]
+    node = value.node or next((n for n in backward.nodes if parameter in n.operands), None)
+    shape = tuple(dims.evaluate(size, sizes) for size in value.type.shape)
+    name = value.node.op.name if value.node else value.name
+    source = str(node.location) if node and node.location else ""
+    return SavedValue(
+        name, shape, value.type.dtype, dims.evaluate(value.type.nbytes, sizes), source, saved.reason
+    )

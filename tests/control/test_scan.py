@@ -71,8 +71,34 @@ def test_indexing_in_a_loop_is_differentiated_and_checked():
 
 @pytest.mark.parametrize("init", [0, 0.0, False])
 def test_a_python_number_takes_the_steps_type(init):
-    for x in (normal(5, dtype="f4"), normal(5, 3, dtype="f4")):
-        check(lambda x: nt.scan(lambda c, v: (c + v, v), init, x), x)
+    check(lambda x: nt.scan(lambda c, v: (c + v, c), init, x), normal(5, dtype="f4"))
+
+
+def test_a_step_may_write_to_its_carry_and_return_it_in_another_order():
+    def f(x):
+        def step(carry, row):
+            carry["a"] += row
+            return {"b": next(iter(carry.values())), "a": carry["a"] * 2}, carry["a"]
+
+        return nt.scan(step, {"a": x[0], "b": x[1]}, x), x
+
+    check(f, normal(4, 3))
+
+
+def test_a_step_draws_anew_but_cannot_count_in_python():
+    def noisy(x):
+        rng = np.random.default_rng(0)
+        return nt.scan(lambda c, v: (c + v * rng.random(), c), 0.0, x)
+
+    def counting(x):
+        count = [0]
+        return nt.scan(lambda c, v: (c, count.__setitem__(0, count[0] + 1)), None, x)
+
+    check(noisy, normal(5))
+    with pytest.raises(nt.TraceError, match="changes `count`"):
+        nt.trace(counting)(normal(5))
+    with pytest.raises(nt.TraceError, match="outgrows 64 bits"):
+        nt.trace(lambda: nt.scan(lambda c, _: (c * 10, None), 1, length=25))()
 
 
 def test_the_program_does_not_grow_with_the_length():
@@ -93,6 +119,7 @@ def test_one_program_serves_all_lengths():
     ("call", "error", "message"),
     [
         (lambda x: nt.scan(lambda c, v: (c[1:], v), x, x), nt.TraceError, r"\(3,\) into .*\(2,\)"),
+        (lambda x: nt.scan(lambda c, v: (c + x, v), 0.0, x), nt.TraceError, r"\(\) into"),
         (lambda x: nt.scan(lambda c, v: (c > 0, v), x, x), nt.TraceError, "into bool"),
         (lambda x: nt.scan(lambda c, v: ((c, c), v), x, x), nt.TraceError, "structure"),
         (lambda x: nt.scan(lambda c, v: c, x, x), TypeError, "pair"),

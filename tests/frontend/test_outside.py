@@ -1,17 +1,25 @@
-"""State outside the arguments is never stale, and a change to it is never lost."""
+"""State outside the arguments is never stale, and stores and draws happen at every call."""
 
+import copy
+import dataclasses
 import functools
+import logging
+import random
 import sys
 import types
+import warnings
+from collections import deque
 
 import numpy as np
 import pytest
-from support import assert_same
+import scipy.sparse
+import scipy.stats
+from support import CONFIGURATIONS, assert_same, run_python
 
 import nbtrace as nt
 
 V = np.arange(3.0)
-SCALE = 2.0
+SCALE, COUNT = 2.0, 0
 
 
 class Cfg:
@@ -23,100 +31,335 @@ def helper(v):
 
 
 def follows(fn, *changes):
-    """After each change the traced function gives the new result, and otherwise it is reused."""
-    traced = nt.trace(fn)
-    results = []
+    """After each change the traced function gives the new result. Returns how often it traced."""
+    traced, results = nt.trace(fn), []
     for change in (lambda: None, *changes):
         change()
         results.append(fn(V).tobytes())
         for _ in range(2):
             assert_same(traced(V), fn(V))
-    assert traced.stats.traces == len(set(results)) == len(results)
+    assert len(set(results)) == len(results)
+    return traced.stats.traces
 
 
-def test_class_attributes_globals_and_helpers(monkeypatch):
+def test_class_attributes_globals_and_rebound_helpers(monkeypatch):
     module = sys.modules[__name__]
-    follows(
-        lambda v: helper(v) - Cfg.shift,
-        lambda: monkeypatch.setattr(Cfg, "shift", 5.0),
-        lambda: monkeypatch.setattr(module, "SCALE", 3.0),
-        lambda: monkeypatch.setattr(module, "helper", np.cos),
-    )
+    changes = [(Cfg, "shift", 5.0), (module, "SCALE", 3.0), (module, "helper", np.cos)]
+    setters = [functools.partial(monkeypatch.setattr, *change) for change in changes]
+    assert follows(lambda v: helper(v) - Cfg.shift, *setters) == 4
 
 
-def test_closures_containers_and_array_contents():
-    big, options, power = np.zeros(5000), {"terms": [1.0]}, 1
-
-    def bump():
-        nonlocal power
-        power = 2
-
-    follows(
-        lambda v: v**power + big.sum() + sum(options["terms"]),
-        bump,
-        lambda: big.__setitem__(4000, 1),
-        lambda: options["terms"].append(4.0),
-        lambda: options.update(terms=[9.0]),
-    )
+def test_a_number_becomes_an_input_once_it_has_changed(monkeypatch, caplog):
+    setters = [functools.partial(monkeypatch.setattr, Cfg, "shift", x) for x in (2.0, 3.0, 4.0)]
+    with caplog.at_level(logging.INFO, "nbtrace"):
+        assert follows(lambda v: v - np.sqrt(Cfg.shift * 2), *setters) == 2
+    assert "`Cfg.shift` has changed" in caplog.text
 
 
-class Model:
-    __slots__ = ("__dict__", "bias")
+def test_arrays_are_inputs_whether_written_or_rebound():
+    table, options = np.zeros(3), {"terms": [np.ones(3)]}
+
+    def rebind():
+        nonlocal table
+        table = np.full(3, 5.0)
+
+    def f(v):
+        return v + table + sum(options["terms"])
+
+    assert follows(f, lambda: table.fill(1), rebind, lambda: options.update(terms=[V * 9])) == 1
+    assert follows(f, lambda: options["terms"].append(4.0)) == 2
+
+
+def test_an_array_whose_values_python_needs_is_a_guarded_constant():
+    matrix, mask = np.eye(3), np.array([True, False, True])
+
+    def f(v):
+        return (np.linalg.inv(matrix + 1) @ v)[mask] * (2 if matrix[0, 0] > 1 else 1)
+
+    assert follows(f, lambda: matrix.__setitem__((0, 0), 3), lambda: mask.fill(True)) == 3
+
+
+def test_capture_as_const_freezes_and_folds():
+    table = np.ones(3)
+    f = nt.trace(lambda v: v * np.exp(table), capture_as_const=True)
+    expected = f(V)
+    table[:] = 2
+    assert_same(f(V), expected)
+    assert "exp" not in str(nt.inspect(f)(V)["fusion"])
+
+
+class Base:
     gain = 1.0
+
+    def __call__(self, v):
+        return v * self.weight
+
+
+class Model(Base):
+    __slots__ = ("bias",)
 
     def __init__(self):
         self.inner, self.bias, self.history = types.SimpleNamespace(w=np.ones(3)), 0.0, []
+        self.__private = 1
 
     @property
     def weight(self):
-        return self.inner.w * self.gain
+        return self.inner.w * self.gain * getattr(self, "extra", 1) * self.__private
 
     def __call__(self, v):
-        return v * self.weight + self.bias
+        return super().__call__(v) + self.bias
 
     @nt.trace
     def method(self, v):
         return self(v)
 
 
-@pytest.mark.parametrize("view", [lambda m: m, lambda m: m.__call__, functools.partial])
+def gradient_of(model):
+    return nt.grad(lambda v: np.sum(nt.trace(model)(v) ** 2))
+
+
+def without_source(model):
+    return eval("lambda v: model(v)", {"model": model})
+
+
+@pytest.mark.parametrize(
+    "view", [lambda m: m, lambda m: m.__call__, functools.partial, gradient_of, without_source]
+)
 def test_attributes_of_objects(view):
     model = Model()
+    changes = [(model.inner, "w", V + 2), (model, "bias", 1.0), (model, "gain", 7.0)]
+    changes += [(model, "extra", 2), (model, "_Model__private", 3)]
     follows(
         view(model),
-        lambda: setattr(model.inner, "w", np.full(3, 2.0)),
-        lambda: setattr(model, "bias", 1.0),
-        lambda: setattr(model, "gain", 7.0),
+        *(functools.partial(setattr, *c) for c in changes),
+        lambda: model.inner.w.fill(3),
     )
 
 
-def test_a_traced_method_follows_self_but_not_what_it_never_reads():
+def test_one_variant_serves_every_instance_and_ignores_what_it_never_reads():
     first, second = Model(), Model()
-    second.bias = 4.0
+    second.inner.w = V * 4
     for model in (first, second, first):
         model.history.append(1)
         assert_same(model.method(V), model(V))
-    assert Model.method.stats.traces == 2
+    assert Model.method.stats.traces == 1
 
 
-def test_through_grad_and_an_inner_trace():
-    model = Model()
-    follows(nt.grad(lambda v: np.sum(nt.trace(model)(v))), lambda: model.inner.w.fill(3))
+@dataclasses.dataclass
+class Layer:
+    w: np.ndarray
+
+    def __call__(self, v):
+        return v * self.w * SCALE
 
 
-def test_draws_and_stores_are_refused():
-    rng, log, model = np.random.default_rng(0), [], Model()
+class Stack:
+    def __init__(self, *layers):
+        self.layers = list(layers)
 
-    def count(v):
-        model.bias += 1
+    def __iter__(self):
+        return iter(self.layers)
 
+
+def test_dataclasses_special_methods_and_library_objects(monkeypatch):
+    layer, model, sparse = Layer(V + 1), Model(), scipy.sparse.csr_array(np.eye(3))
+    stack = Stack(model)
+
+    def f(v):
+        slope = nt.grad(lambda layer: layer(v).sum())(layer).w
+        return sum(part(v) for part in stack) + layer(slope) + sparse.toarray() @ v
+
+    follows(
+        f,
+        lambda: layer.w.fill(2),
+        lambda: monkeypatch.setattr(sys.modules[__name__], "SCALE", 5.0),
+        lambda: setattr(model, "bias", 3.0),
+        lambda: stack.layers.append(Model()),
+        lambda: sparse.data.fill(4),
+    )
+
+
+def test_lambdas_on_one_line_are_told_apart():
+    f, g, h = (lambda v: v + Cfg.shift), (lambda v: v - Cfg.shift), (lambda k: lambda v: v * k)
+    for fn in (f, g, h(3), lambda v: h(2)(v)):
+        assert_same(nt.trace(fn)(V), fn(V))
+
+
+def test_a_file_that_was_edited_after_import_is_not_what_runs(tmp_path):
+    (tmp_path / "edited.py").write_text("def f(v):\n    return v * 2\n")
+    source = """
+        import pathlib, numpy as np, nbtrace as nt, edited
+        pathlib.Path("edited.py").write_text("def f(v):\\n    return v * 3\\n")
+        print(nt.trace(edited.f)(np.ones(1)))
+    """
+    assert run_python(source, cwd=tmp_path) == "[2.]"
+
+
+class Counter:
+    def __init__(self):
+        self.t, self.mean, self.buffer, self.stats = 0, np.zeros(3), np.zeros(4), {"n": 0.0}
+        self.rng, self.python_rng = np.random.default_rng(1), random.Random(2)
+
+    def step(self, v):
+        self.t += 1
+        self.mean = 0.9 * self.mean + v / (1 - 0.5**self.t)
+        self.buffer[1:] += self.mean
+        self.stats["n"] += 0.5
+        self.stats["last"] = (v.sum(), None)
+        noise = (
+            self.rng.normal(v, 2.0) * self.rng.integers(0, 9, v.shape) + self.python_rng.random()
+        )
+        return self.mean * self.t + noise + self.rng.permutation(v)
+
+    def state(self):
+        return self.t, self.mean, self.buffer, self.stats
+
+
+@pytest.mark.parametrize("options", [*CONFIGURATIONS, {"check": True}])
+def test_stores_and_draws_happen_at_each_call(options):
+    plain, compiled = Counter(), Counter()
+    step, buffer = nt.trace(compiled.step, **options), compiled.buffer
+    for i in range(6):
+        assert_same(step(V + i), plain.step(V + i))
+        assert_same(compiled.state(), plain.state())
+    assert compiled.buffer is buffer and compiled.rng.random() == plain.rng.random()
+    assert step.stats.traces <= 3
+
+
+def test_outer_variables_and_argument_containers(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "COUNT", 0)
+    total = np.zeros(3)
+
+    @nt.trace
+    def f(v, state):
+        global COUNT
+        nonlocal total
+        COUNT += 1
+        total = total + v * COUNT
+        state["sum"] = state["sum"] + total
+
+    state = {"sum": np.zeros(3)}
+    for _ in range(3):
+        f(V, state)
+    assert_same((COUNT, total, state, f.stats.traces), (3, 6 * V, {"sum": 10 * V}, 1))
+
+
+def test_seeding_and_new_generators():
+    def seeded(v, seed):
+        np.random.seed(seed)
+        return v + np.random.rand(3) + np.random.default_rng(seed).standard_normal(v.shape)
+
+    traced = nt.trace(seeded)
+    for seed in (0, 1, 2, 0):
+        assert_same((traced(V, seed), np.random.rand()), (seeded(V, seed), np.random.rand()))
+    assert traced.stats.traces == 2
+    unseeded = nt.trace(lambda v: v + np.random.default_rng().random(3))
+    assert not np.array_equal(unseeded(V), unseeded(V))
+
+
+def test_a_generator_argument_and_the_gradient_through_a_draw():
+    def loss(v, rng):
+        return np.sum(rng.normal(v, np.exp(v)) ** 2 * (rng.random(3) < 0.7))
+
+    traced = nt.trace(loss)
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        z, kept = rng.standard_normal(3), rng.random(3) < 0.7
+        expected = 2 * (V + np.exp(V) * z) * (1 + np.exp(V) * z) * kept
+        assert_same(nt.grad(traced)(V, np.random.default_rng(seed)), expected)
+        assert_same(nt.trace(nt.grad(loss))(V, np.random.default_rng(seed)), expected)
+    assert traced.stats.traces == 1
+
+
+def test_other_writes_are_refused_and_leave_nothing_behind():
+    rng, log, recent, counter = np.random.default_rng(0), [], deque(maxlen=2), Counter()
+    untouched = copy.deepcopy(rng)
     for fn, message in [
-        (lambda v: v + rng.standard_normal(v.shape), "draws from `rng`"),
-        (lambda v: v + np.random.rand(), "draws from `np.random`"),
-        (lambda v: log.append(v), "changes `log`"),
-        (count, r"changes `model\.bias`"),
+        (lambda v: log.append(counter.step(v)), "changes `log`"),
+        (lambda v: recent.append(v), "changes `recent`"),
+        (lambda v: v + scipy.stats.norm.rvs(random_state=rng), "a library draws"),
+        (lambda v: setattr(counter, "t", Model()), "stores a Model"),
+        (lambda v: lambda: v, "returns a function"),
+        (eval("lambda v: v + rng.random()", {"rng": rng}), "`rng` is changed or drawn from"),
     ]:
-        with pytest.raises(nt.TraceError, match=rf"test_outside.py:\d+: .*{message}"):
+        with pytest.raises(nt.TraceError, match=rf":\d+: .*{message}"):
             nt.trace(fn)(V)
-    with pytest.raises(nt.TraceError, match="changes a container"):
-        nt.trace(lambda p: p.update(w=p["w"] + 1))({"w": V})
+    assert not log and not recent and rng.random() == untouched.random()
+    assert_same(counter.state(), Counter().state())
+
+
+def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
+    def step(counter, v, log):
+        result = counter.step(v)
+        if log is not None:
+            log.append(counter.t)
+            return result
+        return result if result.sum() > 0 else -result
+
+    traced, plain, compiled, log = nt.partial_trace(step), Counter(), Counter(), []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for i in range(12):
+            assert_same(
+                traced(compiled, V, log if i % 2 else None), step(plain, V, [] if i % 2 else None)
+            )
+    assert_same(compiled.state(), plain.state())
+    assert log == [2, 4, 6, 8, 10, 12] and traced.stats.fallbacks == 12
+    assert [(w.category, w.filename) for w in caught] == [(nt.FallbackWarning, __file__)] * 2
+    with pytest.raises(ZeroDivisionError):
+        nt.partial_trace(lambda v: 1 / 0)(V)
+
+
+def test_debug_print_prints_at_every_call_and_print_only_while_tracing(capsys):
+    @nt.trace
+    def f(v):
+        print("tracing")
+        nt.debug_print("sum {:.1f} of {}", v.sum(), "v")
+        return nt.scan(lambda c, x: (c + x, nt.debug_print("x={}", x)), v[0], v[:2])[0]
+
+    f(V)
+    nt.grad(f)(V + 1)
+    expected = ["tracing", "sum 3.0 of v", "x=0.0", "x=1.0", "sum 6.0 of v", "x=1.0", "x=2.0"]
+    assert capsys.readouterr().out.splitlines() == expected
+
+
+def test_an_exception_on_the_host_is_raised_and_the_next_call_works():
+    rng = np.random.default_rng(0)
+    f = nt.trace(lambda rate: rng.poisson(rate))
+    f(V)
+    with pytest.raises(ValueError, match="lam"):
+        f(V - 1)
+    assert_same(f(V * 0), np.zeros(3, int))
+
+
+def test_disable_runs_everything_eagerly(monkeypatch):
+    monkeypatch.setenv("NBTRACE_DISABLE", "1")
+    f = nt.trace(lambda v: v[v > 0])
+    assert_same(f(V), V[1:])
+    assert f.stats.traces == f.stats.fallbacks == 0
+
+
+def test_check_finds_a_wrong_pass_and_hidden_state():
+    def swap(graph):
+        def rule(builder, node):
+            return builder.emit("add", *node.operands) if node.op.name == "subtract" else None
+
+        return nt.ir.rewrite(graph, rule)
+
+    with pytest.raises(
+        nt.TraceMismatchError, match=r"the result is 1.0001 at \(1,\)|the result is 0.0001"
+    ):
+        nt.trace(lambda v: v - 1e-4, check=True, passes=[swap])(V)
+    ticks = iter(range(9))
+    with pytest.raises(nt.TraceMismatchError):
+        nt.trace(lambda v: v + next(ticks), check=True)(V)
+
+
+def test_check_allows_for_rounding_however_it_is_amplified():
+    x = np.random.default_rng(0).standard_normal((200_000, 3)).astype("f4") + 100
+
+    def f(x):
+        return (x - x.mean(0)).sum(0), (x * x).mean() - x.mean() ** 2, np.exp(x[:9] - 99) ** 7
+
+    nt.trace(f, check=True)(x)
+    assert not np.allclose(nt.trace(f)(x)[0], f(x)[0], rtol=1e-3)

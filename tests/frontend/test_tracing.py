@@ -5,6 +5,7 @@ import inspect
 import itertools
 import logging
 import math
+import operator
 from collections import namedtuple
 
 import numpy as np
@@ -78,16 +79,60 @@ def test_a_python_float_whose_value_is_needed_becomes_static():
 
 
 def test_python_floats_raise_as_in_python():
-    divide, power = nt.trace(lambda a, b: a / b), nt.trace(lambda a, b: a**b)
+    """Both where Python computes them, and where the program does because it differentiates them."""
     for f, args, error in [
-        (divide, (1.0, 0.0), ZeroDivisionError),
-        (power, (0.0, -1.0), ZeroDivisionError),
-        (power, (10.0, 400.0), OverflowError),
-        (power, (-1.0, 0.5), nt.TraceError),
+        (operator.truediv, (1.0, 0.0), ZeroDivisionError),
+        (operator.pow, (0.0, -1.0), ZeroDivisionError),
+        (operator.pow, (10.0, 400.0), OverflowError),
     ]:
-        with pytest.raises(error):
-            f(*args)
-    assert_same((divide(1.0, 4.0), power(-2.0, 3.0)), (0.25, -8.0))
+        for traced in (nt.trace(f), nt.trace(nt.grad(f))):
+            traced(2.0, 3.0)
+            with pytest.raises(error):
+                traced(*args)
+    assert nt.trace(operator.pow)(-1.0, 0.5) == (-1.0) ** 0.5
+    with pytest.raises(nt.TraceError, match="complex"):
+        nt.trace(nt.grad(operator.pow))(-1.0, 0.5)
+
+
+def test_an_int_is_static_until_it_has_changed():
+    def f(x, i):
+        return x[i] * 0.9**i + i % 3, i + 1
+
+    traced = nt.trace(f)
+    for i in range(20):
+        assert_same(traced(normal(20, 2, dtype="f4"), i), f(normal(20, 2, dtype="f4"), i))
+    assert traced.stats.compiles == 2
+    by_axis = nt.trace(lambda x, axis: x.sum(axis)[: axis + 1])
+    for axis in (0, 1, 0, 1):
+        assert_same(by_axis(normal(3, 4), axis), by_axis.__wrapped__(normal(3, 4), axis))
+
+
+def test_numbers_behave_as_pythons():
+    def f(x, p, k):
+        n = x.shape[0]
+        texts = f"{p:.2f}", str(n), hasattr(p, "shape"), p == "auto", p in [None, 0.5]
+        return [0.0] * n, (1,) * k, n << 62, abs(n) ** 50, math.trunc(p), texts
+
+    traced = nt.trace(f, dynamic=True)
+    for args in [(np.ones(3), 0.5, np.int64(2)), (np.ones(4), 1.5, np.int64(3))]:
+        assert_same(traced(*args), f(*args))
+
+
+def test_a_refusal_that_is_caught_or_replaced_still_surfaces():
+    def swallows(x):
+        try:
+            return np.linalg.norm(x)
+        except Exception:
+            return 0.0
+
+    def stores(x):
+        plain = np.zeros(3)
+        plain[0] = x[0]
+        return plain.sum()
+
+    for f in (nt.trace(swallows), nt.trace(stores), nt.grad(stores)):
+        with pytest.raises(nt.TraceError, match=r"test_tracing.py:\d+"):
+            f(np.ones(3))
 
 
 def test_isinstance_answers_as_for_the_real_arguments():

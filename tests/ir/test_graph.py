@@ -75,7 +75,7 @@ def test_an_ill_typed_node_cannot_be_built():
 
 
 def test_patterns_name_values_and_fit_literals():
-    graph = traced_graph(lambda x, y: (x * x + 2, x * y + 2), X, X)
+    graph = traced_graph(lambda x, y: (x * x + 2, x * y + 2), X, X + 1)
     square, product = graph.outputs
     pattern = ("add", ("multiply", "a", "a"), 2)
     assert match(square, pattern) == {"a": graph.inputs[0]}

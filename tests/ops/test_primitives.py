@@ -16,8 +16,8 @@ from nbtrace.ops.elementwise import Elementwise, power, stop_gradient
 PRIMITIVES = list(Op.by_name.values())
 ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p.name != "cast"]
 
-# Made by fusion, after all differentiation; and defined to have no derivative.
-NEVER_DIFFERENTIATED = (Op.by_name["fused"], stop_gradient)
+# Made by fusion, after all differentiation; defined to have no derivative; and foreign code.
+NEVER_DIFFERENTIATED = (Op.by_name["fused"], stop_gradient, Op.by_name["host_call"])
 
 
 def samples(primitive):
@@ -56,7 +56,7 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
             nt.check_grads(function, operands, order=2)
             nt.check_grads(nt.trace(function), operands, order=2)
             checked += 1
-    assert checked or primitive.derivative is None
+    assert checked or primitive.derivative is None or primitive in NEVER_DIFFERENTIATED
 
 
 def special_values(dtype):

@@ -9,6 +9,7 @@ from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.explicit_copies import explicit_copies
+from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.simplify import simplify
 
@@ -48,11 +49,11 @@ def test_constant_folding():
 
 def test_constant_folding_computes_tables_but_does_not_expand_them():
     def f(x):
-        return x + np.exp(np.zeros_like(x[0]) + V)
+        return x + np.exp(np.zeros_like(x[0]) + np.arange(8.0))
 
     folded = dead_data(constant_folding(traced_graph(f, np.ones((10_000, 8)))))
     assert ops(folded) == ["constant", "broadcast", "add"]
-    np.testing.assert_array_equal(folded.nodes[0].attrs["value"], np.exp(V))
+    np.testing.assert_array_equal(folded.nodes[0].attrs["value"], np.exp(np.arange(8.0)))
 
 
 def test_simplify():
@@ -98,7 +99,7 @@ def test_simplify():
     [
         (lambda x: x - 0.0, []),
         (lambda x: x.T.T.reshape(-1).reshape(6, 8), []),
-        (lambda x: np.roll(nt.stop_gradient(x), 8, 1), []),
+        (lambda x: np.roll(nt.stop_gradient(x), 8, 1), ["stop_gradient"]),
         (lambda x: x + -x.T.T, ["subtract"]),
         (lambda x: x + 0.0, ["full", "add"]),
         (lambda x: x * 0, ["full", "multiply"]),
@@ -113,7 +114,7 @@ def test_simplify_removes_only_exact_identities(fn, remaining):
 
 
 def test_common_subexpressions():
-    graph = traced_graph(lambda x, y: (x * y + y * x, x * 0.0 - x * -0.0), V, V)
+    graph = traced_graph(lambda x, y: (x * y + y * x, x * 0.0 - x * -0.0), V, V + 1)
     assert ops(graph).count("multiply") == 4
     assert_ir(
         common_subexpressions(graph),
@@ -146,7 +147,7 @@ def test_dead_data_removes_nodes_loop_results_carries_and_inputs():
         np.log(unused)
         return nt.scan(step, (y, y), x)[0][0]
 
-    graph = traced_graph(f, M, V, V)
+    graph = traced_graph(f, M, V, V + 1)
     assert ops(graph) == ["log", "scan", "add", "multiply", "exp"]
     assert (len(graph.inputs), len(graph.nodes[1].results)) == (3, 3)
     loop = "carries=1 slices=1 length=6 reverse=False"
@@ -205,3 +206,17 @@ def test_explicit_copies():
         }
         """,
     )
+
+
+def test_inline():
+    graph = traced_graph(lambda x: nt.stop_gradient(nt.checkpoint(np.exp)(x)), V)
+    assert ops(graph) == ["checkpoint", "exp", "stop_gradient"]
+    assert ops(inline(graph)) == ["exp"]
+
+
+def test_only_a_sparse_indexing_gradient_is_added_in_place():
+    gradient = nt.grad(lambda x, i: np.sum(x * x) + x[i].sum() / 2**30)
+    for count, adds in [(1, 1), (100, 2)]:
+        graph = dead_data(simplify(traced_graph(gradient, V, np.zeros(count, int))))
+        assert ops(graph).count("add") == adds
+    check(gradient, np.ones(2, "f4"), np.zeros(2**20, int))

@@ -16,6 +16,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
     report = nt.inspect(step)(*ARGS)
     assert [stage.name for stage in report.stages] == [
         "traced",
+        "inline",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
         *("explicit_copies", "fusion", "lower", "vectorise", "parallelise", "buffer_planning"),
     ]
@@ -50,7 +51,11 @@ def test_kernels_have_loop_ir_llvm_and_assembly():
 
 def test_options_come_from_the_traced_function_unless_given():
     step = nt.trace(loss, backend="numpy", opt_level=0)
-    assert [s.name for s in nt.inspect(step)(*ARGS).stages] == ["traced", "explicit_copies"]
+    assert [s.name for s in nt.inspect(step)(*ARGS).stages] == [
+        "traced",
+        "inline",
+        "explicit_copies",
+    ]
     assert nt.inspect(step, opt_level=2)(*ARGS).stages[-1].name == "fusion"
     assert nt.inspect(step)(*ARGS).kernels == []
 
@@ -67,3 +72,21 @@ def test_dump_writes_every_stage(tmp_path, monkeypatch):
     files = sorted(folder.iterdir())
     assert [file.name for file in files] == [f"{i:02}-{s.name}.ir" for i, s in enumerate(stages)]
     assert [file.read_text().strip() for file in files] == [str(stage) for stage in stages]
+
+
+def activation(w, x):
+    return np.tanh(x @ w).sum()
+
+
+def test_wrt_shows_the_joint_forward_and_backward_programs_and_what_is_saved():
+    report = nt.inspect(activation, wrt=(0,))(*ARGS[:2])
+    programs = [stage.program for stage in report.stages]
+    assert list(dict.fromkeys(programs)) == ["main", "joint", "forward", "backward"]
+    before, after = (report[name] for name in ("backward_opt", "dead_data"))
+    assert before.program == after.program == "backward"
+    assert len(before.graph.inputs) > len(after.graph.inputs) == len(report.saved) + 1
+    x, inner = report.saved
+    assert (x.name, x.shape, x.dtype, x.bytes) == ("x", (50, 30), np.float64, ARGS[1].nbytes)
+    assert "input" in x.reason and report.saved_bytes == x.bytes + inner.bytes
+    assert inner.source.endswith(f"test_report.py:{activation.__code__.co_firstlineno + 1}")
+    assert str(inner) in str(report)

@@ -112,7 +112,15 @@ def _on_integers(name: str, signed: bool, x: Register, *others: Register) -> Reg
 
 def _integer_power(x: Register, y: Register) -> Register:
     result, base, exponent = Variable(x.like(1)), Variable(x), Variable(y)
-    with x.function.loop(0, x.type.bits):
+    largest = reduce_lanes("bitwise_or", np.dtype(f"u{y.type.bits // 8}"), y)
+    zeros = x.function.call(
+        largest.type,
+        f"llvm.ctlz.{largest.type.suffix}",
+        largest,
+        x.function.constant(Type("i1"), 0),
+    )
+    bits = cast(y.type.bits - zeros, np.dtype(f"u{y.type.bits // 8}"), np.dtype(np.int64))
+    with x.function.loop(0, bits):
         result.set((exponent.get() & 1).ne(0).select(result.get() * base.get(), result.get()))
         base.set(base.get() * base.get())
         exponent.set(exponent.get().binary("lshr", 1))

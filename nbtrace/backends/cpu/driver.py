@@ -92,7 +92,9 @@ class Driver:
             elif node.op is loops.host:
                 self._pass([self._pointer(operand) for operand in node.operands])
                 host, number = word(self._context, pool.HOST).load(POINTER), self.hosts.index(node)
-                self._stop_unless_zero(frame.function.call(I64, host, frame.scalar(number), self._arguments))
+                self._stop_unless_zero(
+                    frame.function.call(I64, host, frame.scalar(number), self._arguments)
+                )
             elif node.op is not loops.table:
                 self._step(node, in_loop)
 

@@ -127,7 +127,9 @@ def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[An
             memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
             arrays.append(np.ndarray(shape, dtype, memory))
         count = node.attrs["inputs"]
-        for buffer, result in zip(arrays[count:], node.attrs["function"](*arrays[:count]), strict=True):
+        for buffer, result in zip(
+            arrays[count:], node.attrs["function"](*arrays[:count]), strict=True
+        ):
             buffer[...] = result
 
     return call

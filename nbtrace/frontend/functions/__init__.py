@@ -1,5 +1,13 @@
 """NumPy's functions, written over the primitives. Importing this package registers them."""
 
-from nbtrace.frontend.functions import indexing, products, reductions, shapes, ufuncs
+from nbtrace.frontend.functions import (
+    indexing,
+    others,
+    products,
+    reductions,
+    shapes,
+    ufuncs,
+    writes,
+)
 
-__all__ = ["indexing", "products", "reductions", "shapes", "ufuncs"]
+__all__ = ["indexing", "others", "products", "reductions", "shapes", "ufuncs", "writes"]

@@ -1,6 +1,7 @@
 """`x[key]`: integers, slices, None and an ellipsis make a view, and index arrays gather from it."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,19 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
-from nbtrace.frontend.conversion import broadcast_shapes, lift, shown, wrap, wrap_view
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.conversion import (
+    broadcast_shapes,
+    form_of,
+    lift,
+    operand_shape,
+    shown,
+    wrap,
+    wrap_view,
+)
 from nbtrace.frontend.dispatch import implements
-from nbtrace.frontend.tracer import Form, Size, Tracer, as_dim
+from nbtrace.frontend.numbers import Size, as_dim
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import BOOL, INDEX
@@ -24,7 +35,8 @@ from nbtrace.ops.slicing import slice_
 class _Indices:
     """An index array, or a mask until it is replaced by one of them for each of its axes."""
 
-    def __init__(self, value: Array) -> None:
+    def __init__(self, value: Array, is_integer: bool = False) -> None:
+        self.is_integer = is_integer  # a traced integer, which like a plain one gives a view
         self.value, self.is_mask = value, type_of(value).dtype == BOOL
         self.axes = len(shape_of(value)) if self.is_mask else 1
 
@@ -39,15 +51,19 @@ def _entry(item: Any) -> Any:
         item = np.array(item, INDEX)
     if not isinstance(item, Tracer):
         item = np.asarray(item) if not isinstance(item, np.ndarray) else item
-    if item.dtype.kind not in "biu":
-        message = (
-            "only integers, slices, an ellipsis, None and integer or boolean arrays are indices"
+    dtype = item.type.dtype if isinstance(item, Tracer) else item.dtype
+    if dtype.kind not in "biu":
+        raise IndexError(
+            located("only integers, slices, `...`, None and integer or boolean arrays are indices")
         )
-        raise IndexError(located(message))
-    if item.dtype == BOOL and (isinstance(item, Tracer) or not item.ndim):
-        cause = "the shape of `x[mask]` depends on the data, so it cannot be compiled."
-        raise unsupported(cause, "Use np.where(mask, x, 0), which keeps the shape.")
-    return _Indices(lift(item))
+    if dtype == BOOL and isinstance(item, Tracer):
+        use = "the shape of `x[mask]` depends on the data: it"
+        item = item.concrete(
+            use, "Use np.where(mask, x, 0), or partial_trace to run this function eagerly."
+        )
+    if dtype == BOOL and not item.ndim:
+        raise unsupported("a single bool as an index cannot be traced.", "Use None, or a slice.")
+    return _Indices(lift(item), is_integer=form_of(item) in (Form.SCALAR, Form.WEAK))
 
 
 def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
@@ -118,49 +134,68 @@ def _one_per_axis(entries: list[Any], shape: Shape) -> list[Any]:
     return spelt
 
 
-@implements(operator.getitem)
-def getitem(a: Tracer, key: Any) -> Any:
-    x = lift(a)
-    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+def _entries(key: Any) -> list[Any]:
+    return [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+def _reader(entries: list[Any], shape: Shape) -> Callable[[Array], Array]:
+    """Check a key against a shape, and return the function that applies it."""
     ranges: list[tuple[Dim, Dim, int]] = []
     view_shape: list[Dim] = []
     arrays: dict[int, Array] = {}  # by their axis in the view
-    for entry in _one_per_axis(entries, shape_of(x)):
+    for entry in _one_per_axis(entries, shape):
         if entry is None:
             view_shape.append(1)
             continue
         axis = len(ranges)
-        size = shape_of(x)[axis]
         if isinstance(entry, _Indices):
-            arrays[len(view_shape)] = _checked(entry.value, size, axis)
+            arrays[len(view_shape)] = _checked(entry.value, shape[axis], axis)
             entry = slice(None)
         if isinstance(entry, slice):
-            ranges.append(_range(entry, size))
+            ranges.append(_range(entry, shape[axis]))
             view_shape.append(ranges[-1][1])
         else:
-            ranges.append((_position(entry, size, axis), 1, 1))
-    if ranges != [(0, size, 1) for size in shape_of(x)]:
-        starts, counts, steps = zip(*ranges, strict=True)
-        x = slice_(x, starts=starts, steps=steps, shape=counts)
-    x = reshaped(x, view_shape)
-    form = Form.ARRAY if any(entry is Ellipsis for entry in entries) else Form.SCALAR
-    if not arrays:
-        return wrap_view(x, a, form) if view_shape or form is Form.ARRAY else wrap(x)
+            ranges.append((_position(entry, shape[axis], axis), 1, 1))
 
-    shape = broadcast_shapes(*map(shape_of, arrays.values()), error=IndexError)
+    def view(x: Array) -> Array:
+        if ranges != [(0, size, 1) for size in shape]:
+            starts, counts, steps = zip(*ranges, strict=True)
+            x = slice_(x, starts=starts, steps=steps, shape=counts)
+        return reshaped(x, view_shape)
+
+    if not arrays:
+        return view
+    common = broadcast_shapes(*map(shape_of, arrays.values()), error=IndexError)
     others = [axis for axis in range(len(view_shape)) if axis not in arrays]
-    x = gather(
-        transposed(x, [*arrays, *others]), *(broadcast_to(i, shape) for i in arrays.values())
-    )
     # The gathered axes stay first, unless the index arrays and integers stand together in the key.
     marks = "".join(
         "-" if e is None or e is Ellipsis or isinstance(e, slice) else "i" for e in entries
     )
     place = 0 if "-" in marks.strip("-") else min(arrays)
-    rest = range(len(shape), len(shape) + len(others))
-    x = transposed(x, [*rest[:place], *range(len(shape)), *rest[place:]])
-    # A traced integer may stand for a plain one, with which NumPy would have made a view.
-    return wrap_view(x, a, form) if not shape and others else wrap(x, form)
+    rest = range(len(common), len(common) + len(others))
+
+    def gathered(x: Array) -> Array:
+        indices = (broadcast_to(index, common) for index in arrays.values())
+        x = gather(transposed(view(x), [*arrays, *others]), *indices)
+        return transposed(x, [*rest[:place], *range(len(common)), *rest[place:]])
+
+    return gathered
+
+
+@implements(operator.getitem)
+def getitem(a: ArrayTracer, key: Any) -> Any:
+    entries = _entries(key)
+    read = _reader(entries, a.type.shape)
+    form = Form.ARRAY if any(entry is Ellipsis for entry in entries) else Form.SCALAR
+    if not all(entry.is_integer for entry in entries if isinstance(entry, _Indices)):
+        return wrap(read(lift(a)), form)
+    result = wrap_view(a, read, form)
+    if isinstance(result, ArrayTracer):
+        if form is Form.SCALAR and not result.ndim:
+            result.view = None  # an element is a copy, even as a Tensor
+        takes_rows = len(entries) == 1 and getattr(entries[0], "step", None) is None
+        result.is_contiguous = a.is_contiguous and takes_rows
+    return result
 
 
 @implements(np.take)
@@ -169,7 +204,8 @@ def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "
         a, axis = a.flatten(), 0
     if not isinstance(indices, Tracer):
         indices = np.asarray(indices, None if np.size(indices) else INDEX)
+    indices = wrap(lift(indices))
     if indices.dtype.kind == "f":
         raise TypeError(located("indices must be integers"))
     key = (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices.astype(INDEX),)
-    return wrap(lift(getitem(a.copy(), key)))
+    return wrap(_reader(_entries(key), operand_shape(a))(lift(a)))

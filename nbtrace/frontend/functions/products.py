@@ -158,6 +158,9 @@ def einsum(subscripts: Any, *operands: Any, out: None = None, optimize: Any = Fa
     labels = _parse(output, None, widest=sum(isinstance(label, int) for label in counts))
     if len(set(labels)) < len(labels) or not set(labels) <= set(counts):
         raise ValueError(located("each output subscript must be unique, and appear in an input"))
-    result = _sum_of_products(factors, labels)
-    is_view = len(operands) == 1 and len(labels) == len(counts)
-    return wrap_view(result, operands[0], Form.SCALAR) if is_view else wrap(result)
+    if len(operands) == 1 and len(labels) == len(counts):
+        own = factors[0].labels
+        return wrap_view(
+            operands[0], lambda x: _sum_of_products([_Factor(x, own)], labels), Form.SCALAR
+        )
+    return wrap(_sum_of_products(factors, labels))

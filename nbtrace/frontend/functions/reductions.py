@@ -10,7 +10,7 @@ from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.frontend.conversion import lift, supported_dtype, wrap
 from nbtrace.frontend.dispatch import implements
-from nbtrace.frontend.tracer import python_size
+from nbtrace.frontend.numbers import python_size
 from nbtrace.ir import dims, guards
 from nbtrace.ir.types import BOOL, INDEX, DType
 from nbtrace.ops import reductions

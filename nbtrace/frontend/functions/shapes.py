@@ -23,12 +23,13 @@ from nbtrace.frontend.conversion import (
     wrap_view,
 )
 from nbtrace.frontend.dispatch import implements
-from nbtrace.frontend.tracer import Form, Tracer, as_dim
+from nbtrace.frontend.numbers import as_dim
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ops import reductions, slicing
 from nbtrace.ops.elementwise import as_dtype
-from nbtrace.ops.shapes import replaced, reshaped, transposed
+from nbtrace.ops.shapes import merges_axes, replaced, reshaped, transposed
 from nbtrace.ops.windows import windows
 
 implements(np.shape)(lambda a: a.shape)
@@ -53,6 +54,19 @@ def _nonnegative_sizes(sizes: Any) -> Shape:
     return shape
 
 
+def _as_array(a: Any) -> Any:
+    return wrap(lift(a), Form.ARRAY) if a.form is Form.SCALAR else a
+
+
+def _reshaped(a: Any, shape: Shape, certain: bool = True) -> Any:
+    """NumPy copies if it must merge axes that are not contiguous."""
+    certain = certain and (a.is_contiguous or not merges_axes(a.type.shape, shape))
+    result = wrap_view(a, lambda x: reshaped(x, shape), certain=certain)
+    if isinstance(result, Tracer):
+        result.is_contiguous = a.is_contiguous  # type: ignore[attr-defined]
+    return result
+
+
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     x, wanted = lift(a), _sizes(shape)
@@ -70,12 +84,12 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if unknown or not guards.equal(dims.product(sizes), type_of(x).size):
         size = guards.current_value(type_of(x).size)
         raise ValueError(located(f"cannot reshape array of size {size} into shape {shown(wanted)}"))
-    return wrap_view(reshaped(x, sizes), a)
+    return _reshaped(a, sizes)
 
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
-    return wrap_view(reshaped(lift(a), (a.type.size,)), a)
+    return _reshaped(a, (a.type.size,), certain=a.is_contiguous)
 
 
 @implements(np.transpose)
@@ -83,7 +97,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = range(a.ndim)[::-1] if axes is None else normalize_axis_tuple(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError(located("axes don't match array"))
-    return wrap_view(transposed(lift(a), order), a)
+    return wrap_view(a, lambda x: transposed(x, order))
 
 
 @implements(np.swapaxes)
@@ -117,19 +131,23 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
 def expand_dims(a: Any, axis: Any) -> Any:
     rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
     new, sizes = normalize_axis_tuple(axis, rank), iter(a.type.shape)
-    return wrap_view(reshaped(lift(a), [1 if i in new else next(sizes) for i in range(rank)]), a)
+    return _reshaped(a, tuple(1 if i in new else next(sizes) for i in range(rank)))
 
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
     shape = a.type.shape
     ones = tuple(i for i, size in enumerate(shape) if guards.equal(size, 1))
-    axes = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
+    axes = (
+        ones
+        if axis is None or (not shape and axis in (0, -1))
+        else normalize_axis_tuple(axis, a.ndim)
+    )
     if not set(axes) <= set(ones):
         raise ValueError(
             located("cannot select an axis to squeeze out which has size not equal to one")
         )
-    return wrap_view(reshaped(lift(a), reductions.without(shape, axes)), a)
+    return _reshaped(a, reductions.without(shape, axes))
 
 
 def _fits(shape: Shape, target: Shape) -> None:
@@ -141,7 +159,7 @@ def _fits(shape: Shape, target: Shape) -> None:
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     target = _nonnegative_sizes(shape)
     _fits(array.type.shape, target)
-    return wrap_view(reductions.broadcast_to(lift(array), target), array, Form.ARRAY)
+    return wrap_view(_as_array(array), lambda x: reductions.broadcast(x, shape=target))
 
 
 @implements(np.flip)
@@ -185,7 +203,7 @@ def sliding_window_view(
         if not guards.at_least(room[along], size):
             raise ValueError(located("window shape cannot be larger than input array shape"))
         room[along] -= size - 1
-    return wrap_view(windows(lift(x), sizes=sizes, axes=axes) if axes else lift(x), x, Form.ARRAY)
+    return wrap_view(_as_array(x), lambda x: windows(x, sizes=sizes, axes=axes) if axes else x)
 
 
 def _join(parts: Sequence[Array], axis: int, dtype: Any) -> Any:

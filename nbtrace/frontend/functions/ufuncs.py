@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import TraceError, located, unsupported
-from nbtrace.core.primitive import Array, current_interpreter, type_of
+from nbtrace.core.primitive import Array, type_of
 from nbtrace.frontend.conversion import (
     broadcast_shapes,
     converted,
@@ -17,13 +17,12 @@ from nbtrace.frontend.conversion import (
     operand_shape,
     promotion_type,
     result_dtype,
-    same_shape,
-    shown,
     supported_dtype,
     wrap,
 )
 from nbtrace.frontend.dispatch import implements
-from nbtrace.frontend.tracer import Form, Tracer, assign, python_operator
+from nbtrace.frontend.numbers import python_operator
+from nbtrace.frontend.tracer import Form
 from nbtrace.ir.graph import Op
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops import elementwise as ew
@@ -32,6 +31,7 @@ from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import compute, term
 
 Rule = Callable[..., Array]
+_MAY_OVERFLOW = (np.add, np.subtract, np.multiply, np.power, np.left_shift)
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 
 
@@ -129,7 +129,13 @@ def _compare_exactly(ufunc: np.ufunc, operands: list[Any], shape: Any) -> Any:
 
 def _register(key: Any, ufunc: Callable[[], np.ufunc], rule: Rule) -> None:
     @implements(key)
-    def traced(*inputs: Any, dtype: Any = None, out: None = None, where: bool = True) -> Any:
+    def traced(
+        *inputs: Any,
+        dtype: Any = None,
+        out: None = None,
+        where: bool = True,
+        casting: str = "same_kind",
+    ) -> Any:
         return _apply(ufunc(), rule, inputs, dtype)
 
 
@@ -148,6 +154,8 @@ def where(condition: Any, *sides: Any) -> Any:
     condition, x, y = map(operand, (condition, *sides))
     shape = broadcast_shapes(*map(operand_shape, (condition, x, y)))
     dtype = supported_dtype(result_dtype(x, y))
+    # Unlike a ufunc, `where` wraps a Python int that does not fit.
+    x, y = (lift(side) if type(side) is int and dtype.kind in "iu" else side for side in (x, y))
     values = [converted(side, dtype, shape) for side in (x, y)]
     return wrap(ew.where(converted(condition, BOOL, shape), *values), Form.ARRAY)
 
@@ -167,6 +175,8 @@ def clip(
     result = wrap(lift(a))
     for ufunc, bounds in [(np.maximum, (a_min, min)), (np.minimum, (a_max, max))]:
         for bound in bounds:
+            if type(bound) is int and result.dtype.kind in "iu":  # it may lie outside the dtype
+                bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
             result = result if bound is None else ufunc(result, bound)
     return result
 
@@ -200,27 +210,9 @@ def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
         forbid(finite & np.isinf(result), OverflowError, "the power is out of range")
         message = "this power of a negative Python float is complex. Use np.power to get NaN."
         forbid(finite & np.isnan(result), TraceError, message)
-    result = wrap(lift(result), Form.WEAK)
-    origins = [x.origins for x in numbers if isinstance(x, Tracer)]
-    if isinstance(result, Tracer) and None not in origins:
-        result.origins = frozenset().union(*origins)  # type: ignore[arg-type]
-    return result
-
-
-@implements(assign)
-def _assign(target: Tracer, result: Any) -> Tracer:
-    """An array that nothing else can see may simply take a new value."""
-    if not same_shape(operand_shape(result), target.type.shape):
-        shapes = shown(target.type.shape), shown(operand_shape(result))
-        raise ValueError(
-            located("an output of shape {} cannot take a result of shape {}".format(*shapes))
-        )
-    if not np.can_cast(result.dtype, target.dtype, "same_kind"):
-        raise TypeError(located(f"cannot cast the result from {result.dtype} to {target.dtype}"))
-    if target.is_shared or target.interpreter is not current_interpreter():
-        raise unsupported(
-            "an in-place operator on an argument, a view or an array with views cannot be traced.",
-            "Write `a = a + b` in place of `a += b`.",
-        )
-    target.value = ew.as_dtype(lift(result), target.dtype)
-    return target
+    if result.dtype.kind == "i" and ufunc in _MAY_OVERFLOW:
+        x, y = (x.astype(float) for x in operands)
+        size = x * np.exp2(y) if ufunc is np.left_shift else ufunc(x, y)
+        message = "this Python int outgrows 64 bits, which compiled code cannot hold. Use a float."
+        forbid(abs(size) >= 2.0**63, TraceError, message)
+    return wrap(lift(result), Form.WEAK)

@@ -1,13 +1,15 @@
-"""Watch the state outside a function's arguments that tracing may have baked into its graph.
+"""Watch the outside state that code may read where the trace cannot follow it.
 
-From the function's code it finds the globals, closure cells, defaults and attributes that the code
-could name, through the user's other functions, classes and containers. A later call compares them,
-arrays by content, and a difference means another trace. Comparing right after the trace shows
-whether the function itself changed outside state, which the compiled program would not repeat.
+That is a function without source, a special method, or a library that is given an object. From the
+code it finds the globals, closure cells, defaults and attributes that could be named, through the
+user's other functions, classes and containers. A later call compares them, arrays by content, and
+any difference means another trace.
 """
 
+import dis
 import functools
 import operator
+import pickle
 import random
 import sys
 import types
@@ -19,12 +21,13 @@ import numpy as np
 
 from nbtrace.core.errors import LIBRARIES
 from nbtrace.core.pytree import typed_key
+from nbtrace.frontend.outside.source import HOOKS
 from nbtrace.frontend.tracer import Tracer
 
 _FOREIGN = LIBRARIES | sys.stdlib_module_names | {"numba", "pandas", "sklearn", "torch", "jax"}
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc)
 _SEQUENCES = (list, set, deque, bytearray)
-_RANDOM = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 
 # Code that mentions one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
@@ -35,10 +38,15 @@ _WRAPPED = ("__func__", "__self__", "__wrapped__", "fget", "func", "args", "keyw
 # These run only if the code names the class itself, and they name all of an object's attributes.
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 
+# Even a watch of everything stays out of these, whose state is about reporting or waiting.
+_OPAQUE = frozenset({"logging", "threading", "_thread", "io", "_io", "tqdm", "numba", "_pytest"})
+
+GLOBAL_GENERATORS = np.random.random.__self__, random.random.__self__  # type: ignore[attr-defined]
+
 _MISSING = object()
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     return str(module).partition(".")[0] not in _FOREIGN
 
 
@@ -50,7 +58,21 @@ def _code_names(code: types.CodeType) -> Iterator[str]:
 
 
 class Watch:
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    """It leaves out the special methods in `ignoring`. With `everything`, it takes all attributes.
+
+    Attributes:
+        objects: The instances of the user's classes that it has met.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[tuple[str, Any]],
+        ignoring: Iterable[str] = (),
+        everything: bool = False,
+    ) -> None:
+        self._ignored, self._everything = {*ignoring, *_CONSTRUCTORS}, everything
+        self.objects: list[tuple[str, Any]] = []
+        self._covered: set[tuple[int, Any]] = set()
         self._labels: list[str] = []
         self._readers: list[Callable[[], Any]] = []
         self._expected: list[Any] = []
@@ -71,8 +93,13 @@ class Watch:
                     self._visit(label, thing)
             self._visit_attributes()
         if "random" in self._names:
-            self._visit("np.random", np.random.random.__self__)  # type: ignore[attr-defined]
-            self._visit("random", random.random.__self__)  # type: ignore[attr-defined]
+            for label, generator in zip(("np.random", "random"), GLOBAL_GENERATORS, strict=True):
+                self._visit(label, generator)
+
+    def covers(self, owner: Any, key: Any) -> bool:
+        """Whether it watches that attribute or entry, or the whole of the owner."""
+        keys = (None, key) if isinstance(key, str) else (None,)
+        return any((id(owner), key) in self._covered for key in keys)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -86,13 +113,15 @@ class Watch:
             if len(now) != len(items) or not all(map(_same, now, items)):
                 return label
         for label, array, snapshot in self._arrays:
-            if not _same_contents(array, snapshot):
+            if not same_contents(array, snapshot):
                 return label
         return None
 
     def drawn_from(self) -> str | None:
-        """The name of a random generator that has moved on."""
-        return next((name for name, rng, state in self._generators if _state(rng) != state), None)
+        """The name of a random generator that has moved on, which is put back."""
+        return next(
+            (name for name, rng, state in self._generators if restore_generator(rng, state)), None
+        )
 
     def _follow(self, label: str, reader: Callable[..., Any], *arguments: Any) -> None:
         self._labels.append(label)
@@ -104,14 +133,15 @@ class Watch:
         kind = type(thing)
         if thing is _MISSING or issubclass(kind, (*_ATOMS, Tracer)):
             return
-        if isinstance(thing, _RANDOM):
-            self._generators.append((label, thing, _state(thing)))
+        if isinstance(thing, GENERATORS):
+            self._generators.append((label, thing, generator_state(thing)))
         elif isinstance(thing, np.ndarray):
             self._arrays.append((label, thing, np.array(thing)))
+            self._covered.add((id(thing), None))
         elif isinstance(thing, types.FunctionType):
             self._visit_function(thing)
         elif isinstance(thing, types.ModuleType):
-            if _is_users(thing.__name__):
+            if is_users(thing.__name__):
                 self._namespaces.append((thing.__name__, thing, set()))
         elif isinstance(thing, type):
             self._visit_class(thing)
@@ -121,37 +151,51 @@ class Watch:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if _is_users(base.__module__) and base not in self._classes:
+            if is_users(base.__module__) and base not in self._classes:
                 self._classes.add(base)
-                self._namespaces.append((base.__name__, base, set(_CONSTRUCTORS)))
+                self._follow(f"the attributes of {base.__name__}", len, vars(base))
+                self._namespaces.append((base.__name__, base, set(self._ignored)))
 
     def _visit_instance(self, label: str, thing: Any) -> None:
         if isinstance(thing, (*_SEQUENCES, dict, tuple, frozenset)):
             if isinstance(thing, (*_SEQUENCES, dict)):
                 self._containers.append((label, thing, _items(thing)))
+                self._covered.add((id(thing), None))
             self._pending += [(label, item) for item in _items(thing)]
         kind = type(thing)
-        if not _is_users(kind.__module__):
+        if not is_users(kind.__module__):
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
-        if kind.__module__.partition(".")[0] != "nbtrace":
-            self._namespaces.append((label, thing, set()))
-            self._visit_class(kind)
-            if hasattr(thing, "__dict__") and _is_users(kind.__module__):
-                self._follow(f"the attributes of {label}", len, vars(thing))
+        if kind.__module__.partition(".")[0] in (*_OPAQUE, "nbtrace"):
+            return
+        if self._everything and hasattr(kind, "__array__"):  # a data frame, say
+            self._arrays.append((label, thing, np.array(thing)))
+            return
+        self._namespaces.append((label, thing, set()))
+        self._visit_class(kind)
+        if is_users(kind.__module__) and not hasattr(kind, "__dataclass_fields__"):
+            self.objects.append((label, thing))
+        if hasattr(thing, "__dict__") and (
+            is_users(kind.__module__) or kind is types.SimpleNamespace
+        ):
+            self._follow(f"the attributes of {label}", len, vars(thing))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if not _is_users(function.__globals__.get("__name__")):
+        if not is_users(function.__globals__.get("__name__")):
             # A library's wrapper is not watched, but it may hold the user's function.
-            held = [_cell_contents(cell) for cell in function.__closure__ or ()]
+            held = [cell_contents(cell) for cell in function.__closure__ or ()]
             self._pending += [(code.co_name, thing) for thing in held if callable(thing)]
             return
         names = set(_code_names(code))
+        assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_GLOBAL"}
         self._names |= names
-        for name in sorted(names & function.__globals__.keys()):
+        for name in sorted(names & function.__globals__.keys() | assigned):
             self._follow(name, function.__globals__.get, name, _MISSING)
+            self._covered.add((id(function.__globals__), name))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._follow(name, _cell_contents, cell)
+            if name != HOOKS:
+                self._follow(name, cell_contents, cell)
+                self._covered.add((id(cell), None))
         for part in ("__defaults__", "__kwdefaults__"):
             if getattr(function, part):
                 self._follow(f"a default of {code.co_name}", getattr, function, part)
@@ -160,7 +204,7 @@ class Watch:
         self._pending += [(name, sys.modules[name]) for name in names & sys.modules.keys()]
 
     def _visit_attributes(self) -> None:
-        reflects = not self._names.isdisjoint(_REFLECTION)
+        reflects = self._everything or not self._names.isdisjoint(_REFLECTION)
         for label, owner, done in self._namespaces:
             attributes = getattr(owner, "__dict__", {})
             is_class, is_module = isinstance(owner, type), isinstance(owner, types.ModuleType)
@@ -172,6 +216,7 @@ class Watch:
                 is_read = name in self._names or (reflects and not is_module and not is_special)
                 if is_implicit or is_read:
                     done.add(name)
+                    self._covered.add((id(attributes if is_module else owner), name))
                     reader = (getattr, owner) if name in slots else (attributes.get,)
                     self._follow(f"{label}.{name}", *reader, name, _MISSING)
 
@@ -185,16 +230,16 @@ def _wrapped(thing: Any, name: str) -> Any:
 
 def _slots(kind: type) -> list[str]:
     members = (
-        item for base in kind.__mro__ if _is_users(base.__module__) for item in vars(base).items()
+        item for base in kind.__mro__ if is_users(base.__module__) for item in vars(base).items()
     )
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
-def _cell_contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType, default: Any = _MISSING) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not yet assigned
-        return _MISSING
+        return default
 
 
 def _items(container: Any) -> list[Any]:
@@ -211,19 +256,33 @@ def _same(now: Any, before: Any) -> bool:
     )
 
 
-def _same_contents(array: np.ndarray, snapshot: np.ndarray) -> bool:
+def same_contents(array: np.ndarray, snapshot: np.ndarray) -> bool:
     """Bit for bit, so that NaN equals itself and -0.0 is not 0.0."""
+    array = np.asarray(array)
     if array.shape != snapshot.shape or array.dtype != snapshot.dtype:
         return False
     if array.dtype.kind not in "biuf" or array.itemsize > 8 or array.size < 1024:
-        return np.asarray(array).tobytes() == snapshot.tobytes()
+        return array.tobytes() == snapshot.tobytes()
     bits = f"u{array.itemsize}"
-    return np.array_equal(np.asarray(array).view(bits), snapshot.view(bits))
+    return np.array_equal(array.view(bits), snapshot.view(bits))
 
 
-def _state(rng: Any) -> str:
+def generator_state(rng: Any) -> Any:
     if isinstance(rng, random.Random):
-        return "" if isinstance(rng, random.SystemRandom) else repr(rng.getstate())
+        return None if isinstance(rng, random.SystemRandom) else rng.getstate()
     if isinstance(rng, np.random.RandomState):
-        return repr(rng.get_state(legacy=False))
-    return repr(getattr(rng, "bit_generator", rng).state)
+        return rng.get_state(legacy=False)
+    return getattr(rng, "bit_generator", rng).state
+
+
+def restore_generator(rng: Any, state: Any) -> bool:
+    """Put a generator back, and say whether it had moved."""
+    if pickle.dumps(generator_state(rng)) == pickle.dumps(state):
+        return False
+    if isinstance(rng, random.Random):
+        rng.setstate(state)
+    elif isinstance(rng, np.random.RandomState):
+        rng.set_state(state)
+    else:
+        getattr(rng, "bit_generator", rng).state = state
+    return True

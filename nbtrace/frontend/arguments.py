@@ -1,0 +1,79 @@
+"""The arguments of one call, taken apart into run-time inputs and what selects a variant."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.primitive import Array, type_of
+from nbtrace.frontend.conversion import form_of, plain_array
+from nbtrace.frontend.outside.mirrors import BY_VALUE
+from nbtrace.frontend.tracer import Form, Tracer
+
+
+class Arguments:
+    """
+    Attributes:
+        values: The arrays and floats, which stand at `positions` among the leaves.
+        kinds: With `shapes`, a first choice of variant. Its guards look at the other leaves.
+        are_plain: Whether no leaf is a Tensor or a tracer.
+    """
+
+    __slots__ = (
+        "are_plain",
+        "kinds",
+        "leaves",
+        "positions",
+        "shapes",
+        "structure",
+        "tree",
+        "values",
+    )
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.tree = (args, kwargs) if kwargs else (args,)
+        self.leaves, self.structure = pytree.flatten(self.tree)
+        self.values: list[Array] = []
+        self.positions: list[int] = []
+        self.are_plain = True
+        kinds: list[Hashable] = [self.structure]
+        shapes = []
+        value: Array
+        for position, leaf in enumerate(self.leaves):
+            if type(leaf) is np.ndarray:
+                value, shape = leaf, leaf.shape
+                kinds.append(leaf.dtype)
+            elif (value := runtime_value(leaf)) is not None:
+                dtype, shape, _ = type_of(value)
+                is_tracer, form = isinstance(leaf, Tracer), form_of(leaf)
+                kinds.append(dtype if form is Form.ARRAY else (form, dtype, is_tracer))
+                self.are_plain = self.are_plain and not is_tracer
+            else:
+                kinds.append(
+                    (pytree.typed_key(leaf) if isinstance(leaf, BY_VALUE) else type(leaf),)
+                )
+                continue
+            self.values.append(value)
+            self.positions.append(position)
+            shapes.append(shape)
+        self.kinds, self.shapes = tuple(kinds), tuple(shapes)
+
+
+def runtime_value(leaf: Any) -> Array | None:
+    """An input's value, not copied; or None if the leaf is no input."""
+    if isinstance(leaf, Tracer):
+        return leaf.value
+    is_input = isinstance(leaf, float) or hasattr(type(leaf), "__array__")
+    return plain_array(leaf) if is_input and not isinstance(leaf, str | bytes) else None
+
+
+def parameter_names(fn: Any, count: int) -> list[str]:
+    """Names for the first positional arguments."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [known[i] if i < len(known) else f"arg{i}" for i in range(count)]

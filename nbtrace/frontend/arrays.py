@@ -1,0 +1,280 @@
+"""Stand-ins for arrays, with NumPy's methods, views and writes.
+
+Values never change. An array is a cell that holds one, and a write puts another in it. A view holds
+its base and a function of the base's value: reading it applies that function again if the base has
+changed, and writing it sends the new value back through the function's inverse.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, current_interpreter, primitive_of, settled, shape_of
+from nbtrace.core.staging import stage
+from nbtrace.frontend.dispatch import dispatch
+from nbtrace.frontend.numbers import python_size
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.ir import Value, guards
+from nbtrace.ir.types import DType
+from nbtrace.ops.reductions import broadcast
+from nbtrace.ops.shapes import reshape, reshaped, transpose, untransposed
+from nbtrace.ops.slicing import slice_, update
+from nbtrace.ops.windows import windows
+
+_REBIND = "Write `a = a + b` in place of `a += b`, or work on a copy."
+
+
+class View(NamedTuple):
+    """If it is not `certain`, NumPy may have made a copy instead, depending on the layout."""
+
+    base: ArrayTracer
+    read: Callable[[Array], Array]
+    certain: bool = True
+
+
+def assign(target: Any, value: Any) -> Any:
+    """The key in the dispatch table of the store that ends an in-place operator."""
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: dispatch(function, (self, *args), kwargs)
+
+
+def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def method(self: ArrayTracer, other: Any) -> Any:
+        if self.form is Form.SCALAR:
+            return NotImplemented  # scalars are immutable: Python rebinds the name instead
+        return dispatch(assign, (self, function(self, other)), {})
+
+    return method
+
+
+class ArrayTracer(Tracer):
+    """
+    Attributes:
+        is_contiguous: Whether it is certain to be in row-major order.
+        protected_as: What it is, if that is something that must not be written.
+    """
+
+    view: View | None = None
+    is_contiguous = False
+    protected_as: str | None = None
+    _writes = 0
+    _is_in_doubt = False
+
+    def __init__(self, value: Array, form: Form = Form.ARRAY) -> None:
+        super().__init__(value)
+        self.form = form
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` must answer as for the real thing, or user code would take another path."""
+        return {Form.ARRAY: np.ndarray, Form.TENSOR: type(self)}.get(self.form) or self.dtype.type
+
+    # The cell
+
+    @property
+    def cell(self) -> ArrayTracer:
+        """The object that holds this array's value for now."""
+        return self
+
+    def become_view(self, view: View, of_value: Array) -> None:
+        self.view, self._seen, self._writes = view, of_value, view.base.root._writes
+
+    def _chain(self) -> list[ArrayTracer]:
+        """From the array that owns the memory to this one."""
+        chain = [self.cell]
+        while view := chain[-1].view:
+            chain.append(view.base)
+        return chain[::-1]
+
+    @property
+    def root(self) -> ArrayTracer:
+        return self._chain()[0]
+
+    @property
+    def value(self) -> Array:
+        self.cell._check_alive()
+        root, *views = self._chain()
+        root._value = value = settled(root._value)
+        for array in views:
+            assert array.view
+            array._is_in_doubt |= not array.view.certain and array._writes != root._writes
+            if settled(array._seen) is not value:
+                seen, value = value, array.view.read(value)
+                if array.interpreter is current_interpreter():
+                    array._seen, array._value = seen, value
+            else:
+                array._value = value = settled(array._value)
+        if any(array._is_in_doubt for array in (root, *views)):
+            cause = "this array may share memory with a reshaped one, and one of them was written."
+            raise unsupported(cause, "Reshape a copy, or reshape after the write.")
+        return value
+
+    def hold(self, value: Array) -> None:
+        """Take the same value in another wrapper. That is no write."""
+        cell = self.cell
+        cell._value = value
+        if cell.view:
+            cell._seen = cell.view.base.value
+
+    def write(self, value: Array) -> None:
+        chain = self._chain()
+        root = chain[0]
+        if root.interpreter.stage is not current_interpreter().stage:
+            raise unsupported("a loop's step cannot write to an array from outside it.", _REBIND)
+        for array in reversed(chain[1:]):
+            assert array.view
+            if not array.view.certain:
+                root._is_in_doubt, array.view, root = True, None, array
+                break
+            value = _written_back(array.view.read, array.view.base.value, value)
+        if chain[0].protected_as:
+            raise unsupported(f"a write to {chain[0].protected_as} cannot be traced.", _REBIND)
+        root._value, root._writes = value, root._writes + 1
+        for array in chain:
+            array._was_written()
+
+    def _was_written(self) -> None:
+        pass
+
+    # What is known while tracing
+
+    @property
+    def type(self) -> Any:
+        return Tracer.type.fget(self.cell)  # type: ignore[attr-defined]
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(python_size, self.type.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    size = property(lambda self: python_size(self.type.size))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: python_size(self.type.nbytes))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return guards.concrete(self.type.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ndim:
+            raise TypeError("iteration over a 0-d array")
+        return (self[i] for i in range(len(self)))
+
+    # What needs the value
+
+    def item(self, *index: int) -> Any:
+        return self.concrete("item()", "Keep it as an array.", keeps_gradient=True).item(*index)
+
+    def __hash__(self) -> int:
+        if self.form is Form.ARRAY:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.concrete("hashing", "Use a Python int or a string as the key.").item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.concrete("round()", "Use np.rint.")[()], digits)
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
+    # Indexing and attributes
+
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        attribute = getattr(np.ndarray, name)
+        if callable(attribute):
+            return lambda *args, **kwargs: dispatch(attribute, (self, *args), kwargs)
+        return dispatch(attribute.__get__, (self,), {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTABLE_IN_NUMPY:
+            raise unsupported(f"setting `{name}` of an array cannot be traced.", _REBIND)
+        super().__setattr__(name, value)
+
+    # Operators and methods
+
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.add, operator.sub, operator.mul))
+    __itruediv__, __ifloordiv__ = map(_in_place, (operator.truediv, operator.floordiv))
+    __imod__, __ipow__, __imatmul__ = map(_in_place, (operator.mod, operator.pow, operator.matmul))
+    __iand__, __ior__, __ixor__ = map(_in_place, (operator.and_, operator.or_, operator.xor))
+    __ilshift__, __irshift__ = map(_in_place, (operator.lshift, operator.rshift))
+
+    def __pow__(self, other: Any) -> Any:
+        is_square = type(other) is int and other == 2 and self.form is not Form.SCALAR
+        return np.square(self) if is_square else super().__pow__(other)  # they differ for bools
+
+    sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
+    max, min, argmax, argmin = map(_method, (np.max, np.min, np.argmax, np.argmin))
+    any, all, cumsum, dot = map(_method, (np.any, np.all, np.cumsum, np.dot))
+    ravel, squeeze, swapaxes, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.take))
+    T = property(_method(np.transpose))
+    mT = property(_method(np.matrix_transpose))
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
+        return dispatch(np.clip, (self, min, max), kwargs)
+
+    def astype(self, dtype: Any, **kwargs: Any) -> Any:
+        return dispatch(np.astype, (self, dtype), kwargs)
+
+    def flatten(self, order: str = "C") -> Any:
+        return dispatch(np.ravel, (self.copy(), order), {}).copy()
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def copy(self, order: str = "C") -> Any:
+        if order not in ("C", "K"):
+            raise unsupported("`order=` of copy cannot be traced.", "Leave it out.")
+        return self.astype(self.dtype)
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.copy()
+
+
+_SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "real", "imag", "data"})
+
+
+def _written_back(read: Callable[[Array], Array], base: Array, new: Array) -> Array:
+    """The base's value once the view that `read` takes of it is `new`."""
+    graph, _ = stage("view", lambda x: [read(x)], [Value(Tracer(base).type)])
+    if any(node.op in (broadcast, windows) for node in graph.nodes):
+        raise ValueError(located("assignment destination is read-only"))
+    if any(node.op not in (slice_, reshape, transpose) for node in graph.nodes):
+        raise unsupported("a write through this kind of view cannot be traced.", _REBIND)
+    befores = [base]
+    for node in graph.nodes[:-1]:
+        befores.append(primitive_of(node.op)(befores[-1], **node.attrs))
+    for node, before in reversed([*zip(graph.nodes, befores, strict=False)]):
+        if node.op is slice_:
+            new = update(before, new, starts=node.attrs["starts"], steps=node.attrs["steps"])
+        elif node.op is reshape:
+            new = reshaped(new, shape_of(before))
+        else:
+            new = untransposed(new, node.attrs["axes"])
+    return new

@@ -1,0 +1,73 @@
+"""The trace in progress, for the objects that behave differently during one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from nbtrace.core.primitive import EVALUATE, interpreting
+
+# An `outside.Outside`, which lies above the classes that ask for it.
+_trace: ContextVar[Any] = ContextVar("trace", default=None)
+current_trace = _trace.get
+
+
+@contextmanager
+def tracing(trace: Any) -> Iterator[None]:
+    token = _trace.set(trace)
+    try:
+        yield
+    finally:
+        _trace.reset(token)
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    """Step outside every trace and tape."""
+    with tracing(None), interpreting(EVALUATE):
+        yield
+
+
+def followed(function: Any) -> Any:
+    """A user's callable as a trace must call it, so that its outside reads and stores are seen."""
+    trace = _trace.get()
+    return function if trace is None else trace.callee(function)
+
+
+class Stateful:
+    """An object of nbtrace's that may outlive a trace, and then is outside state to it."""
+
+    def __init__(self) -> None:
+        trace = _trace.get()
+        self._born_in = trace and trace.token
+
+    def _outside_to(self) -> Any:
+        """The current trace, unless there is none or it made this object."""
+        trace = _trace.get()
+        return None if trace is None or self._born_in is trace.token else trace
+
+
+class Attribute:
+    """An attribute of a `Stateful`, which a compiled call reads and stores as the plain one would.
+
+    If it `varies`, a number in it is a run-time input from the first trace on.
+    """
+
+    def __init__(self, varies: bool = False) -> None:
+        self._varies = varies
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"_stored_{name}"
+
+    def __get__(self, instance: Stateful | None, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if trace := instance._outside_to():
+            return trace.get(instance, self._name, self._varies)
+        return getattr(instance, self._name)
+
+    def __set__(self, instance: Stateful, value: Any) -> None:
+        if trace := instance._outside_to():
+            trace.put(instance, self._name, value)
+        else:
+            setattr(instance, self._name, value)

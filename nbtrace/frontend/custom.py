@@ -1,0 +1,260 @@
+"""`Function`, `checkpoint` and `debug_print`: ways to tell the compiler what code means."""
+
+import functools
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from nbtrace.control.checkpoint import checkpointed
+from nbtrace.control.custom import Definition, apply_eagerly, custom
+from nbtrace.core import pytree
+from nbtrace.core.errors import located, surfacing_refusals
+from nbtrace.core.primitive import Array, is_staging, shape_of, type_of
+from nbtrace.core.staging import stage
+from nbtrace.frontend.checking import is_rehearsal
+from nbtrace.frontend.context import current_trace, eagerly, followed
+from nbtrace.frontend.conversion import (
+    Packing,
+    describe,
+    form_of,
+    is_numeric,
+    lift,
+    same_shape,
+    unpack,
+)
+from nbtrace.frontend.outside.host import call_on_host
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.frontend.tracing import partial_trace
+from nbtrace.ir import Graph, Value
+from nbtrace.ops.effects import host_call
+from nbtrace.ops.elementwise import as_dtype
+
+
+def _is_tracer(leaf: Any) -> bool:
+    return isinstance(leaf, Tracer)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tracer | np.ndarray)
+
+
+def _as_plain(packing: Packing) -> Packing:
+    """The same with ndarrays for Tensors."""
+    return packing._replace(slots=[Form.ARRAY if s is Form.TENSOR else s for s in packing.slots])
+
+
+def debug_print(fmt: str, *values: Any) -> None:
+    """Print `fmt.format(*values)` at every call, compiled or not."""
+    operands, packing = unpack(values, _is_tracer)
+
+    def show(*arrays: np.ndarray) -> list[Array]:
+        if not is_rehearsal.get():
+            with eagerly():
+                print(fmt.format(*_as_plain(packing).rebuild(arrays)))
+        return []
+
+    host_call(*operands, function=show, types=(), name="debug_print")
+
+
+def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, of which only the inputs are kept for the backward pass. The rest is computed again.
+
+    Called eagerly, it is compiled as by `partial_trace`.
+    """
+
+    @functools.wraps(fn, updated=())
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not is_staging():
+            return compiled(*args, **kwargs)
+        operands, given = unpack(
+            (args, kwargs), lambda x: _is_tracer(x) and form_of(x) is not Form.WEAK
+        )
+        packings = []
+
+        def body(*values: Array) -> list[Array]:
+            _note_origins(values, operands)
+            args, kwargs = given.rebuild(values, protected_as="an argument of a checkpoint")
+            outputs, packing = unpack(followed(fn)(*args, **kwargs), _is_tracer)
+            packings.append(packing)
+            return outputs
+
+        return_values = checkpointed(getattr(fn, "__name__", "checkpoint"), body, operands)
+        return packings[0].rebuild(return_values)
+
+    @functools.wraps(fn, updated=())
+    def staged(*args: Any, **kwargs: Any) -> Any:
+        return run(*args, **kwargs) if is_staging() else fn(*args, **kwargs)
+
+    compiled = partial_trace(staged)
+    return run
+
+
+def _note_origins(inner: Sequence[Array], outer: Sequence[Array]) -> None:
+    if trace := current_trace():
+        trace.origins.update(zip(inner, outer, strict=False))
+
+
+class Function:
+    """A custom op. Subclass it with `forward` and `backward`, and call an instance: `Op()(x)`.
+
+    Each call runs on its own shallow copy of the instance, so `forward` may keep values on `self`
+    for `backward`. Both get ndarrays, or stand-ins for them. In a traced function, one that cannot
+    be traced is called at run time; it is then also run once while tracing, to learn its results'
+    types.
+    """
+
+    __module__ = "nbtrace"
+
+    def forward(self, *args: Any) -> Any:
+        """Return an array, or a tuple of them."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward")
+
+    def backward(self, *dys: Any) -> Any:
+        """From one cotangent for each result, return one gradient, or None, for each argument."""
+        raise NotImplementedError(f"{type(self).__name__} has no backward")
+
+    def __call__(self, *args: Any) -> Any:
+        trace = current_trace()
+        use = _Use(type(self), trace.attributes(self) if trace else dict(vars(self)), args)
+        results = use.staged() if is_staging() else apply_eagerly(use, use.operands)
+        returned = use.returned
+        if any(isinstance(leaf, Tensor) for leaf in pytree.flatten(args)[0]):
+            returned = returned._replace(
+                slots=[Form.TENSOR if type(s) is Form else s for s in returned.slots]
+            )
+        return returned.rebuild(results[: use.outputs])
+
+
+class _Use(Definition):
+    """One call of a `Function`. Its operands are the arrays among its arguments and attributes."""
+
+    def __init__(self, kind: type, attributes: dict[str, Any], args: tuple[Any, ...]) -> None:
+        self._kind, self._on_host = kind, False
+        self.operands, given = unpack((args, attributes), _is_tracer)
+        self._given = _as_plain(given)
+        # Where each argument stands among the operands, if it is one; those that are no argument.
+        counts = [sum(map(_is_tracer, pytree.flatten(arg)[0])) for arg in args]
+        self._places = [sum(counts[:i]) if _is_tracer(arg) else None for i, arg in enumerate(args)]
+        self.strays = [i for i in range(len(self.operands)) if i not in self._places]
+
+    def _invoke(self, method: str, attributes: dict[str, Any], args: Sequence[Any]) -> Any:
+        """The method's result, and the attributes that it has set."""
+        kind = self._kind
+
+        def run(attributes: dict[str, Any], args: Sequence[Any]) -> Any:
+            instance = object.__new__(kind)
+            vars(instance).update(attributes)
+            result = followed(getattr(instance, method))(*args)
+            return result, {
+                k: v for k, v in vars(instance).items() if attributes.get(k, ...) is not v
+            }
+
+        if self._on_host:
+            return call_on_host(f"{kind.__name__}.{method}", run, (attributes, args))
+        return run(attributes, args)
+
+    def forward(self, operands: Sequence[Array]) -> list[Array]:
+        args, attributes = self._given.rebuild(operands, protected_as="an argument of a Function")
+        result, kept = self._invoke("forward", attributes, args)
+        if not all(map(is_numeric, result if isinstance(result, tuple | list) else [result])):
+            raise TypeError(
+                located(f"{self._kind.__name__}.forward must return an array or a tuple of them.")
+            )
+        outputs, returned = unpack(result)
+        self.returned, self.outputs = _as_plain(returned), len(outputs)
+        # What is kept may be an operand or a result, which have derivatives of their own already.
+        leaves, structure = pytree.flatten(kept)
+        operand_leaves = compress(
+            pytree.flatten((args, attributes))[0], (type(s) is Form for s in self._given.slots)
+        )
+        others = [*operand_leaves, *pytree.flatten(result)[0]]
+        self._kept_at, slots = [], []
+        for leaf in leaves:
+            is_value = _is_array(leaf) or isinstance(leaf, float | np.floating)
+            slots.append(form_of(leaf) if is_value else leaf)
+            if is_value and not any(leaf is other for other in others):
+                others.append(leaf)
+                outputs.append(lift(leaf))
+            self._kept_at += (
+                [next(i for i, other in enumerate(others) if other is leaf)] if is_value else []
+            )
+        self._kept = _as_plain(Packing(structure, slots))
+        return outputs
+
+    def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
+        name, count = f"{self._kind.__name__}.backward", len(self.operands)
+        _, attributes = self._given.rebuild(values[:count])
+        attributes |= self._kept.rebuild(values[position] for position in self._kept_at)
+        dys = pytree.flatten(self.returned.rebuild(values[len(values) - self.outputs :]))[0]
+        result, _ = self._invoke("backward", attributes, dys)
+        listed = list(result) if isinstance(result, tuple | list) else [result]
+        if len(listed) != len(self._places):
+            message = f"{name} returned {len(listed)} gradients for {len(self._places)} arguments."
+            raise ValueError(
+                located(f"{message}\nReturn one for each, with None where there is none.")
+            )
+        gradients: list[Array | None] = [None] * count
+        for number, (place, gradient) in enumerate(zip(self._places, listed, strict=True)):
+            if place is not None and gradient is not None and type_of(values[place]).is_float:
+                if not same_shape(shape_of(lift(gradient)), shape_of(values[place])):
+                    found = f"a gradient of {describe(lift(gradient))} for argument {number}"
+                    raise ValueError(
+                        located(f"{name} returned {found}, which is {describe(values[place])}.")
+                    )
+                gradients[place] = as_dtype(lift(gradient), type_of(values[place]).dtype)
+        return gradients
+
+    def staged(self) -> list[Array]:
+        forward, captured = self._stage("forward", self.forward, self.operands)
+        has_gradient: list[bool] = []
+
+        def backward(*values: Array) -> list[Array]:
+            gradients = self.backward(values)
+            has_gradient[:] = [gradient is not None for gradient in gradients]
+            return list(compress(gradients, has_gradient))
+
+        count, results = len(self.operands), list(forward.outputs)
+        given = [*self.operands, *results, *results[: self.outputs]]
+        if self._kind.backward is Function.backward:  # type: ignore[attr-defined]
+            self.strays, has_gradient = list(range(count)), [False] * count
+            backward_graph, more = stage(
+                "backward", lambda *_: [], [Value(type_of(x)) for x in given]
+            )
+        else:
+            backward_graph, more = self._stage("backward", lambda values: backward(*values), given)
+        # Both graphs take what either has captured, after the operands.
+        unread = [[Value(type_of(x)) for x in part] for part in (captured, more)]
+        own, rest = backward_graph.inputs[: len(given)], backward_graph.inputs[len(given) :]
+        return custom(
+            *self.operands,
+            *captured,
+            *more,
+            forward=forward.replace(inputs=[*forward.inputs, *unread[1]]),
+            backward=backward_graph.replace(inputs=[*own[:count], *unread[0], *rest, *own[count:]]),
+            outputs=self.outputs,
+            has_gradient=(*has_gradient, *[False] * len(captured + more)),
+            strays=(*self.strays, *range(count, count + len(captured))),
+        )
+
+    def _stage(
+        self, name: str, method: Any, operands: Sequence[Array]
+    ) -> tuple[Graph, list[Array]]:
+        """Trace a method. If that fails for any reason, it is foreign code."""
+
+        def attempt() -> tuple[Graph, list[Array]]:
+            inputs = [Value(type_of(operand)) for operand in operands]
+            _note_origins(inputs, operands)
+            return stage(name, lambda *values: method(values), inputs)
+
+        try:
+            with surfacing_refusals():
+                return attempt()
+        except Exception:
+            self._on_host = True
+        try:
+            return attempt()
+        finally:
+            self._on_host = False

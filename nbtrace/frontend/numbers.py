@@ -1,0 +1,181 @@
+"""Stand-ins for Python numbers: those that are run-time inputs, and symbolic sizes."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Array
+from nbtrace.frontend.context import current_trace
+from nbtrace.frontend.dispatch import dispatch
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.ir import dims, guards
+from nbtrace.ir.dims import Dim
+from nbtrace.ir.types import INDEX, Type
+from nbtrace.ops.sources import size_as_array
+
+PYTHON_TYPES = {"b": bool, "i": int, "f": float}
+PYTHON_NUMBERS = (bool, int, float)
+
+
+def python_operator(ufunc: np.ufunc, *operands: Any) -> Any:
+    """The key in the dispatch table of operators among Python numbers that the program computes."""
+
+
+def _on_value(function: Callable[..., Any], keeps_gradient: bool = False) -> Callable[..., Any]:
+    def method(self: "Number", *args: Any) -> Any:
+        way_out = "Use the NumPy function of that meaning, or pass a Python int."
+        return function(
+            self.concrete(f"{function.__name__}()", way_out, keeps_gradient).item(), *args
+        )
+
+    return method
+
+
+class Number(Tracer):
+    """A Python number. If it has a slot, a compiled call computes it in Python before it runs.
+
+    Whatever needs the value of such a number gets it, and later calls must have the same.
+    """
+
+    form = Form.WEAK
+
+    def __init__(self, value: Array | None, slot: int | None = None) -> None:
+        super().__init__(value)
+        self.slot = slot
+
+    @property
+    def value(self) -> Array:
+        self._check_alive()
+        if self._value is None:
+            self._value = current_trace().number_input(self.slot)
+        return super().value
+
+    @property
+    def type(self) -> Type:
+        if self._value is None:
+            return Type(np.dtype(type(current_trace().reads.values[self.slot])))
+        return super().type
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`isinstance` must answer as for the real thing, or user code would take another path."""
+        return PYTHON_TYPES[self.type.dtype.kind]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `concrete` will give its value while tracing."""
+        return self.slot is not None
+
+    def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
+        self._check_alive()
+        if self.slot is None:
+            return super().concrete(use, way_out, keeps_gradient)
+        return np.asarray(current_trace().pinned(self.slot))
+
+    def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
+        self._check_alive()
+        if not all(type(x) in PYTHON_NUMBERS or isinstance(x, Number) for x in operands):
+            is_array = any(isinstance(x, np.ndarray | np.generic) for x in operands)
+            return super()._operate(ufunc, python, *operands) if is_array else NotImplemented
+        if all(getattr(x, "slot", 0) is not None for x in operands):
+            return current_trace().computed(python, operands)
+        return dispatch(python_operator, (ufunc, *operands), {})
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions take a number that comes first as an array, unless they promote it."""
+        if args and args[0] is self and function is not np.result_type:
+            args = (np.where(True, self, self)[()], *args[1:])
+        return dispatch(function, args, kwargs)
+
+    def __bool__(self) -> bool:
+        """Later calls need only have the same truth, not the same value."""
+        return super().__bool__() if self.slot is None else bool((self != 0).concrete("", ""))
+
+    def __format__(self, spec: str) -> str:
+        """Text that is made of it may be a result or a key, so it is exact where it can be."""
+        return (
+            format(self.concrete("", "").item(), spec)
+            if self.is_known
+            else super().__format__(spec)
+        )
+
+    def __repr__(self) -> str:
+        return f"{self}" if self.is_known else super().__repr__()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return _on_value(getattr, keeps_gradient=True)(self, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Number":
+        return self
+
+    __hash__, __round__ = _on_value(hash), _on_value(round)
+    __trunc__, __floor__, __ceil__ = map(_on_value, (math.trunc, math.floor, math.ceil))
+
+
+def _divides(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Any]:
+    def divide(a: Dim, b: Dim) -> Any:
+        if not guards.at_least(b, 1):
+            a, b = guards.concrete(a), guards.concrete(b)
+        return function(a, b)
+
+    return divide
+
+
+def _power(a: Dim, b: Dim) -> Any:
+    return a * a if b == 2 else guards.concrete(a) ** guards.concrete(b)
+
+
+_ON_DIMS: dict[Any, Callable[..., Any]] = {
+    **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg)},
+    **{op: _divides(op) for op in (operator.floordiv, operator.mod)},
+    operator.pow: _power,
+    operator.eq: guards.equal,
+    operator.ne: lambda a, b: not guards.equal(a, b),
+    operator.le: lambda a, b: guards.at_least(b, a),
+    operator.lt: lambda a, b: guards.at_least(b, a + 1),
+}
+
+
+class Size(Number):
+    """A symbolic size, as `x.shape[0]` gives it.
+
+    Comparing it records a guard, and whatever needs its value makes it static.
+    """
+
+    type, is_known = Type(INDEX), True
+
+    def __init__(self, dim: dims.Expr) -> None:
+        super().__init__(None)
+        self.dim = dim
+
+    @property
+    def value(self) -> Array:
+        self._check_alive()
+        return size_as_array(self.dim)
+
+    def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
+        self._check_alive()
+        return np.asarray(guards.concrete(self.dim))
+
+    def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
+        if python is operator.truediv or not all(type(x) in (int, bool, Size) for x in operands):
+            return super()._operate(ufunc, python, *operands)
+        if python in _ON_DIMS:
+            return python_size(_ON_DIMS[python](*map(as_dim, operands)))
+        return python(*map(int, operands))
+
+    def __bool__(self) -> bool:
+        return not guards.equal(self.dim, 0)
+
+
+def python_size(dim: Any) -> Any:
+    return Size(dim) if isinstance(dim, dims.Expr) else dim
+
+
+def as_dim(size: Any) -> Dim:
+    return size.dim if type(size) is Size else operator.index(size)

@@ -1,0 +1,124 @@
+"""Random draws, seeding and the clock, which a compiled program does anew at each call."""
+
+import copy
+import functools
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import current_interpreter
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.numbers import Number, Size
+from nbtrace.frontend.outside.host import call_on_host
+from nbtrace.frontend.outside.watch import GENERATORS, GLOBAL_GENERATORS
+from nbtrace.frontend.tracer import Tracer
+from nbtrace.ops.effects import check
+
+_CONSTRUCTORS = (np.random.default_rng, np.random.RandomState, random.Random)
+_CLOCKS = (time.time, time.perf_counter, time.monotonic)
+
+# Draws that are a standard one, moved and stretched, so that gradients pass to their parameters.
+_STANDARD: dict[str, tuple[tuple[str, str], Callable[[Any, Any], Any]]] = {
+    "normal": (("loc", "scale"), lambda loc, scale: scale),
+    "uniform": (("low", "high"), lambda low, high: high - low),
+}
+
+# The slots of the compiled call that is running, and the token of the trace that they belong to.
+_running: ContextVar[tuple[object, Sequence[Any]] | None] = ContextVar("running", default=None)
+
+
+@contextmanager
+def drawing_from(token: object, slots: Sequence[Any]) -> Iterator[None]:
+    reset = _running.set((token, slots))
+    try:
+        yield
+    finally:
+        _running.reset(reset)
+
+
+def replacement(trace: Any, function: Any) -> Callable[..., Any] | None:
+    """What a trace calls in place of a function that draws, seeds or makes a generator."""
+    owner = getattr(function, "__self__", None) if hasattr(type(function), "__self__") else None
+    if function is np.random.seed:
+        return functools.partial(_draw, trace, GLOBAL_GENERATORS[0], "seed")
+    if isinstance(owner, GENERATORS):
+        return functools.partial(_draw, trace, owner, function.__name__)
+    if any(function is constructor for constructor in _CONSTRUCTORS):
+        return functools.partial(_construct, trace, function)
+    if any(function is clock for clock in _CLOCKS):
+        return lambda: call_on_host(f"time.{function.__name__}", function, ())
+    return None
+
+
+def _construct(trace: Any, constructor: Any, seed: Any = None) -> Any:
+    """Each call makes its own generator before it runs."""
+    if isinstance(seed, GENERATORS):
+        return constructor(seed)
+    if current_interpreter().stage is not trace.stage:
+        raise unsupported(
+            "a generator cannot be made inside a loop's step.", "Make it before the loop."
+        )
+    leaves, structure = pytree.flatten(seed)
+    sources = [
+        leaf.slot
+        if isinstance(leaf, Tracer) and leaf.slot is not None
+        else trace.reads.constant(
+            "", leaf.concrete("a seed", "Pass it as an int.") if isinstance(leaf, Tracer) else leaf
+        )
+        for leaf in leaves
+    ]
+    return trace.admit(
+        trace.reads.add(
+            "a generator", lambda *xs: constructor(pytree.unflatten(structure, xs)), *sources
+        )
+    )
+
+
+def _draw(trace: Any, generator: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    if method == "shuffle" or kwargs.get("out") is not None:
+        raise unsupported(
+            "a draw into an existing array cannot be traced.",
+            "Use permutation, or the draw's result.",
+        )
+    if method in _STANDARD and not isinstance(generator, random.Random):
+        names, stretch = _STANDARD[method]
+        given = dict(zip((*names, "size"), args, strict=False)) | kwargs
+        first, second = given.get(names[0], 0.0), given.get(names[1], 1.0)
+        if isinstance(first, Tracer) or isinstance(second, Tracer):
+            first, second = (np.multiply(x, 1.0, dtype=np.float64) for x in (first, second))
+            size = given.get("size")
+            size = np.shape(first + second) or None if size is None else size
+            if method == "normal":
+                check(lift(~(second < 0)), error=ValueError, message="scale < 0")
+            return first + stretch(first, second) * _draw(trace, generator, method, size=size)
+
+    slot, token = trace.slot_of(generator), trace.token
+    trace.generators.add(slot)
+
+    def draw(args: Any, kwargs: Any) -> Any:
+        running = _running.get()  # a backward pass that draws is run later, on its own
+        return getattr(running[1][slot] if running and running[0] is token else generator, method)(
+            *args, **kwargs
+        )
+
+    def rehearse(args: Any, kwargs: Any) -> Any:
+        spare = (
+            generator if isinstance(generator, random.SystemRandom) else copy.deepcopy(generator)
+        )
+        return getattr(spare, method)(*args, **kwargs)
+
+    def static(x: Any) -> Any:
+        """An int may be a size, which decides the result's shape; but a seed is none."""
+        is_int = type(x) is Size or (isinstance(x, Number) and x.is_known and isinstance(x, int))
+        return int(x) if is_int and method != "seed" else x
+
+    return call_on_host(
+        f"the draw `{method}`", draw, pytree.tree_map(static, (args, kwargs)), rehearse
+    )

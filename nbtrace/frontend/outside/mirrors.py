@@ -1,0 +1,360 @@
+"""Let a trace see outside values, while it records how a later call finds them again.
+
+An array becomes an input, and a number too once it has changed. A container becomes a mirror with
+such things in it. An object stays itself, but its attributes are read through `get` and stored in
+an overlay. So a trace changes nothing outside, and what it would have changed is known at its end.
+"""
+
+import dataclasses
+import enum
+import functools
+import operator
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import current_interpreter, innermost, interpreting
+from nbtrace.core.staging import Stage
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.context import Stateful, eagerly
+from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
+from nbtrace.frontend.outside.reads import Reads
+from nbtrace.frontend.outside.watch import GENERATORS, Watch, is_users, same_contents
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.ir import Value
+from nbtrace.ir.types import DTYPE_NAMES, Type
+
+BY_VALUE = (type(None), bool, complex, str, bytes, range, np.dtype, enum.Enum, type(...))
+NUMBERS = (int, float, np.number, np.bool_)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
+
+# Special methods that the hooks handle, or that cannot affect a result. Python calls any other
+# without the trace seeing it, so an object that has one is watched instead.
+_HARMLESS = frozenset(
+    f"__{name}__"
+    for name in "new init post_init call repr str hash getattr setattr del init_subclass".split()  # noqa: SIM905
+)
+
+MISSING = object()
+
+
+@dataclasses.dataclass
+class Choices:
+    """By label: how one attempt to trace treats outside values."""
+
+    varying: set[str]  # numbers that are inputs
+    unfreezable: set[str]  # arrays that change too often to be constants
+    frozen: set[str] = dataclasses.field(default_factory=set)  # arrays whose values Python needs
+    numbers_may_vary: bool = True
+    capture_as_const: bool = False
+
+
+class Known(NamedTuple):
+    thing: Any
+    slot: int
+    view: Any
+
+
+class Input(NamedTuple):
+    """An outside array, and the tracer that may have been written since it held `value`."""
+
+    slot: int
+    tracer: ArrayTracer
+    value: Value
+
+
+class Container(NamedTuple):
+    slot: int
+    mirror: Any
+    keys: Any
+    items: list[Any]
+
+
+def items_of(container: Any) -> tuple[Any, list[Any]]:
+    parts = pytree.split(container)
+    return (None, list(container)) if parts is None else (parts[0], list(parts[1]))
+
+
+def child_label(label: str, position: int, key: Any) -> str:
+    return f"{label}.{key}" if isinstance(key, str) else f"{label}[{position}]"
+
+
+def is_plain_object(kind: type) -> bool:
+    return is_users(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
+
+
+class Mirrors:
+    def __init__(self, reads: Reads, choices: Choices) -> None:
+        stage = current_interpreter()
+        assert isinstance(stage, Stage)
+        self.reads, self.choices, self.stage, self.token = reads, choices, stage, object()
+        self.known: dict[int, Known] = {}
+        self.input_slots: list[int] = []  # of the graph's inputs that are no arguments
+        self.examples: dict[Value, Any] = {}
+        self.arrays: list[Input] = []
+        self.containers: list[Container] = []
+        self.static_numbers: dict[str, Any] = {}
+        self.watches: list[Watch] = []
+        self.foreign: list[tuple[str, Any]] = []
+        self.has_varying_numbers = False
+        self._stand_ins: dict[int, Tensor] = {}
+        self._entered: set[int] = set()
+
+    def is_outside(self, thing: Any) -> bool:
+        return id(thing) in self.known and self.known[id(thing)].view is thing
+
+    def slot_of(self, thing: Any, label: str = "") -> int:
+        """Of an object that is known, or that is from now on known by its identity."""
+        if id(thing) not in self.known:
+            self.admit(self.reads.constant(label or type(thing).__name__, thing))
+        return self.known[id(thing)].slot
+
+    def admit(self, slot: int, varies: bool = False) -> Any:
+        """What the traced code gets in place of a slot's value."""
+        thing, reads = self.reads.values[slot], self.reads
+        if (
+            isinstance(thing, Tracer)
+            and thing.interpreter.stage
+            and thing.interpreter.stage.is_active
+        ):
+            return thing  # the trace's own, which reached an outside object by some other way
+        if issubclass(type(thing), BY_VALUE) or thing is MISSING:
+            self.pinned(slot)
+            return thing
+        if issubclass(type(thing), NUMBERS):
+            return self.number(slot, varies)
+        if self.is_alias(slot):
+            return self.known[id(thing)].view
+        if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap):
+            view = self._array(slot)
+        elif (parts := pytree.split(thing)) is not None or type(thing) in (set, frozenset, deque):
+            layout = type(thing), parts and parts[0], len(items_of(thing)[1])
+            reads.guard(slot, lambda x: (type(x), items_of(x)[0], len(items_of(x)[1])) == layout)
+            view = self.mirror(slot, lambda child: self.admit(child, varies))
+        else:
+            self.known[id(thing)] = Known(thing, slot, thing)
+            view = self._object(slot)
+        self.known[id(thing)] = Known(thing, slot, view)
+        return view
+
+    def is_alias(self, slot: int) -> bool:
+        """Whether this is an object that the trace has met before; if so it must stay so."""
+        earlier = self.known.get(id(self.reads.values[slot]))
+        if earlier:
+            same = self.reads.add(self.reads.labels[slot], operator.is_, slot, earlier.slot)
+            self.reads.guard(same, bool)
+        return bool(earlier)
+
+    def pinned(self, slot: int) -> Any:
+        """A slot's value, which later calls must share."""
+        key = pytree.typed_key(self.reads.values[slot])
+        self.reads.guard(slot, lambda now: pytree.typed_key(now) == key)
+        return self.reads.values[slot]
+
+    def _guard_type(self, slot: int) -> None:
+        kind = type(self.reads.values[slot])
+        self.reads.guard(slot, lambda now: type(now) is kind)
+
+    # Numbers
+
+    def number(self, slot: int, varies: bool = False) -> Any:
+        number, label = self.reads.values[slot], self.reads.labels[slot]
+        is_input = type(number) in (int, float) or getattr(number, "dtype", None) in DTYPE_NAMES
+        if not (
+            is_input and self.choices.numbers_may_vary and (varies or label in self.choices.varying)
+        ):
+            self.static_numbers[label] = number
+            return self.pinned(slot)
+        self._guard_type(slot)
+        self.has_varying_numbers = True
+        with interpreting(self.stage):
+            if not isinstance(number, np.generic):
+                return Number(None, slot)
+            scalar = ArrayTracer(self.number_input(slot), Form.SCALAR)
+        scalar.slot = None if scalar.type.is_float else slot
+        return scalar
+
+    def number_input(self, slot: int) -> Value:
+        dtype = np.dtype(type(self.reads.values[slot]))
+        array = self.reads.add(
+            self.reads.labels[slot], functools.partial(np.asarray, dtype=dtype), slot
+        )
+        return self._input(array, Type(dtype))
+
+    def computed(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+        """An operator among numbers that each call knows before it runs: Python itself applies it."""
+        sources = [
+            x.slot if isinstance(x, Number) else self.reads.constant("", x) for x in operands
+        ]
+        label = next(self.reads.labels[x.slot] for x in operands if isinstance(x, Number))  # type: ignore[index]
+        slot = self.reads.add(label, function, *sources)  # type: ignore[arg-type]
+        if type(self.reads.values[slot]) not in PYTHON_NUMBERS:
+            return self.pinned(slot)
+        self._guard_type(slot)
+        with interpreting(self.stage):
+            return Number(None, slot)
+
+    # Arrays
+
+    def _input(self, slot: int, type: Type) -> Value:
+        value = Value(type, name=self.reads.labels[slot])
+        self.stage.add_input(value)
+        self.input_slots.append(slot)
+        self.examples[value] = self.reads.values[slot]
+        return value
+
+    def _array(self, slot: int) -> Any:
+        array, label = self.reads.values[slot], self.reads.labels[slot]
+        with eagerly():
+            kind, layout = type(array), _layout(array)
+        dtype = layout[0].newbyteorder("=")
+        if not isinstance(array, Tracer):
+            if (
+                self.choices.capture_as_const
+                or label in self.choices.frozen
+                or dtype not in DTYPE_NAMES
+            ):
+                snapshot = array.copy(order="K")
+                snapshot.flags.writeable = False
+                if not self.choices.capture_as_const:
+                    self.reads.guard(
+                        slot, lambda now: type(now) is kind and same_contents(now, snapshot)
+                    )
+                return snapshot
+        self.reads.guard(slot, lambda now: type(now) is kind and _layout(now) == layout)
+        if kind is Tensor:
+            return array  # it gets its input when its value is first used
+        return self.holder(slot, self._input(slot, Type(dtype, layout[1])))
+
+    def holder(self, slot: int, value: Value) -> Any:
+        """What stands for the array in a slot, whose value is the graph's input `value`."""
+        array = self.reads.values[slot]
+        form = array.form if isinstance(array, Tracer) else Form.ARRAY
+        with interpreting(self.stage):
+            if form is Form.WEAK:
+                return Number(value)
+            tracer = Tensor(value) if form is Form.TENSOR else ArrayTracer(value, form)
+        self.arrays.append(Input(slot, tracer, value))
+        if not isinstance(tracer, Tensor):
+            return tracer
+        self._stand_ins[id(array)] = tracer
+        return array
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._stand_ins:
+            slot = self.slot_of(tensor, "a tensor")
+            with eagerly():
+                tensor._check_alive()
+                type = tensor.type
+            self.holder(slot, self._input(slot, type))
+        return self._stand_ins[id(tensor)]
+
+    def example(self, value: Value) -> np.ndarray | None:
+        """What an input of the graph is in the call that is being traced."""
+        if value not in self.examples:
+            return None
+        with eagerly():
+            thing = self.examples[value]
+            return np.asarray(
+                innermost(thing.value) if isinstance(thing, Tracer) else thing, value.type.dtype
+            )
+
+    # Containers and objects
+
+    def mirror(self, slot: int, admit_child: Callable[[int], Any], labels: Any = None) -> Any:
+        container, label = self.reads.values[slot], self.reads.labels[slot]
+        if id(container) in self._entered:
+            raise unsupported(
+                f"`{label}` contains itself.", "Keep the cycle out of the function's reach."
+            )
+        self._entered.add(id(container))
+        details, items = items_of(container)
+        keys = details[0] if details else range(len(items))
+        for key in keys:
+            if not isinstance(key, (*BY_VALUE, *NUMBERS, tuple)):
+                self.slot_of(key)
+        listed = self.reads.add(label, lambda x: items_of(x)[1], slot)
+        labels = labels or [child_label(label, *pair) for pair in enumerate(keys)]
+        views = [
+            admit_child(self.reads.add(labels[i], operator.itemgetter(i), listed))
+            for i in range(len(items))
+        ]
+        self._entered.remove(id(container))
+        if pytree.split(container) is None:
+            mirror = (
+                deque(views, container.maxlen)
+                if type(container) is deque
+                else type(container)(views)
+            )
+        else:
+            mirror = pytree.unflatten((type(container), details, (None,) * len(views)), views)
+        self.containers.append(Container(slot, mirror, details and details[0], items_of(mirror)[1]))
+        return mirror
+
+    def _part(self, slot: int, name: str) -> Any:
+        label = self.reads.labels[slot]
+        return self.admit(self.reads.add(label, operator.attrgetter(name), slot))
+
+    def _object(self, slot: int) -> Any:
+        thing, label = self.reads.values[slot], self.reads.labels[slot]
+        kind, owner = type(thing), getattr(type(thing), "__self__", None) and thing.__self__
+        if kind is types.MethodType:
+            return types.MethodType(self._part(slot, "__func__"), self._part(slot, "__self__"))
+        if kind is types.BuiltinMethodType and not isinstance(owner, types.ModuleType | None):
+            return getattr(self._part(slot, "__self__"), self._part(slot, "__name__"))
+        if kind is functools.partial:
+            return kind(
+                self._part(slot, "func"), *self._part(slot, "args"), **self._part(slot, "keywords")
+            )
+        if kind is slice:
+            return slice(*(self._part(slot, name) for name in ("start", "stop", "step")))
+        if isinstance(thing, GENERATORS) or (is_plain_object(kind) and not isinstance(thing, type)):
+            self._guard_type(slot)
+            if not isinstance(thing, GENERATORS) and _has_unseen_methods(kind):
+                self.watch([(label, thing)], ignoring=_HARMLESS)
+            return thing
+        self.reads.guard_identity(slot)
+        if is_ours(thing):
+            if "__wrapped__" in getattr(thing, "__dict__", ()):
+                self.slot_of(thing.__wrapped__, label)
+        elif (
+            not isinstance(thing, CODE)
+            or hasattr(thing, "__wrapped__")
+            or getattr(thing, "__closure__", None)
+        ):
+            if not (kind is types.FunctionType and is_users(thing.__globals__.get("__name__"))):
+                self.foreign.append((label, thing))
+        return thing
+
+    def watch(self, roots: list[tuple[str, Any]], ignoring: frozenset[str] = frozenset()) -> None:
+        """For what code will read that the trace cannot follow. Any change means a new trace."""
+        watch = Watch(roots, ignoring)
+        self.watches.append(watch)
+        for label, thing in watch.objects:
+            self.reads.guard_identity(self.slot_of(thing, label))
+
+
+def is_ours(thing: Any) -> bool:
+    if isinstance(thing, types.FunctionType):
+        return str(thing.__globals__.get("__name__")).startswith("nbtrace")
+    kind = thing if isinstance(thing, type) else type(thing)
+    return issubclass(kind, Stateful) or kind.__module__.partition(".")[0] == "nbtrace"
+
+
+def _layout(array: Any) -> tuple[Any, ...]:
+    if isinstance(array, Tracer):
+        return array.type.dtype, array.type.shape, array.form
+    return array.dtype, array.shape
+
+
+def _has_unseen_methods(kind: type) -> bool:
+    bases = [base for base in kind.__mro__ if is_users(base.__module__)]
+    members = [(name, member) for base in bases for name, member in vars(base).items()]
+    specials = {name for name, member in members if name.startswith("__") and callable(member)}
+    return bool(specials - _HARMLESS) or issubclass(kind, list | dict | tuple | set)

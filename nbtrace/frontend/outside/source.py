@@ -1,0 +1,152 @@
+"""Convert a function's source, so that its attribute accesses and calls go through the trace.
+
+    self.w @ helper(x)         →       hooks.of(self).w @ hooks.callee(helper)(x)
+
+Globals and closure variables need no conversion: the new function is given mirrors of them. The
+code keeps its file and line numbers, so tracebacks show the user's own lines.
+"""
+
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import itertools
+import linecache
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# The closure variable through which converted code reaches the trace.
+HOOKS = "__nbtrace__"
+
+_Function = ast.FunctionDef | ast.Lambda
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+
+
+class _Converter(ast.NodeTransformer):
+    def _hooked(self, hook: str, node: ast.expr) -> ast.expr:
+        function = ast.Attribute(ast.Name(HOOKS, ast.Load()), hook, ast.Load())
+        return ast.copy_location(ast.Call(function, [node], []), node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        node.value = self._hooked("of", self.visit(node.value))
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        node.func = self._hooked("callee", node.func)
+        return node
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        """A pattern's dotted names must stay as they are."""
+        node.guard = node.guard and self.visit(node.guard)
+        node.body = [self.visit(statement) for statement in node.body]
+        return node
+
+
+def converted_code(function: types.FunctionType) -> types.CodeType | None:
+    """None if there is no source, or if it is no longer that of the code that is running."""
+    code = function.__code__
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    return _convert(code, code.co_filename, code.co_qualname, text) if text else None
+
+
+@functools.lru_cache(4096)
+def _convert(code: types.CodeType, file: str, name: str, text: str) -> types.CodeType | None:
+    flags = code.co_flags & _FUTURE_FLAGS
+    tree, compiled = _parse(file, text, flags)
+    same_place = (
+        c for c in compiled if (c.co_name, c.co_firstlineno) == (code.co_name, code.co_firstlineno)
+    )
+    if tree is None or _fingerprint(code) not in map(_fingerprint, same_place):
+        return None
+    if (node := _definition(tree, code)) is None:
+        return None
+
+    node = copy.deepcopy(node)
+    node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+    if isinstance(node, ast.FunctionDef):
+        # A name of its own would make a call of itself refer to the new function, unconverted.
+        node.decorator_list, node.name = [], _CONVERTED
+    node = _Converter().visit(node)
+    # Inside a function its free variables stay free, and inside its class private names are mangled.
+    parameters = ", ".join([HOOKS, *code.co_freevars])
+    outer: Any = ast.parse(f"class {_class_name(name)}:\n def enclosing({parameters}): pass")
+    outer.body[0].body[0].body = [node if isinstance(node, ast.stmt) else ast.Expr(node)]
+    module = compile(ast.fix_missing_locations(outer), file, "exec", flags, dont_inherit=True)
+    new = next(c for c in _nested(module) if c.co_name in (_CONVERTED, "<lambda>"))
+    if not set(new.co_freevars) <= {HOOKS, *code.co_freevars}:
+        return None
+    return new.replace(co_name=code.co_name, co_qualname=name)
+
+
+_CONVERTED = "__converted__"
+
+
+def _class_name(qualified: str) -> str:
+    """That of the innermost class around a function. `_` mangles nothing."""
+    parts = qualified.split(".")
+    pairs = itertools.pairwise(parts)
+    classes = [part for part, after in pairs if part.isidentifier() and after != "<locals>"]
+    return classes[-1] if classes else "_"
+
+
+@functools.lru_cache(64)
+def _parse(file: str, text: str, flags: int) -> tuple[ast.Module | None, list[types.CodeType]]:
+    try:
+        tree = ast.parse(text, file)
+        flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        return tree, list(_nested(compile(tree, file, "exec", flags, dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return None, []
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _fingerprint(code: types.CodeType) -> list[Any]:
+    """What the code does and where, whatever was compiled along with it.
+
+    The compiler spells a method call differently if it sees the object being imported.
+    """
+    marks: list[Any] = [code.co_varnames, code.co_argcount, code.co_kwonlyargcount]
+    for instruction in dis.get_instructions(code):
+        name, value = instruction.opname.replace("METHOD", "ATTR"), instruction.argval
+        if isinstance(value, types.CodeType):
+            marks.append(_fingerprint(value))
+        elif instruction.opcode in dis.hasjrel:
+            marks.append((name, instruction.positions))
+        elif name not in ("PUSH_NULL", "EXTENDED_ARG", "NOP"):
+            marks.append((name, value if isinstance(value, frozenset) else repr(value)))
+            marks += [instruction.positions] * name.startswith(("STORE", "RETURN"))
+    return marks
+
+
+def _definition(tree: ast.Module, code: types.CodeType) -> _Function | None:
+    """Of several lambdas on a line, the smallest that holds all of the code's instructions."""
+
+    def span(node: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+
+    places: list[Any] = [place for place in code.co_positions() if None not in place and place[3]]
+    found: list[_Function] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            found += [node] * ([*node.decorator_list, node][0].lineno == code.co_firstlineno)
+        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
+            "<lambda>",
+            node.lineno,
+        ):
+            start, end = span(node)
+            if places and all(start <= (p[0], p[2]) and (p[1], p[3]) <= end for p in places):
+                found.append(node)
+    # A lambda whose whole body is another lambda has its instructions inside that one too.
+    lambdas = sum(c.co_name == "<lambda>" for c in (code, *_nested(code)))
+    fitting = (n for n in found if sum(isinstance(x, ast.Lambda) for x in ast.walk(n)) >= lambdas)
+    return max(fitting, key=span, default=None)

@@ -1,0 +1,286 @@
+"""One trace's whole view of the outside, and at its end the stores that each call must repeat."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, type_of
+from nbtrace.core.staging import stage
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.context import eagerly
+from nbtrace.frontend.conversion import Packing, form_of, lift
+from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.outside.hooks import Hooks
+from nbtrace.frontend.outside.host import ancestry
+from nbtrace.frontend.outside.mirrors import (
+    BY_VALUE,
+    CODE,
+    MISSING,
+    NUMBERS,
+    Choices,
+    child_label,
+    items_of,
+)
+from nbtrace.frontend.outside.reads import Reads, Recalled
+from nbtrace.frontend.outside.watch import (
+    GENERATORS,
+    GLOBAL_GENERATORS,
+    Watch,
+    cell_contents,
+    generator_state,
+    restore_generator,
+)
+from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tracer import Tracer
+from nbtrace.ir import Value
+from nbtrace.ops.effects import host_call
+from nbtrace.runtime.call import Program, Stats, call
+from nbtrace.runtime.compiler import Options
+
+_KEEP_OUTSIDE = "Return the value, and store it outside the function."
+
+
+class Again(BaseException):
+    """The choices have changed, so trace again. User code must not catch it, hence its base."""
+
+
+class Store(NamedTuple):
+    """After the call: `write(owner, key, value)`, with the owner in a slot. `read` gets it back."""
+
+    write: Callable[[Any, Any, Any], None]
+    read: Callable[[Any, Any], Any]
+    owner: int
+    key: Any
+    label: str
+
+
+def _overwrite(array: Any, _: Any, value: Any) -> None:
+    if type(array) is Tensor:
+        array.write(lift(value))
+    else:
+        array[...] = value
+
+
+_ITEM, _ATTRIBUTE = (operator.setitem, operator.getitem), (setattr, getattr)
+_CONTENTS = _overwrite, lambda array, _: array
+
+
+class Outside(Hooks):
+    """
+    Attributes:
+        scratch: For nbtrace's own objects to keep their state in during the trace.
+        origins: For some inputs of inner graphs, the outer values that they are.
+    """
+
+    def __init__(self, reads: Reads, choices: Choices, options: Options) -> None:
+        super().__init__(reads, choices)
+        self.options = options
+        self.scratch: dict[Any, Any] = {}
+        self.origins: dict[Value, Array] = {}
+        self._global_states = [generator_state(generator) for generator in GLOBAL_GENERATORS]
+        self._generator_states: dict[int, tuple[Any, Any]] = {}
+
+    def admit(self, slot: int, varies: bool = False) -> Any:
+        if isinstance(thing := self.reads.values[slot], GENERATORS):
+            self._generator_states.setdefault(id(thing), (thing, generator_state(thing)))
+        return super().admit(slot, varies)
+
+    def require(self, label: str, reader: Callable[[], Any]) -> None:
+        """Later calls must find what `reader` gives now."""
+        slot = self.reads.add(label, reader)
+        self.reads.guard(slot, functools.partial(operator.eq, self.reads.values[slot]))
+
+    def derived(self, thing: Any, name: str, function: Callable[[Any], Any]) -> Any:
+        """A function of an outside object, which each call computes anew."""
+        slot = self.slot_of(thing)
+        with eagerly():
+            result = self.reads.add(f"{name}({self.reads.labels[slot]})", function, slot)
+        return list(self.admit(result))
+
+    def freeze(self, values: Sequence[Array]) -> None:
+        """Python needs these values. If they follow from captured arrays alone, make those constant."""
+        captured = {
+            array.value: array.slot
+            for array in self.arrays
+            if type(self.reads.values[array.slot]) is np.ndarray
+        }
+        labels = set()
+        for value in ancestry(values, stop=lambda _: False):
+            if value.node is None and captured.get(value) in self.input_slots:
+                labels.add(self.reads.labels[captured[value]])
+            elif value.node is None or value.node.op is host_call:
+                return
+        if labels and labels.isdisjoint(self.choices.unfreezable):
+            self.choices.frozen |= labels
+            raise Again
+
+    def within_budget(
+        self, function: Callable[..., Sequence[Array]]
+    ) -> Callable[..., Sequence[Array]]:
+        """Under a memory budget, a gradient inside the trace is split as a compiled call's is."""
+        if self.options.memory_budget is None:
+            return function
+
+        def run(*values: Array) -> Sequence[Array]:
+            graph, captured = stage(
+                "gradient", function, [Value(type_of(value)) for value in values]
+            )
+            return call(*values, *captured, program=Program(graph, self.options, Stats()), sizes={})
+
+        return run
+
+    # The end of the trace
+
+    def pack(self, tree: Any, outputs: list[Array], is_result: bool) -> Packing:
+        """How each call builds this container. Arrays in it join the `outputs`."""
+        leaves, structure = pytree.flatten(tree)
+        slots: list[Any] = []
+        for leaf in leaves:
+            slot = leaf.slot if isinstance(leaf, Number) else self._slots_by_view.get(id(leaf))
+            is_array = isinstance(leaf, Tracer | np.ndarray)
+            if slot is not None and (isinstance(leaf, Number) or not (is_result and is_array)):
+                slots.append(Recalled(slot))
+            elif is_array:
+                slots.append(form_of(leaf))
+                outputs.append(lift(leaf))
+            elif isinstance(leaf, (*BY_VALUE, *NUMBERS, slice)) or (
+                isinstance(leaf, CODE) and not _is_local(leaf)
+            ):
+                slots.append(leaf)
+            else:
+                verb = "returns" if is_result else "stores"
+                raise unsupported(
+                    f"this function {verb} a {type(leaf).__name__}, which a compiled call cannot build anew.",
+                    "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
+                )
+        return Packing(structure, slots)
+
+    @functools.cached_property
+    def _slots_by_view(self) -> dict[int, int]:
+        return {id(known.view): known.slot for known in self.known.values()}
+
+    def stores(self) -> list[tuple[Store, Any]]:
+        """What the function has changed outside, with the new values."""
+        if changed := next(
+            filter(None, (w.change() or w.drawn_from() for w in self.watches)), None
+        ):
+            cause = f"`{changed}` is changed or drawn from by code that the trace cannot follow."
+            raise unsupported(cause, "Do that in a function that has a source file, or outside.")
+        if self.undo_unseen_draws():
+            cause = (
+                "a library draws from a random generator here, and each call would get the same."
+            )
+            raise unsupported(cause, "Call the generator's own methods, or draw outside.")
+        found = [*self._array_stores(), *self._container_stores(), *self._variable_stores()]
+        # A number that is read and then changed would be another constant in the next call.
+        moved = {
+            store.label for store, _ in found
+        } & self.static_numbers.keys() - self.choices.varying
+        if moved and self.choices.numbers_may_vary:
+            self.choices.varying |= moved
+            raise Again
+        self.watches += [Watch(self.foreign, everything=True)] if self.foreign else []
+        for store, _ in found:
+            if any(
+                watch.covers(self.reads.values[store.owner], store.key) for watch in self.watches
+            ):
+                cause = f"`{store.label}` is stored here, and read by code that the trace cannot follow."
+                raise unsupported(cause, _KEEP_OUTSIDE)
+        if found:
+            self._guard_against_overlap([store for store, _ in found])
+        return found
+
+    def undo_unseen_draws(self) -> bool:
+        states = list(self._generator_states.values())
+        # Other threads may use the global generators, so look only if this code may have.
+        if not self.names.isdisjoint(("random", "rvs", "sample")):
+            states += zip(GLOBAL_GENERATORS, self._global_states, strict=True)
+        return any([restore_generator(generator, state) for generator, state in states])  # noqa: C419
+
+    def _array_stores(self) -> Iterator[tuple[Store, Any]]:
+        for slot, tracer, value in self.arrays:
+            if tracer.value is not value:
+                if not isinstance(array := self.reads.values[slot], Tracer):
+                    if not array.flags.writeable:
+                        raise ValueError(located("assignment destination is read-only"))
+                    self.reads.guard(slot, lambda now: now.flags.writeable)
+                yield Store(*_CONTENTS, slot, None, self.reads.labels[slot]), tracer.copy()
+
+    def _container_stores(self) -> Iterator[tuple[Store, Any]]:
+        for slot, mirror, keys, before in self.containers:
+            label, (details, now) = self.reads.labels[slot], items_of(mirror)
+            new_keys = details[0] if details else range(len(now))
+            old = dict(zip(keys or range(len(before)), before, strict=True))
+            changed = [
+                (i, k, v)
+                for i, (k, v) in enumerate(zip(new_keys, now, strict=True))
+                if old.get(k, MISSING) is not v
+            ]
+            keeps_places = list(new_keys)[: len(old)] == list(old) and (
+                details or len(now) == len(old)
+            )
+            if not keeps_places or (changed and not details and type(mirror) is not list):
+                raise unsupported(
+                    f"this function changes `{label}`, other than by replacing an entry.",
+                    _KEEP_OUTSIDE,
+                )
+            access = _ITEM if isinstance(mirror, list | dict) else _ATTRIBUTE
+            for position, key, value in changed:
+                yield Store(*access, slot, key, child_label(label, position, key)), value
+
+    def _variable_stores(self) -> Iterator[tuple[Store, Any]]:
+        for (slot, name), value in self.stored.items():
+            label = f"{self.reads.labels[slot]}.{name.removeprefix('_stored_')}"
+            if self.first_read.get((slot, name), MISSING) is not value:
+                yield Store(*_ATTRIBUTE, slot, name, label), value
+        for namespace in self.namespaces.values():
+            for name, value in namespace.items():
+                if namespace.first.get(name, MISSING) is not value and not name.startswith("__"):
+                    yield Store(*_ITEM, namespace.slot, name, name), value
+        for slot, cell, first in self.cells.values():
+            if (value := cell_contents(cell, first)) is not first:
+                yield Store(*_ATTRIBUTE, slot, "cell_contents", self.reads.labels[slot]), value
+
+    def _guard_against_overlap(self, stores: Sequence[Store]) -> None:
+        """The trace took different objects to be independent. With stores, that matters."""
+        written = [store.owner for store in stores if store.write is _overwrite]
+        others = [known.slot for known in self.known.values() if _can_be_stored_in(known.thing)]
+        order = [*written, *(slot for slot in others if slot not in set(written))]
+        with eagerly():
+            slot = self.reads.add(
+                "the aliasing", functools.partial(_are_apart, len(written)), *order
+            )
+        if not self.reads.values[slot]:
+            cause = (
+                "this function writes to an array that shares memory with another of its inputs."
+            )
+            raise unsupported(cause, "Pass a copy of one of them.")
+        self.reads.guard(slot, bool)
+
+
+def _is_local(code: Any) -> bool:
+    return type(getattr(code, "__globals__", {})) is not dict
+
+
+def _can_be_stored_in(thing: Any) -> bool:
+    return not (isinstance(thing, (*CODE, tuple, slice)) or hasattr(type(thing), "__self__"))
+
+
+def _are_apart(written: int, *things: Any) -> bool:
+    """All are different objects, and the first few share no memory with any other."""
+    if len(set(map(id, things))) < len(things):
+        return False
+    roots = [x.root if isinstance(x, ArrayTracer) and x.view else x for x in things]
+    if any(map(operator.is_not, roots, things)):
+        counts = Counter(map(id, roots))
+        if any(counts[id(root)] > 1 for root in roots[:written]):
+            return False
+    arrays = [x for x in things if type(x) in (np.ndarray, np.memmap)]
+    pairs = ((x, y) for x in things[:written] if type(x) in (np.ndarray, np.memmap) for y in arrays)
+    return not any(x is not y and np.shares_memory(x, y) for x, y in pairs)

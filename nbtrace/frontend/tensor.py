@@ -1,0 +1,134 @@
+"""`Tensor`: an array that a `GradManager` can follow."""
+
+from __future__ import annotations
+
+import types
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import DeviceError, leaked_tracer, located
+from nbtrace.core.primitive import Array, innermost
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.context import Attribute, Stateful, current_trace
+from nbtrace.frontend.tracer import Form
+from nbtrace.ir.printer import format_type
+from nbtrace.ops.elementwise import stop_gradient
+
+
+def check_device(device: str) -> None:
+    if device != "cpu":
+        raise DeviceError(located(f"there is no device {device!r}: nbtrace runs on 'cpu' alone."))
+
+
+class Tensor(ArrayTracer, Stateful):
+    """An array with the ndarray's operators, methods, indexing and assignment. See `tensor`.
+
+    Attributes:
+        grad: The gradient that `GradManager.backward` has accumulated, or None.
+        name: For the user's own purposes.
+    """
+
+    __module__ = "nbtrace"
+    is_tensor = is_contiguous = True
+    device = "cpu"
+    grad, name = Attribute(), Attribute()
+    _stored_grad = _stored_name = None
+    recordings: tuple[Any, ...] = ()  # those that it is attached to
+
+    def __init__(self, value: Array) -> None:
+        ArrayTracer.__init__(self, value, Form.TENSOR)
+        Stateful.__init__(self)
+
+    @property
+    def cell(self) -> Tensor:
+        """A trace works on a stand-in, so that a trace that is abandoned has changed nothing."""
+        trace = self._outside_to()
+        return self if trace is None else trace.stand_in(self)
+
+    def _check_alive(self) -> None:
+        if self.interpreter.stage and not self.interpreter.stage.is_active:
+            raise leaked_tracer()
+
+    def _was_written(self) -> None:
+        for recording in self.recordings:
+            recording.follow_again(self)
+
+    def numpy(self) -> np.ndarray:
+        """A copy as an ndarray, which carries no gradient."""
+        return np.array(self.concrete("numpy()", "Keep it as a Tensor."), order="C")
+
+    def item(self, *index: int) -> Any:
+        """An element as a Python number, which carries no gradient."""
+        return self.concrete("item()", "Keep it as a Tensor.").item(*index)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def detach(self) -> Tensor:
+        """A copy through which no gradient flows."""
+        return Tensor(stop_gradient(self.value))
+
+    def to(self, device: str) -> Tensor:
+        check_device(device)
+        return self
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Exports a copy: a consumer's write would otherwise reach values that a tape has saved."""
+        return np.array(self, order="C").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def _known(self) -> Any:
+        return None if self._born_in or current_trace() else innermost(self.value)
+
+    def __repr__(self) -> str:
+        if not isinstance(known := self._known(), np.ndarray):
+            return f"Tensor({format_type(self.type)})"
+        return f"Tensor({np.array2string(known, separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        known = self._known()
+        return format(known, spec) if spec and isinstance(known, np.ndarray) else repr(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = self.detach()
+        copy.name = self.name
+        return copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self.numpy(),), {"_stored_name": self.name}
+
+
+def parameters(obj: Any) -> list[Tensor]:
+    """The floating tensors in an object's attributes and containers, each once, depth first."""
+    if (trace := current_trace()) and trace.is_outside(obj):
+        return trace.derived(obj, "parameters", parameters)
+    found, seen, stack = [], set(), [obj]
+    while stack:
+        thing = stack.pop()
+        if id(thing) in seen or isinstance(thing, _NEVER_ENTERED):
+            continue
+        seen.add(id(thing))
+        if isinstance(thing, Tensor):
+            found += [thing] * thing.type.is_float
+        elif isinstance(thing, Mapping | list | tuple | deque):
+            stack += list(thing.values() if isinstance(thing, Mapping) else thing)[::-1]
+        elif not isinstance(thing, Stateful):  # an optimiser's tensors are no parameters
+            members = (m for base in type(thing).__mro__ for m in vars(base).items())
+            slots = [name for name, m in members if isinstance(m, types.MemberDescriptorType)]
+            attributes = [
+                *getattr(thing, "__dict__", {}).values(),
+                *(getattr(thing, s, None) for s in slots),
+            ]
+            stack += attributes[::-1]
+    return found
+
+
+_NEVER_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray)
