@@ -30,6 +30,19 @@ def seconds(call):
     return time.perf_counter() - start
 
 
+def median_seconds(call):
+    """Over at least a second, and at least five calls."""
+    times = []
+    while sum(times) < 1 or len(times) < 5:
+        times += [seconds(call) for _ in range(len(times) // 8 + 1)]
+    return statistics.median(times)
+
+
+def clean_environment():
+    """Some machines set OPENBLAS_CORETYPE, which pins NumPy to an old kernel."""
+    return {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
+
+
 def verify(build, at, params):
     reference, dtype = on_torch(build, native=False, double=True), params[0].dtype
     for point in (params, [0.9 * p for p in params]):
@@ -47,19 +60,15 @@ def measure(system, name):
     build = WORKLOADS[name][1]
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)
-    first, times = seconds(call), []
-    while sum(times) < 1 or len(times) < 5:
-        times += [seconds(call) for _ in range(len(times) // 8 + 1)]
+    result = {"first": seconds(call), "step": median_seconds(call)}
     verify(build, at, params)
-    return {"first": first, "step": statistics.median(times)}
+    return result
 
 
 def best_of_rounds(name, systems, rounds):
     row = {}
     with tempfile.TemporaryDirectory() as caches:
-        # OPENBLAS_CORETYPE pins an old kernel on some machines.
-        env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-        env["TORCHINDUCTOR_CACHE_DIR"] = caches
+        env = clean_environment() | {"TORCHINDUCTOR_CACHE_DIR": caches}
         for number in range(rounds):
             for system in (s for s in systems if s not in UNSUPPORTED.get(name, ())):
                 tuning = TUNED_MALLOC if number % 2 and system != "nbtrace" else {}

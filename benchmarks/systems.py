@@ -76,24 +76,34 @@ def on_jax(build):
     return at
 
 
-def on_torch(build, compiled=False, native=True, double=False):
+def to_torch(array, double=False):
+    import torch
+
+    return torch.from_numpy(array.astype("f8") if double and array.dtype == "f4" else array)
+
+
+def torch_problem(build, native, double=False):
+    """A workload's loss, parameters and data in PyTorch, with its fused operators if `native`."""
     import torch
     import torch.nn.functional as functional
 
     def conv2d(x, w):
         return functional.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1)).permute(0, 2, 3, 1)
 
-    def tensor(array):
-        return torch.from_numpy(array.astype("f8") if double and array.dtype == "f4" else array)
-
     xp = Namespace(torch, scan=python_scan(torch.stack), maximum=torch.clamp_min, conv2d=conv2d)
     xp.native = functional if native else None
-    loss, _, data = build(xp)
-    data = [tensor(d) for d in data]
+    loss, params, data = build(xp)
+    return loss, *([to_torch(array, double) for array in arrays] for arrays in (params, data))
+
+
+def on_torch(build, compiled=False, native=True, double=False):
+    import torch
+
+    loss, _, data = torch_problem(build, native, double)
     loss = torch.compile(loss, fullgraph=True, dynamic=False) if compiled else loss
 
     def at(params):
-        params = [tensor(p).requires_grad_() for p in params]
+        params = [to_torch(p, double).requires_grad_() for p in params]
 
         def call():
             value = loss(params, *data)

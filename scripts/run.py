@@ -18,6 +18,7 @@ TASKS = {
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
+    "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
 }
 
 

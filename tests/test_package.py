@@ -44,10 +44,11 @@ def test_the_manual_names_all_that_is_exported_and_every_supported_function():
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_code_blocks_run(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/partial-tracing.md"])
+def test_code_blocks_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert "== fusion" in run_python("\n".join(blocks))
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    assert "== fusion" in run_python("import page", cwd=tmp_path)
 
 
 def run_example(name):
@@ -63,3 +64,18 @@ def test_the_digits_example_learns():
 def test_the_inspection_example_shows_each_level():
     output = run_example("inspect_passes.py")
     assert all(word in output for word in ("graph ", "+++ simplify", "fused", "lanes=", "define "))
+
+
+def test_the_partial_trace_example_trains_alike_in_all_three_ways():
+    output = run_example("partial_trace_model.py")
+    curves = np.array(
+        [line.split()[2:] for line in output.splitlines() if " losses " in line], float
+    )
+    assert curves.shape[0] == 3 and curves[0, -1] < curves[0, 0] / 4
+    np.testing.assert_allclose(curves[1:], curves[[0, 0]], rtol=1e-4)
+    assert "int8" in output
+
+
+def test_the_gradient_penalty_example_brings_the_slope_to_one():
+    slopes = re.findall(r"slope ([\d.]+)", run_example("gradient_penalty.py"))
+    assert abs(float(slopes[-1]) - 1) < 0.15 < abs(float(slopes[0]) - 1)

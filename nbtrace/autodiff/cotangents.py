@@ -4,12 +4,13 @@ A cotangent is absent (None), dense (an array) or masked. `where` starts a mask,
 rules pass it on, so a NaN partial in the branch that was not taken is dropped, not multiplied by 0.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from nbtrace.core.primitive import Array, shape_of, type_of
-from nbtrace.core.rules import Derivative, Linear, Partials, Selection, Weights
-from nbtrace.ir.graph import Attrs
+from nbtrace.core.rules import Derivative, Linear, Partials, Pullback, Selection, Weights
+from nbtrace.ir.graph import Attrs, Value
 from nbtrace.ops.elementwise import add, bitwise_and, bitwise_or, multiply, negative, where
 from nbtrace.ops.reductions import spread
 from nbtrace.ops.sources import filled
@@ -44,7 +45,42 @@ def accumulate(total: Cotangent, more: Cotangent) -> Cotangent:
     return Masked(add(dense(total), dense(more)), bitwise_or(total.mask, more.mask), clean=True)
 
 
-def pull_back(
+def pullback_of(
+    derivative: Derivative,
+    operands: Sequence[Array],
+    result: Array,
+    attrs: Attrs,
+    positions: tuple[int, ...],
+) -> Pullback:
+    """It holds only the values that the rule will read. The others' types stand in for them."""
+    values = [*operands, result]
+    match derivative:
+        case Partials(rule):
+            read: Container[int] = _read_by_partials(rule, len(operands), positions)
+        case Linear(bilinear=True):
+            read = [1 - position for position in positions]
+        case Linear() | Selection():
+            read = [i for i, operand in enumerate(operands) if not type_of(operand).is_float]
+        case _:
+            read = range(len(values))
+    *operands, result = (x if i in read else Value(type_of(x)) for i, x in enumerate(values))
+    return lambda cotangents: _pull_back(
+        derivative, operands, result, attrs, cotangents[0], positions
+    )
+
+
+@functools.cache
+def _read_by_partials(rule: Callable[..., Any], arity: int, positions: tuple[int, ...]) -> set[int]:
+    partials = rule(*(Term(None, (), number) for number in range(arity + 1)))
+    read, stack = set(), [partials[position] for position in positions]
+    while stack:
+        if isinstance(formula := stack.pop(), Term):
+            stack += formula.operands
+            read |= set() if formula.op else {formula.value}
+    return read
+
+
+def _pull_back(
     derivative: Derivative,
     operands: Sequence[Array],
     result: Array,

@@ -45,7 +45,7 @@ class Split(NamedTuple):
     """
     Attributes:
         forward: From the inputs to the outputs, and then the saved values that are neither.
-        backward: From all of the forward's inputs and outputs, and the cotangents, to the gradients.
+        backward: From all the forward's inputs and outputs, and the cotangents, to the gradients.
         saved: Those of them that the backward reads, by their position there.
     """
 
@@ -79,70 +79,74 @@ def split(
     penalty: int = STORE_PENALTY,
 ) -> Split:
     """`free` inputs cost nothing to keep, and the bans in `lifted` do not apply."""
-    graph = joint.graph
-    inputs, cotangents = (
-        graph.inputs[: len(joint.has_gradient)],
-        graph.inputs[len(joint.has_gradient) :],
-    )
-    outputs, gradients = (
-        graph.outputs[: len(joint.has_cotangent)],
-        graph.outputs[len(joint.has_cotangent) :],
-    )
+    graph, first, second = joint.graph, len(joint.has_gradient), len(joint.has_cotangent)
+    inputs, cotangents = graph.inputs[:first], graph.inputs[first:]
+    outputs, gradients = graph.outputs[:second], graph.outputs[second:]
+    early, late, reads = _phases(graph, cotangents, outputs, gradients)
+    paid_for = [value for value, is_free in zip_longest(inputs, free) if not is_free]
+    cut = _cheapest_cut(early, paid_for, outputs, reads, lifted, penalty)
 
-    late = set(cotangents)
-    early_nodes, late_nodes = [], []
-    forward_work = set(needed_nodes(graph.nodes, outputs))
-    for node in graph.nodes:
-        is_late = not late.isdisjoint(node.operands) or (
-            node.op is barrier and node not in forward_work
-        )
-        (late_nodes if is_late else early_nodes).append(node)
-        late.update(node.results if is_late else ())
-    late_nodes = _with_effects(late_nodes, gradients)
-    reads = [v for v in (*gradients, *(v for n in late_nodes for v in n.operands)) if v not in late]
-
-    # What follows from free inputs and constants alone is left out of the network: it is recomputed.
-    reasons = dict.fromkeys(inputs, "an input that the backward reads")
-    sources = [value for value, is_free in zip_longest(inputs, free) if not is_free]
-    costs = {v: 100 * dims.estimate(v.type.nbytes) for v in sources}
-    edges = []
-    for node in early_nodes:
-        operands = [operand for operand in node.operands if operand in costs]
-        ban = _ban(node) if operands or node.has_effect else None
-        for result in node.results if operands or ban else ():
-            is_stored = bool(ban) or result in outputs
-            costs[result] = (100 + penalty * (not is_stored)) * dims.estimate(result.type.nbytes)
-            if ban and ban not in lifted:
-                sources.append(result)
-                reasons[result] = ban
-            else:
-                edges += [(operand, result) for operand in operands]
-    reasons = dict.fromkeys(outputs, "a result that the backward reads") | reasons
-    cut = min_vertex_cut(
-        {v: max(c, 1) for v, c in costs.items()}, edges, sources, costs.keys() & reads
-    )
-
-    extra = [value for value in cut if value not in inputs and value not in outputs]
-    forward_outputs = [*outputs, *extra]
-    forward = Graph(
-        graph.name, inputs, _with_effects(early_nodes, forward_outputs), forward_outputs
-    )
-    nodes = [*needed_nodes(early_nodes, reads, cut), *late_nodes]
+    results = [*outputs, *(value for value in cut if value not in inputs and value not in outputs)]
+    forward = Graph(graph.name, inputs, _with_effects(early, results), results)
+    nodes = [*needed_nodes(early, reads, cut), *late]
     used = {*gradients, *(operand for node in nodes for operand in node.operands)}
     # A value that stands twice among the forward's inputs and outputs is read at its first place.
-    unread = {*cut, *inputs}
+    unread = {*cut, *inputs} & used
     parameters, saved = [], {}
-    for position, value in enumerate([*inputs, *forward_outputs]):
-        is_read = value in unread and value in used
-        unread.discard(value)
-        parameters.append(value if is_read else Value(value.type, name=value.name))
-        if is_read:
-            saved[position] = Saved(
-                value,
-                reasons.get(value, "it is smaller than what it is computed from, or as small"),
-            )
+    for position, value in enumerate([*inputs, *results]):
+        parameters.append(value if value in unread else Value(value.type, name=value.name))
+        if value in unread:
+            unread.remove(value)
+            saved[position] = Saved(value, _reason(value, outputs))
     backward = outline(f"{graph.name}_backward", [*parameters, *cotangents], nodes, gradients)
     return Split(forward, backward, saved)
+
+
+def _phases(
+    graph: Graph, cotangents: Sequence[Value], outputs: Sequence[Value], gradients: Sequence[Value]
+) -> tuple[list[Node], list[Node], set[Value]]:
+    """The nodes that could run early, those that must run late, and the early values they read."""
+    late_values, forward_work = set(cotangents), set(needed_nodes(graph.nodes, outputs))
+    early: list[Node] = []
+    late: list[Node] = []
+    for node in graph.nodes:
+        starts_recomputing = node.op is barrier and node not in forward_work
+        if starts_recomputing or not late_values.isdisjoint(node.operands):
+            late.append(node)
+            late_values.update(node.results)
+        else:
+            early.append(node)
+    late = _with_effects(late, gradients)
+    return early, late, {*gradients, *(v for node in late for v in node.operands)} - late_values
+
+
+def _cheapest_cut(
+    nodes: Sequence[Node],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    reads: set[Value],
+    lifted: Collection[str],
+    penalty: int,
+) -> list[Value]:
+    """What follows from constants and free inputs alone is left out, and so is recomputed."""
+    percents, sources = dict.fromkeys(inputs, 100), list(inputs)
+    edges: list[tuple[Value, Value]] = []
+    for node in nodes:
+        operands, ban = [operand for operand in node.operands if operand in percents], _ban(node)
+        for result in node.results if operands or node.has_effect else ():
+            percents[result] = 100 if ban or result in outputs else 100 + penalty
+            if ban and ban not in lifted:
+                sources.append(result)
+            else:
+                edges += [(operand, result) for operand in operands]
+    costs = {v: percent * dims.estimate(v.type.nbytes) + 1 for v, percent in percents.items()}
+    return min_vertex_cut(costs, edges, sources, [value for value in costs if value in reads])
+
+
+def _reason(value: Value, outputs: Sequence[Value]) -> str:
+    if value.node is None or value in outputs:
+        return f"{'a result' if value.node else 'an input'} that the backward reads"
+    return _ban(value.node) or "the least data from which the backward can recompute what it reads"
 
 
 def _with_effects(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbtrace.autodiff.cotangents import Cotangent, accumulate, dense, pull_back
+from nbtrace.autodiff.cotangents import Cotangent, accumulate, dense, pullback_of
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.primitive import (
     Array,
@@ -88,7 +88,7 @@ class Tape(Interpreter):
         derivative = primitive.derivative
         if derivative is None or self.is_paused or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
-        positions = [position for position, need in enumerate(needed) if need]
+        positions = tuple(position for position, need in enumerate(needed) if need)
         varies = None
         if isinstance(derivative, Custom):
             with interpreting(self.parent):
@@ -96,9 +96,7 @@ class Tape(Interpreter):
             pullback = _chosen(custom, positions)
         else:
             results = self.parent.apply(primitive, primals, attrs)
-
-            def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
-                return pull_back(derivative, primals, results[0], attrs, cotangents[0], positions)
+            pullback = pullback_of(derivative, primals, results[0], attrs, positions)
 
         taped = [
             Taped(result, self) if type_of(result).is_float and (not varies or varies[i]) else None

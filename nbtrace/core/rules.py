@@ -42,10 +42,12 @@ class Linear:
 
     `transpose(cotangent, position, *operands, **attrs)` is one operand's cotangent. If the op only
     repeats or converts its operand, `carry_mask` maps a mask over the result in the same way.
+    Of the float operands it reads only the types, unless the op is `bilinear`.
     """
 
     transpose: Callable[..., Any]
     carry_mask: Callable[..., Any] | None = None
+    bilinear: bool = False
 
 
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]

@@ -1,7 +1,6 @@
 """The arguments of one call, taken apart into run-time inputs and what selects a variant."""
 
 import inspect
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -33,12 +32,12 @@ class Arguments:
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.tree = (args, kwargs) if kwargs else (args,)
+        self.tree: tuple[Any, ...] = (args, kwargs) if kwargs else (args,)
         self.leaves, self.structure = pytree.flatten(self.tree)
         self.values: list[Array] = []
         self.positions: list[int] = []
         self.are_plain = True
-        kinds: list[Hashable] = [self.structure]
+        kinds: list[Any] = [self.structure]
         shapes = []
         value: Array
         for position, leaf in enumerate(self.leaves):

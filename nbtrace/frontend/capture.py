@@ -59,7 +59,7 @@ class Capture:
     generators: Collection[int]
     token: object
 
-    def sizes_for(self, shapes: Sequence[Shape]) -> dict[Variable, int] | None:
+    def sizes_for(self, shapes: Sequence[Shape]) -> Mapping[Variable, int] | None:
         """The symbols' values, if the graph serves inputs of these shapes."""
         pairs: Any = [
             p for both in zip(self.shapes, shapes, strict=True) for p in zip(*both, strict=True)
@@ -180,7 +180,8 @@ class _Attempt:
         return [outside.mirror(slot, visit, own) for slot, own in zip(parts, names, strict=True)]
 
     def _finish(self, outside: Outside, result: Any) -> list[Array]:
-        stores, outputs = outside.stores(), []
+        stores = outside.stores()
+        outputs: list[Array] = []
         returned = outside.pack(result, outputs, is_result=True)
         stored = outside.pack([value for _, value in stores], outputs, is_result=False)
         if any(isinstance(known.thing, Tensor) for known in outside.known.values()):

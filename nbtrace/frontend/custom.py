@@ -81,8 +81,8 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
             packings.append(packing)
             return outputs
 
-        return_values = checkpointed(getattr(fn, "__name__", "checkpoint"), body, operands)
-        return packings[0].rebuild(return_values)
+        results = checkpointed(getattr(fn, "__name__", "checkpoint"), body, operands)
+        return packings[0].rebuild(results)
 
     @functools.wraps(fn, updated=())
     def staged(*args: Any, **kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class _Use(Definition):
         kind = self._kind
 
         def run(attributes: dict[str, Any], args: Sequence[Any]) -> Any:
-            instance = object.__new__(kind)
+            instance: Any = object.__new__(kind)
             vars(instance).update(attributes)
             result = followed(getattr(instance, method))(*args)
             return result, {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -149,7 +150,7 @@ class GradManager(Stateful):
                 )
                 raise TypeError(located(message))
             if not tensor.type.is_float:
-                message = f"a gradient needs floats, so a tensor of {tensor.dtype} (integer or bool) cannot be attached."
+                message = f"an integer or bool tensor ({tensor.dtype}) has no gradient to attach."
                 raise NotDifferentiable(located(message))
         for tensor in listed:
             key, table = id(tensor), state.attachments
@@ -157,9 +158,8 @@ class GradManager(Stateful):
                 cause = "a compiled function cannot attach a lasting tensor to a lasting manager."
                 raise unsupported(cause, "Attach it outside, or make the manager inside.")
             if key not in table:
-                table[key] = _Attachment(
-                    weakref.ref(tensor, lambda _, k=key, t=table: t.pop(k, None)), ()
-                )  # type: ignore[misc]
+                forget = functools.partial(table.pop, key)  # the dead reference is pop's default
+                table[key] = _Attachment(weakref.ref(tensor, forget), ())
             table[key] = table[key]._replace(callbacks=table[key].callbacks + new)
             if state.recording:
                 state.recording.follow(tensor)
@@ -224,8 +224,8 @@ class GradManager(Stateful):
             return recording
         raise TapeError(
             located(
-                f"{method} needs a tape, but {self._title} is not recording: its tape was released, "
-                "as it is by each backward.\nRun the forward pass again inside `with gm:`."
+                f"{method} needs a tape, but {self._title} is not recording: its tape was "
+                "released, as by each backward.\nRun the forward pass again inside `with gm:`."
             )
         )
 

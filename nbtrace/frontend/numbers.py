@@ -24,7 +24,7 @@ def python_operator(ufunc: np.ufunc, *operands: Any) -> Any:
     """The key in the dispatch table of operators among Python numbers that the program computes."""
 
 
-def _on_value(function: Callable[..., Any], keeps_gradient: bool = False) -> Callable[..., Any]:
+def _on_value(function: Any, keeps_gradient: bool = False) -> Callable[..., Any]:
     def method(self: "Number", *args: Any) -> Any:
         way_out = "Use the NumPy function of that meaning, or pass a Python int."
         return function(

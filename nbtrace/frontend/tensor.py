@@ -91,7 +91,8 @@ class Tensor(ArrayTracer, Stateful):
     def __repr__(self) -> str:
         if not isinstance(known := self._known(), np.ndarray):
             return f"Tensor({format_type(self.type)})"
-        return f"Tensor({np.array2string(known, separator=', ', prefix='Tensor(')}, dtype={self.dtype})"
+        elements = np.array2string(known, separator=", ", prefix="Tensor(")
+        return f"Tensor({elements}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:
         known = self._known()

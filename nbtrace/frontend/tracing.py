@@ -36,7 +36,7 @@ R = TypeVar("R")
 
 
 class Traced(Generic[P, R]):
-    """A function that `trace` compiles. `stats` counts its calls, traces, compiles and fallbacks."""
+    """A function that `trace` compiles. `stats` counts what it has done."""
 
     __wrapped__: Callable[P, R]
 
@@ -108,6 +108,7 @@ class Traced(Generic[P, R]):
             sources = [slots[slot] for slot in captured.inputs]
             values = values + [x if type(x) is np.ndarray else runtime_value(x) for x in sources]
             is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
+        make: Callable[[Any, Form], Any]
         if is_plain and current_interpreter() is EVALUATE:
             outputs, make = iter(program.runner(sizes)(values)), _fresh
         else:

@@ -117,7 +117,7 @@ class Variants:
                 if variant.capture.captured:  # it holds values of one run of an enclosing gradient
                     return variant, slots
                 family.variants = [*family.variants[1 - MOST_VARIANTS :], variant]
-            variant = variant._replace(sizes=sizes)
+            variant = variant._replace(sizes=sizes or {})
             _remember(self._latest, (arguments.kinds, arguments.shapes), variant)
             return variant, slots
 

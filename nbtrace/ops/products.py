@@ -60,7 +60,7 @@ matmul = Primitive(
     "matmul",
     infer=_matmul_type,
     evaluate=_matmul,
-    derivative=Linear(_matmul_transpose),
+    derivative=Linear(_matmul_transpose, bilinear=True),
     lowering=Fold(
         "add",
         domain=lambda left, right, *, batch, depth: left.shape + right.shape[batch + depth :],

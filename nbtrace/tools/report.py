@@ -137,7 +137,7 @@ def inspect(
     """
     bound: tuple[Any, ...] = ()
     if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Traced):
-        fn, bound = fn.__func__, (fn.__self__,)
+        bound, fn = (fn.__self__,), fn.__func__
     if isinstance(fn, Traced):
         own = {**vars(fn._settings.options), **vars(fn._settings)}
         del own["options"]

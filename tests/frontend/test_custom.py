@@ -76,8 +76,8 @@ def test_tensors_and_an_attribute_that_changes():
     op, x = Softplus(1.0), nt.tensor(X)
     gm = nt.GradManager().attach(x)
     traced = nt.trace(lambda x: op(x)[0])
-    for f, op.sharpness in [(lambda x: op(x)[0], 2.0), (traced, 3.0), (traced, 4.0), (traced, 5.0)]:
-        x.grad = None
+    for sharpness, f in enumerate([traced.__wrapped__, traced, traced, traced], 2):
+        x.grad, op.sharpness = None, sharpness
         with gm:
             gm.backward(f(x).sum())
         assert_same(x.grad.numpy(), op.sharpness / (1 + np.exp(-op.sharpness * X)))

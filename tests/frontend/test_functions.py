@@ -54,7 +54,8 @@ EXPRESSIONS = """
     np.einsum('nhwij,ijo->nhwo', windows(x, (2, 2), (1, 2)), x[:2, :2])
     x * x.shape[0] / x.size + len(x) + x.ndim; np.ones(np.shape(x)) * np.size(x, 1) * np.ndim(x)
     sum(row for row in x); x == None; x.astype(np.result_type(i, 1.0)); x + [1, 2, 3, 4, 5, 6, 7]
-    np.clip(i.astype('u1'), -1, 300); np.where(i > 0, i.astype('u1'), -1); np.squeeze(x[0, 0, 0, ...], 0)
+    np.clip(i.astype('u1'), -1, 300); np.where(i > 0, i.astype('u1'), -1)
+    np.squeeze(x[0, 0, 0, ...], 0)
 """
 
 

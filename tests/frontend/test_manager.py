@@ -226,7 +226,7 @@ def test_bad_input_names_the_cause_and_leaves_the_manager_usable():
     gm, w = attached([1, 2])
     with pytest.raises(nt.Error, match="integer"):
         gm.attach(nt.tensor([1]))
-    with pytest.raises(TypeError, match="nt.tensor"):
+    with pytest.raises(TypeError, match=r"nt\.tensor"):
         gm.attach([np.ones(2)])
     with gm:
         y = w * w

@@ -79,7 +79,7 @@ def test_a_python_float_whose_value_is_needed_becomes_static():
 
 
 def test_python_floats_raise_as_in_python():
-    """Both where Python computes them, and where the program does because it differentiates them."""
+    """Where Python computes them, and where the program does because it differentiates them."""
     for f, args, error in [
         (operator.truediv, (1.0, 0.0), ZeroDivisionError),
         (operator.pow, (0.0, -1.0), ZeroDivisionError),

@@ -41,7 +41,12 @@ def test_both_back_ends_match_numpy(primitive):
         types = primitive.infer(*map(type_of, operands), **attrs)
         assert [*map(type_of, expected)] == (types if primitive.variadic else [types])
         for options in CONFIGURATIONS[::3] if primitive in ELEMENTWISE else CONFIGURATIONS:
-            assert_same(nt.trace(as_function(primitive, attrs), **options)(*operands), expected)
+            assert_same(
+                nt.trace(as_function(primitive, attrs), capture_as_const=True, **options)(
+                    *operands
+                ),
+                expected,
+            )
 
 
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
@@ -54,7 +59,7 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
         is_double = any(x.dtype == "f8" for x in operands) and np.dtype("f4") not in dtypes
         if is_double and primitive not in NEVER_DIFFERENTIATED:
             nt.check_grads(function, operands, order=2)
-            nt.check_grads(nt.trace(function), operands, order=2)
+            nt.check_grads(nt.trace(function, capture_as_const=True), operands, order=2)
             checked += 1
     assert checked or primitive.derivative is None or primitive in NEVER_DIFFERENTIATED
 

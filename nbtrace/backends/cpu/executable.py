@@ -37,7 +37,7 @@ class Workspace:
         self.hosts: Sequence[Callable[[Any], None]] = ()
         self.error: BaseException | None = None
         self._callback = _HostFunction(self._call_host)
-        self.words[pool.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self.words[pool.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
 
     def _call_host(self, number: int, pointers: Any) -> int:
         """ctypes takes the GIL for this, but would swallow an exception: so that is kept here."""
@@ -124,7 +124,9 @@ def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[An
     def call(pointers: Any) -> None:
         arrays = []
         for address, (dtype, shape) in zip(pointers[: len(types)], types, strict=True):
-            memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+            memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
+                address
+            )
             arrays.append(np.ndarray(shape, dtype, memory))
         count = node.attrs["inputs"]
         for buffer, result in zip(

@@ -1,4 +1,4 @@
-"""Functions with no traced version. They still work wherever values are known and no gradient is lost."""
+"""Functions with no traced version work where values are known and no gradient is lost."""
 
 from typing import Any
 

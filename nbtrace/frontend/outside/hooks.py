@@ -288,7 +288,7 @@ class Hooks(Mirrors):
         return instance
 
     def _foreign(self, function: Any) -> Callable[..., Any]:
-        """A library may call the user's functions, and read the outside objects, that it is given."""
+        """A library may call the functions, and read the outside objects, that it is given."""
         owner = getattr(function, "__self__", None)
         module = getattr(function, "__module__", None) or type(owner).__module__
         if type(owner) in (list, dict, set, tuple, str) or str(module).startswith(_ONLY_REPORT):

@@ -133,7 +133,8 @@ class Mirrors:
             return self.known[id(thing)].view
         if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap):
             view = self._array(slot)
-        elif (parts := pytree.split(thing)) is not None or type(thing) in (set, frozenset, deque):
+        elif _is_container(thing):
+            parts = pytree.split(thing)
             layout = type(thing), parts and parts[0], len(items_of(thing)[1])
             reads.guard(slot, lambda x: (type(x), items_of(x)[0], len(items_of(x)[1])) == layout)
             view = self.mirror(slot, lambda child: self.admit(child, varies))
@@ -188,7 +189,7 @@ class Mirrors:
         return self._input(array, Type(dtype))
 
     def computed(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
-        """An operator among numbers that each call knows before it runs: Python itself applies it."""
+        """An operator among numbers that each call knows before it runs. Python applies it."""
         sources = [
             x.slot if isinstance(x, Number) else self.reads.constant("", x) for x in operands
         ]
@@ -214,19 +215,14 @@ class Mirrors:
         with eagerly():
             kind, layout = type(array), _layout(array)
         dtype = layout[0].newbyteorder("=")
-        if not isinstance(array, Tracer):
-            if (
-                self.choices.capture_as_const
-                or label in self.choices.frozen
-                or dtype not in DTYPE_NAMES
-            ):
-                snapshot = array.copy(order="K")
-                snapshot.flags.writeable = False
-                if not self.choices.capture_as_const:
-                    self.reads.guard(
-                        slot, lambda now: type(now) is kind and same_contents(now, snapshot)
-                    )
-                return snapshot
+        is_frozen = self.choices.capture_as_const or label in self.choices.frozen
+        if not isinstance(array, Tracer) and (is_frozen or dtype not in DTYPE_NAMES):
+            snapshot = array.copy(order="K")
+            snapshot.flags.writeable = False
+            if not self.choices.capture_as_const:
+                self._guard_type(slot)
+                self.reads.guard(slot, lambda now: same_contents(now, snapshot))
+            return snapshot
         self.reads.guard(slot, lambda now: type(now) is kind and _layout(now) == layout)
         if kind is Tensor:
             return array  # it gets its input when its value is first used
@@ -298,7 +294,7 @@ class Mirrors:
         return mirror
 
     def _part(self, slot: int, name: str) -> Any:
-        label = self.reads.labels[slot]
+        label = "self" if name == "__self__" else self.reads.labels[slot]
         return self.admit(self.reads.add(label, operator.attrgetter(name), slot))
 
     def _object(self, slot: int) -> Any:
@@ -323,13 +319,8 @@ class Mirrors:
         if is_ours(thing):
             if "__wrapped__" in getattr(thing, "__dict__", ()):
                 self.slot_of(thing.__wrapped__, label)
-        elif (
-            not isinstance(thing, CODE)
-            or hasattr(thing, "__wrapped__")
-            or getattr(thing, "__closure__", None)
-        ):
-            if not (kind is types.FunctionType and is_users(thing.__globals__.get("__name__"))):
-                self.foreign.append((label, thing))
+        elif _may_hide_state(thing):
+            self.foreign.append((label, thing))
         return thing
 
     def watch(self, roots: list[tuple[str, Any]], ignoring: frozenset[str] = frozenset()) -> None:
@@ -345,6 +336,18 @@ def is_ours(thing: Any) -> bool:
         return str(thing.__globals__.get("__name__")).startswith("nbtrace")
     kind = thing if isinstance(thing, type) else type(thing)
     return issubclass(kind, Stateful) or kind.__module__.partition(".")[0] == "nbtrace"
+
+
+def _may_hide_state(thing: Any) -> bool:
+    """Whether it is a library's object, or a library's wrapper around a function."""
+    if isinstance(thing, types.FunctionType):
+        return bool(thing.__closure__) and not is_users(thing.__globals__.get("__name__"))
+    return not isinstance(thing, CODE)
+
+
+def _is_container(thing: Any) -> bool:
+    is_flat = type(thing) in (set, frozenset, deque)
+    return is_flat or (pytree.split(thing) is not None and not is_ours(thing))
 
 
 def _layout(array: Any) -> tuple[Any, ...]:

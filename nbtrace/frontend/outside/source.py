@@ -71,7 +71,7 @@ def _convert(code: types.CodeType, file: str, name: str, text: str) -> types.Cod
         # A name of its own would make a call of itself refer to the new function, unconverted.
         node.decorator_list, node.name = [], _CONVERTED
     node = _Converter().visit(node)
-    # Inside a function its free variables stay free, and inside its class private names are mangled.
+    # Inside a function its free variables stay free, and inside its class `__x` is mangled.
     parameters = ", ".join([HOOKS, *code.co_freevars])
     outer: Any = ast.parse(f"class {_class_name(name)}:\n def enclosing({parameters}): pass")
     outer.body[0].body[0].body = [node if isinstance(node, ast.stmt) else ast.Expr(node)]
@@ -138,7 +138,8 @@ def _definition(tree: ast.Module, code: types.CodeType) -> _Function | None:
     found: list[_Function] = []
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            found += [node] * ([*node.decorator_list, node][0].lineno == code.co_firstlineno)
+            first_line = node.decorator_list[0].lineno if node.decorator_list else node.lineno
+            found += [node] if first_line == code.co_firstlineno else []
         elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
             "<lambda>",
             node.lineno,

@@ -67,8 +67,10 @@ def _overwrite(array: Any, _: Any, value: Any) -> None:
         array[...] = value
 
 
-_ITEM, _ATTRIBUTE = (operator.setitem, operator.getitem), (setattr, getattr)
-_CONTENTS = _overwrite, lambda array, _: array
+_Access = tuple[Callable[..., None], Callable[..., Any]]
+_ITEM: _Access = operator.setitem, operator.getitem
+_ATTRIBUTE: _Access = setattr, getattr
+_CONTENTS: _Access = _overwrite, lambda array, _: array
 
 
 class Outside(Hooks):
@@ -104,7 +106,7 @@ class Outside(Hooks):
         return list(self.admit(result))
 
     def freeze(self, values: Sequence[Array]) -> None:
-        """Python needs these values. If they follow from captured arrays alone, make those constant."""
+        """Python needs these values. If they follow from captured arrays alone, freeze those."""
         captured = {
             array.value: array.slot
             for array in self.arrays
@@ -156,7 +158,7 @@ class Outside(Hooks):
             else:
                 verb = "returns" if is_result else "stores"
                 raise unsupported(
-                    f"this function {verb} a {type(leaf).__name__}, which a compiled call cannot build anew.",
+                    f"this function {verb} a {type(leaf).__name__}, which no compiled call can build.",
                     "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
                 )
         return Packing(structure, slots)
@@ -190,7 +192,7 @@ class Outside(Hooks):
             if any(
                 watch.covers(self.reads.values[store.owner], store.key) for watch in self.watches
             ):
-                cause = f"`{store.label}` is stored here, and read by code that the trace cannot follow."
+                cause = f"`{store.label}` is stored, and read by code that the trace cannot follow."
                 raise unsupported(cause, _KEEP_OUTSIDE)
         if found:
             self._guard_against_overlap([store for store, _ in found])
