@@ -22,7 +22,6 @@ from nbtrace.frontend.outside.mirrors import BY_VALUE, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay
 from nbtrace.frontend.outside.state import Again, Outside, Store
 from nbtrace.frontend.outside.watch import Watch
-from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Graph, Value, dims, guards
 from nbtrace.ir.dims import Dim, Shape, Variable
@@ -162,7 +161,7 @@ class _Attempt:
                 with attributed_to(_definition(self._fn)):
                     return self._finish(outside, result)
         finally:
-            outside.undo_unseen_draws()
+            outside.undo()
             self.has_varying_numbers = outside.has_varying_numbers
             vars(outside).clear()  # it is full of cycles, and holds this call's arrays
 
@@ -181,16 +180,7 @@ class _Attempt:
 
     def _finish(self, outside: Outside, result: Any) -> list[Array]:
         stores = outside.stores()
-        outputs: list[Array] = []
-        returned = outside.pack(result, outputs, is_result=True)
-        stored = outside.pack([value for _, value in stores], outputs, is_result=False)
-        if any(isinstance(known.thing, Tensor) for known in outside.known.values()):
-            returned.slots[:] = [
-                Form.TENSOR if s is Form.ARRAY or s is Form.SCALAR else s for s in returned.slots
-            ]
-        results = Packing(
-            (tuple, None, (returned.structure, stored.structure)), returned.slots + stored.slots
-        )
+        outputs, results = outside.pack(result, [value for _, value in stores])
         recalled = [slot.slot for slot in results.slots if type(slot) is Recalled]
         used = [*outside.input_slots, *outside.generators, *recalled, *(s.owner for s, _ in stores)]
         self._capture = functools.partial(

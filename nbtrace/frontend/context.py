@@ -1,7 +1,7 @@
 """The trace in progress, for the objects that behave differently during one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -32,6 +32,12 @@ def followed(function: Any) -> Any:
     """A user's callable as a trace must call it, so that its outside reads and stores are seen."""
     trace = _trace.get()
     return function if trace is None else trace.callee(function)
+
+
+def without_stores(region: str) -> AbstractContextManager[None]:
+    """Refuse the outside stores of code that is staged into an inner graph."""
+    trace = _trace.get()
+    return trace.without_stores(region) if trace else nullcontext()
 
 
 class Stateful:

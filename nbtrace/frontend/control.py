@@ -9,7 +9,7 @@ from nbtrace.control.scan import scan_over
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, is_staging, type_of
-from nbtrace.frontend.context import followed
+from nbtrace.frontend.context import followed, without_stores
 from nbtrace.frontend.conversion import (
     Packing,
     describe,
@@ -45,7 +45,8 @@ def scan(
     leaves, structure = pytree.flatten(xs)
     count = _length([leaf for leaf in leaves if leaf is not None], length)
     if is_staging() or count == 0:
-        return _staged(followed(step), init, xs, count, bool(reverse))
+        with without_stores("a scan's step"):
+            return _staged(followed(step), init, xs, count, bool(reverse))
     carry, rows, layout = init, [], pytree.flatten(init)[1]
     for i in range(guards.concrete(count))[:: -1 if reverse else 1]:
         x = pytree.unflatten(structure, [None if leaf is None else leaf[i] for leaf in leaves])

@@ -14,7 +14,7 @@ from nbtrace.core.errors import located, surfacing_refusals
 from nbtrace.core.primitive import Array, is_staging, shape_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.checking import is_rehearsal
-from nbtrace.frontend.context import current_trace, eagerly, followed
+from nbtrace.frontend.context import current_trace, eagerly, followed, without_stores
 from nbtrace.frontend.conversion import (
     Packing,
     describe,
@@ -25,6 +25,7 @@ from nbtrace.frontend.conversion import (
     unpack,
 )
 from nbtrace.frontend.outside.host import call_on_host
+from nbtrace.frontend.outside.watch import Watch
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.tracing import partial_trace
@@ -67,29 +68,37 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not is_staging():
-            return compiled(*args, **kwargs)
-        operands, given = unpack(
-            (args, kwargs), lambda x: _is_tracer(x) and form_of(x) is not Form.WEAK
-        )
-        packings = []
+        if is_staging():
+            return _checkpoint(fn, args, kwargs)
+        return _compiled_checkpoint(getattr(fn, "__code__", None))(fn, args, kwargs)
 
-        def body(*values: Array) -> list[Array]:
-            _note_origins(values, operands)
-            args, kwargs = given.rebuild(values, protected_as="an argument of a checkpoint")
-            outputs, packing = unpack(followed(fn)(*args, **kwargs), _is_tracer)
-            packings.append(packing)
-            return outputs
-
-        results = checkpointed(getattr(fn, "__name__", "checkpoint"), body, operands)
-        return packings[0].rebuild(results)
-
-    @functools.wraps(fn, updated=())
-    def staged(*args: Any, **kwargs: Any) -> Any:
-        return run(*args, **kwargs) if is_staging() else fn(*args, **kwargs)
-
-    compiled = partial_trace(staged)
     return run
+
+
+@functools.lru_cache(256)
+def _compiled_checkpoint(code: object) -> Callable[..., Any]:
+    """One for each piece of code, so that `checkpoint(block)(x)` in a loop compiles once."""
+    return partial_trace(_checkpoint)
+
+
+def _checkpoint(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if not is_staging():  # it has fallen back
+        return fn(*args, **kwargs)
+    operands, given = unpack(
+        (args, kwargs), lambda x: _is_tracer(x) and form_of(x) is not Form.WEAK
+    )
+    packings = []
+
+    def body(*values: Array) -> list[Array]:
+        _note_origins(values, operands)
+        args, kwargs = given.rebuild(values, protected_as="an argument of a checkpoint")
+        outputs, packing = unpack(followed(fn)(*args, **kwargs), _is_tracer)
+        packings.append(packing)
+        return outputs
+
+    with without_stores("a checkpoint"):
+        results = checkpointed(getattr(fn, "__name__", "checkpoint"), body, operands)
+    return packings[0].rebuild(results)
 
 
 def _note_origins(inner: Sequence[Array], outer: Sequence[Array]) -> None:
@@ -119,7 +128,8 @@ class Function:
     def __call__(self, *args: Any) -> Any:
         trace = current_trace()
         use = _Use(type(self), trace.attributes(self) if trace else dict(vars(self)), args)
-        results = use.staged() if is_staging() else apply_eagerly(use, use.operands)
+        with without_stores(type(self).__name__):
+            results = use.staged() if is_staging() else apply_eagerly(use, use.operands)
         returned = use.returned
         if any(isinstance(leaf, Tensor) for leaf in pytree.flatten(args)[0]):
             returned = returned._replace(
@@ -152,9 +162,17 @@ class _Use(Definition):
                 k: v for k, v in vars(instance).items() if attributes.get(k, ...) is not v
             }
 
-        if self._on_host:
+        if not self._on_host:
+            return run(attributes, args)
+        for leaf in pytree.flatten((attributes, args))[0] if (trace := current_trace()) else ():
+            if trace.is_outside(leaf):
+                trace.hold(leaf)  # the call at run time gets this very object
+        # The run that finds the results' types must leave no draws or stores behind.
+        watch = Watch([(method, getattr(kind, method)), *attributes.items()])
+        try:
             return call_on_host(f"{kind.__name__}.{method}", run, (attributes, args))
-        return run(attributes, args)
+        finally:
+            watch.restore()
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
         args, attributes = self._given.rebuild(operands, protected_as="an argument of a Function")

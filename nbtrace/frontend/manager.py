@@ -126,6 +126,8 @@ class GradManager(Stateful):
         if self not in trace.scratch:
             trace.require("the attached tensors", self._own.signature)
             trace.require("the manager's state", lambda: self._own.recording is None)
+            for tensor, _ in self._own.attached():
+                trace.hold(tensor)
             trace.scratch[self] = _State()
             trace.scratch[self].attachments.update(self._own.attachments)
         return trace.scratch[self]

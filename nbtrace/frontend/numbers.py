@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ class Number(Tracer):
         if not all(type(x) in PYTHON_NUMBERS or isinstance(x, Number) for x in operands):
             is_array = any(isinstance(x, np.ndarray | np.generic) for x in operands)
             return super()._operate(ufunc, python, *operands) if is_array else NotImplemented
-        if all(getattr(x, "slot", 0) is not None for x in operands):
+        if are_known_numbers(operands):
             return current_trace().computed(python, operands)
         return dispatch(python_operator, (ufunc, *operands), {})
 
@@ -115,6 +115,12 @@ class Number(Tracer):
 
     __hash__, __round__ = _on_value(hash), _on_value(round)
     __trunc__, __floor__, __ceil__ = map(_on_value, (math.trunc, math.floor, math.ceil))
+
+
+def are_known_numbers(operands: Sequence[Any]) -> bool:
+    """Whether they are constants and at least one `Number`, which a call knows before it runs."""
+    varying = [x for x in operands if type(x) not in PYTHON_NUMBERS]
+    return bool(varying) and all(isinstance(x, Number) and x.slot is not None for x in varying)
 
 
 def _divides(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Any]:

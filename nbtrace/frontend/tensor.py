@@ -5,17 +5,19 @@ from __future__ import annotations
 import types
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nbtrace.core.errors import DeviceError, leaked_tracer, located
-from nbtrace.core.primitive import Array, innermost
+from nbtrace.core.primitive import Array, innermost, is_staging
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Attribute, Stateful, current_trace
+from nbtrace.frontend.numbers import PYTHON_TYPES, Number
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir.printer import format_type
-from nbtrace.ops.elementwise import stop_gradient
+from nbtrace.ops.elementwise import as_dtype, stop_gradient
+from nbtrace.ops.shapes import reshaped
 
 
 def check_device(device: str) -> None:
@@ -58,10 +60,15 @@ class Tensor(ArrayTracer, Stateful):
 
     def numpy(self) -> np.ndarray:
         """A copy as an ndarray, which carries no gradient."""
-        return np.array(self.concrete("numpy()", "Keep it as a Tensor."), order="C")
+        if is_staging():
+            return cast(np.ndarray, ArrayTracer(stop_gradient(self.value)))
+        return np.array(innermost(self.value), order="C")
 
     def item(self, *index: int) -> Any:
         """An element as a Python number, which carries no gradient."""
+        if is_staging() and not index and self.type.size == 1:
+            dtype = np.dtype(PYTHON_TYPES[self.dtype.kind.replace("u", "i")])
+            return Number(as_dtype(reshaped(stop_gradient(self.value), ()), dtype))
         return self.concrete("item()", "Keep it as a Tensor.").item(*index)
 
     def tolist(self) -> Any:
@@ -121,6 +128,8 @@ def parameters(obj: Any) -> list[Tensor]:
             found += [thing] * thing.type.is_float
         elif isinstance(thing, Mapping | list | tuple | deque):
             stack += list(thing.values() if isinstance(thing, Mapping) else thing)[::-1]
+        elif "__wrapped__" in getattr(thing, "__dict__", ()):  # a traced model
+            stack.append(thing.__wrapped__)
         elif not isinstance(thing, Stateful):  # an optimiser's tensors are no parameters
             members = (m for base in type(thing).__mro__ for m in vars(base).items())
             slots = [name for name, m in members if isinstance(m, types.MemberDescriptorType)]

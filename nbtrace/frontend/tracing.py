@@ -18,10 +18,10 @@ from nbtrace.core.primitive import EVALUATE, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture import Refused, name_of
 from nbtrace.frontend.checking import checked
-from nbtrace.frontend.context import followed
+from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.outside.draws import drawing_from
-from nbtrace.frontend.outside.reads import Recalled
+from nbtrace.frontend.outside.reads import Recalled, Repeated
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.variants import FallBack, Settings, Variant, Variants
@@ -60,6 +60,24 @@ class Traced(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType | Traced)
         return types.MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        """A traced model has its model's attributes."""
+        if name.startswith("__") or "__wrapped__" not in vars(self):
+            raise AttributeError(name)
+        trace = current_trace()
+        return (trace.attribute if trace else getattr)(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if (
+            name.startswith("_")
+            or name == "stats"
+            or isinstance(self.__wrapped__, types.FunctionType)
+        ):
+            super().__setattr__(name, value)
+        else:
+            trace = current_trace()
+            (trace.set_attribute if trace else setattr)(self.__wrapped__, name, value)
 
     def __repr__(self) -> str:
         return f"<traced {name_of(self.__wrapped__)}>"
@@ -128,14 +146,15 @@ class Traced(Generic[P, R]):
             if self._settings.trace_gmcallback:
                 self._compile_callbacks(sources)
         structure, parts = captured.results
-        leaves = [
-            make(next(outputs), part)
-            if type(part) is Form
-            else slots[part.slot]
-            if type(part) is Recalled
-            else part
-            for part in parts
-        ]
+        leaves: list[Any] = []
+        for part in parts:
+            if (kind := type(part)) is Form:
+                part = make(next(outputs), part)
+            elif kind is Recalled:
+                part = slots[part.slot]
+            elif kind is Repeated:
+                part = leaves[part.position]
+            leaves.append(part)
         return pytree.unflatten(structure, leaves)
 
     def _compile_callbacks(self, inputs: Sequence[Any]) -> None:

@@ -155,3 +155,14 @@ def test_checkpoint_keeps_only_its_inputs_and_recomputes_even_in_one_program():
         for f in (network, nt.checkpoint(network))
     ]
     assert counts == [4, 6]
+
+
+def test_foreign_code_draws_once_for_each_call():
+    rng = np.random.default_rng(0)
+
+    class Noisy(nt.Function):
+        def forward(self, x):
+            return np.asarray(x) + rng.random(5)
+
+    f, expected = nt.trace(lambda x: Noisy()(x)), X + np.random.default_rng(0).random((2, 5))
+    assert_same([f(X), f(X)], list(expected))

@@ -268,3 +268,41 @@ def test_parameters_are_found_once_each_in_a_stable_order():
     net.optimiser = nt.optim.AdamW([a])
     assert [id(p) for p in nt.parameters(net)] == [id(a), id(b), id(c)]
     assert nt.trace(lambda: sum(nt.parameters(net)))().item() == 3
+
+
+def test_clipping_an_attached_tensor_inside_the_function_keeps_its_gradient():
+    gm, w = attached([1, 5])
+
+    @nt.partial_trace
+    def f():
+        with nt.no_grad():
+            w[...] = np.minimum(w, 2)
+        return np.sum(w * w)
+
+    with gm, pytest.warns(nt.FallbackWarning, match="writes to `w`"):
+        gm.backward(f())
+    assert_grad(w, [2, 4])
+
+
+@both_ways
+def test_item_and_numpy_carry_no_gradient(part):
+    gm, w = attached([1, 2])
+    with gm:
+        gm.backward(part(lambda w: np.sum(w * w.numpy()) * w[1].item())(w))
+    assert_grad(w, [2, 4])
+
+
+def test_a_manager_follows_its_own_tensor_after_an_attribute_is_rebound():
+    gm, w = attached([3])
+    holder = {"w": w}
+
+    @nt.trace
+    def step():
+        other = holder["w"]
+        with gm:
+            gm.backward(np.sum(other * other))
+
+    step()
+    w.grad, holder["w"] = None, nt.tensor([4.0])
+    step()
+    assert w.grad is holder["w"].grad is None

@@ -1,9 +1,14 @@
 """State outside the arguments is never stale, and stores and draws happen at every call."""
 
+import collections
+import contextlib
 import copy
 import dataclasses
 import functools
 import logging
+import math
+import os
+import queue
 import random
 import sys
 import types
@@ -274,16 +279,24 @@ def test_a_generator_argument_and_the_gradient_through_a_draw():
 def test_other_writes_are_refused_and_leave_nothing_behind():
     rng, log, recent, counter = np.random.default_rng(0), [], deque(maxlen=2), Counter()
     untouched = copy.deepcopy(rng)
+    batches, tally, waiting = iter([1, 2]), collections.Counter(), queue.Queue()
     for fn, message in [
         (lambda v: log.append(counter.step(v)), "changes `log`"),
         (lambda v: recent.append(v), "changes `recent`"),
         (lambda v: v + scipy.stats.norm.rvs(random_state=rng), "a library draws"),
+        (lambda v: next(batches), "`batches` is an iterator"),
+        (lambda v: tally.update("a"), "`tally` is changed"),
+        (lambda v: waiting.put(1), "`waiting.*` is changed"),
+        (lambda v: vars(counter).update(t=1), "`__dict__`"),
+        (lambda v: nt.scan(lambda c, x: (c, counter.step(v)), None, v), "cannot write|stores to"),
+        (lambda v: nt.checkpoint(lambda: setattr(counter, "t", 5))(), "stores to `counter.t`"),
         (lambda v: setattr(counter, "t", Model()), "stores a Model"),
         (lambda v: lambda: v, "returns a function"),
         (eval("lambda v: v + rng.random()", {"rng": rng}), "`rng` is changed or drawn from"),
     ]:
-        with pytest.raises(nt.TraceError, match=rf":\d+: .*{message}"):
+        with pytest.raises(nt.TraceError, match=rf":\d+: .*({message})"):
             nt.trace(fn)(V)
+    assert next(batches) == 1 and not tally and waiting.empty()
     assert not log and not recent and rng.random() == untouched.random()
     assert_same(counter.state(), Counter().state())
 
@@ -350,9 +363,8 @@ def test_check_finds_a_wrong_pass_and_hidden_state():
         nt.TraceMismatchError, match=r"the result is 1.0001 at \(1,\)|the result is 0.0001"
     ):
         nt.trace(lambda v: v - 1e-4, check=True, passes=[swap])(V)
-    ticks = iter(range(9))
     with pytest.raises(nt.TraceMismatchError):
-        nt.trace(lambda v: v + next(ticks), check=True)(V)
+        nt.trace(lambda v: v + int.from_bytes(os.urandom(4)), check=True)(V)
 
 
 def test_check_allows_for_rounding_however_it_is_amplified():
@@ -363,3 +375,59 @@ def test_check_allows_for_rounding_however_it_is_amplified():
 
     nt.trace(f, check=True)(x)
     assert not np.allclose(nt.trace(f)(x)[0], f(x)[0], rtol=1e-3)
+
+
+class Scaled:
+    def __init__(self):
+        self.k, self.t, self.rng = 1.0, 0, np.random.default_rng(0)
+
+    @property
+    def scale(self):
+        return self.k
+
+
+class Fancy(Scaled):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, abs(value) if name == "k" else value)
+
+    @property
+    def scale(self):
+        return super().scale + vars(self)["t"]
+
+    @functools.cached_property
+    def first(self):
+        return self.k * 10
+
+    @contextlib.contextmanager
+    def doubled(self):
+        self.k *= -2
+        yield
+        self.k -= 0.5
+
+    @nt.no_grad()
+    def noise(self):
+        self.t += 1
+        return self.rng.normal(size=3) * math.cos(self.t / 3)
+
+    def __call__(self, v):
+        with self.doubled():
+            self.last = v * self.scale + self.noise() + self.first
+        return self.last
+
+
+def test_decorators_properties_and_a_custom_setattr_are_followed():
+    plain, traced = Fancy(), nt.trace(Fancy())
+    for i in range(8):
+        if i == 5:
+            plain.k = traced.k = -7.0
+        result = traced(V)
+        assert_same((result, traced.k, traced.t), (plain(V), plain.k, plain.t))
+        assert result is traced.last
+    assert traced.stats.traces == 2
+
+
+def test_which_object_an_argument_is_can_matter():
+    a, b, c = (nt.tensor([1.0]) for _ in range(3))
+    state = {a: 10.0, b: 20.0}
+    f = nt.trace(lambda p: p + state.get(p, 0) + (p is c))
+    assert [f(p).item() for p in (nt.tensor([1.0]), a, b, c, a)] == [1, 11, 21, 2, 11]

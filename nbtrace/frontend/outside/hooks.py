@@ -9,14 +9,23 @@ from typing import Any
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
+from nbtrace.frontend.numbers import are_known_numbers
 from nbtrace.frontend.outside import draws
-from nbtrace.frontend.outside.mirrors import MISSING, Choices, Mirrors, is_ours, is_plain_object
+from nbtrace.frontend.outside.mirrors import (
+    MISSING,
+    Choices,
+    Mirrors,
+    is_ours,
+    is_plain_object,
+    wraps_users_function,
+)
 from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.source import HOOKS, converted_code
 from nbtrace.frontend.outside.watch import cell_contents, is_users
 
 # These look at their caller's frame, or only print.
 _CALLED_DIRECTLY = (super, locals, globals, eval, exec, dir, print, isinstance, type, len, range)
+_CALL_THEIR_FIRST = (map, filter, functools.reduce, functools.partial)
 _ONLY_REPORT = ("logging", "warnings", "_warnings")
 
 
@@ -40,6 +49,15 @@ class Globals(dict[str, Any]):
         slot = self.hooks.reads.add(name, lambda real: real[name], self.slot)
         self[name] = self.first[name] = self.hooks.admit(slot)
         return self[name]
+
+
+class _ReadOnly(dict[str, Any]):
+    """The `__dict__` of an outside object."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise unsupported("a change to `__dict__` cannot be traced.", "Use setattr.")
+
+    __setitem__ = __delitem__ = update = pop = popitem = setdefault = clear = _refuse
 
 
 class _Attributes:
@@ -80,7 +98,9 @@ class Hooks(Mirrors):
 
     def of(self, thing: Any) -> Any:
         kind = type(thing)
-        if isinstance(thing, types.ModuleType):
+        if kind is super:
+            is_followed = is_users(thing.__thisclass__.__module__)
+        elif isinstance(thing, types.ModuleType):
             is_followed = is_users(thing.__name__)
         elif issubclass(kind, type):
             is_followed = is_users(thing.__module__)
@@ -130,7 +150,11 @@ class Hooks(Mirrors):
                 if name in namespace or name in vars(thing)
                 else self.get(thing, name)
             )
+        if type(thing) is super:
+            return self._inherited(thing, name)
         is_class = isinstance(thing, type)
+        if name == "__dict__" and not is_class and self.is_outside(thing):
+            return _ReadOnly(self.attributes(thing))
         kind = thing if is_class else type(thing)
         is_outside = is_class or self.is_outside(thing)
         is_own = not is_class and (
@@ -138,9 +162,14 @@ class Hooks(Mirrors):
             or (is_outside and (self.slot_of(thing), name) in self.stored)
         )
         member = MISSING if is_own else self._class_member(kind, name)
-        if not is_class and isinstance(member, property | functools.cached_property):
-            self.get(kind, name)
-            return self.callee(member.fget if isinstance(member, property) else member.func)(thing)
+        if not is_class and isinstance(member, property):
+            return self.callee(self.get(kind, name).fget)(thing)
+        if not is_class and isinstance(member, functools.cached_property):
+            if is_outside:
+                slot = self.slot_of(thing)
+                self.pinned(self.reads.add(name, lambda x: name in vars(x), slot))
+            self._store(thing, name, value := self.callee(self.get(kind, name).func)(thing))
+            return value
         if member is not MISSING and not hasattr(type(member), "__get__"):
             # Plain data. If the trace has stored it in some class, it must see that.
             holders = (
@@ -156,6 +185,18 @@ class Hooks(Mirrors):
         if isinstance(member, types.FunctionType):
             self.get(kind, name)
         return getattr(thing, name, MISSING)
+
+    def _inherited(self, proxy: Any, name: str) -> Any:
+        """An attribute of `super()`."""
+        bases = proxy.__self_class__.__mro__
+        base = next(
+            (b for b in bases[bases.index(proxy.__thisclass__) + 1 :] if name in vars(b)), object
+        )
+        member = self.get(base, name) if is_users(base.__module__) else None
+        if isinstance(member, property) and member.fget:
+            return self.callee(member.fget)(proxy.__self__)
+        is_data = member is not None and not callable(member)
+        return member if is_data else getattr(proxy, name, MISSING)
 
     def _class_member(self, kind: type, name: str) -> Any:
         for base in kind.__mro__:
@@ -173,10 +214,19 @@ class Hooks(Mirrors):
             self._globals(vars(thing))[name] = value
         elif isinstance(member, property) and member.fset:
             self.callee(member.fset)(thing, value)
-        elif isinstance(thing, type) or self.is_outside(thing):
+        elif isinstance(
+            custom := self._class_member(type(thing), "__setattr__"), types.FunctionType
+        ):
+            self.callee(custom)(thing, name, value)
+        else:
+            self._store(thing, name, value)
+
+    def _store(self, thing: Any, name: str, value: Any) -> None:
+        """As `object.__setattr__`."""
+        if isinstance(thing, type) or self.is_outside(thing):
             self.put(thing, name, value)
         else:
-            setattr(thing, name, value)
+            object.__setattr__(thing, name, value)
 
     def _globals(self, real: dict[str, Any]) -> Globals:
         if id(real) not in self.namespaces:
@@ -207,6 +257,10 @@ class Hooks(Mirrors):
         if kind is types.BuiltinFunctionType and function.__self__ is builtins:
             reflection = getattr(self, f"_builtin_{function.__name__}", None)
             return reflection or self._foreign(function)
+        if function is object.__setattr__:
+            return self._store
+        if kind is types.MethodWrapperType and function.__name__ == "__setattr__":
+            return functools.partial(self._store, function.__self__)
         if drawing := draws.replacement(self, function):
             return drawing
         if kind is types.MethodType:
@@ -220,6 +274,8 @@ class Hooks(Mirrors):
             return function
         if kind is types.FunctionType and is_users(function.__globals__.get("__name__")):
             return self._converted(function)
+        if wraps_users_function(function):
+            return self._rewrapped(function)
         if (
             isinstance(function, type)
             and is_users(function.__module__)
@@ -241,6 +297,19 @@ class Hooks(Mirrors):
                 self._with_code(function, code) if code else self._watched(function)
             )
         return self._functions[function]
+
+    def _rewrapped(self, wrapper: types.FunctionType) -> types.FunctionType:
+        """A library's decorator, around the converted function."""
+        inner = wrapper.__wrapped__  # type: ignore[attr-defined]
+        cells = tuple(
+            types.CellType(self.callee(inner)) if cell_contents(cell) is inner else cell
+            for cell in wrapper.__closure__ or ()
+        )
+        new = types.FunctionType(
+            wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, cells
+        )
+        new.__kwdefaults__ = wrapper.__kwdefaults__
+        return new
 
     def _with_code(self, function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
         self.names.update(function.__code__.co_names)
@@ -295,16 +364,17 @@ class Hooks(Mirrors):
             return function
 
         def argument(x: Any) -> Any:
-            is_code = type(x) in (types.FunctionType, types.MethodType) or (
-                callable(x) and is_users(type(x).__module__)
-            )
-            return self.callee(x) if is_code and not isinstance(x, type) else x
+            return self.callee(x) if type(x) in (types.FunctionType, types.MethodType) else x
 
         def run(*args: Any, **kwargs: Any) -> Any:
+            is_arithmetic = module == "math" or any(function is f for f in (float, int, round))
+            if is_arithmetic and not kwargs and are_known_numbers(args):
+                return self.computed(function, args)
+            if args and any(function is f for f in _CALL_THEIR_FIRST):
+                args = self.callee(args[0]), *args[1:]
             if module != "builtins":
                 for thing in self._outside_objects([*args, *kwargs.values()]):
-                    self.reads.guard_identity(self.slot_of(thing))
-                    self.foreign.append((self.reads.labels[self.slot_of(thing)], thing))
+                    self.hand_over(self.slot_of(thing))
             return function(*map(argument, args), **{k: argument(v) for k, v in kwargs.items()})
 
         return run

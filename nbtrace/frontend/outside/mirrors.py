@@ -8,10 +8,11 @@ an overlay. So a trace changes nothing outside, and what it would have changed i
 import dataclasses
 import enum
 import functools
+import io
 import operator
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Stateful, eagerly
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
 from nbtrace.frontend.outside.reads import Reads
-from nbtrace.frontend.outside.watch import GENERATORS, Watch, is_users, same_contents
+from nbtrace.frontend.outside.watch import GENERATORS, Watch, cell_contents, is_users, same_contents
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value
@@ -101,6 +102,7 @@ class Mirrors:
         self.containers: list[Container] = []
         self.static_numbers: dict[str, Any] = {}
         self.watches: list[Watch] = []
+        self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
         self.has_varying_numbers = False
         self._stand_ins: dict[int, Tensor] = {}
@@ -114,6 +116,10 @@ class Mirrors:
         if id(thing) not in self.known:
             self.admit(self.reads.constant(label or type(thing).__name__, thing))
         return self.known[id(thing)].slot
+
+    def hold(self, thing: Any) -> None:
+        """Know an object by its identity, whatever other way leads to it too."""
+        self.admit(self.reads.constant(type(thing).__name__, thing))
 
     def admit(self, slot: int, varies: bool = False) -> Any:
         """What the traced code gets in place of a slot's value."""
@@ -274,7 +280,7 @@ class Mirrors:
         keys = details[0] if details else range(len(items))
         for key in keys:
             if not isinstance(key, (*BY_VALUE, *NUMBERS, tuple)):
-                self.slot_of(key)
+                self.hold(key)
         listed = self.reads.add(label, lambda x: items_of(x)[1], slot)
         labels = labels or [child_label(label, *pair) for pair in enumerate(keys)]
         views = [
@@ -319,9 +325,20 @@ class Mirrors:
         if is_ours(thing):
             if "__wrapped__" in getattr(thing, "__dict__", ()):
                 self.slot_of(thing.__wrapped__, label)
+        elif isinstance(thing, Iterator) and not isinstance(thing, io.IOBase):
+            cause = f"`{label}` is an iterator, which a compiled call would not advance."
+            raise unsupported(cause, "Take its next item outside, and pass that as an argument.")
         elif _may_hide_state(thing):
-            self.foreign.append((label, thing))
+            self.hand_over(slot)
         return thing
+
+    def hand_over(self, slot: int) -> None:
+        """A library may read all of this object. It must not change what is public."""
+        root = self.reads.labels[slot], self.reads.values[slot]
+        if not any(thing is root[1] for _, thing in self.foreign):
+            self.reads.guard_identity(slot)
+            self.foreign.append(root)
+            self.write_watches.append(Watch([root], takes="public"))
 
     def watch(self, roots: list[tuple[str, Any]], ignoring: frozenset[str] = frozenset()) -> None:
         """For what code will read that the trace cannot follow. Any change means a new trace."""
@@ -338,10 +355,19 @@ def is_ours(thing: Any) -> bool:
     return issubclass(kind, Stateful) or kind.__module__.partition(".")[0] == "nbtrace"
 
 
+def wraps_users_function(thing: Any) -> bool:
+    """Whether it is a decorator's function that holds the decorated one in its closure."""
+    if type(thing) is not types.FunctionType or not hasattr(thing, "__wrapped__"):
+        return False
+    is_held = any(cell_contents(cell) is thing.__wrapped__ for cell in thing.__closure__ or ())
+    return is_held and is_users(thing.__module__)
+
+
 def _may_hide_state(thing: Any) -> bool:
     """Whether it is a library's object, or a library's wrapper around a function."""
     if isinstance(thing, types.FunctionType):
-        return bool(thing.__closure__) and not is_users(thing.__globals__.get("__name__"))
+        is_followed = is_users(thing.__globals__.get("__name__")) or wraps_users_function(thing)
+        return bool(thing.__closure__) and not is_followed
     return not isinstance(thing, CODE)
 
 

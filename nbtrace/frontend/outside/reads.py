@@ -20,6 +20,12 @@ class Recalled(NamedTuple):
     slot: int
 
 
+class Repeated(NamedTuple):
+    """In place of such a leaf: the same object as an earlier one."""
+
+    position: int
+
+
 class _Step(NamedTuple):
     slot: int
     function: Callable[..., Any]

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,10 @@ from nbtrace.frontend.outside.mirrors import (
     NUMBERS,
     Choices,
     child_label,
+    is_plain_object,
     items_of,
 )
-from nbtrace.frontend.outside.reads import Reads, Recalled
+from nbtrace.frontend.outside.reads import Reads, Recalled, Repeated
 from nbtrace.frontend.outside.watch import (
     GENERATORS,
     GLOBAL_GENERATORS,
@@ -37,7 +39,7 @@ from nbtrace.frontend.outside.watch import (
     restore_generator,
 )
 from nbtrace.frontend.tensor import Tensor
-from nbtrace.frontend.tracer import Tracer
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value
 from nbtrace.ops.effects import host_call
 from nbtrace.runtime.call import Program, Stats, call
@@ -67,16 +69,21 @@ def _overwrite(array: Any, _: Any, value: Any) -> None:
         array[...] = value
 
 
+def _set_attribute(owner: Any, name: str, value: Any) -> None:
+    """Any `__setattr__` of the user's has had its say in the trace."""
+    (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+
+
 _Access = tuple[Callable[..., None], Callable[..., Any]]
 _ITEM: _Access = operator.setitem, operator.getitem
-_ATTRIBUTE: _Access = setattr, getattr
+_ATTRIBUTE: _Access = _set_attribute, getattr
 _CONTENTS: _Access = _overwrite, lambda array, _: array
 
 
 class Outside(Hooks):
     """
     Attributes:
-        scratch: For nbtrace's own objects to keep their state in during the trace.
+        scratch: The state of each outside `GradManager` during the trace.
         origins: For some inputs of inner graphs, the outer values that they are.
     """
 
@@ -137,20 +144,53 @@ class Outside(Hooks):
 
         return run
 
+    @contextmanager
+    def without_stores(self, region: str) -> Iterator[None]:
+        """Around an inner graph, which may run many times or later, but is traced once and now."""
+
+        def pending() -> dict[Store, Any]:
+            return dict([*self._container_stores(), *self._variable_stores()])
+
+        before = pending()
+        yield
+        for store, value in pending().items():
+            if before.get(store, MISSING) is not value:
+                cause = f"{region} stores to `{store.label}`, which cannot be compiled."
+                raise unsupported(cause, "Return the value from it, and store it afterwards.")
+
     # The end of the trace
 
-    def pack(self, tree: Any, outputs: list[Array], is_result: bool) -> Packing:
-        """How each call builds this container. Arrays in it join the `outputs`."""
-        leaves, structure = pytree.flatten(tree)
+    def undo(self) -> None:
+        """Take back whatever code that the trace could not follow has changed."""
+        self.undo_unseen_draws()
+        for watch in self.watches + self.write_watches:
+            watch.restore()
+
+    def pack(self, result: Any, stored: list[Any]) -> tuple[list[Array], Packing]:
+        """The graph's outputs, and how each call builds its result and its stores' values of them.
+
+        Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
+        """
+        leaves, structure = pytree.flatten((result, stored))
+        count = len(pytree.flatten(result)[0])
+        has_tensors = any(isinstance(known.thing, Tensor) for known in self.known.values())
+        outside = {id(known.view): known.slot for known in self.known.values()}
+        outputs: list[Array] = []
         slots: list[Any] = []
-        for leaf in leaves:
-            slot = leaf.slot if isinstance(leaf, Number) else self._slots_by_view.get(id(leaf))
-            is_array = isinstance(leaf, Tracer | np.ndarray)
-            if slot is not None and (isinstance(leaf, Number) or not (is_result and is_array)):
+        first: dict[int, int] = {}
+        for position, leaf in enumerate(leaves):
+            is_array, is_result = isinstance(leaf, Tracer | np.ndarray), position < count
+            is_fresh = is_result and is_array and not isinstance(leaf, Tensor | Number)
+            slot = leaf.slot if isinstance(leaf, Number) else outside.get(id(leaf))
+            if slot is not None and not is_fresh:
                 slots.append(Recalled(slot))
+            elif id(leaf) in first and not is_fresh:
+                slots.append(Repeated(first[id(leaf)]))
             elif is_array:
-                slots.append(form_of(leaf))
+                slots.append(Form.TENSOR if is_fresh and has_tensors else form_of(leaf))
                 outputs.append(lift(leaf))
+                if slots[-1] is form_of(leaf):
+                    first[id(leaf)] = position
             elif isinstance(leaf, (*BY_VALUE, *NUMBERS, slice)) or (
                 isinstance(leaf, CODE) and not _is_local(leaf)
             ):
@@ -158,19 +198,16 @@ class Outside(Hooks):
             else:
                 verb = "returns" if is_result else "stores"
                 raise unsupported(
-                    f"this function {verb} a {type(leaf).__name__}, which no compiled call can build.",
+                    f"this function {verb} a {type(leaf).__name__}, which cannot be compiled.",
                     "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
                 )
-        return Packing(structure, slots)
-
-    @functools.cached_property
-    def _slots_by_view(self) -> dict[int, int]:
-        return {id(known.view): known.slot for known in self.known.values()}
+        return outputs, Packing(structure, slots)
 
     def stores(self) -> list[tuple[Store, Any]]:
         """What the function has changed outside, with the new values."""
         if changed := next(
-            filter(None, (w.change() or w.drawn_from() for w in self.watches)), None
+            filter(None, (w.change() or w.drawn_from() for w in self.watches + self.write_watches)),
+            None,
         ):
             cause = f"`{changed}` is changed or drawn from by code that the trace cannot follow."
             raise unsupported(cause, "Do that in a function that has a source file, or outside.")
@@ -187,15 +224,17 @@ class Outside(Hooks):
         if moved and self.choices.numbers_may_vary:
             self.choices.varying |= moved
             raise Again
-        self.watches += [Watch(self.foreign, everything=True)] if self.foreign else []
+        self.watches += [Watch(self.foreign, takes="all")] if self.foreign else []
         for store, _ in found:
             if any(
                 watch.covers(self.reads.values[store.owner], store.key) for watch in self.watches
             ):
                 cause = f"`{store.label}` is stored, and read by code that the trace cannot follow."
                 raise unsupported(cause, _KEEP_OUTSIDE)
-        if found:
-            self._guard_against_overlap([store for store, _ in found])
+        if any(state.recording for state in self.scratch.values()):
+            cause = "this function leaves a manager recording, which cannot be compiled."
+            raise unsupported(cause, "Begin to record outside it.")
+        self._guard_against_overlap([store for store, _ in found])
         return found
 
     def undo_unseen_draws(self) -> bool:
@@ -212,6 +251,15 @@ class Outside(Hooks):
                     if not array.flags.writeable:
                         raise ValueError(located("assignment destination is read-only"))
                     self.reads.guard(slot, lambda now: now.flags.writeable)
+                elif isinstance(array, Tensor):
+                    # An attached tensor is a leaf again after a write. No graph can say that.
+                    is_free = self.reads.add(
+                        self.reads.labels[slot], lambda t: not t.recordings, slot
+                    )
+                    if not self.pinned(is_free):
+                        label = self.reads.labels[slot]
+                        cause = f"this function writes to `{label}`, which a manager is following."
+                        raise unsupported(cause, "Write to it outside the function.")
                 yield Store(*_CONTENTS, slot, None, self.reads.labels[slot]), tracer.copy()
 
     def _container_stores(self) -> Iterator[tuple[Store, Any]]:
@@ -250,9 +298,13 @@ class Outside(Hooks):
                 yield Store(*_ATTRIBUTE, slot, "cell_contents", self.reads.labels[slot]), value
 
     def _guard_against_overlap(self, stores: Sequence[Store]) -> None:
-        """The trace took different objects to be independent. With stores, that matters."""
+        """The trace took different objects to be independent. Later calls must keep them so."""
         written = [store.owner for store in stores if store.write is _overwrite]
-        others = [known.slot for known in self.known.values() if _can_be_stored_in(known.thing)]
+        # Without stores only identity can tell, which code asks of objects and not of arrays.
+        matters = _can_be_stored_in if stores else _has_identity
+        others = [known.slot for known in self.known.values() if matters(known.thing)]
+        if len(others) < 2:
+            return
         order = [*written, *(slot for slot in others if slot not in set(written))]
         with eagerly():
             slot = self.reads.add(
@@ -270,6 +322,11 @@ def _is_local(code: Any) -> bool:
     return type(getattr(code, "__globals__", {})) is not dict
 
 
+def _has_identity(thing: Any) -> bool:
+    is_object = is_plain_object(type(thing)) and not isinstance(thing, (*CODE, tuple))
+    return is_object or isinstance(thing, Tensor)
+
+
 def _can_be_stored_in(thing: Any) -> bool:
     return not (isinstance(thing, (*CODE, tuple, slice)) or hasattr(type(thing), "__self__"))
 
@@ -278,6 +335,8 @@ def _are_apart(written: int, *things: Any) -> bool:
     """All are different objects, and the first few share no memory with any other."""
     if len(set(map(id, things))) < len(things):
         return False
+    if not written:
+        return True
     roots = [x.root if isinstance(x, ArrayTracer) and x.view else x for x in things]
     if any(map(operator.is_not, roots, things)):
         counts = Counter(map(id, roots))

@@ -58,7 +58,8 @@ def _code_names(code: types.CodeType) -> Iterator[str]:
 
 
 class Watch:
-    """It leaves out the special methods in `ignoring`. With `everything`, it takes all attributes.
+    """It leaves out the special methods in `ignoring`. It `takes` the attributes that are
+    "named" in code, or the "public" ones too, or "all".
 
     Attributes:
         objects: The instances of the user's classes that it has met.
@@ -68,9 +69,10 @@ class Watch:
         self,
         roots: Iterable[tuple[str, Any]],
         ignoring: Iterable[str] = (),
-        everything: bool = False,
+        takes: str = "named",
     ) -> None:
-        self._ignored, self._everything = {*ignoring, *_CONSTRUCTORS}, everything
+        self._ignored, self._takes = {*ignoring, *_CONSTRUCTORS}, takes
+        self._undo: list[tuple[Callable[[], Any], Any, Callable[[Any], None]]] = []
         self.objects: list[tuple[str, Any]] = []
         self._covered: set[tuple[int, Any]] = set()
         self._labels: list[str] = []
@@ -119,15 +121,38 @@ class Watch:
 
     def drawn_from(self) -> str | None:
         """The name of a random generator that has moved on, which is put back."""
-        return next(
-            (name for name, rng, state in self._generators if restore_generator(rng, state)), None
-        )
+        moved = [name for name, rng, state in self._generators if restore_generator(rng, state)]
+        return moved[0] if moved else None
 
     def _follow(self, label: str, reader: Callable[..., Any], *arguments: Any) -> None:
         self._labels.append(label)
         self._readers.append(functools.partial(reader, *arguments))
         self._expected.append(self._readers[-1]())
         self._pending.append((label, self._expected[-1]))
+
+    def _can_undo(self, writer: Callable[..., None], *place: Any) -> None:
+        """For what was followed last."""
+        if self._expected[-1] is not _MISSING:
+            self._undo.append(
+                (self._readers[-1], self._expected[-1], functools.partial(writer, *place))
+            )
+
+    def restore(self) -> None:
+        """Put back what has changed, but for attributes that are new."""
+        self.drawn_from()
+        for read, before, write in self._undo:
+            if read() is not before:
+                write(before)
+        for _, container, items in self._containers:
+            if len(now := _items(container)) != len(items) or not all(map(_same, now, items)):
+                _refill(container, items)
+        for _, array, snapshot in self._arrays:
+            if (
+                type(array) is np.ndarray
+                and array.shape == snapshot.shape
+                and not same_contents(array, snapshot)
+            ):
+                array[...] = snapshot
 
     def _visit(self, label: str, thing: Any) -> None:
         kind = type(thing)
@@ -167,7 +192,7 @@ class Watch:
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
         if kind.__module__.partition(".")[0] in (*_OPAQUE, "nbtrace"):
             return
-        if self._everything and hasattr(kind, "__array__"):  # a data frame, say
+        if self._takes != "named" and hasattr(kind, "__array__"):  # a data frame, say
             self._arrays.append((label, thing, np.array(thing)))
             return
         self._namespaces.append((label, thing, set()))
@@ -192,10 +217,12 @@ class Watch:
         for name in sorted(names & function.__globals__.keys() | assigned):
             self._follow(name, function.__globals__.get, name, _MISSING)
             self._covered.add((id(function.__globals__), name))
+            self._can_undo(operator.setitem, function.__globals__, name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != HOOKS:
                 self._follow(name, cell_contents, cell)
                 self._covered.add((id(cell), None))
+                self._can_undo(setattr, cell, "cell_contents")
         for part in ("__defaults__", "__kwdefaults__"):
             if getattr(function, part):
                 self._follow(f"a default of {code.co_name}", getattr, function, part)
@@ -204,7 +231,7 @@ class Watch:
         self._pending += [(name, sys.modules[name]) for name in names & sys.modules.keys()]
 
     def _visit_attributes(self) -> None:
-        reflects = self._everything or not self._names.isdisjoint(_REFLECTION)
+        reflects = self._takes == "all" or not self._names.isdisjoint(_REFLECTION)
         for label, owner, done in self._namespaces:
             attributes = getattr(owner, "__dict__", {})
             is_class, is_module = isinstance(owner, type), isinstance(owner, types.ModuleType)
@@ -214,11 +241,13 @@ class Watch:
                 is_special = str(name).startswith("__")
                 is_implicit = is_class and is_special and callable(attributes[name])
                 is_read = name in self._names or (reflects and not is_module and not is_special)
-                if is_implicit or is_read:
+                is_public = self._takes == "public" and not (is_module or str(name).startswith("_"))
+                if is_implicit or is_read or is_public:
                     done.add(name)
                     self._covered.add((id(attributes if is_module else owner), name))
                     reader = (getattr, owner) if name in slots else (attributes.get,)
                     self._follow(f"{label}.{name}", *reader, name, _MISSING)
+                    self._can_undo(setattr, owner, name)
 
 
 def _wrapped(thing: Any, name: str) -> Any:
@@ -244,6 +273,15 @@ def cell_contents(cell: types.CellType, default: Any = _MISSING) -> Any:
 
 def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items, items[len(items) // 2 :], strict=False):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _same(now: Any, before: Any) -> bool:
