@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.control.custom import custom
-from nbtrace.ir import Builder, Graph, Node, Value, rewrite
-from nbtrace.ops.elementwise import stop_gradient
+from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
+from nbtrace.ops.elementwise import ABOVE, BELOW, TIED, equal, less, stop_gradient
 
 
 def inline(graph: Graph) -> Graph:
@@ -26,4 +26,9 @@ def _inline(builder: Builder, node: Node) -> Sequence[Value] | None:
         return builder.inline(
             node.attrs["body" if node.op is checkpoint else "forward"], node.operands
         )
+    found = node.op is equal and match(node.result, ("equal", ("order", "x", "y"), "code"))
+    if found and (code := literal(found["code"])) in (BELOW, TIED, ABOVE):
+        # The one-byte code is for saving. Within one program the comparison itself is quicker.
+        x, y = (found["y"], found["x"]) if code == ABOVE else (found["x"], found["y"])
+        return [builder.emit(equal if code == TIED else less, x, y)]
     return node.operands if node.op is stop_gradient else None

@@ -5,8 +5,8 @@ reach all that it reads of that from the saved values, by recomputing; so the sa
 between the inputs and those reads, and the best are a minimum cut.
 """
 
-from collections.abc import Collection, Iterable, Sequence
-from itertools import compress, zip_longest
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from nbtrace.autodiff.joint import Joint
@@ -74,17 +74,24 @@ def _ban(node: Node) -> str | None:
 
 def split(
     joint: Joint,
-    free: Sequence[bool] = (),
+    carries: int | None = None,
+    slices: int = 0,
     lifted: Collection[str] = (),
     penalty: int = STORE_PENALTY,
 ) -> Split:
-    """`free` inputs cost nothing to keep, and the bans in `lifted` do not apply."""
+    """The bans in `lifted` do not apply.
+
+    Of the inputs of a loop's step only the `carries` cost anything to keep. Its `slices` are in
+    memory anyway, and what follows from its constants alone is the same in every step.
+    """
     graph, first, second = joint.graph, len(joint.has_gradient), len(joint.has_cotangent)
     inputs, cotangents = graph.inputs[:first], graph.inputs[first:]
     outputs, gradients = graph.outputs[:second], graph.outputs[second:]
     early, late, reads = _phases(graph, cotangents, outputs, gradients)
-    paid_for = [value for value, is_free in zip_longest(inputs, free) if not is_free]
-    cut = _cheapest_cut(early, paid_for, outputs, reads, lifted, penalty)
+    percents = [100] * first if carries is None else [100] * carries + [0] * slices
+    cut = _cheapest_cut(
+        early, dict(zip(inputs, percents, strict=False)), outputs, reads, lifted, penalty
+    )
 
     results = [*outputs, *(value for value in cut if value not in inputs and value not in outputs)]
     forward = Graph(graph.name, inputs, _with_effects(early, results), results)
@@ -122,14 +129,14 @@ def _phases(
 
 def _cheapest_cut(
     nodes: Sequence[Node],
-    inputs: Sequence[Value],
+    inputs: Mapping[Value, int],
     outputs: Sequence[Value],
     reads: set[Value],
     lifted: Collection[str],
     penalty: int,
 ) -> list[Value]:
-    """What follows from constants and free inputs alone is left out, and so is recomputed."""
-    percents, sources = dict.fromkeys(inputs, 100), list(inputs)
+    """Costs are in percent of the bytes. What follows from none of `inputs` is recomputed."""
+    percents, sources = dict(inputs), list(inputs)
     edges: list[tuple[Value, Value]] = []
     for node in nodes:
         operands, ban = [operand for operand in node.operands if operand in percents], _ban(node)

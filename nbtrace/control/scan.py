@@ -84,7 +84,7 @@ def _linearize(
     active = settle(active, lambda flags: influenced_outputs(body, flags + others))
     varies = active + influenced_outputs(body, active + others)[carries:]
     joint = differentiate(body, active + others, varies)
-    step = partition.split(joint, free=[position >= carries for position in range(len(operands))])
+    step = partition.split(joint, carries, slices)
     # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
     fixed = [p for p in step.saved if carries + slices <= p < len(operands)]
     sliced = [p for p in step.saved if carries <= p < carries + slices]

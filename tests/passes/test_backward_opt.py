@@ -129,3 +129,13 @@ def test_a_budget_lowers_the_peak_of_a_loop_too():
     )
     unlimited, limited = (bytes_needed(report.stages[-1].graph, ARENA) for report in reports)
     assert limited < unlimited / 3
+
+
+def test_a_loops_backward_repeats_no_product():
+    def loss(w, u, xs):
+        return nt.scan(lambda h, x: (np.tanh(x @ w + h @ u), None), xs[0], xs)[0].sum()
+
+    report = nt.inspect(nt.value_and_grad(loss, (0, 1)))(
+        normal(8, 8), normal(8, 8), normal(5, 9, 8)
+    )
+    assert str(report["fusion"]).count("= matmul") == 2 + 3

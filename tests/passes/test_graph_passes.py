@@ -220,3 +220,8 @@ def test_only_a_sparse_indexing_gradient_is_added_in_place():
         graph = dead_data(simplify(traced_graph(gradient, V, np.zeros(count, int))))
         assert ops(graph).count("add") == adds
     check(gradient, np.ones(2, "f4"), np.zeros(2**20, int))
+
+
+def test_inline_compares_directly_where_no_code_is_saved():
+    graph = traced_graph(nt.grad(lambda x: np.abs(x).sum()), V)
+    assert "order" in ops(dead_data(graph)) and "order" not in ops(dead_data(inline(graph)))

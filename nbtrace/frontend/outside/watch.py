@@ -178,7 +178,7 @@ class Watch:
         for base in kind.__mro__:
             if is_users(base.__module__) and base not in self._classes:
                 self._classes.add(base)
-                self._follow(f"the attributes of {base.__name__}", len, vars(base))
+                self._follow(f"the attributes of {base.__name__}", _count_ordinary, vars(base))
                 self._namespaces.append((base.__name__, base, set(self._ignored)))
 
     def _visit_instance(self, label: str, thing: Any) -> None:
@@ -248,6 +248,11 @@ class Watch:
                     reader = (getattr, owner) if name in slots else (attributes.get,)
                     self._follow(f"{label}.{name}", *reader, name, _MISSING)
                     self._can_undo(setattr, owner, name)
+
+
+def _count_ordinary(attributes: Iterable[str]) -> int:
+    """`copy` and `pickle` leave notes of their own on a class."""
+    return sum(not name.startswith("__") for name in attributes)
 
 
 def _wrapped(thing: Any, name: str) -> Any:
