@@ -25,7 +25,7 @@ from nbtrace.frontend.conversion import (
     unpack,
 )
 from nbtrace.frontend.outside.host import call_on_host
-from nbtrace.frontend.outside.watch import Watch
+from nbtrace.frontend.outside.watch import Watch, same_contents
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.tracing import partial_trace
@@ -38,8 +38,12 @@ def _is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, Tracer)
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer | np.ndarray)
+def _count_tracers(tree: Any) -> int:
+    return sum(map(_is_tracer, pytree.flatten(tree)[0]))
+
+
+def _is_kept_value(leaf: Any) -> bool:
+    return isinstance(leaf, Tracer | np.ndarray | float | np.floating)
 
 
 def _as_plain(packing: Packing) -> Packing:
@@ -143,32 +147,33 @@ class _Use(Definition):
 
     def __init__(self, kind: type, attributes: dict[str, Any], args: tuple[Any, ...]) -> None:
         self._kind, self._on_host = kind, False
+        # An attribute without arrays of the trace is shared with the instance, as by `copy.copy`.
+        self._shared = {k: v for k, v in attributes.items() if not _count_tracers(v)}
+        attributes = {k: v for k, v in attributes.items() if k not in self._shared}
         self.operands, given = unpack((args, attributes), _is_tracer)
         self._given = _as_plain(given)
         # Where each argument stands among the operands, if it is one; those that are no argument.
-        counts = [sum(map(_is_tracer, pytree.flatten(arg)[0])) for arg in args]
+        counts = [_count_tracers(arg) for arg in args]
         self._places = [sum(counts[:i]) if _is_tracer(arg) else None for i, arg in enumerate(args)]
         self.strays = [i for i in range(len(self.operands)) if i not in self._places]
 
     def _invoke(self, method: str, attributes: dict[str, Any], args: Sequence[Any]) -> Any:
         """The method's result, and the attributes that it has set."""
-        kind = self._kind
+        kind, shared, trace = self._kind, self._shared, current_trace()
+        if self._on_host and trace:
+            shared = {name: trace.original(value) for name, value in shared.items()}
+            args = [arg if _count_tracers(arg) else trace.original(arg) for arg in args]
 
         def run(attributes: dict[str, Any], args: Sequence[Any]) -> Any:
             instance: Any = object.__new__(kind)
-            vars(instance).update(attributes)
+            vars(instance).update(before := shared | attributes)
             result = followed(getattr(instance, method))(*args)
-            return result, {
-                k: v for k, v in vars(instance).items() if attributes.get(k, ...) is not v
-            }
+            return result, {k: v for k, v in vars(instance).items() if before.get(k, ...) is not v}
 
         if not self._on_host:
             return run(attributes, args)
-        for leaf in pytree.flatten((attributes, args))[0] if (trace := current_trace()) else ():
-            if trace.is_outside(leaf):
-                trace.hold(leaf)  # the call at run time gets this very object
         # The run that finds the results' types must leave no draws or stores behind.
-        watch = Watch([(method, getattr(kind, method)), *attributes.items()])
+        watch = Watch([(method, getattr(kind, method)), *shared.items()])
         try:
             return call_on_host(f"{kind.__name__}.{method}", run, (attributes, args))
         finally:
@@ -183,24 +188,24 @@ class _Use(Definition):
             )
         outputs, returned = unpack(result)
         self.returned, self.outputs = _as_plain(returned), len(outputs)
-        # What is kept may be an operand or a result, which have derivatives of their own already.
+        given = pytree.flatten((args, attributes))[0]
+        inputs = compress(given, (type(slot) is Form for slot in self._given.slots))
+        # Eagerly the forward gets copies. One that it has overwritten is no operand any more.
+        pairs = zip(inputs, operands, strict=True)
+        known = [x if _is_tracer(x) or same_contents(x, value) else None for x, value in pairs]
+        return outputs + self._keep(kept, [*known, *pytree.flatten(result)[0]])
+
+    def _keep(self, kept: dict[str, Any], known: list[Any]) -> list[Array]:
+        """The kept values, but for operands and results, which have their own derivatives."""
         leaves, structure = pytree.flatten(kept)
-        operand_leaves = compress(
-            pytree.flatten((args, attributes))[0], (type(s) is Form for s in self._given.slots)
-        )
-        others = [*operand_leaves, *pytree.flatten(result)[0]]
-        self._kept_at, slots = [], []
-        for leaf in leaves:
-            is_value = _is_array(leaf) or isinstance(leaf, float | np.floating)
-            slots.append(form_of(leaf) if is_value else leaf)
-            if is_value and not any(leaf is other for other in others):
-                others.append(leaf)
-                outputs.append(lift(leaf))
-            self._kept_at += (
-                [next(i for i, other in enumerate(others) if other is leaf)] if is_value else []
-            )
+        places = {id(leaf): place for place, leaf in enumerate(known)}
+        values = [leaf for leaf in leaves if _is_kept_value(leaf)]
+        new = {id(leaf): leaf for leaf in values if id(leaf) not in places}
+        places |= {key: place for place, key in enumerate(new, len(known))}
+        self._kept_at = [places[id(leaf)] for leaf in values]
+        slots = [form_of(leaf) if _is_kept_value(leaf) else leaf for leaf in leaves]
         self._kept = _as_plain(Packing(structure, slots))
-        return outputs
+        return [lift(leaf) for leaf in new.values()]
 
     def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
         name, count = f"{self._kind.__name__}.backward", len(self.operands)

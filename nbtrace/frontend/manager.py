@@ -186,6 +186,11 @@ class GradManager(Stateful):
         state.recording = None
         _drop_ended_interpreters()
 
+    def __del__(self) -> None:
+        """A manager that is dropped while it records takes its tape with it."""
+        if self._own.recording:
+            self._own.recording.end()
+
     def __enter__(self) -> GradManager:
         self.record()
         return self

@@ -159,7 +159,7 @@ right_shift = elementwise("right_shift", np.right_shift, INTEGER)
 BELOW, TIED, ABOVE, UNORDERED = np.arange(4, dtype=np.int8)
 order = elementwise(
     "order",
-    lambda x, y: np.select([x < y, x == y, x > y], [BELOW, TIED, ABOVE], UNORDERED),
+    lambda x, y: UNORDERED - (x < y) * np.int8(3) - (x == y) * np.int8(2) - (x > y),
     formula=lambda x, y: where(
         x < y, BELOW, where(x > y, ABOVE, where(equal(x, y), TIED, UNORDERED))
     ),

@@ -166,3 +166,20 @@ def test_foreign_code_draws_once_for_each_call():
 
     f, expected = nt.trace(lambda x: Noisy()(x)), X + np.random.default_rng(0).random((2, 5))
     assert_same([f(X), f(X)], list(expected))
+
+
+@pytest.mark.parametrize("gradient", WRAPPERS)
+def test_a_forward_may_overwrite_its_copy_and_share_a_list(gradient):
+    class Overwrites(nt.Function):
+        def forward(self, x):
+            self.x = np.exp(x, out=x)
+            self.calls.append(1)
+            return self.x * 1
+
+        def backward(self, dy):
+            return dy * self.x
+
+    op = Overwrites()
+    op.calls = []
+    assert_same(gradient(lambda x: op(x).sum())(X), np.exp(X))
+    assert op.calls == [1]

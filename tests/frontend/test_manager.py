@@ -306,3 +306,14 @@ def test_a_manager_follows_its_own_tensor_after_an_attribute_is_rebound():
     w.grad, holder["w"] = None, nt.tensor([4.0])
     step()
     assert w.grad is holder["w"].grad is None
+
+
+def test_dropping_a_recording_manager_frees_what_it_saved():
+    gm, w = attached(np.ones(50))
+    gm.record()
+    kept = nt.tensor(np.ones(50))
+    saved, y = weakref.ref(kept.value), nt.trace(np.multiply)(w, kept)
+    del kept
+    assert saved() is not None
+    del gm
+    assert saved() is None and np.asarray(y).sum() == 50

@@ -121,6 +121,13 @@ class Mirrors:
         """Know an object by its identity, whatever other way leads to it too."""
         self.admit(self.reads.constant(type(thing).__name__, thing))
 
+    def original(self, view: Any) -> Any:
+        """The outside object behind what the trace sees. Later calls must have that very one."""
+        known = next((known for known in self.known.values() if known.view is view), None)
+        if known:
+            self.reads.guard_identity(known.slot)
+        return known.thing if known else view
+
     def admit(self, slot: int, varies: bool = False) -> Any:
         """What the traced code gets in place of a slot's value."""
         thing, reads = self.reads.values[slot], self.reads
