@@ -73,7 +73,7 @@ def test_the_partial_trace_example_trains_alike_in_all_three_ways():
     )
     assert curves.shape[0] == 3 and curves[0, -1] < curves[0, 0] / 4
     np.testing.assert_allclose(curves[1:], curves[[0, 0]], rtol=1e-4)
-    assert "int8" in output
+    assert "bool[128, 64]" in output  # the dropout mask is kept, and not the draw
 
 
 def test_the_gradient_penalty_example_brings_the_slope_to_one():

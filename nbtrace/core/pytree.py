@@ -52,17 +52,18 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 def _visit(node: Any, leaves: list[Any]) -> Structure:
     """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
     kind = type(node)
-    parts = (
-        (None, node)
-        if kind is tuple or kind is list
-        else None
-        if kind is np.ndarray
-        else split(node)
-    )
+    parts = (None, node) if kind is tuple or kind is list else split(node)
     if parts is None:
         leaves.append(node)
         return None
-    return kind, parts[0], tuple([_visit(child, leaves) for child in parts[1]])
+    children: list[Structure] = []
+    for child in parts[1]:
+        if type(child) is np.ndarray:  # most leaves are, and this runs in every compiled call
+            leaves.append(child)
+            children.append(None)
+        else:
+            children.append(_visit(child, leaves))
+    return kind, parts[0], tuple(children)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -74,9 +75,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind: Any
     kind, details, children = structure
-    items = [next(leaves) if child is None else _build(child, leaves) for child in children]
-    if kind is list:
-        return items
+    items = []
+    for child in children:
+        items.append(next(leaves) if child is None else _build(child, leaves))
+    if kind is list or kind is tuple:
+        return kind(items)
     if details is None:
         return tuple.__new__(kind, items)
     pairs = zip(details[0], items, strict=True)

@@ -114,8 +114,8 @@ class Traced(Generic[P, R]):
                 result, stored = run(variant, arguments, slots)
         else:
             result, stored = run(variant, arguments, slots)
-        for (write, _, owner, key, _), value in zip(variant.capture.stores, stored, strict=True):
-            write(slots[owner], key, value)
+        for position, store in enumerate(variant.capture.stores):
+            store.write(slots[store.owner], store.key, stored[position])
         return result
 
     def _run(self, variant: Variant, arguments: Arguments, slots: list[Any]) -> Any:

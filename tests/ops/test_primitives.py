@@ -55,7 +55,8 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
     checked = 0
     for operands, attrs in samples(primitive):
         function = as_function(primitive, attrs)
-        dtypes = {x.dtype for x in [*operands, *primitive.compute(operands, attrs)]}
+        with np.errstate(all="ignore"):
+            dtypes = {x.dtype for x in [*operands, *primitive.compute(operands, attrs)]}
         is_double = any(x.dtype == "f8" for x in operands) and np.dtype("f4") not in dtypes
         if is_double and primitive not in NEVER_DIFFERENTIATED:
             nt.check_grads(function, operands, order=2)
