@@ -56,7 +56,7 @@ def verify(build, at, params):
 
 def measure(system, name):
     """The first call, once the system itself has started, and then the median over a second."""
-    SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), None, []))([np.ones(3)])()
+    SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), [], []))([np.ones(3)])()
     build = WORKLOADS[name][1]
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)

@@ -130,6 +130,9 @@ def capture(
                 choices.numbers_may_vary = False
             elif isinstance(error, TraceError):
                 raise Refused(error, first_guards) from None
+            elif choices.frozen:  # it may have written to one of those
+                choices.unfreezable |= choices.frozen
+                choices.frozen.clear()
             else:
                 raise
         shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in shapes]

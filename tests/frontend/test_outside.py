@@ -431,3 +431,23 @@ def test_which_object_an_argument_is_can_matter():
     state = {a: 10.0, b: 20.0}
     f = nt.trace(lambda p: p + state.get(p, 0) + (p is c))
     assert [f(p).item() for p in (nt.tensor([1.0]), a, b, c, a)] == [1, 11, 21, 2, 11]
+
+
+def test_an_attribute_of_a_function():
+    def scaled(v):
+        return v * scaled.factor
+
+    scaled.factor = 2.0
+    follows(scaled, lambda: setattr(scaled, "factor", 3.0))
+
+
+def test_a_branch_on_a_captured_array_that_is_also_written_falls_back():
+    counts = np.zeros(1)
+
+    @nt.partial_trace
+    def f(v):
+        counts[0] += 1
+        return v if counts[0] > 1 else -v
+
+    with pytest.warns(nt.FallbackWarning, match="a branch"):
+        assert_same([f(V), f(V), counts], [-V, V, np.full(1, 2.0)])
