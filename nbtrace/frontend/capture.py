@@ -130,7 +130,8 @@ def capture(
                 choices.numbers_may_vary = False
             elif isinstance(error, TraceError):
                 raise Refused(error, first_guards) from None
-            elif choices.frozen:  # it may have written to one of those
+            elif choices.frozen and isinstance(error, ValueError) and "read-only" in str(error):
+                # An array that the function writes to cannot be a constant.
                 choices.unfreezable |= choices.frozen
                 choices.frozen.clear()
             else:
