@@ -14,6 +14,7 @@ import tempfile
 import time
 
 import numpy as np
+from applications import APPLICATIONS
 from systems import SYSTEMS, on_torch, plain_numpy
 from workloads import UNSUPPORTED, WORKLOADS
 
@@ -57,7 +58,7 @@ def verify(build, at, params):
 def measure(system, name):
     """The first call, once the system itself has started, and then the median over a second."""
     SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), [], []))([np.ones(3)])()
-    build = WORKLOADS[name][1]
+    build = (WORKLOADS | APPLICATIONS)[name][1]
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)
     result = {"first": seconds(call), "step": median_seconds(call)}
@@ -91,7 +92,7 @@ def main():
         print(json.dumps(measure(args.measure, *args.names)))
         return
     systems = ["nbtrace", *args.peers.split(",")]
-    if unknown := {*args.names} - {*WORKLOADS} | {*systems} - {*SYSTEMS}:
+    if unknown := {*args.names} - {*WORKLOADS, *APPLICATIONS} | {*systems} - {*SYSTEMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
     print("Milliseconds a step, and in brackets the seconds of the first call.\n")
     print("| Workload |", " | ".join(systems), "| Against the best peer |")

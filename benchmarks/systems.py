@@ -19,6 +19,10 @@ class Namespace:
     def __getattr__(self, name):
         return getattr(self.module, name)
 
+    @staticmethod
+    def to_index(x):
+        return x.astype(int)
+
 
 def python_scan(stack):
     def scan(step, carry, xs):
@@ -91,7 +95,7 @@ def torch_problem(build, native, double=False):
         return functional.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1)).permute(0, 2, 3, 1)
 
     xp = Namespace(torch, scan=python_scan(torch.stack), maximum=torch.clamp_min, conv2d=conv2d)
-    xp.native = functional if native else None
+    xp.native, xp.to_index = functional if native else None, torch.Tensor.long
     loss, params, data = build(xp)
     return loss, *([to_torch(array, double) for array in arrays] for arrays in (params, data))
 
