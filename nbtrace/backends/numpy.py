@@ -8,20 +8,22 @@ from nbtrace.core.staging import evaluate_graph
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.graph import Graph
 from nbtrace.ir.rewriting import substitute_sizes
+from nbtrace.ir.types import native
 
 
 class Interpreted:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    """Of a call's arrays it reads those at the positions `used`."""
 
-    def with_sizes(
-        self, sizes: Mapping[Variable, int]
-    ) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    def __init__(self, graph: Graph, used: Sequence[int]) -> None:
+        self._graph, self._used = graph, used
+
+    def with_sizes(self, sizes: Mapping[Variable, int]) -> Callable[..., Sequence[np.ndarray]]:
         graph = substitute_sizes(self._graph, sizes)
 
-        def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        def run(*arrays: np.ndarray) -> list[np.ndarray]:
+            inputs = [native(arrays[position]) for position in self._used]
             # Compiled code raises no floating-point warnings, so neither does its reference.
             with np.errstate(all="ignore"):
-                return [np.array(result, order="C") for result in evaluate_graph(graph, arrays)]
+                return [np.array(result, order="C") for result in evaluate_graph(graph, inputs)]
 
         return run

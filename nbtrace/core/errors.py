@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
 from nbtrace.ir.graph import Location
+from nbtrace.ir.scopes import setting
 
 LIBRARIES = frozenset({"nbtrace", "numpy", "scipy", "contextlib", "functools"})
 
@@ -23,14 +24,9 @@ def user_location() -> Location | None:
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
-@contextmanager
-def attributed_to(location: Location | None) -> Iterator[None]:
+def attributed_to(location: Location | None) -> AbstractContextManager[Location | None]:
     """For work done on behalf of an earlier line, such as that line's derivative."""
-    token = _on_behalf_of.set(location)
-    try:
-        yield
-    finally:
-        _on_behalf_of.reset(token)
+    return setting(_on_behalf_of, location)
 
 
 def located(message: str) -> str:
@@ -98,15 +94,13 @@ def surfacing_refusals() -> Iterator[None]:
     trace down a path that the plain function never takes.
     """
     refusals: list[TraceError] = []
-    token = _refusals.set(refusals)
     try:
-        yield
+        with setting(_refusals, refusals):
+            yield
     except Exception as error:
         if refusals and not isinstance(error, TraceError):
             raise refusals[-1] from None
         raise
-    finally:
-        _refusals.reset(token)
     if refusals:
         raise refusals[0]
 

@@ -8,7 +8,7 @@ transforms nest.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ import numpy as np
 from nbtrace.core.errors import leaked_tracer
 from nbtrace.core.rules import Derivative, Lowering
 from nbtrace.ir.graph import Attrs, Graph, Op
+from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
 
 Array = Any  # a value of any interpreter
@@ -127,10 +128,5 @@ def bind(primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[
     return _current.get().apply(primitive, operands, attrs)
 
 
-@contextmanager
-def interpreting(interpreter: Interpreter) -> Iterator[None]:
-    token = _current.set(interpreter)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def interpreting(interpreter: Interpreter) -> AbstractContextManager[Interpreter]:
+    return setting(_current, interpreter)

@@ -19,7 +19,7 @@ from nbtrace.frontend.context import tracing
 from nbtrace.frontend.conversion import Packing, form_of, supported_dtype
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import BY_VALUE, Choices, Known
-from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay
+from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
 from nbtrace.frontend.outside.state import Again, Outside, Store
 from nbtrace.frontend.outside.watch import Watch
 from nbtrace.frontend.tracer import Form, Tracer
@@ -71,12 +71,17 @@ class Capture:
         )
         return sizes if fits else None
 
-    def slots_for(self, arguments: Arguments) -> list[Any] | None:
+    def slots_for(self, arguments: Arguments) -> Slots | None:
         """What a call reads from outside, if that is as the graph assumes."""
         for watch in self.watches:
             if watch.change():
                 return None
         return self.replay.run(arguments.tree, arguments.leaves)
+
+    def sources(self, arguments: Arguments, slots: Slots) -> list[Any]:
+        """The user's objects behind the graph's inputs, but for the `captured`."""
+        given = [arguments.leaves[position] for position in arguments.positions]
+        return given + [slots[slot] for slot in self.inputs]
 
     def changes(self, arguments: Arguments) -> list[str]:
         watched = filter(None, (watch.change() for watch in self.watches))
@@ -193,7 +198,7 @@ class _Attempt:
             results=results,
             stores=[store for store, _ in stores],
             replay=self.reads.replay(used),
-            watches=outside.watches,
+            watches=[watch for watch in outside.watches if watch.can_change],
             generators=outside.generators,
             token=outside.token,
         )

@@ -19,11 +19,14 @@ from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.context import eagerly
 from nbtrace.frontend.conversion import is_numeric
 from nbtrace.frontend.manager import no_grad
+from nbtrace.frontend.outside.reads import Slots
 from nbtrace.frontend.outside.watch import generator_state, restore_generator
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.variants import Variant
 from nbtrace.ir.graph import Attrs
 from nbtrace.ir.rewriting import substitute_sizes
+from nbtrace.ir.scopes import setting
+from nbtrace.ir.types import native
 
 NOISY_RUNS = 4
 
@@ -62,15 +65,12 @@ def checked(
     run: Callable[..., Any],
     variant: Variant,
     arguments: Arguments,
-    slots: list[Any],
+    slots: Slots,
 ) -> Any:
     """Run the variant, and the plain function on copies. The caller then commits the stores."""
     captured = variant.capture
     generators = [(slots[slot], generator_state(slots[slot])) for slot in captured.generators]
-    sources = [
-        *(arguments.leaves[p] for p in arguments.positions),
-        *(slots[s] for s in captured.inputs),
-    ]
+    sources = captured.sources(arguments, slots)
     inputs = [_snapshot(x) for x in sources] + [*map(innermost, captured.captured)]
 
     def rewind() -> None:
@@ -78,17 +78,9 @@ def checked(
             restore_generator(generator, state)
 
     got = run(variant, arguments, slots)
-    leaves = [np.copy(x) if type(x) is np.ndarray else x for x in arguments.leaves]
-    same = {id(x): copy for x, copy in zip(arguments.leaves, leaves, strict=True)}
-    written = [slots[store.owner] for store in captured.stores]
     # Whatever the function stores into is used itself, since the stores are committed over it.
-    tree = (
-        arguments.tree
-        if written
-        else pytree.unflatten(arguments.structure, [same[id(x)] for x in arguments.leaves])
-    )
-    silent = is_rehearsal.set(True)
-    try:
+    tree = arguments.tree if captured.stores else _copied(arguments)
+    with setting(is_rehearsal, True):
         rewind()
         with no_grad(), np.errstate(all="ignore"):
             result = fn(*tree[0], **(tree[1] if len(tree) > 1 else {}))
@@ -100,14 +92,17 @@ def checked(
         _compare(got, expected, variant, lambda: _spreads(variant, inputs, rewind))
         for generator, state in after:
             restore_generator(generator, state)
-    finally:
-        is_rehearsal.reset(silent)
     return got
 
 
+def _copied(arguments: Arguments) -> Any:
+    """An array that is passed twice is still one array."""
+    copies = {id(x): np.copy(x) for x in arguments.leaves if type(x) is np.ndarray}
+    return pytree.unflatten(arguments.structure, [copies.get(id(x), x) for x in arguments.leaves])
+
+
 def _snapshot(x: Any) -> np.ndarray:
-    array = innermost(runtime_value(x))
-    return np.array(array, array.dtype.newbyteorder("="))
+    return native(innermost(runtime_value(x))).copy(order="K")
 
 
 def _spreads(

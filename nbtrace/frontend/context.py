@@ -6,19 +6,15 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbtrace.core.primitive import EVALUATE, interpreting
+from nbtrace.ir.scopes import setting
 
 # An `outside.Outside`, which lies above the classes that ask for it.
 _trace: ContextVar[Any] = ContextVar("trace", default=None)
 current_trace = _trace.get
 
 
-@contextmanager
-def tracing(trace: Any) -> Iterator[None]:
-    token = _trace.set(trace)
-    try:
-        yield
-    finally:
-        _trace.reset(token)
+def tracing(trace: Any) -> AbstractContextManager[Any]:
+    return setting(_trace, trace)
 
 
 @contextmanager

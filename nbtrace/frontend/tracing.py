@@ -21,11 +21,12 @@ from nbtrace.frontend.checking import checked
 from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.outside.draws import drawing_from
-from nbtrace.frontend.outside.reads import Recalled, Repeated
+from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
+from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.variants import FallBack, Settings, Variant, Variants
-from nbtrace.ir.types import DTYPE_NAMES
+from nbtrace.ir.types import DTYPE_NAMES, native
 from nbtrace.passes.pipeline import Pass
 from nbtrace.runtime.call import Stats, call
 from nbtrace.runtime.compiler import Options
@@ -46,6 +47,7 @@ class Traced(Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         self.stats, self._settings = Stats(), settings
         self._variants = Variants(fn, settings, self.stats)
+        self._shortcut: Shortcut = no_shortcut
         self._warned: set[str] = set()
         self._callbacks: dict[Any, Traced[..., Any]] = {}
 
@@ -86,13 +88,19 @@ class Traced(Generic[P, R]):
         return Traced(copy.deepcopy(self.__wrapped__, memo), self._settings)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        result = self._shortcut(args, kwargs)
+        return self._call(args, kwargs) if result is MISS else result
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
         if current_interpreter().stage:
             return followed(self.__wrapped__)(*args, **kwargs)
         self.stats.calls += 1
         try:
             arguments = Arguments(args, kwargs)
             found = self._variants.recent(arguments)
-            if found is None and not _is_disabled():
+            if found:
+                self._take_shortcut(arguments, *found)
+            elif not _is_disabled():
                 found = self._variants.select(arguments)
         except (Refused, FallBack, TraceError) as refusal:
             error = refusal.error if isinstance(refusal, Refused) else refusal
@@ -118,9 +126,19 @@ class Traced(Generic[P, R]):
             store.write(slots[store.owner], store.key, stored[position])
         return result
 
-    def _run(self, variant: Variant, arguments: Arguments, slots: list[Any]) -> Any:
+    def _take_shortcut(self, arguments: Arguments, variant: Variant, slots: Slots) -> None:
+        """A signature that has come twice is likely to come next, too."""
+        if self._settings.check or current_interpreter() is not EVALUATE:
+            return
+        if variant.shortcut is None:
+            run = variant.program.runner(variant.sizes)
+            variant.shortcut = shortcut(variant.capture, arguments, slots, run, self.stats)
+        if variant.shortcut is not self._shortcut:
+            self._shortcut = variant.shortcut
+
+    def _run(self, variant: Variant, arguments: Arguments, slots: Slots) -> Any:
         """The result, and the values of the stores."""
-        captured, program, sizes = variant
+        captured, program, sizes = variant.capture, variant.program, variant.sizes
         values, is_plain = arguments.values, arguments.are_plain and not captured.captured
         if captured.inputs:
             sources = [slots[slot] for slot in captured.inputs]
@@ -128,17 +146,12 @@ class Traced(Generic[P, R]):
             is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
         make: Callable[[Any, Form], Any]
         if is_plain and current_interpreter() is EVALUATE:
-            outputs, make = iter(program.runner(sizes)(values)), _fresh
+            outputs, make = iter(program.runner(sizes)(*values)), _fresh
         else:
             # Under an eager gradient the whole call is one entry on the tape.
-            sources = [
-                *(arguments.leaves[p] for p in arguments.positions),
-                *(slots[s] for s in captured.inputs),
-            ]
+            sources = captured.sources(arguments, slots)
             borrowed = {i for i, source in enumerate(sources) if not isinstance(source, Tracer)}
-            values = [
-                _native(values[i]) if i in borrowed else values[i] for i in range(len(values))
-            ]
+            values = [native(values[i]) if i in borrowed else values[i] for i in range(len(values))]
             outputs = iter(
                 call(*values, *captured.captured, program=program, sizes=sizes, borrowed=borrowed)
             )
@@ -176,7 +189,7 @@ class Traced(Generic[P, R]):
             message = (
                 f"{name_of(self.__wrapped__)} runs eagerly, because it cannot be compiled: {cause}"
             )
-            warnings.warn(message, FallbackWarning, stacklevel=3)
+            warnings.warn(message, FallbackWarning, stacklevel=4)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         result = self.__wrapped__(*args, **kwargs)
@@ -196,10 +209,6 @@ def _is_plain_array(leaf: Any) -> bool:
 
 def _fresh(array: np.ndarray, form: Form) -> Any:
     return Tensor(array) if form is Form.TENSOR else in_form(array, form)
-
-
-def _native(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 class TraceOptions(TypedDict, total=False):

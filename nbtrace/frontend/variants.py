@@ -5,13 +5,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Axis, Capture, Refused, capture, name_of
 from nbtrace.frontend.outside.mirrors import Choices
-from nbtrace.frontend.outside.reads import Replay
+from nbtrace.frontend.outside.reads import Replay, Slots
+from nbtrace.frontend.shortcut import Shortcut
 from nbtrace.ir.dims import Shape
 from nbtrace.runtime.call import Program, Sizes, Stats
 from nbtrace.runtime.compiler import Options
@@ -45,12 +46,14 @@ class Settings:
             raise ValueError(f"dynamic must be None, True or False, not {self.dynamic!r}")
 
 
-class Variant(NamedTuple):
+@dataclass
+class Variant:
     """A compiled program at the sizes of one call."""
 
     capture: Capture
     program: Program
     sizes: Sizes
+    shortcut: Shortcut | None = None
 
 
 class FallBack(Exception):
@@ -89,20 +92,22 @@ class Variants:
         self._latest: dict[Hashable, Variant] = {}
         self._families: dict[Hashable, Family] = {}
 
-    def recent(self, arguments: Arguments) -> tuple[Variant, list[Any]] | None:
+    def recent(self, arguments: Arguments) -> tuple[Variant, Slots] | None:
         """The variant of the last call with this signature and its slots, if it still serves."""
         variant = self._latest.get((arguments.kinds, arguments.shapes))
-        slots = variant and variant.capture.slots_for(arguments)
-        return (variant, slots) if variant and slots else None
+        if variant is None or (slots := variant.capture.slots_for(arguments)) is None:
+            return None
+        return variant, slots
 
-    def select(self, arguments: Arguments) -> tuple[Variant, list[Any]]:
+    def select(self, arguments: Arguments) -> tuple[Variant, Slots]:
         with self._lock:
             key = arguments.kinds, tuple(map(len, arguments.shapes))
             family = self._families.get(key) or Family(arguments.shapes)
             _remember(self._families, key, family)
             for variant in reversed(family.variants):
                 sizes = variant.capture.sizes_for(arguments.shapes)
-                if sizes is not None and (slots := variant.capture.slots_for(arguments)):
+                slots = None if sizes is None else variant.capture.slots_for(arguments)
+                if slots is not None:
                     break
             else:
                 variant = self._trace(arguments, family)
@@ -117,14 +122,16 @@ class Variants:
                 if variant.capture.captured:  # it holds values of one run of an enclosing gradient
                     return variant, slots
                 family.variants = [*family.variants[1 - MOST_VARIANTS :], variant]
-            variant = variant._replace(sizes=sizes or {})
+            variant = Variant(variant.capture, variant.program, sizes or {})
             _remember(self._latest, (arguments.kinds, arguments.shapes), variant)
             return variant, slots
 
     def _trace(self, arguments: Arguments, family: Family) -> Variant:
         for cause, replay, shapes in family.refusals:
-            applies = shapes == arguments.shapes and replay.run(arguments.tree, arguments.leaves)
-            if applies or len(family.refusals) >= MOST_REFUSALS:
+            slots = replay.run(arguments.tree, arguments.leaves)
+            if (shapes == arguments.shapes and slots is not None) or len(
+                family.refusals
+            ) >= MOST_REFUSALS:
                 raise FallBack(cause)
         changed = family.variants[-1].capture.changes(arguments) if family.variants else []
         family.changes.update(set(changed))

@@ -6,13 +6,14 @@ happens to hold is stronger than a guard: it removes a symbol, and the trace sta
 within a finished graph, two sizes that must agree are the same expression.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Variable
+from nbtrace.ir.scopes import setting
 
 
 class Condition(NamedTuple):
@@ -56,14 +57,8 @@ class Assumptions:
 _current: ContextVar[Assumptions] = ContextVar("assumptions")
 
 
-@contextmanager
-def assuming(sizes: Mapping[Variable, int]) -> Iterator[Assumptions]:
-    assumptions = Assumptions(sizes)
-    token = _current.set(assumptions)
-    try:
-        yield assumptions
-    finally:
-        _current.reset(token)
+def assuming(sizes: Mapping[Variable, int]) -> AbstractContextManager[Assumptions]:
+    return setting(_current, Assumptions(sizes))
 
 
 def holds(dim: Dim, relation: str) -> bool:

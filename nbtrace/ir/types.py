@@ -18,6 +18,11 @@ DTYPE_NAMES: dict[DType, str] = {
 }
 
 
+def native(array: np.ndarray) -> np.ndarray:
+    """The array in the machine's byte order, which is the only one that the IR has."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 class Type(NamedTuple):
     """An immutable array, or with `is_buffer` a piece of row-major memory."""
 

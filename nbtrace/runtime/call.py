@@ -26,7 +26,7 @@ from nbtrace.runtime import threads
 from nbtrace.runtime.compiler import Options, derive, optimise
 
 Sizes = Mapping[Variable, int]
-Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Runner = Callable[..., Sequence[np.ndarray]]
 
 
 MOST_SIZES = 256
@@ -52,7 +52,7 @@ class Program:
     def __init__(self, graph: Graph, options: Options, stats: Stats, role: str = "main") -> None:
         self.graph, self.options, self._stats, self._role = graph, options, stats, role
         self._lock = threading.RLock()
-        self._compiled: tuple[Executable | Interpreted, list[int]] | None = None
+        self._compiled: Executable | Interpreted | None = None
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
         self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
@@ -68,32 +68,25 @@ class Program:
 
     def _new_runner(self, *sizes: tuple[Variable, int]) -> Runner:
         with self._lock:
-            executable, used = self._compiled = self._compiled or self._compile()
-        run = executable.with_sizes(dict(sizes))
-        return lambda arrays: run([_dense(arrays[position]) for position in used])
+            self._compiled = self._compiled or self._compile()
+        return self._compiled.with_sizes(dict(sizes))
 
-    def _compile(self) -> tuple[Executable | Interpreted, list[int]]:
+    def _compile(self) -> Executable | Interpreted:
         arrays, loops = optimise(self.graph, self.options, self._role)
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         used = [positions[value] for value in arrays.inputs]
         if loops is None:
-            return Interpreted(arrays), used
-        executable = Executable(loops, len(used), threads.borrow, threads.give_back)
-        self._stats.compiles += 1
-        return executable, used
+            return Interpreted(arrays, used)
+        executable = Executable(loops, len(positions), used, threads.borrow, threads.give_back)
+        self._stats.cache_hits += executable.is_from_disk
+        self._stats.compiles += not executable.is_from_disk
+        return executable
 
     def derivative(self, needed: tuple[bool, ...]) -> "_Derivative":
         with self._lock:
             if needed not in self._derivatives:
                 self._derivatives[needed] = _Derivative(self, needed)
             return self._derivatives[needed]
-
-
-def _dense(array: np.ndarray) -> np.ndarray:
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
-        return array
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 class _Derivative:
@@ -163,7 +156,7 @@ call = Primitive(
     infer=lambda *operands, program, sizes, **_: [
         output.type for output in substitute_sizes(program.graph, sizes).outputs
     ],
-    evaluate=lambda *operands, program, sizes, **_: program.runner(sizes)(operands),
+    evaluate=lambda *operands, program, sizes, **_: program.runner(sizes)(*operands),
     derivative=Custom(_linearize),
     samples=_samples,
     variadic=True,

@@ -191,7 +191,7 @@ def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list
     chosen = {
         position for position, owner in enumerate(owners) if owner in {n % len(args) for n in wrt}
     }
-    slots = captured.replay.run(arguments.tree, arguments.leaves) or []
+    slots = captured.replay.run(arguments.tree, arguments.leaves) or {}
     flags = [position in chosen for position in arguments.positions]
     flags += [isinstance(slots[slot], Tensor) for slot in captured.inputs] + [True] * len(
         captured.captured

@@ -2,14 +2,15 @@
 
 `main(table, context)` returns 0, or why it stopped early. The table is a Python tuple
 of ndarrays: the program's buffers, its constant tables, and last the values of its symbols. Their
-data pointers are read natively, which costs far less than asking NumPy for each. The code embeds
-no address, so any number of threads can run it at once.
+data pointers and layouts are read natively, which costs far less than asking NumPy for each.
+The code embeds no address, so any number of threads can run it at once.
 """
 
+import sys
 from collections.abc import Sequence
 
 from nbtrace.backends.cpu import arithmetic, pool, products
-from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register, Type
+from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register, Type
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
@@ -19,8 +20,15 @@ from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.passes.buffer_planning import STACK
 
-# Where a tuple's items and an ndarray's data pointer lie. Both are fixed by C interfaces' macros.
+# Where a tuple's items and the fields of an ndarray lie. They are fixed by C interfaces' macros.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
+_ARRAY_DTYPE, _ARRAY_FLAGS = _ARRAY_DATA + 40, _ARRAY_DATA + 48
+_DTYPE_BYTE_ORDER = object.__basicsize__ + 10
+_CONTIGUOUS_AND_ALIGNED = 0x101
+_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+
+# Why `main` stopped, other than for a failed check.
+HOST_FAILED, NOT_DENSE = -1, -2
 
 # In the units of `loops.COSTS`: work that outlasts the time that a sleeping worker takes to start.
 LEAST_WORK_TO_WAKE = 150_000
@@ -35,7 +43,7 @@ class Driver:
         hosts: The `host` nodes. The context's host function gets one's position and its buffers.
     """
 
-    def __init__(self, program: Graph, machine: Machine) -> None:
+    def __init__(self, program: Graph, arguments: int, machine: Machine) -> None:
         self.module, self._machine = Module(machine.has_fma), machine
         self.symbols = free_symbols(program)
         self.tables = [node for node in program.walk() if node.op is loops.table]
@@ -57,12 +65,25 @@ class Driver:
         most = max((len(node.operands) for node in program.walk()), default=0)
         nesting = sum(node.op is loops.for_ for node in program.walk())
         self._arguments = main.allocate(I64, most + len(self.symbols) + nesting)
+        self._stop_unless_dense(arguments)
         self._region(program, in_loop=False)
         main.finish(main.integer(0))
 
-    def _data(self, position: int) -> Register:
+    def _field(self, position: int | Register, offset: int) -> Register:
         array = self._table.offset("i8", _TUPLE_ITEMS).offset("ptr", position).load(POINTER)
-        return array.offset("i8", _ARRAY_DATA).load(POINTER)
+        return array.offset("i8", offset)
+
+    def _data(self, position: int) -> Register:
+        return self._field(position, _ARRAY_DATA).load(POINTER)
+
+    def _stop_unless_dense(self, arguments: int) -> None:
+        main = self._frame.function
+        with main.loop(0, arguments) as position:
+            flags = self._field(position, _ARRAY_FLAGS).load(I32) & _CONTIGUOUS_AND_ALIGNED
+            dtype = self._field(position, _ARRAY_DTYPE).load(POINTER)
+            order = dtype.offset("i8", _DTYPE_BYTE_ORDER).load(Type("i8"))
+            with main.when(flags.ne(_CONTIGUOUS_AND_ALIGNED) | order.eq(_SWAPPED)):
+                main.finish(main.integer(NOT_DENSE))
 
     def _pointer(self, buffer: Value) -> Register:
         if buffer in self._positions:

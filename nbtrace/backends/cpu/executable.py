@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cpu import jit, pool, products
-from nbtrace.backends.cpu.driver import Driver
+from nbtrace.backends.cpu import jit, pool, products, results
+from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.vectorise import vectorise
+from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.ir import Graph, Node, dims, loops
+from nbtrace.ir.types import native
 from nbtrace.passes.buffer_planning import ALIGNMENT, ARENA, SCRATCH, bytes_needed
 from nbtrace.passes.pipeline import Pass, given
 
@@ -22,7 +24,6 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
 
 
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
-_HOST_FAILED = -1
 
 
 class Workspace:
@@ -45,7 +46,7 @@ class Workspace:
             self.hosts[number](pointers)
         except BaseException as error:
             self.error = error
-            return _HOST_FAILED
+            return HOST_FAILED
         return 0
 
     def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
@@ -57,21 +58,26 @@ class Workspace:
 
 
 class Executable:
-    """`borrow` and `give_back` lend it a workspace for the time of a call."""
+    """Of a call's `count` arrays it reads those at the positions `used`.
+
+    `borrow` and `give_back` lend it a workspace for the time of a call.
+    """
 
     def __init__(
         self,
         program: Graph,
-        arguments: int,
+        count: int,
+        used: Sequence[int],
         borrow: Callable[[], Workspace],
         give_back: Callable[[Workspace], None],
     ) -> None:
         machine = jit.host()
-        driver = Driver(program, machine)
-        (self._main,) = jit.load(driver.module, "main")
+        driver = Driver(program, len(used), machine)
+        library, self.is_from_disk = jit.load(driver.module)
+        self._main, self._count, self._used = library["main"], count, used
         self._symbols, self._checks, self._hosts = driver.symbols, driver.checks, driver.hosts
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
-        self._results = [value.type for value in program.inputs[arguments:]]
+        self._results = [value.type for value in program.inputs[len(used) :]]
         self._borrow, self._give_back = borrow, give_back
         packing = (
             products.scratch_bytes(n, machine) for n in program.walk() if n.op is loops.product
@@ -79,39 +85,51 @@ class Executable:
         scratch = functools.reduce(dims.maximum, packing, bytes_needed(program, SCRATCH))
         self._bytes = bytes_needed(program, ARENA), dims.round_up(scratch, ALIGNMENT)
 
-    def with_sizes(
-        self, sizes: Mapping[dims.Variable, int]
-    ) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-        """A function of aligned, C-contiguous arrays of exactly the program's types."""
-        results: list[Any] = [
-            (tuple(dims.evaluate(size, sizes) for size in type.shape), type.dtype)
-            for type in self._results
-        ]
-        arena, scratch = (dims.evaluate(size, sizes) for size in self._bytes)
-        tail = (*self._tables, np.array([sizes[symbol] for symbol in self._symbols], np.int64))
-        hosts = [_host_caller(node, sizes) for node in self._hosts]
-        main, enter, empty = self._main, jit.entry(), np.empty
-        borrow, give_back = self._borrow, self._give_back
+    def with_sizes(self, sizes: Mapping[dims.Variable, int]) -> Callable[..., Sequence[np.ndarray]]:
+        """A function from ndarrays of the program's types, in any layout, to new ones."""
+        names = [f"array{position}" for position in range(self._count)]
+        source = Source(*names)
+        constant, call = source.constant, source.call
+        outputs = []
+        for type in self._results:
+            shape = tuple(dims.evaluate(size, sizes) for size in type.shape)
+            outputs.append(source.variable(call(results.allocator(shape, type.dtype))))
+        symbols = np.array([sizes[symbol] for symbol in self._symbols], np.int64)
+        tail = map(constant, (*self._tables, symbols))
+        arena, scratch = (constant(dims.evaluate(size, sizes)) for size in self._bytes)
+        source.add(
+            f"table = {as_tuple([*(names[position] for position in self._used), *outputs, *tail])}",
+            f"workspace = {call(self._borrow)}",
+            f"if {arena} > workspace.arena_bytes or {scratch} > workspace.scratch_bytes:",
+            f"    workspace.grow({arena}, {scratch})",
+        )
+        if self._hosts:
+            hosts = [_host_caller(node, sizes) for node in self._hosts]
+            source.add(f"workspace.hosts = {constant(hosts)}")
+        run = call(jit.entry(), constant(self._main), "id(table)", "workspace.address")
+        source.add(
+            f"if code := {run}:",
+            f"    {call(self._recover, 'code', 'table', 'workspace')}",
+            call(self._give_back, "workspace"),
+            f"return {as_tuple(outputs)}",
+        )
+        return source.function()
 
-        def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-            outputs = [empty(shape, dtype) for shape, dtype in results]
-            table = (*arrays, *outputs, *tail)
-            workspace = borrow()
-            if arena > workspace.arena_bytes or scratch > workspace.scratch_bytes:
-                workspace.grow(arena, scratch)
-            workspace.hosts = hosts
-            code = enter(main, id(table), workspace.address)
-            failure = self._failure(code, workspace) if code else None
-            give_back(workspace)
-            if failure:
-                raise failure
-            return outputs
+    def _recover(self, code: int, table: tuple[np.ndarray, ...], workspace: Workspace) -> None:
+        """Run again on copies of the arguments that cannot be read as they lie, or else raise."""
+        if code == NOT_DENSE:
+            table = tuple(np.require(native(x), requirements=["C", "A"]) for x in table)
+            code = jit.entry()(self._main, id(table), workspace.address)
+        if code:
+            try:
+                raise self._failure(code, workspace)
+            finally:
+                self._give_back(workspace)
 
-        return run
-
-    def _failure(self, code: int, workspace: Workspace) -> BaseException | None:
-        if code == _HOST_FAILED:
+    def _failure(self, code: int, workspace: Workspace) -> BaseException:
+        if code == HOST_FAILED:
             error, workspace.error = workspace.error, None
+            assert error
             return error
         check = self._checks[code - 1]
         message = check.attrs["message"].format(*workspace.words[pool.DETAILS :])

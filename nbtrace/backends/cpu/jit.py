@@ -11,8 +11,9 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import llvmlite
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
@@ -20,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from nbtrace.backends.cpu import disk_cache
 from nbtrace.backends.cpu.assembler import Module
 
 if hasattr(os, "register_at_fork"):
@@ -74,13 +76,16 @@ def host() -> Machine:
 # and constants together, as JITLink does; llvmlite has that everywhere but on Windows.
 _LINKS_COMPACTLY = sys.platform != "win32"
 
+_OPTIONS = {"passes": 1, "code generation": 2, "compact": _LINKS_COMPACTLY}
+
 
 def _new_target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     model = {"reloc": "pic", "codemodel": "small"} if _LINKS_COMPACTLY else {}
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.name, machine.features, opt=2, jit=True, **model)
+    level = _OPTIONS["code generation"]
+    return target.create_target_machine(machine.name, machine.features, level, jit=True, **model)
 
 
 _target_machine = functools.cache(_new_target_machine)
@@ -96,7 +101,7 @@ def _optimise(text: str, machine: Machine) -> Any:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options = llvm.create_pipeline_tuning_options(speed_level=_OPTIONS["passes"])
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     builder = llvm.create_pass_builder(target, options)
     builder.getModulePassManager().run(module, builder)
@@ -110,24 +115,37 @@ def listings(module: Module, machine: Machine) -> tuple[str, str]:
         return str(optimised), _target_machine(machine).emit_assembly(optimised)
 
 
-_loaded: dict[str, Any] = {}
+class Loaded(NamedTuple):
+    """Machine code in this process. `library[name]` is the address of an exported function."""
+
+    library: Any
+    is_from_disk: bool
 
 
-def load(module: Module, *exports: str) -> list[int]:
-    """Compile a module for this CPU, and return the addresses of its exported functions.
+_loaded: dict[str, Loaded] = {}
 
-    Loaded code is kept for good, so equal modules share theirs.
+
+def load(module: Module) -> Loaded:
+    """Compile a module for this CPU, unless that was done before, here or in another process.
+
+    The key has all that decides the code: the IR, which names no source line, the CPU, and
+    LLVM's version and options. Loaded code is kept for good.
     """
     text = str(module)
-    key = hashlib.sha256(text.encode()).hexdigest()
+    decisive = host(), llvmlite.__version__, llvm.llvm_version_info, _OPTIONS, text
+    key = hashlib.sha256(repr(decisive).encode()).hexdigest()
     with global_compiler_lock:
         if key not in _loaded:
-            code = _target_machine(host()).emit_object(_optimise(text, host()))
+            code = stored = disk_cache.read(key)
+            if code is None:
+                code = _target_machine(host()).emit_object(_optimise(text, host()))
+                disk_cache.write(key, code)
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-            for name in exports:
-                library.export_symbol(name)
-            _loaded[key] = library.link(_engine(), key)
-        return [_loaded[key][name] for name in exports]
+            for function in module.functions.values():
+                if function.exported:
+                    library.export_symbol(function.name)
+            _loaded[key] = Loaded(library.link(_engine(), key), stored is not None)
+        return _loaded[key]
 
 
 @intrinsic

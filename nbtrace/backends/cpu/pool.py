@@ -80,7 +80,8 @@ def _native_code() -> list[int]:
     _emit_wake(module)
     _emit_launch(module)
     _emit_work(module)
-    return jit.load(module, "launch", "work")
+    library = jit.load(module).library
+    return [library["launch"], library["work"]]
 
 
 def word(base: Register, position: int | Register) -> Register:

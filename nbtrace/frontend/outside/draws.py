@@ -4,8 +4,8 @@ import copy
 import functools
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,8 +17,10 @@ from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.numbers import Number, Size
 from nbtrace.frontend.outside.host import call_on_host
+from nbtrace.frontend.outside.reads import Slots
 from nbtrace.frontend.outside.watch import GENERATORS, GLOBAL_GENERATORS
 from nbtrace.frontend.tracer import Tracer
+from nbtrace.ir.scopes import setting
 from nbtrace.ops.effects import check
 
 _CONSTRUCTORS = (np.random.default_rng, np.random.RandomState, random.Random)
@@ -31,16 +33,11 @@ _STANDARD: dict[str, tuple[tuple[str, str], Callable[[Any, Any], Any]]] = {
 }
 
 # The slots of the compiled call that is running, and the token of the trace that they belong to.
-_running: ContextVar[tuple[object, Sequence[Any]] | None] = ContextVar("running", default=None)
+_running: ContextVar[tuple[object, Slots] | None] = ContextVar("running", default=None)
 
 
-@contextmanager
-def drawing_from(token: object, slots: Sequence[Any]) -> Iterator[None]:
-    reset = _running.set((token, slots))
-    try:
-        yield
-    finally:
-        _running.reset(reset)
+def drawing_from(token: object, slots: Slots) -> AbstractContextManager[object]:
+    return setting(_running, (token, slots))
 
 
 def replacement(trace: Any, function: Any) -> Callable[..., Any] | None:

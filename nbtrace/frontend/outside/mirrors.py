@@ -162,18 +162,17 @@ class Mirrors:
         earlier = self.known.get(id(self.reads.values[slot]))
         if earlier:
             same = self.reads.add(self.reads.labels[slot], operator.is_, slot, earlier.slot)
-            self.reads.guard(same, bool)
+            self.reads.guard_identity(same)
         return bool(earlier)
 
     def pinned(self, slot: int) -> Any:
         """A slot's value, which later calls must share."""
         key = pytree.typed_key(self.reads.values[slot])
-        self.reads.guard(slot, lambda now: pytree.typed_key(now) == key)
+        self.reads.guard(slot, lambda now: pytree.typed_key(now) == key, self.reads.values[slot])
         return self.reads.values[slot]
 
     def _guard_type(self, slot: int) -> None:
-        kind = type(self.reads.values[slot])
-        self.reads.guard(slot, lambda now: type(now) is kind)
+        self.reads.guard_identity(self.reads.add(self.reads.labels[slot], type, slot))
 
     # Numbers
 

@@ -305,7 +305,7 @@ class Outside(Hooks):
         others = [known.slot for known in self.known.values() if matters(known.thing)]
         if len(others) < 2:
             return
-        order = [*written, *(slot for slot in others if slot not in set(written))]
+        order = [*written, *sorted(set(others) - set(written))]
         with eagerly():
             slot = self.reads.add(
                 "the aliasing", functools.partial(_are_apart, len(written)), *order

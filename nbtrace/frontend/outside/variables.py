@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 from abc import ABC, abstractmethod
 from typing import Any
@@ -35,7 +36,7 @@ class Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name not in self.real:
             raise KeyError(name)
-        slot = self.hooks.reads.add(name, lambda real: real[name], self.slot)
+        slot = self.hooks.reads.add_lookup(name, operator.getitem, self.slot, name)
         self[name] = self.first[name] = self.hooks.admit(slot)
         return self[name]
 
@@ -107,7 +108,7 @@ class Variables(Mirrors, ABC):
         if key not in self.stored and key not in self.first_read:
             label = f"{self.reads.labels[slot]}.{name.removeprefix('_stored_')}"
             self.first_read[key] = self.admit(
-                self.reads.add(label, lambda x: getattr(x, name, MISSING), slot), varies
+                self.reads.add_lookup(label, getattr, slot, name, MISSING), varies
             )
         return self.stored[key] if key in self.stored else self.first_read[key]
 
@@ -227,7 +228,9 @@ class Variables(Mirrors, ABC):
         if id(real) not in self.cells:
             slot = self.reads.constant(name, real)
             is_empty = cell_contents(real, MISSING) is MISSING
-            first = MISSING if is_empty else self.admit(self.reads.add(name, cell_contents, slot))
+            first = MISSING
+            if not is_empty:
+                first = self.admit(self.reads.add_lookup(name, getattr, slot, "cell_contents"))
             self.cells[id(real)] = (
                 slot,
                 types.CellType() if is_empty else types.CellType(first),

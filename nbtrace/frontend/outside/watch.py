@@ -98,6 +98,10 @@ class Watch:
             for label, generator in zip(("np.random", "random"), GLOBAL_GENERATORS, strict=True):
                 self._visit(label, generator)
 
+    @property
+    def can_change(self) -> bool:
+        return bool(self._readers or self._containers or self._arrays)
+
     def covers(self, owner: Any, key: Any) -> bool:
         """Whether it watches that attribute or entry, or the whole of the owner."""
         keys = (None, key) if isinstance(key, str) else (None,)

@@ -29,7 +29,7 @@ def test_a_program_compiles_with_the_machines_vectors(machine, instruction):
     graph = nt.inspect(step, backend="numpy")(normal(50, 70), normal(999, 50)).stages[-1].graph
     passes = pipeline.loop_passes(Target(), scheduling_passes(machine))
     program = pipeline.run(passes, graph, lambda *_: None)
-    assert instruction in jit.listings(Driver(program, machine).module, machine)[1]
+    assert instruction in jit.listings(Driver(program, 0, machine).module, machine)[1]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
