@@ -1,21 +1,30 @@
-"""Decide which statements share a loop.
+"""Decide which statements share a loop, and along which of their axes it runs.
 
 Fusion asks this for the outermost loop, and lowering asks again inside each loop for the next one.
-Groups merge greedily, the heaviest flow of data first, wherever both run over the same range, each
-iteration reads only what the same iteration wrote, and no third group must run between them.
+Groups merge greedily, the heaviest flow of data first, wherever both can run over the same range,
+each iteration reads only what the same iteration wrote, and no third group must run between them.
+A group keeps every choice of axis open until a merge rules it out. So a sum over rows and what
+uses it end up in a loop over the columns.
 """
 
 import heapq
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
-from nbtrace.ir.dims import Dim
-from nbtrace.ir.loops import SEQUENTIAL
-from nbtrace.passes.statements import Statement, is_in_place, source_of
-from nbtrace.passes.target import Target
+from nbtrace.passes.statements import FEW_ITERATIONS, Loop, Statement, is_in_place, source_of
 
 Item = Statement | Node  # a node here is opaque
+
+# For each member of a group, by its position, the loop that the group would share.
+_Choice = dict[int, Loop]
+
+# A producer and its reader. None stands for a dependence that no shared loop can honour.
+_Link = tuple[int, int] | None
+
+# A group gives up its best axis only for a flow of data that is at most this many times smaller.
+MUCH_SMALLER = 8
 
 
 def node_of(item: Item) -> Node:
@@ -32,36 +41,53 @@ def is_leaf(item: Item, depth: int) -> bool:
     return isinstance(item, Statement) and len(item.loops) <= depth and not is_in_place(item.node)
 
 
-class _Group:
-    """Edges say whether every dependence between two groups allows them to share the loop."""
+class _Wish(NamedTuple):
+    """Two statements that read or write `value`, and the bytes that a shared loop would save."""
 
+    weight: int
+    later: int
+    earlier: int
+    value: Value
+
+
+class _Group:
     def __init__(self, position: int, item: Item, depth: int) -> None:
         self.members, self.position = [position], position
-        self.successors: dict[_Group, bool] = {}
-        self.predecessors: dict[_Group, bool] = {}
-        self.extent: Dim | None = None
-        if isinstance(item, Statement) and len(item.loops) > depth and not is_in_place(item.node):
-            loop = item.loops[depth]
-            self.extent = None if loop.kind == SEQUENTIAL else loop.extent
+        self.successors: dict[_Group, list[_Link]] = {}
+        self.predecessors: dict[_Group, list[_Link]] = {}
+        self.choices: list[_Choice] = []
+        self.iterations = 0
+        if isinstance(item, Statement) and not is_in_place(item.node):
+            self.choices = [{position: loop} for loop in item.candidates(depth)]
+            self.iterations = item.iterations
 
-    def precede(self, later: "_Group", fusible: bool) -> None:
-        fusible = fusible and self.successors.get(later, True)
-        self.successors[later] = later.predecessors[self] = fusible
+    def precede(self, later: "_Group", links: list[_Link]) -> None:
+        later.predecessors[self] = self.successors.setdefault(later, [])
+        self.successors[later] += links
 
 
-def group(items: Sequence[Item], depth: int, target: Target) -> list[list[Item]]:
-    """Groups in an order in which they can run. Consecutive leaves form a group too."""
+def group(items: Sequence[Item], depth: int, most: int) -> list[list[Item]]:
+    """Groups of at most `most`, in an order in which they can run. Consecutive leaves form one too.
+
+    Each statement's shared loop is put at this depth of its loops.
+    """
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
-    wishes = sorted(_connect(items, groups, depth), reverse=True)
+    wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
+    flows = _flows(groups)
     # A merge can remove the third group that stood in the way of another.
     while wishes:
         waiting = []
         for wish in wishes:
-            first, second = sorted((groups[wish[1]], groups[wish[2]]), key=lambda g: g.position)
-            fits = len(first.members) + len(second.members) <= target.most_fused
-            if first is second or not fits or not first.successors.get(second, True):
+            pair = groups[wish.earlier], groups[wish.later]
+            first, second = sorted(pair, key=lambda g: g.position)
+            if first is second or len(first.members) + len(second.members) > most:
+                continue
+            choices = list(_joint_choices(first, second, wish, items))
+            flow = min(flows[wish.earlier], flows[wish.later])
+            if not choices or any(_would_lose(g, choices, flow) for g in pair):
                 continue
             if merged := _merge(first, second):
+                merged[0].choices = choices
                 for member in merged[1].members:
                     groups[member] = merged[0]
             else:
@@ -69,47 +95,88 @@ def group(items: Sequence[Item], depth: int, target: Target) -> list[list[Item]]
         wishes = waiting if len(waiting) < len(wishes) else []
 
     result: list[list[Item]] = []
-    for members in _in_order(groups, [is_leaf(item, depth) for item in items]):
-        chosen = [items[member] for member in members]
+    statements: Any = items
+    for current in _in_order(groups, [is_leaf(item, depth) for item in items]):
+        best = min(current.choices, key=lambda c: _drawback(c, statements, depth), default={})
+        for member, loop in best.items():
+            statements[member].put(loop, depth)
+        chosen = [items[member] for member in sorted(current.members)]
         joins = result and is_leaf(chosen[0], depth) and is_leaf(result[-1][0], depth)
-        if joins and len(result[-1]) < target.most_fused:
+        if joins and len(result[-1]) < most:
             result[-1] += chosen
         else:
             result.append(chosen)
     return result
 
 
-def _connect(
-    items: Sequence[Item], groups: list[_Group], depth: int
-) -> Iterator[tuple[int, int, int]]:
-    """Add the dependences, and yield the pairs that gain from a merge, with the bytes at stake."""
+def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
+    """Add the dependences, and yield the pairs that gain from a merge."""
     producers = {v: i for i, item in enumerate(items) for v in node_of(item).results}
-    last_reader: dict[tuple[Value, int], int] = {}
+    last_reader: dict[tuple[Value, int | None], int] = {}
+    item: Any
     for position, (item, here) in enumerate(zip(items, groups, strict=True)):
         for value in stored_reads(item):
             weight = dims.estimate(value.type.nbytes)
-            shares = isinstance(item, Statement) and here.extent is not None
             if (origin := producers.get(value)) is not None:
-                fusible = shares and groups[origin].extent == here.extent
-                fusible = fusible and item.follows(items[origin], depth)  # type: ignore
-                groups[origin].precede(here, fusible)
-                if fusible:
-                    yield 2 * weight, position, origin  # saves a store and a load
-            if shares and (axis := _axis_walked(item, value, depth)) is not None:  # type: ignore
-                sibling = last_reader.get((value, axis))
-                if sibling is not None and groups[sibling].extent == here.extent:
-                    yield weight, position, sibling  # saves a load
-                last_reader[value, axis] = position
-    effects = (g for g, item in zip(groups, items, strict=True) if node_of(item).has_effect)
-    for earlier, later in pairwise(effects):
-        earlier.precede(later, fusible=False)
+                groups[origin].precede(here, [(origin, position)])
+                if here.choices and groups[origin].choices:
+                    yield _Wish(2 * weight, position, origin, value)  # saves a store and a load
+            axes = {item.axis_walked(choice[position], value) for choice in here.choices} - {None}
+            for sibling in {last_reader.get((value, axis), position) for axis in axes} - {position}:
+                yield _Wish(weight, position, sibling, value)  # saves a load
+            last_reader.update({(value, axis): position for axis in axes})
+    effects = [
+        (g, node_of(items[g.position])) for g in groups if node_of(items[g.position]).has_effect
+    ]
+    for (earlier, a), (later, b) in pairwise(effects):
+        # Of two checks that raise the same kind of error, either may be the one that does.
+        is_alike = a.op is b.op and a.attrs.get("error") is b.attrs.get("error")
+        earlier.precede(later, [] if is_alike else [None])
 
 
-def _axis_walked(statement: Statement, value: Value, depth: int) -> int | None:
-    """The axis of `value` that the statement's loop at this depth moves along."""
-    variable = dims.variable(statement.loops[depth].symbol)
-    entries = (entry for index in statement.reads.get(value, ()) for entry in enumerate(index))
-    return next((axis for axis, entry in entries if variable in dims.symbols(entry)), None)
+def _flows(groups: list[_Group]) -> list[int]:
+    """The iterations that each statement stands between: a mean may link two large sweeps."""
+    before, after = ({g: g.iterations for g in groups} for _ in range(2))
+    for g in groups:
+        before[g] = max([before[g], *(before[p] for p in g.predecessors)]) if g.choices else 0
+    for g in reversed(groups):
+        after[g] = max([after[g], *(after[s] for s in g.successors)]) if g.choices else 0
+    return [min(before[g], after[g]) for g in groups]
+
+
+def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> Iterator[_Choice]:
+    links = first.successors.get(second, [])
+
+    def fits(choice: _Choice) -> bool:
+        pair = wish.earlier, wish.later
+        if choice[wish.earlier].extent != choice[wish.later].extent:
+            return False
+        if items[wish.earlier].result is not wish.value:
+            a, b = (items[i].axis_walked(choice[i], wish.value) for i in pair)
+            if a is None or a != b:
+                return False
+        return all(
+            link and items[link[1]].follows(choice[link[1]], items[link[0]], choice[link[0]])
+            for link in links
+        )
+
+    for own in first.choices:
+        if joint := next(filter(fits, (own | other for other in second.choices)), None):
+            yield joint
+
+
+def _would_lose(g: _Group, choices: list[_Choice], flow: int) -> bool:
+    """Whether a large group would give up its first choice for the sake of little."""
+    member = g.members[0]
+    keeps_it = any(choice[member] is g.choices[0][member] for choice in choices)
+    return not keeps_it and flow * MUCH_SMALLER < g.iterations
+
+
+def _drawback(choice: _Choice, statements: Any, depth: int) -> tuple[bool, int]:
+    """Threads need iterations to share. Beyond that, the order of memory is best."""
+    is_few = dims.estimate(next(iter(choice.values())).extent) * 4 < FEW_ITERATIONS
+    ranks = (statements[i].loops.index(x) * statements[i].iterations for i, x in choice.items())
+    return depth == 0 and is_few, sum(ranks)
 
 
 def _between(start: _Group, end: _Group, forwards: bool) -> list[_Group] | None:
@@ -140,18 +207,19 @@ def _merge(first: _Group, second: _Group) -> tuple[_Group, _Group] | None:
     for moved, position in zip([*before, kept, gone, *after], positions, strict=True):
         moved.position = position
     kept.members += gone.members
-    for later, fusible in gone.successors.items():
+    kept.iterations = max(kept.iterations, gone.iterations)
+    for later, links in gone.successors.items():
         del later.predecessors[gone]
         if later is not kept:
-            kept.precede(later, fusible)
-    for earlier, fusible in gone.predecessors.items():
+            kept.precede(later, links)
+    for earlier, links in gone.predecessors.items():
         del earlier.successors[gone]
         if earlier is not kept:
-            earlier.precede(kept, fusible)
+            earlier.precede(kept, links)
     return kept, gone
 
 
-def _in_order(groups: list[_Group], leaves: list[bool]) -> Iterator[list[int]]:
+def _in_order(groups: list[_Group], leaves: list[bool]) -> Iterator[_Group]:
     """Program order as far as dependences allow, but leaves as early as they can run."""
     waiting = {g: len(g.predecessors) for g in groups}
 
@@ -161,7 +229,7 @@ def _in_order(groups: list[_Group], leaves: list[bool]) -> Iterator[list[int]]:
     ready = sorted(priority(g) for g, count in waiting.items() if not count)
     while ready:
         current = groups[heapq.heappop(ready)[1]]
-        yield sorted(current.members)
+        yield current
         for later in current.successors:
             waiting[later] -= 1
             if not waiting[later]:

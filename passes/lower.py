@@ -11,17 +11,20 @@ through `explicit_copies`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbtrace.control.scan import scan, split
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
+from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import fused
 from nbtrace.ops.products import axis_groups
 from nbtrace.ops.sources import constant
+from nbtrace.passes.carries import Home, plan_carries
 from nbtrace.passes.grouping import group
 from nbtrace.passes.nests import Nest, starts_outside
 from nbtrace.passes.statements import (
@@ -49,12 +52,14 @@ class _Program:
         self.builder = Builder()
         self._target = target
         self._buffers: dict[Value, Value] = {}
+        self._continued_by: dict[Value, Value] = {}  # values that share a later one's buffer
 
     def graph(self, graph: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._buffers.update(zip([*graph.inputs, *graph.outputs], [*inputs, *outputs], strict=True))
+        uses = graph.use_counts()
         for node in reversed(graph.nodes):
-            if is_in_place(node) and node.result in self._buffers:
-                self._buffers[node.operands[0]] = self._buffers[node.result]
+            for operand, result in self._overwritten(node, uses):
+                self._continued_by[operand] = result
         for node in graph.nodes:
             self.builder.location = node.location
             if node.op is constant:
@@ -79,23 +84,35 @@ class _Program:
             elif is_whole_product(node):
                 self._product(node)
             elif not is_free(node):
-                if is_in_place(node):
-                    self._buffers[node.result] = self._buffers[node.operands[0]]
                 self._buffer(node.result)
                 self._kernels(node.op.name, [node])
+
+    def _overwritten(self, node: Node, uses: Counter[Value]) -> Iterator[tuple[Value, Value]]:
+        """Operands that are computed straight into the buffer of the result that starts as them."""
+        if is_in_place(node):
+            yield node.operands[0], node.result
+        elif node.op is scan:
+            plan = plan_carries(node, self._target)
+            for carry, operand, result in zip(plan, node.operands, node.results, strict=False):
+                is_own = uses[operand] == 1 and operand.node and operand.node.op is not constant
+                if carry.home is Home.IN_PLACE and is_own:
+                    yield operand, result
 
     def _allocate(self, type: Type) -> Value:
         return self.builder.emit(loops.alloc, dtype=type.dtype, shape=type.shape)
 
     def _buffer(self, value: Value) -> Value:
-        if value not in self._buffers:
-            self._buffers[value] = self._allocate(value.type)
-        return self._buffers[value]
+        chain = [value]
+        while chain[-1] not in self._buffers and chain[-1] in self._continued_by:
+            chain.append(self._continued_by[chain[-1]])
+        buffer = self._buffers.get(chain[-1]) or self._allocate(value.type)
+        self._buffers.update(dict.fromkeys(chain, buffer))
+        return buffer
 
     def _kernels(self, name: str, nodes: Sequence[Node]) -> None:
-        statements = [Statement(node, self._target) for node in nodes]
+        statements = [Statement(node, self._target) for node in nodes if not self._is_idle(node)]
         members: Any
-        for members in group(statements, 0, self._target):
+        for members in group(statements, 0, self._target.most_fused):
             outside = {v for other in set(statements) - set(members) for v in other.reads}
             for statement in members:
                 if statement.result in outside or starts_outside(statement):
@@ -103,6 +120,12 @@ class _Program:
                 if starts_outside(statement):
                     self.builder.add(Nest(self._buffers, self._target).starting(statement))
             self.builder.add(Nest(self._buffers, self._target).sweep(name, members))
+
+    def _is_idle(self, node: Node) -> bool:
+        """Whether it copies a buffer onto itself."""
+        if node.op is not copy or node.result not in self._buffers:
+            return False
+        return self._buffers.get(node.operands[0]) is self._buffers[node.result]
 
     def _copy(self, source: Value, destination: Value) -> None:
         value = Value(Type(source.type.dtype, source.type.shape))
@@ -129,41 +152,64 @@ class _Program:
         self, node: Node, *, body: Graph, carries: int, slices: int, length: dims.Dim, reverse: bool
     ) -> None:
         initial, arrays, constants = split([*map(self._buffer, node.operands)], carries, slices)
-        final, stacks = split([*map(self._buffer, node.results)], carries)
-        step = dims.symbol("t")
-        inner = _Program(self._target)
-        inner.builder.location = node.location
+        results = [*map(self._buffer, node.results)]
+        step, last = dims.symbol("t"), length - 1
+        before, inner, after, never = (self._inner() for _ in range(4))
 
-        def row(program: _Program, buffer: Value, at: dims.Dim) -> Value:
-            return program.builder.emit(loops.subview, buffer, at=at)
+        def row(program: _Program, stack: Value, step: dims.Dim) -> Value:
+            return program.builder.emit(loops.subview, stack, at=last - step if reverse else step)
 
-        # A step reads one buffer and writes another. A large carry alternates between the two. A
-        # small one is copied back: with fixed addresses it can stay in registers.
-        old, new, last, copied_back = [], [], [], []
-        for start in initial:
-            size = start.type.size
-            if isinstance(size, int) and size <= self._target.most_unrolled:
-                first, second = self._allocate(start.type), self._allocate(start.type)
-                old.append(first)
-                new.append(second)
-                last.append(first)
-                copied_back.append((second, first))
-            else:
-                both = self._allocate(start.type.with_shape((2, *start.type.shape)))
-                first = row(self, both, 0)
-                old.append(row(inner, both, step % 2))
-                new.append(row(inner, both, (step + 1) % 2))
-                last.append(row(self, both, length % 2))
-            self._copy(start, first)
+        def choose(nonnegative: dims.Dim, then: Value, otherwise: Value) -> Value:
+            return inner.builder.emit(loops.choose, then, otherwise, nonnegative=nonnegative)
 
-        position = length - 1 - step if reverse else step
-        inputs = [*old, *(row(inner, array, position) for array in arrays), *constants]
-        inner.graph(body, inputs, [*new, *(row(inner, stack, position) for stack in stacks)])
-        for source, destination in copied_back:
+        outputs = [*results[:carries], *(row(inner, stack, step) for stack in results[carries:])]
+        inputs = [*initial, *(row(inner, array, step) for array in arrays), *constants]
+        copies = []  # at the end of each step
+        for i, (home, stack) in enumerate(plan_carries(node, self._target)):
+            start, final = initial[i], results[i]
+            never._copy(start, final)
+            if home is Home.REGISTERS:
+                inputs[i], outputs[i] = self._allocate(start.type), self._allocate(start.type)
+                before._copy(start, inputs[i])
+                after._copy(inputs[i], final)
+                if stack is not None:
+                    is_old = body.outputs[stack] is body.inputs[i]
+                    copies.append((inputs[i] if is_old else outputs[i], outputs[stack]))
+                    outputs[stack] = copies[-1][0]
+                copies.append((outputs[i], inputs[i]))
+            elif home is Home.IN_PLACE:
+                before._copy(start, final)
+                inputs[i] = final
+            elif home is Home.ALTERNATING:
+                spare, ends_here = self._allocate(start.type), -((last - step) % 2)
+                inputs[i] = choose(-step, start, choose(ends_here, spare, final))
+                outputs[i] = choose(ends_here, final, spare)
+            elif home is Home.STACKED_BEFORE and stack is not None:
+                before._copy(start, row(before, results[stack], 0))
+                inputs[i] = outputs[stack]
+                outputs[i] = choose(step - last, final, row(inner, results[stack], step + 1))
+            elif stack is not None:
+                inputs[i] = choose(-step, start, row(inner, results[stack], step - 1))
+                outputs[i] = outputs[stack]
+                after._copy(row(after, results[stack], last), final)
+        inner.graph(body, inputs, outputs)
+        for source, destination in copies:
             inner._copy(source, destination)
-        loop = {"index": step, "extent": length, "kind": loops.SEQUENTIAL}
-        self.builder.emit_all(
-            loops.for_, (), {**loop, "body": Graph("", (), inner.builder.nodes, ())}
-        )
-        for source, destination in zip(last, final, strict=True):
-            self._copy(source, destination)
+        before._loop(inner, step, length)
+        before.builder.nodes += after.builder.nodes
+        self._loop(before, dims.symbol("once"), dims.minimum(length, 1))
+        self._loop(never, dims.symbol("once"), dims.maximum(1 - length, 0))
+
+    def _inner(self) -> "_Program":
+        program = _Program(self._target)
+        program.builder.location = self.builder.location
+        return program
+
+    def _loop(self, body: "_Program", index: dims.Expr, extent: dims.Dim) -> None:
+        """Run a program so many times."""
+        graph = Graph("", (), body.builder.nodes, ())
+        if extent == 1 and dims.variable(index) not in free_symbols(graph):
+            self.builder.nodes += graph.nodes
+        elif extent != 0:
+            attrs = {"index": index, "extent": extent, "kind": loops.SEQUENTIAL, "body": graph}
+            self.builder.emit_all(loops.for_, (), attrs)

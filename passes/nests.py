@@ -17,7 +17,7 @@ from nbtrace.ir.graph import Location, Op, node_key
 from nbtrace.ir.loops import PARALLEL, REDUCTION, SEQUENTIAL
 from nbtrace.ops.reductions import without
 from nbtrace.passes.grouping import group
-from nbtrace.passes.statements import Reader, Statement
+from nbtrace.passes.statements import Reader, Statement, is_in_place
 from nbtrace.passes.target import Target
 
 _INDEX_NAMES = "ijklpqrs"
@@ -53,7 +53,7 @@ class Nest(Reader):
         for statement in statements:
             for value in statement.reads:
                 self._readers.setdefault(value, []).append(statement)
-            if starts_outside(statement) or (statement.fold and statement.fold.onto_operand):
+            if starts_outside(statement) or is_in_place(statement.node):
                 self._initialised.add(statement)
         (self._shared_loop if statements[0].loops else self._body)(statements)
         return self._kernel(name)
@@ -79,7 +79,7 @@ class Nest(Reader):
     def _body(self, statements: Sequence[Statement]) -> None:
         depth = len(self._indices)
         members: Any
-        for members in group(statements, depth, self._target):
+        for members in group(statements, depth, self._target.most_fused):
             if len(members[0].loops) <= depth:
                 for statement in members:
                     self._allocate(statement)
@@ -246,9 +246,8 @@ class Nest(Reader):
 
 def starts_outside(statement: Statement) -> bool:
     """Whether the result needs its starting value before the outermost loop."""
-    fold = statement.fold
     reduces = bool(statement.loops) and statement.loops[0].result_axis is None
-    return fold is not None and not fold.onto_operand and reduces
+    return statement.fold is not None and not is_in_place(statement.node) and reduces
 
 
 def _reads_at_constants(reader: Statement, value: Value, bound: tuple[int, ...]) -> bool:

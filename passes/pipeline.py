@@ -9,12 +9,15 @@ from nbtrace.ir import Graph
 from nbtrace.passes.buffer_planning import buffer_planning
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.constant_folding import constant_folding
+from nbtrace.passes.correlations import correlations
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.explicit_copies import explicit_copies
 from nbtrace.passes.fusion import fusion
 from nbtrace.passes.inline import inline
+from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
+from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.target import Target
 
@@ -22,8 +25,8 @@ Pass = Callable[[Graph], Graph]
 Hook = Callable[[str, Graph, float], None]
 
 
-def default_pipeline() -> list[Pass]:
-    """The graph-level passes, as a new list to edit and to give to `trace(passes=...)`."""
+def simplifying_passes() -> list[Pass]:
+    """Those that a joint graph goes through before it is split. They add nothing to be saved."""
     return [
         dead_data,
         constant_folding,
@@ -31,6 +34,21 @@ def default_pipeline() -> list[Pass]:
         loop_invariants,
         common_subexpressions,
         dead_data,
+    ]
+
+
+def default_pipeline() -> list[Pass]:
+    """The graph-level passes, as a new list to edit and to give to `trace(passes=...)`."""
+    return [
+        dead_data,
+        constant_folding,
+        row_indexing,
+        correlations,
+        simplify,
+        loop_invariants,
+        common_subexpressions,
+        dead_data,
+        loop_batching,
     ]
 
 

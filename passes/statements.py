@@ -5,16 +5,18 @@ matrix products and constants are opaque. Fusion and lowering both work on state
 """
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import Fold, Map, View
-from nbtrace.ir import Node, Value, dims
+from nbtrace.ir import Node, Value, dims, literal
 from nbtrace.ir.dims import Dim, Expr, Shape
-from nbtrace.ir.loops import PARALLEL, REDUCTION, SEQUENTIAL
+from nbtrace.ir.loops import COSTS, PARALLEL, REDUCTION, SEQUENTIAL
 from nbtrace.ir.types import DType
+from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.products import axis_groups, matmul
 from nbtrace.passes.target import Target
 
@@ -25,6 +27,10 @@ SMALLEST_PRODUCT = 1024
 
 # An outermost loop with fewer iterations than this gives threads little to share.
 FEW_ITERATIONS = 32
+
+# A scatter is dense if it has this many updates for each place. Threads can then afford a copy of
+# the result each, and so it may fuse.
+DENSE_SCATTER = 4
 
 
 def is_free(node: Node) -> bool:
@@ -47,7 +53,15 @@ def is_whole_product(node: Node) -> bool:
 
 def is_in_place(node: Node) -> bool:
     lowering = primitive_of(node.op).lowering
-    return isinstance(lowering, Fold) and lowering.onto_operand
+    return isinstance(lowering, Fold) and lowering.onto_operand and not _is_dense_scatter(node)
+
+
+def _is_dense_scatter(node: Node) -> bool:
+    """Onto zeros, that is a reduction like any other."""
+    if node.op is not scatter_add or literal(node.operands[0]) != 0:
+        return False
+    places, updates = (dims.estimate(operand.type.size) for operand in node.operands[:2])
+    return updates >= DENSE_SCATTER * places > 0
 
 
 def is_opaque(node: Node) -> bool:
@@ -107,17 +121,21 @@ _COMPUTED = dims.symbol("computed")
 
 
 class _Recorder(Reader):
+    """The only scalars that it tells apart are those that are dims."""
+
     def __init__(self) -> None:
         self.reads: dict[Value, list[Shape]] = {}
+        self.cost = 0
 
     def load(self, value: Value, index: Shape) -> None:
         self.reads.setdefault(value, []).append(index)
 
-    def apply(self, name: str, *operands: Any, **attrs: Any) -> None:
-        pass
+    def apply(self, name: str, *operands: Any, **attrs: Any) -> Dim | None:
+        self.cost += COSTS.get(name, 1) if operands else 0
+        return attrs["value"] if name == "size" else None
 
-    def as_index(self, scalar: Any) -> Dim:
-        return _COMPUTED
+    def as_index(self, scalar: Dim | None) -> Dim:
+        return _COMPUTED if scalar is None else scalar
 
     def branch(self, nonnegative: Dim, *sides: Callable[[], Any]) -> None:
         for side in sides:
@@ -144,31 +162,35 @@ class Statement:
 
     Attributes:
         reads: For each stored value, the indices at which one iteration reads it.
-        loops: Outermost first. Axes of size 1 have none.
+        cost: Of the arithmetic in one iteration, in the units of `COSTS`.
+        loops: Outermost first. Axes of size 1 have none. Grouping may reorder them.
         unrolled: The short axes, which are taken inside all the loops.
     """
 
     def __init__(self, node: Node, target: Target) -> None:
-        self.node, self.result = node, node.result
+        self.node, self.result, self._target = node, node.result, target
         lowering = primitive_of(node.op).lowering
         self.fold = lowering if isinstance(lowering, Fold) else None
         self.domain = node.result.type.shape
         if self.fold:
             self.domain = self.fold.domain(*(v.type for v in node.operands), **node.attrs)
+        self.iterations = dims.estimate(dims.product(self.domain))
         axes = [axis for axis, size in enumerate(self.domain) if size != 1]
         index = tuple(_axis_symbol(a) if a in axes else 0 for a in range(len(self.domain)))
         recorder = _Recorder()
         self._place, _ = recorder.run(node, index)
-        self.reads = recorder.reads
+        self.reads, self.cost = recorder.reads, recorder.cost + bool(self.fold)
         self._recurs = node.attrs["axis"] if getattr(lowering, "recurrent", False) else None
         self.loops = [self._loop(axis) for axis in axes]
         if self.fold:
-            self._order_by_memory(target)
+            self._order_by_memory()
         self.unrolled: list[Loop] = []
         copies = 1
         for loop in self.loops[::-1]:
             is_short = isinstance(loop.extent, int) and loop.extent <= target.short_axis
-            if is_short and copies * dims.estimate(loop.extent) <= target.most_unrolled:
+            scatters = loop.kind == REDUCTION and _COMPUTED in self._place
+            fits = copies * dims.estimate(loop.extent) <= target.most_unrolled
+            if is_short and fits and not scatters:
                 copies *= dims.estimate(loop.extent)
                 self.loops.remove(loop)
                 self.unrolled.insert(0, loop)
@@ -177,37 +199,64 @@ class Statement:
         symbol = _axis_symbol(axis)
         result_axis = self._place.index(symbol) if symbol in self._place else None
         kind = REDUCTION if result_axis is None else PARALLEL
-        scatters = kind == REDUCTION and _COMPUTED in self._place
-        if scatters or axis == self._recurs or self.node.has_effect:
-            kind = SEQUENTIAL
+        kind = SEQUENTIAL if axis == self._recurs else kind
         return Loop(axis, symbol, self.domain[axis], kind, result_axis)
 
-    def _order_by_memory(self, target: Target) -> None:
+    def _order_by_memory(self) -> None:
         """Walk the largest array in the order in which it is stored."""
         accesses = [(v, indices[0]) for v, indices in self.reads.items()]
         accesses.append((self.result, self._place))
         value, index = max(accesses, key=lambda access: dims.estimate(access[0].type.size))
         address = dims.flat_index(index, value.type.shape)
-        strides = {}
+        order = {}
         for loop in self.loops:
             stride = dims.stride(address, dims.variable(loop.symbol))
             if stride is not None and stride != 0:
-                strides[loop] = dims.estimate(stride)
-        walking = iter(sorted(strides, key=lambda loop: -strides[loop]))
-        self.loops = [next(walking) if loop in strides else loop for loop in self.loops]
-        # A few long rows are better summed column by column than into a long copy per thread.
-        parallel = [loop for loop in self.loops if loop.kind == PARALLEL]
-        if (
-            parallel
-            and self.loops[0].kind == REDUCTION
-            and dims.estimate(self.loops[0].extent) < FEW_ITERATIONS
-            and dims.estimate(self.result.type.nbytes) > target.cache_bytes
-        ):
-            self.loops.remove(parallel[0])
-            self.loops.insert(0, parallel[0])
+                # Windows have two loops of each stride: over the windows, and then within one.
+                order[loop] = -dims.estimate(stride), -dims.estimate(loop.extent)
+        walking = iter(sorted(order, key=order.__getitem__))
+        self.loops = [next(walking) if loop in order else loop for loop in self.loops]
 
-    def follows(self, producer: "Statement", depth: int) -> bool:
-        """Whether an iteration at this depth reads only what the same one of `producer` writes."""
-        axis = producer.loops[depth].result_axis
-        symbol = self.loops[depth].symbol
-        return axis is not None and all(at[axis] == symbol for at in self.reads[producer.result])
+    def candidates(self, depth: int) -> list[Loop]:
+        """The loops that could be the one at this depth without much loss, the best first."""
+        rest, target = self.loops[depth:], self._target
+        sizes = [dims.estimate(loop.extent) for loop in rest]
+        itemsize = self.result.type.dtype.itemsize
+        trailing = [u.extent for u in self.unrolled if rest and u.axis > rest[-1].axis]
+        run = max(itemsize, 4) * dims.estimate(dims.product(trailing))
+        is_small = run * math.prod(sizes) <= target.cache_bytes
+        found = rest[:1]
+        for position, loop in enumerate(rest[1:], 1):
+            inside = math.prod(sizes[position + 1 :])
+            # Only an innermost loop sums in short runs, as the accuracy of a long sum needs.
+            is_long_sum = loop is rest[-1] and loop.kind != PARALLEL and sizes[-1] > FEW_ITERATIONS
+            if (is_small or run * inside >= target.run_bytes) and not is_long_sum:
+                found.append(loop)
+        found = [loop for loop in found if loop.kind != SEQUENTIAL]
+        if depth == 0 and dims.estimate(self.result.type.nbytes) > target.cache_bytes:
+            # A few long rows are better summed column by column than into a long copy per thread.
+            parallel = [loop for loop in rest if loop.kind == PARALLEL]
+            is_few = [
+                x.kind == REDUCTION and dims.estimate(x.extent) < FEW_ITERATIONS for x in found
+            ]
+            if parallel and any(is_few):
+                found = [x for x, few in zip(found, is_few, strict=True) if not few] or parallel[:1]
+        return found
+
+    def put(self, loop: Loop, depth: int) -> None:
+        """Make a loop the one at this depth."""
+        self.loops.remove(loop)
+        self.loops.insert(depth, loop)
+
+    def follows(self, loop: Loop, producer: "Statement", its_loop: Loop) -> bool:
+        """Whether an iteration of `loop` reads only what the same one of `its_loop` writes."""
+        axis = its_loop.result_axis
+        reads = self.reads.get(producer.result, ())
+        is_alike = axis is not None and loop.extent == its_loop.extent
+        return is_alike and all(at[axis] == loop.symbol for at in reads)  # type: ignore[index]
+
+    def axis_walked(self, loop: Loop, value: Value) -> int | None:
+        """The axis of a value that a loop moves along."""
+        variable = dims.variable(loop.symbol)
+        entries = (entry for index in self.reads.get(value, ()) for entry in enumerate(index))
+        return next((axis for axis, entry in entries if variable in dims.symbols(entry)), None)

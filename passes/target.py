@@ -12,9 +12,13 @@ class Target:
         most_unrolled: The most copies of one op that unrolling may make.
         most_fused: The most ops in one kernel. LLVM's time grows faster than a function's size.
         cache_bytes: An array of at most this size is cheap to store and to read again.
+        memory_bytes: An array beyond this size does not stay in any cache.
+        run_bytes: Memory is read at full speed in contiguous runs of at least this length.
     """
 
     short_axis: int = 4
     most_unrolled: int = 12
-    most_fused: int = 160
+    most_fused: int = 200
     cache_bytes: int = 32 * 1024
+    memory_bytes: int = 16 * 1024 * 1024
+    run_bytes: int = 256

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import leaked_tracer
-from nbtrace.core.rules import Derivative, Lowering
+from nbtrace.core.rules import Batching, Derivative, Lowering
 from nbtrace.ir.graph import Attrs, Graph, Op
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
@@ -33,6 +33,7 @@ class Primitive(Op):
         evaluate: The NumPy implementation, which defines its meaning.
         samples: From a random generator to operands and attributes that generic tests try.
         lowering: None only for the ops that a pass knows by name.
+        batching: Without it, the op stays in the loop that it is in.
         variadic: `evaluate` returns a sequence of results.
         inlined: From the attributes to a graph that a stage records in this op's place.
     """
@@ -41,6 +42,7 @@ class Primitive(Op):
     samples: Callable[[np.random.Generator], Iterator[Sample] | Sequence[Sample]]
     derivative: Derivative | None = None
     lowering: Lowering | None = None
+    batching: Batching | None = None
     variadic: bool = False
     inlined: Callable[..., Graph] | None = None
 

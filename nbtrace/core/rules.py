@@ -1,4 +1,4 @@
-"""The forms in which a primitive states its derivative and its lowering.
+"""The forms in which a primitive states its derivative, its batching and its lowering.
 
 These are data: `autodiff` and the passes give them their meaning.
 """
@@ -73,6 +73,18 @@ class Custom:
 
 
 Derivative = Partials | Selection | Weights | Linear | Custom
+
+
+@dataclass(frozen=True)
+class Batching:
+    """`rule(*operands, **attrs)` does the op for each entry along a new first axis of them all.
+
+    If it is `selective`, only some operands have that axis, and it first gets a flag for each.
+    """
+
+    rule: Callable[..., Any]
+    selective: bool = False
+
 
 # Lowerings. A rule describes one iteration. Fusion runs it to learn what that reads, and lowering
 # runs it to emit the code, so the two cannot disagree.

@@ -76,6 +76,18 @@ def stage(
     return Graph(name, all_inputs, interpreter.builder.nodes, outputs), list(interpreter.captured)
 
 
+def staged_into(
+    builder: Builder, function: Callable[..., Sequence[Array]], operands: Sequence[Value]
+) -> list[Value]:
+    """For passes: add what `function` binds to a graph that is being built."""
+    location = builder.location
+    with attributed_to(location):
+        graph, _ = stage("", function, [Value(operand.type) for operand in operands])
+    results = builder.inline(graph, operands)
+    builder.location = location
+    return results
+
+
 def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     """Bind a graph's nodes under the current interpreter."""
     values = dict(zip(graph.inputs, arguments, strict=True))

@@ -1,8 +1,8 @@
 """The loop vocabulary: explicit loops, loads and stores over buffers, and scalar arithmetic.
 
-A program at this level is a graph of `alloc`, `subview`, `kernel`, `product`, `host` and sequential
-`for` nodes, whose inputs are the buffers of its arguments and then of its results. Loop indices are
-symbols, so an index into a buffer is a tuple of dims, which a back end can analyse.
+A program at this level is a graph of `alloc`, `subview`, `choose`, `kernel`, `product`, `host` and
+sequential `for` nodes, whose inputs are the buffers of its arguments and then of its results. Loop
+indices are symbols, so an index into a buffer is a tuple of dims, which a back end can analyse.
 """
 
 from typing import Any
@@ -117,6 +117,7 @@ def _alloc(*, dtype: DType, shape: Shape, space: str = "", offset: Dim = 0) -> T
 alloc = _op("alloc", _alloc)
 table = _op("table", lambda *, value: Type(value.dtype, value.shape, is_buffer=True))
 subview = _op("subview", lambda buffer, *, at: buffer.with_shape(buffer.shape[1:]))
+choose = _op("choose", lambda then, otherwise, *, nonnegative: then)  # between two buffers
 load = _op("load", _load)
 store = _op("store", _store, effect=True)
 accumulate = _op("accumulate", _store, effect=True)

@@ -11,6 +11,7 @@ _PROGRAM_OPS = (
     loops.alloc,
     loops.table,
     loops.subview,
+    loops.choose,
     loops.kernel,
     loops.product,
     loops.host,

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, type_of
-from nbtrace.core.rules import Derivative, Elements, Linear, Map, Partials, Scalars, Selection
+from nbtrace.core.rules import (
+    Batching,
+    Derivative,
+    Elements,
+    Linear,
+    Map,
+    Partials,
+    Scalars,
+    Selection,
+)
 from nbtrace.ir import loops
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
@@ -34,7 +43,7 @@ class Elementwise(Primitive):
     def __post_init__(self) -> None:
         super().__post_init__()
         assert self.formula or self.name in loops.SCALAR_OPS
-        self.lowering = Map(self._element)
+        self.lowering, self.batching = Map(self._element), Batching(self)
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
         if any(isinstance(operand, Term) for operand in operands):

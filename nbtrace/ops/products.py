@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of
-from nbtrace.core.rules import Elements, Fold, Linear, Scalars
+from nbtrace.core.rules import Batching, Elements, Fold, Linear, Scalars
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
@@ -45,14 +45,32 @@ def _matmul_term(
     return kept + columns, scalars.apply("multiply", *factors)
 
 
-def _matmul_transpose(
-    cotangent: Array, position: int, left: Array, right: Array, *, batch: int, depth: int
-) -> Array:
-    groups = axis_groups(shape_of(left), shape_of(right), batch, depth)
+def matmul_labels(left: Shape, right: Shape, batch: int, depth: int) -> tuple[list[Hashable], ...]:
+    """Labels for `contract`: those of the left operand, the right one and the result."""
+    groups = axis_groups(left, right, batch, depth)
     b, m, n, k = ([(g, axis) for axis in range(len(group))] for g, group in enumerate(groups))
+    return [*b, *m, *k], [*b, *k, *n], [*b, *m, *n]
+
+
+def _matmul_transpose(
+    cotangent: Array, position: int, left: Array, right: Array, **attrs: int
+) -> Array:
+    of_left, of_right, of_result = matmul_labels(shape_of(left), shape_of(right), **attrs)
     if position == 0:
-        return contract(cotangent, b + m + n, right, b + k + n, b + m + k)
-    return contract(left, b + m + k, cotangent, b + m + n, b + k + n)
+        return contract(cotangent, of_result, right, of_right, of_left)
+    return contract(left, of_left, cotangent, of_result, of_right)
+
+
+def each_product(
+    flags: Sequence[bool], left: Array, right: Array, *, summed: bool = False, **attrs: int
+) -> Array:
+    """The products along the flagged operands' first axis, stacked or else `summed`."""
+    shapes = (shape_of(x)[flag:] for x, flag in zip((left, right), flags, strict=True))
+    of_left, of_right, of_result = (
+        ["each"] * flag + labels
+        for flag, labels in zip([*flags, not summed], matmul_labels(*shapes, **attrs), strict=True)
+    )
+    return contract(left, of_left, right, of_right, of_result)
 
 
 # [batch..., rows..., depth...] by [batch..., depth..., columns...]. The attributes count axes.
@@ -66,6 +84,7 @@ matmul = Primitive(
         domain=lambda left, right, *, batch, depth: left.shape + right.shape[batch + depth :],
         rule=_matmul_term,
     ),
+    batching=Batching(each_product, selective=True),
     samples=lambda rng: [
         ([draw(rng, *a, dtype=dtype), draw(rng, *b, dtype=dtype)], {"batch": batch, "depth": depth})
         for a, b, batch, depth in [

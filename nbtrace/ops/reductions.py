@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.core.rules import Derivative, Fold, Linear, View, Weights
+from nbtrace.core.rules import Batching, Derivative, Fold, Linear, View, Weights
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
@@ -14,7 +14,7 @@ from nbtrace.ir.types import Type
 from nbtrace.ops.cumulative import products_before
 from nbtrace.ops.elementwise import cast, divide, equal, multiply
 from nbtrace.ops.sampling import draw
-from nbtrace.ops.shapes import reshaped, transposed, untransposed
+from nbtrace.ops.shapes import reshaped, shifted, transposed, untransposed
 from nbtrace.ops.slicing import flipped
 from nbtrace.ops.sources import filled
 
@@ -42,6 +42,11 @@ def _unbroadcast(reduction: Primitive, x: Array, shape: Shape) -> Array:
     return reshaped(reduction(x, axes=axes) if axes else x, shape)
 
 
+def _broadcast_each(x: Array, *, shape: Shape) -> Array:
+    size, *own = shape_of(x)
+    return broadcast_to(reshaped(x, (size, *[1] * (len(shape) - len(own)), *own)), (size, *shape))
+
+
 broadcast = Primitive(
     "broadcast",
     infer=_broadcast_type,
@@ -51,6 +56,7 @@ broadcast = Primitive(
         carry_mask=lambda mask, x, *, shape: _unbroadcast(sum_, mask, shape_of(x)),
     ),
     lowering=View(_broadcast_index),
+    batching=Batching(_broadcast_each),
     samples=lambda rng: [([draw(rng, 5, 1)], {"shape": (2, 5, 9)}), ([draw(rng)], {"shape": (9,)})],
 )
 
@@ -78,7 +84,7 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
         require(list(axes) == sorted(set(axes) & set(range(len(x.shape)))), "the axes are invalid")
         return x.with_shape(without(x.shape, axes))
 
-    return Primitive(
+    reduction: Primitive = Primitive(
         name,
         infer=infer,
         evaluate=lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
@@ -88,12 +94,14 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
             domain=lambda x, *, axes: x.shape,
             rule=lambda scalars, index, x, *, axes: (without(index, axes), x[index]),
         ),
+        batching=Batching(lambda x, *, axes: reduction(x, axes=shifted(axes))),
         samples=lambda rng: [
             ([draw(rng, 5, 3, 7, dtype=dtype, between=(-1.5, 1.5))], {"axes": axes})
             for axes in [(0,), (1,), (2,), (0, 2)]
             for dtype in (np.float64, np.float32, np.int16, np.uint64, bool)
         ],
     )
+    return reduction
 
 
 def _shared_by_ties(x: Array, result: Array, axes: Axes) -> Array:

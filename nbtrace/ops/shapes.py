@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of
-from nbtrace.core.rules import Linear, View
+from nbtrace.core.rules import Batching, Linear, View
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
@@ -57,6 +57,7 @@ reshape = Primitive(
         carry_mask=lambda mask, x, *, shape: reshaped(mask, shape_of(x)),
     ),
     lowering=View(_reshape_index),
+    batching=Batching(lambda x, *, shape: reshaped(x, shape_of(x)[:1] + shape)),
     samples=lambda rng: [
         ([draw(rng, 6, 1, 10)], {"shape": shape}) for shape in [(60,), (2, 3, 10, 1), (4, 15)]
     ],
@@ -82,6 +83,7 @@ transpose = Primitive(
     evaluate=np.transpose,
     derivative=Linear(lambda cotangent, _, x, *, axes: untransposed(cotangent, axes)),
     lowering=View(lambda index, _, *, axes: tuple(index[axis] for axis in _inverse(axes))),
+    batching=Batching(lambda x, *, axes: transposed(x, (0, *shifted(axes)))),
     samples=lambda rng: [([draw(rng, 5, 2, 9)], {"axes": (2, 0, 1)})],
 )
 
@@ -96,14 +98,20 @@ def untransposed(x: Array, axes: Sequence[int]) -> Array:
 
 # The same value, as one that no pass can see through. What a backward pass recomputes starts from
 # barriers, so that it is not merged with the forward's own work again.
-barrier = Primitive(
+barrier: Primitive = Primitive(
     "barrier",
     infer=lambda x: x,
     evaluate=lambda x: x,
     derivative=Linear(lambda cotangent, _, x: cotangent),
     lowering=View(lambda index, _: index),
+    batching=Batching(lambda x: barrier(x)),
     samples=lambda rng: [([draw(rng, 5, 9)], {})],
 )
+
+
+def shifted(axes: Sequence[int]) -> tuple[int, ...]:
+    """The same axes, once there is a new first one."""
+    return tuple(axis + 1 for axis in axes)
 
 
 def replaced(entries: Shape, axis: int, entry: Dim) -> Shape:

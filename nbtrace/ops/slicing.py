@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.core.rules import Elements, Fold, Linear, Map, Scalars, View
+from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars, View
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
@@ -34,8 +34,12 @@ def _within(index: Shape, *, starts: Shape, steps: Steps) -> Shape:
     return tuple(start + i * step for start, i, step in zip(starts, index, steps, strict=True))
 
 
+def _each_part(x: Array, *, starts: Shape, steps: Steps, shape: Shape) -> dict[str, Shape]:
+    return {"starts": (0, *starts), "steps": (1, *steps), "shape": shape_of(x)[:1] + shape}
+
+
 # result[i] = x[start + i * step] along each axis.
-slice_ = Primitive(
+slice_: Primitive = Primitive(
     "slice",
     infer=_part_type,
     evaluate=_part,
@@ -43,6 +47,7 @@ slice_ = Primitive(
         lambda cotangent, _, x, *, shape, **place: pad(cotangent, shape=shape_of(x), **place)
     ),
     lowering=View(lambda index, _, *, shape, **place: _within(index, **place)),
+    batching=Batching(lambda x, **place: slice_(x, **_each_part(x, **place))),
     samples=lambda rng: [
         ([draw(rng, 6, 25)], {"starts": (1, 2), "steps": (2, 1), "shape": (3, 20)}),
         ([draw(rng, 6, 25)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 13)}),
@@ -103,6 +108,7 @@ pad: Primitive = Primitive(
         lambda cotangent, _, x, *, shape, **place: slice_(cotangent, shape=shape_of(x), **place)
     ),
     lowering=Map(_pad_element),
+    batching=Batching(lambda x, **place: pad(x, **_each_part(x, **place))),
     samples=lambda rng: [
         ([draw(rng, 3, 20)], {"starts": (1, 2), "steps": (2, 1), "shape": (6, 25)}),
         ([draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 25)}),
@@ -173,12 +179,13 @@ def _concatenate_transpose(cotangent: Array, position: int, *parts: Array, axis:
     return sliced(cotangent, axis, start, shape_of(parts[position])[axis])
 
 
-concatenate = Primitive(
+concatenate: Primitive = Primitive(
     "concatenate",
     infer=_concatenate_type,
     evaluate=lambda *parts, axis: np.concatenate(parts, axis),
     derivative=Linear(_concatenate_transpose),
     lowering=Map(_concatenate_element),
+    batching=Batching(lambda *parts, axis: concatenate(*parts, axis=axis + 1)),
     samples=lambda rng: [
         ([draw(rng, 5, n) for n in (3, 0, 19, 1)], {"axis": 1}),
         ([draw(rng, n, 9, dtype=np.int8) for n in (3, 4)], {"axis": 0}),
@@ -206,6 +213,7 @@ roll: Primitive = Primitive(
         )
     ),
     lowering=Map(_roll_element),
+    batching=Batching(lambda x, *, shift, axis: roll(x, shift=shift, axis=axis + 1)),
     samples=lambda rng: [
         ([draw(rng, 5, 37)], {"shift": shift, "axis": axis})
         for shift, axis in [(1, 0), (1, 1), (36, 1), (17, 1)]

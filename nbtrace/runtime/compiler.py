@@ -112,7 +112,7 @@ def derive(
         last.clear()
         hooks = _Hooks(joint, "joint", lambda *stage: last.append(stage))
         hooks.arrays("differentiate", joint, 0.0)
-        passes = pipeline.default_pipeline() if options.opt_level else []
+        passes = pipeline.simplifying_passes() if options.opt_level else []
         return pipeline.run(passes, joint, hooks.arrays)
 
     result = backward_opt(graph, needed, optimise_joint, options.memory_budget)

@@ -204,6 +204,15 @@ class Register:
             return self
         return self.function.call(BOOL, f"llvm.vector.reduce.or.{self.type.suffix}", self)
 
+    def first(self) -> Register:
+        """The number of a mask's first lane that is set."""
+        if self.type.lanes == 1:
+            return self.function.integer(0)
+        bits = Type(f"i{self.type.lanes}")
+        packed = self.function.emit(bits, f"bitcast {self} to {bits}")
+        name, is_never_zero = f"llvm.cttz.{bits.suffix}", self.function.constant(BOOL, 1)
+        return self.function.call(bits, name, packed, is_never_zero)
+
     def offset(self, scalar: str, count: int | Register) -> Register:
         """This pointer advanced by `count` scalars; a vector of counts gives many pointers."""
         count = self.function.integer(count)

@@ -14,6 +14,7 @@ from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Mo
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
+from nbtrace.backends.cpu.parallelise import MOST_TASKS
 from nbtrace.backends.cpu.pool import word
 from nbtrace.backends.cpu.vectorise import work
 from nbtrace.ir import Graph, Node, Value, dims, loops
@@ -29,6 +30,9 @@ _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 
 # Why `main` stopped, other than for a failed check.
 HOST_FAILED, NOT_DENSE = -1, -2
+
+# What a task with checks leaves: its status, and a failure's details.
+_OUTCOME_WORDS = 3
 
 # In the units of `loops.COSTS`: work that outlasts the time that a sleeping worker takes to start.
 LEAST_WORK_TO_WAKE = 150_000
@@ -64,7 +68,8 @@ class Driver:
         self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
         most = max((len(node.operands) for node in program.walk()), default=0)
         nesting = sum(node.op is loops.for_ for node in program.walk())
-        self._arguments = main.allocate(I64, most + len(self.symbols) + nesting)
+        self._arguments = main.allocate(I64, most + len(self.symbols) + nesting + 1)
+        self._outcomes = main.allocate(I64, MOST_TASKS * _OUTCOME_WORDS)
         self._stop_unless_dense(arguments)
         self._region(program, in_loop=False)
         main.finish(main.integer(0))
@@ -106,6 +111,9 @@ class Driver:
             elif node.op is loops.subview:
                 offset = frame.scalar(node.attrs["at"] * node.result.type.nbytes)
                 self._pointers[node.result] = self._pointer(node.operands[0]).offset("i8", offset)
+            elif node.op is loops.choose:
+                holds = frame.scalar(node.attrs["nonnegative"]) >= 0
+                self._pointers[node.result] = holds.select(*map(self._pointer, node.operands))
             elif node.op is loops.for_:
                 with frame.function.loop(0, frame.scalar(node.attrs["extent"])) as index:
                     frame.symbols[dims.variable(node.attrs["index"])] = index
@@ -134,34 +142,44 @@ class Driver:
         function = self._shared(function)
         pointers = [self._pointer(operand) for operand in node.operands]
         sizes = [frame.symbols[symbol] for symbol in symbols]
+        can_fail = any(n.op is loops.check for region in node.regions for n in region.walk())
+        details = word(self._context, pool.DETAILS)
         if node.op is loops.product:
             tasks, cost = products.task_count(node), products.product_work(node, self._machine)
         elif "task" in node.attrs:
             tasks, cost = node.attrs["tasks"], work(node)
         else:
-            details = word(self._context, pool.DETAILS)
             status = main.call(I64, function.name, *pointers, self._scratch, details, *sizes)
-            if any(inner.op is loops.check for inner in node.attrs["body"].walk()):
+            if can_fail:
                 self._stop_unless_zero(status)
             return
-        self._pass([*pointers, *sizes])
-        task = main.address_of(self._shared(self._task(function, len(pointers), len(sizes))))
+        self._pass([*pointers, *sizes, *[self._outcomes] * can_fail])
+        task = self._shared(self._task(function, len(pointers), len(sizes), can_fail))
         launch = word(self._context, pool.LAUNCH).load(POINTER)
         # In a loop, a worker that wakes too late for this step is in time for the next.
         is_worth_waking = frame.scalar(cost) >= (0 if in_loop else LEAST_WORK_TO_WAKE)
-        operands = task, self._arguments, frame.scalar(tasks), is_worth_waking
+        operands = main.address_of(task), self._arguments, frame.scalar(tasks), is_worth_waking
         main.call(VOID, launch, self._context, *operands)
+        if can_fail:  # the failure of the first task is the one that a single thread would meet
+            with main.loop(0, frame.scalar(tasks) * _OUTCOME_WORDS, _OUTCOME_WORDS) as at:
+                outcome = word(self._outcomes, at).load(I64.widened(_OUTCOME_WORDS))
+                details.store(outcome.shuffle(range(1, _OUTCOME_WORDS)))
+                self._stop_unless_zero(outcome.lane(0))
 
-    def _task(self, kernel: Function, pointers: int, sizes: int) -> Function:
+    def _task(self, kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Function:
         """A kernel behind the signature that the pool calls."""
         name = f"task{len(self._by_text)}"
         function = Function(self.module, name, VOID, [POINTER, I64, POINTER])
         arguments, number, scratch = function.parameters
         types = [POINTER] * pointers + [I64] * sizes
         values = [word(arguments, position).load(type) for position, type in enumerate(types)]
-        no_details = Register(function, POINTER, "null")
-        operands = *values[:pointers], scratch, no_details, *values[pointers:], number
-        function.call(I64, kernel.name, *operands)
+        outcome = Register(function, POINTER, "null")
+        if can_fail:
+            outcome = word(word(arguments, len(types)).load(POINTER), number * _OUTCOME_WORDS)
+        operands = *values[:pointers], scratch, word(outcome, 1), *values[pointers:], number
+        status = function.call(I64, kernel.name, *operands)
+        if can_fail:
+            outcome.store(status)
         function.finish()
         return function
 

@@ -147,13 +147,27 @@ class Frame:
             self.function.call(VOID, f"{name}.{type.suffix}.{target.type.suffix}", *operands)
 
     def accumulate(self, buffer: Buffer, address: Dim, combine: str, value: Register) -> None:
-        """Inactive lanes of `value` hold the identity. Lanes all meet in one place, or none do."""
+        """Inactive lanes of `value` hold the identity, and the first lane is active."""
         frame = self
+        if not buffer.private and self.step(address) is None:
+            self._accumulate_by_lane(buffer, address, combine, value)
+            return
         if not buffer.private and self.step(address) == 0:
             value = arithmetic.reduce_lanes(combine, buffer.dtype, value)
             frame = self.but(along=None, lanes=1, mask=None, leading=None)
         old = frame.load(buffer, address)
         frame.store(buffer, address, arithmetic.apply(combine, buffer.dtype, old, value))
+
+    def _accumulate_by_lane(
+        self, buffer: Buffer, address: Dim, combine: str, value: Register
+    ) -> None:
+        """Computed addresses may be equal, so each lane must see what those before have added."""
+        offsets, offset = self.vector(address), dims.symbol("offset")
+        if self.mask is not None:
+            offsets = self.mask.select(offsets, offsets.lane(0).splat(self.lanes))
+        for lane in range(self.leading or self.lanes):
+            single = Frame(self.function, {dims.variable(offset): offsets.lane(lane)})
+            single.accumulate(buffer, offset, combine, value.lane(lane))
 
     def _locate(self, buffer: Buffer, address: Dim) -> tuple[Register, Dim | None]:
         """Lane 0's pointer and the step to the next; or with no step, each lane's pointer."""

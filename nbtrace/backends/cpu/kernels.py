@@ -108,10 +108,11 @@ class _Emitter:
             frame.accumulate(buffer, loops.address(node), combine, value)
 
     def _check(self, node: Node, frame: Frame) -> None:
-        holds, *details = (self._scalars[operand] for operand in node.operands)
-        with frame.function.when(~holds):
+        holds, *details = (self._scalars[x].splat(frame.lanes) for x in node.operands)
+        failing = ~holds if frame.mask is None else ~holds & frame.mask
+        with frame.function.when(failing.any()):
             for position, detail in enumerate(details):
-                self._details.offset("i64", position).store(detail)
+                self._details.offset("i64", position).store(detail.lane(failing.first()))
             frame.function.finish(frame.function.integer(self._codes[node]))
 
     def _if(self, node: Node, frame: Frame) -> Register:

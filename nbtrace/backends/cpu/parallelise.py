@@ -42,8 +42,6 @@ def _split_kernel(kernel: Node, machine: Machine) -> list[Node]:
     loop = body.nodes[0] if len(body.nodes) == 1 else None
     if loop is None or loop.op is not loops.for_ or loop.attrs["kind"] == loops.SEQUENTIAL:
         return [kernel]
-    if any(node.op is loops.check for node in body.walk()):
-        return [kernel]
     shared = {
         node.operands[0]: node
         for node in body.walk()

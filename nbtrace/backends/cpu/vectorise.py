@@ -102,10 +102,8 @@ def _lanes(loop: Node, machine: Machine) -> int:
 
 def _can_vectorise(loop: Node) -> bool:
     inner = list(loop.attrs["body"].walk())
-    return (
-        loop.attrs["kind"] != loops.SEQUENTIAL
-        and all(is_on_stack(node.result) for node in inner if node.op is loops.alloc)
-        and not any(node.op is loops.check for node in inner)
+    return loop.attrs["kind"] != loops.SEQUENTIAL and all(
+        is_on_stack(node.result) for node in inner if node.op is loops.alloc
     )
 
 

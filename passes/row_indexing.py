@@ -1,0 +1,87 @@
+"""Recognise `x[np.arange(n), labels]`, which stays within each row and so can fuse with the rows.
+
+    %0 = constant [0, 1, 2, ...]       %0 = iota
+    %1 = gather %x, %0, %at    →       %1 = gather %x, %0, %at
+
+Its gradient, a scatter with one update in each row, becomes a comparison with the columns' numbers.
+"""
+
+import numpy as np
+
+from nbtrace.core.primitive import Array
+from nbtrace.core.staging import staged_into
+from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
+from nbtrace.ir.dims import Shape
+from nbtrace.ops.elementwise import add, as_dtype, equal, where
+from nbtrace.ops.indexing import gather, scatter_add, wrap_index
+from nbtrace.ops.reductions import spread, without
+from nbtrace.ops.sources import constant, iota
+from nbtrace.passes.statements import source_of, through_views
+
+
+def row_indexing(graph: Graph) -> Graph:
+    return (
+        rewrite(graph, _rule) if any(n.op in (gather, scatter_add) for n in graph.walk()) else graph
+    )
+
+
+def _rule(builder: Builder, node: Node) -> Value | None:
+    if node.op is wrap_index:
+        (index,) = node.operands
+        axis = _counted_axis(index)
+        fits = axis is not None and dims.is_nonnegative(node.attrs["size"] - index.type.shape[axis])
+        return index if fits else None
+    if node.op is gather:
+        x, *indices = node.operands
+        counting = [_as_iota(builder, index) for index in indices]
+        return None if counting == indices else builder.emit(gather, x, *counting)
+    return _one_per_row(builder, node) if node.op is scatter_add else None
+
+
+def _counted_axis(index: Value) -> int | None:
+    """The axis along which an array counts 0, 1, 2 and so on, if it is constant along the others."""
+    shape, source = index.type.shape, source_of(index).node
+    if source is None or source.op not in (iota, constant):
+        return None
+    symbols = tuple(dims.symbol("i") for _ in shape)
+    _, at = through_views(index, symbols)
+    if source.op is constant:
+        values = source.attrs["value"]
+        counters = enumerate(np.indices(values.shape, sparse=True))
+        at = tuple(
+            at[a] for a, numbers in counters if numbers.size > 1 and (values == numbers).all()
+        )
+    return symbols.index(at[0]) if at and at[0] in symbols else None
+
+
+def _counting(axis: int, shape: Shape) -> Array:
+    return spread(iota(shape=(shape[axis],)), without(range(len(shape)), (axis,)), shape)
+
+
+def _as_iota(builder: Builder, index: Value) -> Value:
+    axis, source = _counted_axis(index), source_of(index).node
+    if axis is None or (source and source.op is iota):
+        return index
+    return staged_into(builder, lambda: [_counting(axis, index.type.shape)], [])[0]
+
+
+def _one_per_row(builder: Builder, node: Node) -> Value | None:
+    base, updates, *indices = node.operands
+    shape, axes = base.type.shape, [_counted_axis(index) for index in indices]
+    if axes.count(None) != 1:
+        return None
+    column = axes.index(None)
+    in_order = without(axes, (column,)) == tuple(range(len(indices[0].type.shape)))
+    if not in_order or updates.type.shape != without(shape, (column,)):
+        return None
+    size = shape[column]
+    # Narrower numbers take fewer vectors to compare.
+    dtype = np.dtype(np.int32 if isinstance(size, int) and size < 2**31 else np.int64)
+
+    def select(base: Array, updates: Array, at: Array) -> list[Array]:
+        trailing = tuple(range(len(indices), len(shape)))
+        wanted = spread(as_dtype(at, dtype), (column, *trailing), shape)
+        chosen = equal(as_dtype(_counting(column, shape), dtype), wanted)
+        return [where(chosen, add(base, spread(updates, (column,), shape)), base)]
+
+    return staged_into(builder, select, [base, updates, indices[column]])[0]
