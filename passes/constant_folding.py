@@ -15,6 +15,7 @@ from nbtrace.ir import Builder, Graph, Node, Value, literal, rewrite
 from nbtrace.ir.rewriting import attribute_symbols
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.shapes import barrier
+from nbtrace.ops.slicing import roll
 from nbtrace.ops.sources import constant, full
 
 # A result may be this large even if its operands are smaller. Beyond that, loading it would cost
@@ -32,10 +33,13 @@ def fold(builder: Builder, node: Node) -> Value | Sequence[Value] | None:
         return None
     shape = node.result.type.shape
     is_view = isinstance(primitive.lowering, View)
+    only_moves = is_view or primitive is roll
     fills = [literal(operand) for operand in node.operands]
-    if all(fill is not None for fill in fills) and (is_view or isinstance(primitive, Elementwise)):
+    if all(fill is not None for fill in fills) and (
+        only_moves or isinstance(primitive, Elementwise)
+    ):
         with np.errstate(all="ignore"):
-            value = fills[0] if is_view else primitive.compute(fills, node.attrs)[0][()]
+            value = fills[0] if only_moves else primitive.compute(fills, node.attrs)[0][()]
         return builder.emit(full, value=value, shape=shape)
     arrays = [_known(operand) for operand in node.operands]
     known = [array for array in arrays if array is not None]

@@ -10,14 +10,14 @@ never reaches main memory. Where a large value would still pass from one kernel 
 reader computes it again if that costs less.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from nbtrace.ir import Builder, Graph, Node
-from nbtrace.ir.rewriting import map_regions, needed_nodes, outline
+from nbtrace.ir import Builder, Graph, Node, Value
+from nbtrace.ir.rewriting import map_regions, needed_nodes
 from nbtrace.ops.elementwise import Elementwise
-from nbtrace.ops.fused import fused
-from nbtrace.passes.grouping import Item, group, node_of, stored_reads
-from nbtrace.passes.recomputation import MOST_RECOMPUTED, recomputed
+from nbtrace.ops.fused import fused, on_demand
+from nbtrace.passes.grouping import Item, group, node_of
+from nbtrace.passes.recomputation import MOST_RECOMPUTED, Recomputation
 from nbtrace.passes.statements import (
     Statement,
     is_free,
@@ -35,12 +35,9 @@ def fusion(graph: Graph, target: Target) -> Graph:
         if not is_free(node)
     ]
     order = {node: position for position, node in enumerate(graph.nodes)}
-    statements = {item.result: item for item in items if isinstance(item, Statement)}
-    stored = {*graph.inputs, *graph.outputs}
-    for node in (item for item in items if isinstance(item, Node)):
-        stored.update(node.results, stored_reads(node))
     groups = group(items, 0, target.most_fused - MOST_RECOMPUTED)
-    repeated = [recomputed(members, statements, stored, target) for members in groups]
+    recomputation = Recomputation(items, {*graph.inputs, *graph.outputs}, target)
+    repeated = [recomputation.choose(members) for members in groups]
 
     # From the last group to the first, so that each knows which of its results are still read.
     wanted = set(graph.outputs)
@@ -55,20 +52,31 @@ def fusion(graph: Graph, target: Target) -> Graph:
         made = {result for node in nodes for result in node.results}
         inputs = list(dict.fromkeys(v for node in nodes for v in node.operands if v not in made))
         wanted.update(inputs)
-        kernels.append((is_kernel, Graph(_name(nodes), inputs, nodes, outputs)))
+        kernels.append((is_kernel, Graph(_name(nodes), inputs, nodes, outputs), again))
 
     builder = Builder()
     values = {value: value for value in graph.inputs}
-    for is_kernel, kernel in reversed(kernels):
+    for is_kernel, kernel, again in reversed(kernels):
         operands = [values[value] for value in kernel.inputs]
         if is_kernel and kernel.nodes:
             builder.location = kernel.nodes[-1].location
-            body = outline(kernel.name, kernel.inputs, kernel.nodes, kernel.outputs)
+            body = _body(kernel, again)
             results = builder.emit_all(fused, operands, {"body": body})
         else:
             results = builder.inline(kernel, operands)
         values.update(zip(kernel.outputs, results, strict=True))
     return graph.replace(nodes=builder.nodes, outputs=[values[v] for v in graph.outputs])
+
+
+def _body(kernel: Graph, is_on_demand: Mapping[Node, bool]) -> Graph:
+    """A closed copy, with the marks."""
+    values = {value: Value(value.type, name=value.name) for value in kernel.inputs}
+    inputs, builder = list(values.values()), Builder()
+    for node in kernel.nodes:
+        builder.location = node.location
+        result = builder.emit(node.op, *(values[v] for v in node.operands), **node.attrs)
+        values[node.result] = builder.emit(on_demand, result) if is_on_demand.get(node) else result
+    return Graph(kernel.name, inputs, builder.nodes, [values[v] for v in kernel.outputs])
 
 
 def _name(nodes: Iterable[Node]) -> str:

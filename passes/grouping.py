@@ -33,7 +33,9 @@ def node_of(item: Item) -> Node:
 
 def stored_reads(item: Item) -> list[Value]:
     sources = map(source_of, node_of(item).operands)
-    return list(dict.fromkeys(sources))
+    reads = item.reads if isinstance(item, Statement) else ()
+    # A recurrence reads its own result.
+    return [v for v in dict.fromkeys([*sources, *reads]) if v.node is not node_of(item)]
 
 
 def is_leaf(item: Item, depth: int) -> bool:

@@ -21,7 +21,7 @@ from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import copy
-from nbtrace.ops.fused import fused
+from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.products import axis_groups
 from nbtrace.ops.sources import constant
 from nbtrace.passes.carries import Home, plan_carries
@@ -80,7 +80,10 @@ class _Program:
                 body = node.attrs["body"]
                 buffers = map(self._buffer, [*node.operands, *node.results])
                 self._buffers.update(zip([*body.inputs, *body.outputs], buffers, strict=True))
-                self._kernels(body.name, [inner for inner in body.nodes if not is_free(inner)])
+                marked = {n.operands[0].node for n in body.nodes if n.op is on_demand}
+                self._kernels(
+                    body.name, [n for n in body.nodes if not is_free(n) and n not in marked]
+                )
             elif is_whole_product(node):
                 self._product(node)
             elif not is_free(node):

@@ -44,6 +44,7 @@ class Nest(Reader):
         self._places: dict[Value, _Place] = {}
         self._readers: dict[Value, list[Statement]] = {}
         self._indices: list[Expr] = []
+        self._latest: dict[Value, Value] = {}  # a recurrence's last element
         self._initialised: set[Statement] = set()
         self._scopes = [_Scope([], {})]
         self._location: Location | None = None
@@ -73,8 +74,14 @@ class Nest(Reader):
         own = [statement.loops[len(self._indices)] for statement in statements]
         kinds = {loop.kind for loop in own}
         kind = next(kind for kind in (SEQUENTIAL, REDUCTION, PARALLEL) if kind in kinds)
+        first = statements[0]
+        if kind == SEQUENTIAL and own[0] is first.loops[-1] and not first.unrolled:
+            # Reading back what the last iteration stored would take longer than its arithmetic.
+            dtype = first.result.type.dtype
+            self._latest[first.result] = self._add(loops.alloc, dtype=dtype, shape=()).result
         with self._loop(own[0].extent, kind):
             self._body(statements)
+        self._latest.clear()
 
     def _body(self, statements: Sequence[Statement]) -> None:
         depth = len(self._indices)
@@ -182,6 +189,8 @@ class Nest(Reader):
         return self._parameters[buffer], index
 
     def _write(self, value: Value, index: Shape, scalar: Value, final: bool = True) -> None:
+        if value in self._latest:
+            self._add(loops.store, self._latest[value], scalar, index=())
         storage, index = self._locate(value, index)
         if isinstance(storage, dict):
             storage[index] = scalar
@@ -191,6 +200,8 @@ class Nest(Reader):
             self._scopes[-1].known[node_key(loops.load, [storage], {"index": index})] = scalar
 
     def load(self, value: Value, index: Shape) -> Value:
+        if value in self._latest:
+            return self._add(loops.load, self._latest[value], index=()).result
         storage, index = self._locate(value, index)
         if isinstance(storage, dict):
             return storage[index]

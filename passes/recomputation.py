@@ -2,11 +2,15 @@
 
 It is a minimum cut. Reading a value costs its bytes, and more if it would be stored for this alone.
 Computing it costs its arithmetic, and then its own operands must be had in one way or the other.
+
+A value that is read row by row is computed once, by a statement that joins the kernel's loop. One
+that is read out of step, as a stencil's neighbours are, is computed on demand, for each read.
 """
 
-from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from nbtrace.autodiff.min_cut import min_vertex_cut
 from nbtrace.ir import Node, Value, dims
@@ -15,8 +19,9 @@ from nbtrace.passes.grouping import Item, node_of, stored_reads
 from nbtrace.passes.statements import Loop, Statement, is_in_place, is_stored
 from nbtrace.passes.target import Target
 
-# The most ops that one kernel repeats.
+# The most ops that one kernel repeats, and the most copies of them that it computes on demand.
 MOST_RECOMPUTED = 48
+MOST_COPIES = 96
 
 # For each byte, in the units of `loops.COSTS`: to read it from the last cache, and to write it.
 READ_COST, WRITE_COST = 5, 8
@@ -25,82 +30,97 @@ READ_COST, WRITE_COST = 5, 8
 MAIN_MEMORY = 4
 
 
-def recomputed(
-    members: Sequence[Item],
-    statements: Mapping[Value, Statement],
-    stored: set[Value],
-    target: Target,
-) -> list[Node]:
-    """Earlier nodes for a group to repeat. What it then reads is added to `stored`."""
-    own = {result for member in members for result in node_of(member).results}
-    wanted = [v for member in members for v in _reads(member) if v not in own]
-    repeatable = _repeatable(members, own, statements, target)
-    if not repeatable:
-        stored.update(wanted)
-        return []
+class _Use(NamedTuple):
+    """A statement in the kernel: the loop that it shares, unless it is computed on demand."""
 
-    def reading(value: Value) -> int:
+    statement: Statement
+    loop: Loop | None
+    evaluations: int
+    copies: int
+
+
+class Recomputation:
+    """Is asked about each group in turn, and remembers which values those before have stored."""
+
+    def __init__(self, items: Sequence[Item], stored: set[Value], target: Target) -> None:
+        self._stored, self._target = set(stored), target
+        self._statements = {item.result: item for item in items if isinstance(item, Statement)}
+        self._positions = {value: position for position, value in enumerate(self._statements)}
+        for node in (item for item in items if isinstance(item, Node)):
+            self._stored.update(node.results, stored_reads(node))
+
+    def choose(self, members: Sequence[Item]) -> dict[Node, bool]:
+        """Earlier nodes for a group to repeat, and for each whether it does so on demand."""
+        own = {result for member in members for result in node_of(member).results}
+        wanted = [v for member in members for v in _reads(member) if v not in own]
+        uses = self._repeatable(members, own)
+        if not uses:
+            self._stored.update(wanted)
+            return {}
+        # A use is a vertex too: a source that must be cut unless its result is cut off otherwise.
+        edges: list[tuple[Any, Value]] = [
+            (start, value) for value, use in uses.items() for start in (use, *_reads(use.statement))
+        ]
+        values = [*wanted, *(start for start, _ in edges if isinstance(start, Value))]
+        costs: dict[Any, int] = {value: self._reading(value) for value in values}
+        costs |= {use: _computing(use) for use in uses.values()}
+        cut = min_vertex_cut(costs, edges, [x for x in costs if x not in uses], wanted)
+        self._stored.update(vertex for vertex in cut if isinstance(vertex, Value))
+        return {use.statement.node: use.loop is None for use in cut if isinstance(use, _Use)}
+
+    def _reading(self, value: Value) -> int:
         size = dims.estimate(value.type.nbytes)
-        cost = size * (READ_COST + WRITE_COST * (value not in stored))
-        return cost * (MAIN_MEMORY if size > target.memory_bytes else 1)
+        cost = size * (READ_COST + WRITE_COST * (value not in self._stored))
+        return cost * (MAIN_MEMORY if size > self._target.memory_bytes else 1)
 
-    # A statement is a vertex too: a source that must be cut unless its result is cut off otherwise.
-    edges: list[tuple[Any, Value]] = [
-        (x, v) for v, s in repeatable.items() for x in (s, *_reads(s))
-    ]
-    values = dict.fromkeys([*wanted, *(x for s in repeatable.values() for x in _reads(s))])
-    costs: dict[Any, int] = {value: reading(value) for value in values}
-    for statement in repeatable.values():
-        width = max(value.type.dtype.itemsize for value in (statement.result, *statement.reads))
-        costs[statement] = max(statement.cost, 1) * statement.iterations * width
-    sources = [vertex for vertex in costs if vertex not in repeatable]
-    cut = min_vertex_cut(costs, edges, sources, wanted)
-    stored.update(vertex for vertex in cut if isinstance(vertex, Value))
-    return [vertex.node for vertex in cut if isinstance(vertex, Statement)]
+    def _repeatable(self, members: Sequence[Item], own: set[Value]) -> dict[Value, _Use]:
+        """The nearest large values, each decided once all its readers are."""
+        readers: dict[Value, list[_Use]] = defaultdict(list)
+        pending: list[tuple[int, Value]] = []
+
+        def add(use: _Use) -> None:
+            for value in use.statement.reads:
+                if value in self._statements and value not in own:
+                    if value not in readers:
+                        heapq.heappush(pending, (-self._positions[value], value))
+                    readers[value].append(use)
+
+        for member in members:
+            if not isinstance(member, Statement) or is_in_place(member.node) or not member.loops:
+                return {}
+            shares = member.loops[0].kind != SEQUENTIAL
+            add(_Use(member, member.loops[0] if shares else None, member.iterations, 1))
+        uses: dict[Value, _Use] = {}
+        copies = 0
+        while pending and len(uses) < MOST_RECOMPUTED:
+            _, value = heapq.heappop(pending)
+            use = self._use(self._statements[value], readers[value])
+            if use and copies + use.copies <= MOST_COPIES:
+                uses[value], copies = use, copies + use.copies
+                add(use)
+        return uses
+
+    def _use(self, producer: Statement, readers: Sequence[_Use]) -> _Use | None:
+        size = producer.iterations * producer.result.type.dtype.itemsize
+        is_map = all(loop.kind == PARALLEL for loop in producer.loops)
+        may_repeat = not producer.node.has_effect and not is_in_place(producer.node)
+        if 4 * size <= self._target.cache_bytes or not is_map or not may_repeat:
+            return None
+        for loop in producer.candidates(0):
+            if all(x.loop and x.statement.follows(x.loop, producer, loop) for x in readers):
+                return _Use(producer, loop, producer.iterations, 1)
+        if producer.fold or producer.result in producer.reads:
+            return None
+        counts = [(x, len(set(x.statement.reads[producer.result]))) for x in readers]
+        evaluations = sum(reader.evaluations * count for reader, count in counts)
+        return _Use(producer, None, evaluations, sum(x.copies * count for x, count in counts))
+
+
+def _computing(use: _Use) -> int:
+    statement = use.statement
+    width = max(value.type.dtype.itemsize for value in (statement.result, *statement.reads))
+    return max(statement.cost, 1) * use.evaluations * width
 
 
 def _reads(item: Item) -> list[Value]:
     return [value for value in stored_reads(item) if is_stored(value)]
-
-
-def _repeatable(
-    members: Sequence[Item], own: set[Value], statements: Mapping[Value, Statement], target: Target
-) -> dict[Value, Statement]:
-    """The nearest large values whose statements could share the group's outer loop."""
-    readers: deque[tuple[Statement, Loop]] = deque()
-    for member in members:
-        if not isinstance(member, Statement) or is_in_place(member.node) or not member.loops:
-            return {}
-        if member.loops[0].kind == SEQUENTIAL:
-            return {}
-        readers.append((member, member.loops[0]))
-    shared: dict[Value, Loop] = {}
-    refused = set(own)
-    while readers:
-        reader, loop = readers.popleft()
-        for value in _reads(reader):
-            if value in refused or not (producer := statements.get(value)):
-                continue
-            options = [shared[value]] if value in shared else _options(producer, target)
-            its_loop = next((x for x in options if reader.follows(loop, producer, x)), None)
-            if its_loop is None or (value not in shared and len(shared) >= MOST_RECOMPUTED):
-                refused.add(value)
-            elif value not in shared:
-                shared[value] = its_loop
-                readers.append((producer, its_loop))
-    # A refusal that came late may have cut off values that were reached only through it.
-    found: dict[Value, Statement] = {}
-    stack = list(members)
-    while stack:
-        for value in _reads(stack.pop()):
-            if value in shared and value not in refused and value not in found:
-                found[value] = statements[value]
-                stack.append(statements[value])
-    return found
-
-
-def _options(producer: Statement, target: Target) -> list[Loop]:
-    is_large = producer.iterations * producer.result.type.dtype.itemsize > target.cache_bytes // 4
-    is_map = all(loop.kind == PARALLEL for loop in producer.loops)
-    may_repeat = not producer.node.has_effect and not is_in_place(producer.node)
-    return producer.candidates(0) if is_large and is_map and may_repeat else []

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbtrace.core.primitive import primitive_of
-from nbtrace.core.rules import Fold, Map, View
+from nbtrace.core.rules import Fold, Map, OnDemand, View
 from nbtrace.ir import Node, Value, dims, literal
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.loops import COSTS, PARALLEL, REDUCTION, SEQUENTIAL
 from nbtrace.ir.types import DType
+from nbtrace.ops.fused import on_demand
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.products import axis_groups, matmul
 from nbtrace.passes.target import Target
@@ -35,7 +36,9 @@ DENSE_SCATTER = 4
 
 def is_free(node: Node) -> bool:
     lowering = primitive_of(node.op).lowering
-    return isinstance(lowering, View) or (isinstance(lowering, Map) and not node.operands)
+    return isinstance(lowering, View | OnDemand) or (
+        isinstance(lowering, Map) and not node.operands
+    )
 
 
 def is_stored(value: Value) -> bool:
@@ -91,6 +94,9 @@ class Reader(ABC):
 
     def read(self, value: Value, index: Shape) -> Any:
         value, index = through_views(value, index)
+        if value.node and value.node.op is on_demand:
+            (value,) = value.node.operands
+            return self.run(value.node, index)[1] if value.node else self.load(value, index)
         if value.node and is_free(value.node):
             return self.run(value.node, index)[1]
         return self.load(value, index)

@@ -154,4 +154,9 @@ class Fold:
     onto_operand: bool = False
 
 
-Lowering = View | Map | Fold
+@dataclass(frozen=True)
+class OnDemand:
+    """The operand is never stored: its own `Map` rule is run for each element that is read."""
+
+
+Lowering = View | Map | Fold | OnDemand

@@ -132,9 +132,19 @@ def address(node: Node) -> Dim:
 
 
 def _for(
-    *, index: Expr, extent: Dim, kind: str, body: Graph, lanes: int = 1, part: Shape = ()
+    *,
+    index: Expr,
+    extent: Dim,
+    kind: str,
+    body: Graph,
+    lanes: int = 1,
+    vectors: int = 1,
+    part: Shape = (),
 ) -> tuple[()]:
-    """Scheduling may set `lanes`, and may restrict the loop to a `part`: (start, length)."""
+    """Scheduling may set the `lanes` of a step, which make up so many hardware `vectors`.
+
+    It may also restrict the loop to a `part`: (start, length), both multiples of `lanes`.
+    """
     require(kind in (PARALLEL, REDUCTION, SEQUENTIAL), f"no loop is {kind}")
     require(not body.inputs and not body.outputs, "a loop's body has no inputs or outputs")
     require(lanes == 1 or kind != SEQUENTIAL, "a sequential loop cannot be vectorised")

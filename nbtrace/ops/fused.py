@@ -1,8 +1,9 @@
-"""`fused`: a group of nodes that fusion has chosen to run as one kernel."""
+"""`fused`: a group of nodes that run as one kernel, and `on_demand`, a mark among them."""
 
 from collections.abc import Iterator
 
 from nbtrace.core.primitive import Primitive, Sample, type_of
+from nbtrace.core.rules import OnDemand
 from nbtrace.core.staging import evaluate_graph, stage
 from nbtrace.ir.graph import Graph, Value
 from nbtrace.ir.loops import require
@@ -31,4 +32,13 @@ fused = Primitive(
     samples=_samples,
     variadic=True,
     inlined=lambda *, body: body,
+)
+
+# Its operand is computed wherever it is read. That lets a stencil's neighbours join its kernel.
+on_demand = Primitive(
+    "on_demand",
+    infer=lambda x: x,
+    evaluate=lambda x: x,
+    lowering=OnDemand(),
+    samples=lambda rng: [([draw(rng, 7, 21)], {})],
 )

@@ -65,10 +65,10 @@ def each_product(
     flags: Sequence[bool], left: Array, right: Array, *, summed: bool = False, **attrs: int
 ) -> Array:
     """The products along the flagged operands' first axis, stacked or else `summed`."""
-    shapes = (shape_of(x)[flag:] for x, flag in zip((left, right), flags, strict=True))
+    a, b = (shape_of(x)[flag:] for x, flag in zip((left, right), flags, strict=True))
     of_left, of_right, of_result = (
         ["each"] * flag + labels
-        for flag, labels in zip([*flags, not summed], matmul_labels(*shapes, **attrs), strict=True)
+        for flag, labels in zip([*flags, not summed], matmul_labels(a, b, **attrs), strict=True)
     )
     return contract(left, of_left, right, of_right, of_result)
 

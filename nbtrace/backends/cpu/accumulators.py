@@ -4,19 +4,24 @@ A long float sum is taken in short runs, as NumPy's is. Each run is added to the
 rounding error kept aside (compensated summation), so accuracy does not fall with length.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.assembler import Function, Register, Variable
+from nbtrace.backends.cpu.frame import Buffer, Frame
+from nbtrace.backends.cpu.nests import narrow_lanes, trips
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Node
 from nbtrace.ir.rewriting import bound_symbols
 
 # The most terms in a plain run: as many as each of NumPy's own partial sums has.
 RUN_LENGTH = 16
+
+# The most places for which a vector loop keeps a vector of partial results each.
+MOST_LANE_SUMS = 256
 
 
 class Site(NamedTuple):
@@ -26,10 +31,10 @@ class Site(NamedTuple):
     path: tuple[Node, ...]
 
 
-def invariant_sites(loop: Node) -> Iterator[Site]:
-    """The accumulations in a loop that go to one place throughout it."""
+def _sites(loop: Node) -> Iterator[Site]:
+    """The accumulations in a loop whose places it does not move, though inner loops may."""
     inner = list(loop.attrs["body"].walk())
-    changing = bound_symbols(loop).union(*map(bound_symbols, inner))
+    changing = bound_symbols(loop).union(*(bound_symbols(n) for n in inner if n.op is loops.let))
     local = {node.result for node in inner if node.op is loops.alloc}
 
     def visit(path: tuple[Node, ...]) -> Iterator[Site]:
@@ -46,6 +51,59 @@ def invariant_sites(loop: Node) -> Iterator[Site]:
     return visit((loop,))
 
 
+def invariant_sites(loop: Node) -> Iterator[Site]:
+    """The accumulations in a loop that go to one place throughout it."""
+    return (site for site in _sites(loop) if lane_axes(site.node, site.path[1:]) == [])
+
+
+def lane_axes(site: Node, path: Sequence[Node]) -> list[Node] | None:
+    """Those of the loops around an accumulation that move it, if they reach few enough places."""
+    symbols = dims.symbols(*site.attrs["index"])
+    axes = [loop for loop in path if dims.variable(loop.attrs["index"]) in symbols]
+    places = dims.product(loop.attrs["extent"] for loop in axes)
+    is_few = isinstance(places, int) and places <= MOST_LANE_SUMS
+    return axes if not axes or (is_few and not any("part" in x.attrs for x in axes)) else None
+
+
+def lane_sums(loop: Node, frame: Frame) -> dict[Node, "LaneSums"]:
+    """For the accumulations of a vector loop in which all lanes meet, at places that move."""
+    found = ((site.node, lane_axes(site.node, site.path[1:])) for site in _sites(loop))
+    return {node: LaneSums(frame, node, axes, narrow_lanes(loop)) for node, axes in found if axes}
+
+
+class LaneSums:
+    """A vector for each place, so that lanes are combined once, after the vector loop."""
+
+    def __init__(self, frame: Frame, site: Node, axes: Sequence[Node], lanes: int) -> None:
+        self._site, self._axes = site, axes
+        self._combine, self._dtype = site.attrs["combine"], site.operands[0].type.dtype
+        self._type = arithmetic.register_type(self._dtype, lanes)
+        self._shape = tuple(loop.attrs["extent"] for loop in axes)
+        self._count = dims.estimate(dims.product(self._shape))
+        self._memory = frame.function.allocate(self._type, self._count)
+        identity = frame.function.constant(self._type, loops.identity(self._combine, self._dtype))
+        with frame.function.loop(0, self._count) as position:
+            self._place(position).store(identity)
+
+    def _place(self, position: Register) -> Register:
+        return self._memory.offset(str(self._type), position)
+
+    def add(self, frame: Frame, value: Register) -> None:
+        index = (loop.attrs["index"] for loop in self._axes)
+        place = self._place(frame.scalar(dims.flat_index(index, self._shape)))
+        value = arithmetic.reduce_lanes(self._combine, self._dtype, value, self._type.lanes)
+        place.store(arithmetic.apply(self._combine, self._dtype, value, place.load(self._type)))
+
+    def finish(self, frame: Frame, buffer: Buffer) -> None:
+        flat = dims.symbol("position")
+        with frame.function.loop(0, self._count) as position:
+            frame.symbols[dims.variable(flat)] = position
+            for loop, entry in zip(self._axes, dims.unravel(flat, self._shape), strict=True):
+                frame.symbols[dims.variable(loop.attrs["index"])] = frame.scalar(entry)
+            total = self._place(position).load(self._type)
+            frame.accumulate(buffer, loops.address(self._site), self._combine, total)
+
+
 class Accumulator:
     """
     Attributes:
@@ -55,7 +113,7 @@ class Accumulator:
     def __init__(self, function: Function, site: Site, lanes: int) -> None:
         self.site = site
         self._combine, self._dtype = site.node.attrs["combine"], site.node.operands[0].type.dtype
-        lanes = max(lanes, *(loop.attrs.get("lanes", 1) for loop in site.path))
+        lanes = max(lanes, *map(narrow_lanes, site.path))
         type = arithmetic.register_type(self._dtype, lanes)
         self._identity = function.constant(type, loops.identity(self._combine, self._dtype))
         self._run = Variable(self._identity)
@@ -66,6 +124,7 @@ class Accumulator:
             self._total, self._error = Variable(self._identity), Variable(self._identity)
 
     def add(self, value: Register) -> None:
+        value = arithmetic.reduce_lanes(self._combine, self._dtype, value, self._run.type.lanes)
         self._run.set(arithmetic.apply(self._combine, self._dtype, value, self._run.get()))
 
     def end_run(self) -> None:
@@ -86,8 +145,7 @@ class Accumulator:
 def _where_runs_end(path: tuple[Node, ...]) -> tuple[Node | None, int]:
     terms = 1
     for loop in reversed(path):
-        extent = loop.attrs["part"][1] if "part" in loop.attrs else loop.attrs["extent"]
-        steps = dims.ceil_divide(extent, loop.attrs.get("lanes", 1))
+        steps = dims.ceil_divide(trips(loop), loop.attrs.get("lanes", 1))
         if not isinstance(steps, int) or terms * steps > RUN_LENGTH:
             return loop, 1 << (RUN_LENGTH // terms).bit_length() - 1
         terms *= max(steps, 1)

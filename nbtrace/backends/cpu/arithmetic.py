@@ -158,9 +158,9 @@ def _float_to_integer(x: Register, target: DType) -> Register:
     return cast(whole, wide, target)
 
 
-def reduce_lanes(name: str, dtype: DType, x: Register) -> Register:
-    """Combine the lanes of a vector pairwise."""
-    while x.type.lanes > 2:
+def reduce_lanes(name: str, dtype: DType, x: Register, lanes: int = 1) -> Register:
+    """Combine the lanes of a vector pairwise, until so many are left."""
+    while x.type.lanes > max(lanes, 2):
         half = x.type.lanes // 2
         x = apply(name, dtype, x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
-    return x if x.type.lanes == 1 else apply(name, dtype, x.lane(0), x.lane(1))
+    return x if x.type.lanes == lanes else apply(name, dtype, x.lane(0), x.lane(1))

@@ -8,7 +8,7 @@ a fast-math flag. Mutable variables are stack slots, which LLVM turns into regis
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -371,6 +371,17 @@ class Function:
         self._jump(body)
         with self._block(body, body):
             yield
+
+    @contextmanager
+    def repeat_while(self, condition: Callable[[], Register]) -> Iterator[None]:
+        test = self._fresh("test")
+        self._jump(test)
+        self._begin(test)
+        body, end = self._fresh("loop"), self._fresh("end")
+        self.do(f"br {condition()}, label %{body}, label %{end}")
+        with self._block(body, test):
+            yield
+        self._begin(end)
 
     @contextmanager
     def loop(

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 
 from nbtrace.backends.cpu import arithmetic, pool, products
 from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register, Type
+from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
 from nbtrace.backends.cpu.parallelise import MOST_TASKS
 from nbtrace.backends.cpu.pool import word
-from nbtrace.backends.cpu.vectorise import work
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.passes.buffer_planning import STACK
@@ -147,7 +147,7 @@ class Driver:
         if node.op is loops.product:
             tasks, cost = products.task_count(node), products.product_work(node, self._machine)
         elif "task" in node.attrs:
-            tasks, cost = node.attrs["tasks"], work(node)
+            tasks, cost = node.attrs["tasks"], work(node) * node.attrs["tasks"]
         else:
             status = main.call(I64, function.name, *pointers, self._scratch, details, *sizes)
             if can_fail:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.backends.cpu import jit, pool, products, results
+from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.vectorise import vectorise
@@ -20,7 +21,7 @@ from nbtrace.passes.pipeline import Pass, given
 
 
 def scheduling_passes(machine: jit.Machine) -> list[Pass]:
-    return [given(vectorise, machine=machine), given(parallelise, machine=machine)]
+    return [collapse, given(vectorise, machine=machine), given(parallelise, machine=machine)]
 
 
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))

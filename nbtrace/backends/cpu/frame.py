@@ -1,7 +1,7 @@
 """What the code being emitted knows: its symbols' values, its active lanes, and its memory."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ class Buffer(NamedTuple):
     pointer: Register
     dtype: DType
     private: bool = False
+    is_written: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Frame:
         along: The index of the enclosing vector loop, if any.
         mask: The active lanes, unless all are. At least one always is.
         leading: Their number, if they are known to be the first ones.
+        is_aligned: Whether the index is a multiple of the number of lanes.
         decided: Conditions whose truth is the same throughout this part of a loop.
     """
 
@@ -37,6 +39,7 @@ class Frame:
     lanes: int = 1
     mask: Register | None = None
     leading: int | None = None
+    is_aligned: bool = True
     decided: Mapping[Dim, bool] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "Frame":
@@ -109,7 +112,7 @@ class Frame:
             value = pointer.load(type.widened(1))
         elif step == 1 and (self.mask is None or buffer.private):
             value = pointer.load(type)
-        elif step == 1 and self._is_masked_natively(type):
+        elif step == 1 and self._is_masked_natively(buffer, type):
             value = masked_load(pointer, type, self._all_or_mask())
         elif step == 1 and self.leading and self.leading > 1:
             value = _resized(pointer.load(type.widened(self.leading)), self.lanes)
@@ -130,7 +133,7 @@ class Frame:
         return value.ne(0) if buffer.dtype == BOOL else value
 
     def store(self, buffer: Buffer, address: Dim, value: Register) -> None:
-        value = (value.convert("zext", "i8") if buffer.dtype == BOOL else value).splat(self.lanes)
+        value = _for_memory(buffer, value).splat(self.lanes)
         type = value.type
         pointer, step = self._locate(buffer, address)
         if self.lanes == 1 or (step == 1 and (self.mask is None or buffer.private)):
@@ -145,6 +148,22 @@ class Frame:
             name = f"llvm.masked.{'store' if step == 1 else 'scatter'}"
             operands = value, target, _alignment(pointer, type), self._all_or_mask()
             self.function.call(VOID, f"{name}.{type.suffix}.{target.type.suffix}", *operands)
+
+    def load_field(self, buffer: Buffer, address: Dim, field: int) -> Register:
+        """Load whole records, one for each lane, and pick a field. All lanes must be active."""
+        pointer, size = self._locate(buffer, address - field)
+        assert isinstance(size, int)
+        records = pointer.load(Type(arithmetic.memory_scalar(buffer.dtype), size * self.lanes))
+        value = records.shuffle(range(field, size * self.lanes, size))
+        return value.ne(0) if buffer.dtype == BOOL else value
+
+    def store_records(self, buffer: Buffer, address: Dim, fields: Sequence[Register]) -> None:
+        """For two to four fields, of which the first is at `address`."""
+        a, b, *rest = (_for_memory(buffer, value).splat(self.lanes) for value in fields)
+        both = range(2 * self.lanes)
+        others = rest[0].shuffle(both, rest[-1]) if rest else None
+        order = [f * self.lanes + lane for lane in range(self.lanes) for f in range(len(fields))]
+        self._locate(buffer, address)[0].store(a.shuffle(both, b).shuffle(order, others))
 
     def accumulate(self, buffer: Buffer, address: Dim, combine: str, value: Register) -> None:
         """Inactive lanes of `value` hold the identity, and the first lane is active."""
@@ -185,12 +204,19 @@ class Frame:
             return pointer
         return pointer.offset(type.scalar, self.lane_numbers() * self.vector(step))
 
-    def _is_masked_natively(self, type: Type) -> bool:
-        """AVX masks only wide elements. Without a fixed mask there is no better way in any case."""
-        return type.bits >= 32 or not self.leading
+    def _is_masked_natively(self, buffer: Buffer, type: Type) -> bool:
+        """AVX masks only wide elements, and a masked load must wait for recent stores to finish.
+
+        Without a fixed mask there is no better way in any case.
+        """
+        return (type.bits >= 32 and not buffer.is_written) or not self.leading
 
     def _all_or_mask(self) -> Register:
         return self.function.constant(Type("i1", self.lanes), 1) if self.mask is None else self.mask
+
+
+def _for_memory(buffer: Buffer, value: Register) -> Register:
+    return value.convert("zext", "i8") if buffer.dtype == BOOL else value
 
 
 def masked_load(pointer: Register, type: Type, mask: Register) -> Register:

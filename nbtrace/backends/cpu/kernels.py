@@ -1,24 +1,20 @@
 """Print a scheduled kernel as an LLVM function.
 
 Any loop of a nest may be the vector loop. Inside it every value that depends on its index is a
-vector, and inner loops run for all lanes at once. Its body is emitted at most twice: for the
-interior, where all lanes are active and the conditions of pads and rolls are settled, and under a
-mask for the edges and the tail.
+vector, and inner loops run for all lanes at once.
 """
 
 from collections.abc import Mapping, Sequence
 
 from nbtrace.backends.cpu import arithmetic
-from nbtrace.backends.cpu.accumulators import Accumulator, invariant_sites
+from nbtrace.backends.cpu.accumulators import Accumulator, LaneSums, invariant_sites, lane_sums
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
 from nbtrace.backends.cpu.frame import Buffer, Frame
+from nbtrace.backends.cpu.nests import interleaving
+from nbtrace.backends.cpu.steps import is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
-from nbtrace.ir.dims import Dim
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.passes.buffer_planning import STACK
-
-# A condition that flips within this fraction of either end of a loop belongs to its edge.
-EDGE_FRACTION = 8
 
 
 def emit_kernel(
@@ -38,8 +34,9 @@ def emit_kernel(
     function = Function(module, name, I64, parameters, attributes=attributes, noalias=True)
     scratch, details, *sizes = function.parameters[count:]
     emitter = _Emitter(scratch, details, check_codes)
+    written = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
     for value, pointer in zip(body.inputs, function.parameters, strict=False):
-        emitter.buffers[value] = Buffer(pointer, value.type.dtype)
+        emitter.buffers[value] = Buffer(pointer, value.type.dtype, is_written=value in written)
     emitter.region(body, Frame(function, dict(zip(symbols, sizes, strict=True))))
     function.finish(function.integer(0))
     return function
@@ -51,15 +48,52 @@ class _Emitter:
         self.buffers: dict[Value, Buffer] = {}
         self._scalars: dict[Value, Register] = {}
         self._accumulators: dict[Node, Accumulator] = {}
+        self._lane_sums: dict[Node, LaneSums] = {}  # of the enclosing vector loop
 
     def region(self, graph: Graph, frame: Frame) -> None:
+        records = self._records(graph, frame) if frame.lanes > 1 else {}
         for node in graph.nodes:
-            if node.op is loops.alloc:
+            if node in records:
+                if node is records[node][-1]:
+                    self._store_records(records[node], frame)
+            elif node.op is loops.alloc:
                 self.buffers[node.result] = self._allocate(node, frame)
             elif node.results:
                 self._scalars[node.result] = self._scalar(node, frame)
             else:
                 getattr(self, f"_{node.op.name}")(node, frame)
+
+    def _field(self, access: Node, frame: Frame) -> int | None:
+        if frame.lanes == 1 or frame.mask is not None or self._is_private(access.operands[0]):
+            return None
+        return interleaving(access, frame.step(loops.address(access)))
+
+    def _is_private(self, buffer: Value) -> bool:
+        return buffer not in self.buffers or self.buffers[buffer].private
+
+    def _records(self, graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
+        """Stores that fill whole records between them, and so can be one. Each maps to its set."""
+        reads = {n.operands[0] for n in graph.walk() if n.op in (loops.load, loops.accumulate)}
+        lets = dims.symbols(*(n.attrs["symbol"] for n in graph.nodes if n.op is loops.let))
+        sets: dict[object, list[Node]] = {}
+        for node in graph.nodes:
+            if node.op is not loops.store or not lets.isdisjoint(
+                dims.symbols(*node.attrs["index"])
+            ):
+                continue
+            if node.operands[0] not in reads and self._field(node, frame) is not None:
+                sets.setdefault((node.operands[0], node.attrs["index"][:-1]), []).append(node)
+        return {
+            node: stores
+            for stores in sets.values()
+            if [n.attrs["index"][-1] for n in stores]
+            == [*range(stores[0].operands[0].type.shape[-1])]  # type: ignore[arg-type]
+            for node in stores
+        }
+
+    def _store_records(self, stores: Sequence[Node], frame: Frame) -> None:
+        fields = [self._scalars[node.operands[1]] for node in stores]
+        frame.store_records(self.buffers[stores[0].operands[0]], loops.address(stores[0]), fields)
 
     def _allocate(self, node: Node, frame: Frame) -> Buffer:
         type = node.result.type
@@ -75,7 +109,13 @@ class _Emitter:
     def _scalar(self, node: Node, frame: Frame) -> Register:
         dtype = node.result.type.dtype
         if node.op is loops.load:
-            return frame.load(self.buffers[node.operands[0]], loops.address(node))
+            buffer, address = self.buffers[node.operands[0]], loops.address(node)
+            field = self._field(node, frame)
+            return (
+                frame.load(buffer, address)
+                if field is None
+                else frame.load_field(buffer, address, field)
+            )
         if node.op is loops.constant:
             return frame.function.constant(arithmetic.register_type(dtype), node.attrs["value"])
         if node.op is loops.size:
@@ -102,10 +142,16 @@ class _Emitter:
         value = self._scalars[node.operands[1]].splat(frame.lanes)
         if frame.mask is not None:
             value = frame.mask.select(value, loops.identity(combine, buffer.dtype))
-        if node in self._accumulators:
-            self._accumulators[node].add(value)
+        self._combine(node, frame, value)
+
+    def _combine(self, site: Node, frame: Frame, value: Register) -> None:
+        if site in self._accumulators:
+            self._accumulators[site].add(value)
+        elif site in self._lane_sums:
+            self._lane_sums[site].add(frame, value)
         else:
-            frame.accumulate(buffer, loops.address(node), combine, value)
+            buffer, combine = self.buffers[site.operands[0]], site.attrs["combine"]
+            frame.accumulate(buffer, loops.address(site), combine, value)
 
     def _check(self, node: Node, frame: Frame) -> None:
         holds, *details = (self._scalars[x].splat(frame.lanes) for x in node.operands)
@@ -127,7 +173,7 @@ class _Emitter:
             return side(frame.decided[dim], frame)
         type = arithmetic.register_type(node.result.type.dtype, frame.lanes)
         result = Variable(function.constant(type, 0))
-        if _is_same_in_all_lanes(dim, frame):
+        if is_same_in_all_lanes(dim, frame):
             for taken in function.branches(frame.scalar(dim) >= 0):
                 result.set(side(taken, frame))
             return result.get()
@@ -146,79 +192,32 @@ class _Emitter:
         self._accumulators.update((accumulator.site.node, accumulator) for accumulator in own)
         in_runs = [a for a in self._accumulators.values() if a.run_loop is node]
 
-        start, length = node.attrs.get("part", (0, node.attrs["extent"]))
-        first, stop = frame.scalar(start), dims.minimum(start + length, node.attrs["extent"])
-        with function.loop(first, frame.scalar(stop), lanes) as index:
+        def step(frame: Frame, index: Register) -> None:
             frame.symbols[dims.variable(node.attrs["index"])] = index
-            if lanes == 1:
-                self.region(node.attrs["body"], frame)
-            else:
-                self._vector_step(node, frame, index)
+            self.region(node.attrs["body"], frame)
             if in_runs:
                 span = min(accumulator.period for accumulator in in_runs) * lanes
-                with function.when(((index + lanes) & (span - 1)).eq(0)):
+                taken = frame.lanes if lanes > 1 else 1
+                with function.when(((index + taken) & (span - 1)) < taken):
                     for accumulator in in_runs:
                         accumulator.end_run()
+
+        start, length = node.attrs.get("part", (0, node.attrs["extent"]))
+        first = frame.scalar(start)
+        stop = frame.scalar(dims.minimum(start + length, node.attrs["extent"]))
+        if lanes == 1:
+            with function.loop(first, stop) as index:
+                step(frame, index)
+        else:
+            self._lane_sums = lane_sums(node, frame)
+            vector_steps(node, frame, first, stop, step)
+            for site, sums in self._lane_sums.items():
+                sums.finish(frame, self.buffers[site.operands[0]])
+            self._lane_sums = {}
         for accumulator in in_runs:
             accumulator.end_run()
 
         for accumulator in own:
             site = accumulator.site.node
             del self._accumulators[site]
-            buffer, combine = self.buffers[site.operands[0]], site.attrs["combine"]
-            frame.accumulate(buffer, loops.address(site), combine, accumulator.result())
-
-    def _vector_step(self, loop: Node, frame: Frame, index: Register) -> None:
-        """Every part of the loop starts at a multiple of `lanes`, so only its end is ragged."""
-        extent, lanes, body = loop.attrs["extent"], loop.attrs["lanes"], loop.attrs["body"]
-        frame = frame.but(along=dims.variable(loop.attrs["index"]), lanes=lanes)
-        low, high, decided = _interior(loop)
-        ragged = extent % lanes
-        if ragged == 0 and not decided:
-            self.region(body, frame)
-            return
-        inside = (index >= frame.scalar(low)) & (index + lanes <= frame.scalar(high))
-        for interior in frame.function.branches(inside):
-            if interior:
-                self.region(body, frame.but(decided=decided))
-            elif ragged == 0:
-                self.region(body, frame)
-            elif isinstance(ragged, int) and not decided:
-                mask = frame.function.vector(Type("i1", lanes), [i < ragged for i in range(lanes)])
-                self.region(body, frame.but(mask=mask, leading=ragged))
-            else:
-                remaining = (frame.scalar(extent) - index).intrinsic("smin", lanes)
-                numbers = frame.function.vector(Type("i32", lanes), range(lanes))
-                mask = numbers < remaining.convert("trunc", "i32").splat(lanes)
-                self.region(body, frame.masked(mask))
-
-
-def _flip(dim: Dim, index: dims.Variable) -> tuple[Dim, bool] | None:
-    """The index from which `dim >= 0` has changed its truth, and its truth from there on."""
-    slope, rest = dims.stride(dim, index), dims.substitute(dim, {index: 0})
-    return (-rest, True) if slope == 1 else (rest + 1, False) if slope == -1 else None
-
-
-def _is_same_in_all_lanes(dim: Dim, frame: Frame) -> bool:
-    if frame.along is None or frame.step(dim) == 0:
-        return True
-    flip = _flip(dim, frame.along) if frame.step(dim) is not None else None
-    return flip is not None and flip[0] % frame.lanes == 0
-
-
-def _interior(loop: Node) -> tuple[Dim, Dim, dict[Dim, bool]]:
-    """The range of a loop between its edges, and the conditions that are settled there."""
-    index, extent = dims.variable(loop.attrs["index"]), loop.attrs["extent"]
-    low: Dim = 0
-    high, decided = extent, {}
-    margin = max(dims.estimate(extent) // EDGE_FRACTION, 1)
-    for node in loop.attrs["body"].walk():
-        flip = _flip(node.attrs["nonnegative"], index) if node.op is loops.if_ else None
-        if flip is None or not dims.symbols(flip[0]) <= dims.symbols(extent):
-            continue
-        at, truth = flip
-        if dims.estimate(at) <= margin:
-            low, decided[node.attrs["nonnegative"]] = dims.maximum(low, at), truth
-        elif dims.estimate(extent - at) <= margin:
-            high, decided[node.attrs["nonnegative"]] = dims.minimum(high, at), not truth
-    return low, high, decided
+            self._combine(site, frame, accumulator.result())

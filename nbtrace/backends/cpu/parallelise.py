@@ -11,11 +11,14 @@ results are identical on any number of threads.
 
 from collections.abc import Callable, Sequence
 
+from nbtrace.backends.cpu.collapse import collapse, collapsed
+from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.jit import Machine
+from nbtrace.backends.cpu.nests import map_steps, with_body
 from nbtrace.backends.cpu.products import choose_tile, depth_cuts
-from nbtrace.backends.cpu.vectorise import best_schedule, map_steps, vectorise, with_body, work
+from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
-from nbtrace.ir.dims import Expr, Shape
+from nbtrace.ir.dims import Dim, Expr, Shape
 
 # In the units of `loops.COSTS`: a few microseconds, against a fraction of one to claim a task.
 LEAST_TASK_WORK = 12_000
@@ -23,8 +26,10 @@ LEAST_TASK_WORK = 12_000
 # Enough for threads of unequal speed to finish together, and few enough to combine quickly.
 MOST_TASKS = 64
 
-# A task does at least this much work for each element of the copies that it needs.
-WORK_PER_COPIED_ELEMENT = 32
+# A task does this much work for each element of the copies that it needs. For the sake of having
+# a few tasks at all, it may do less.
+WORK_PER_COPIED_ELEMENT = 256
+FEW_TASKS, LEAST_WORK_PER_COPIED_ELEMENT = 8, 16
 
 
 def parallelise(graph: Graph, machine: Machine) -> Graph:
@@ -42,17 +47,19 @@ def _split_kernel(kernel: Node, machine: Machine) -> list[Node]:
     loop = body.nodes[0] if len(body.nodes) == 1 else None
     if loop is None or loop.op is not loops.for_ or loop.attrs["kind"] == loops.SEQUENTIAL:
         return [kernel]
+    # The loops over a tile's rows are as much the task's own as the loop over the tiles.
+    parts = (node for node in loop.attrs["body"].nodes if "part" in node.attrs)
+    own = {node.attrs["index"] for node in (loop, *parts)}
     shared = {
         node.operands[0]: node
         for node in body.walk()
         if node.op is loops.accumulate
         and node.operands[0] in body.inputs
-        and loop.attrs["index"] not in node.attrs["index"]
+        and own.isdisjoint(node.attrs["index"])
     }
     extent, lanes = loop.attrs["extent"], loop.attrs.get("lanes", 1)
     copied = dims.total(buffer.type.size for buffer in shared)
-    least_work = LEAST_TASK_WORK + WORK_PER_COPIED_ELEMENT * copied
-    most = dims.minimum(work(loop) // least_work, MOST_TASKS)
+    most = _task_count(work(loop), copied)
     if isinstance(most, int) and most < 2:
         return [kernel]
     length = dims.maximum(dims.ceil_divide(extent, dims.maximum(most, 1) * lanes), 1) * lanes
@@ -67,7 +74,9 @@ def _split_kernel(kernel: Node, machine: Machine) -> list[Node]:
     for buffer, site in shared.items():
         # Whatever the buffer's own layout, the copy has the vector loop's axis last.
         index, combine = site.attrs["index"], site.attrs["combine"]
-        order = sorted(range(len(index)), key=lambda axis: index[axis] in vector_indices)
+        # Rotating keeps neighbours together, as the index of a collapsed loop needs.
+        turn = max((a + 1 for a, entry in enumerate(index) if entry in vector_indices), default=0)
+        order = [*range(turn, len(index)), *range(turn)]
         shape = (tasks, *_permuted(buffer.type.shape, order))
         partials = before.emit(loops.alloc, dtype=buffer.type.dtype, shape=shape)
         parameter = Value(partials.type, name="partials")
@@ -90,6 +99,16 @@ def _split_kernel(kernel: Node, machine: Machine) -> list[Node]:
     return before.nodes + _scheduled(after, machine)
 
 
+def _task_count(total: Dim, copied: Dim) -> Dim:
+    def affordable(per_element: int, most: int) -> Dim:
+        return dims.minimum(total // (LEAST_TASK_WORK + per_element * copied), most)
+
+    count = affordable(WORK_PER_COPIED_ELEMENT, MOST_TASKS)
+    if copied != 0:
+        count = dims.maximum(count, affordable(LEAST_WORK_PER_COPIED_ELEMENT, FEW_TASKS))
+    return count // 2 * 2  # an odd one would leave one of two threads idle
+
+
 def _split_product(product: Node, machine: Machine) -> list[Node]:
     left, right, out = product.operands
     tile = choose_tile(product, machine)
@@ -106,7 +125,8 @@ def _split_product(product: Node, machine: Machine) -> list[Node]:
 
 
 def _scheduled(builder: Builder, machine: Machine) -> list[Node]:
-    return list(vectorise(Graph("", (), builder.nodes, ()), machine).nodes)
+    graph = vectorise(collapse(Graph("", (), builder.nodes, ())), machine)
+    return list(parallelise(graph, machine).nodes)
 
 
 def _permuted(entries: Shape, order: Sequence[int]) -> Shape:
@@ -145,7 +165,7 @@ def _fill(builder: Builder, partials: Value, task: Expr, combine: str, machine: 
         _store_identity(inner, partials, (task, *at), combine)
 
     _nest(nest, partials.type.shape[1:], loops.PARALLEL, emit)
-    builder.nodes += [best_schedule(node, machine)[0] for node in nest.nodes]
+    builder.nodes += [best_schedule(collapsed(node), machine)[0] for node in nest.nodes]
 
 
 def _combine(

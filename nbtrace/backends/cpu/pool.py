@@ -35,12 +35,15 @@ CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for have a cache line each.
 _RANGE, _FINISHED, _HELD = 0, 8, 16
-_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE = range(24, 30)
+_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE, _JOBS = range(24, 31)
 _ASLEEP, _LOCK, _WORDS_PER_WORKER = 32, 33, 8
 
 # Some hundreds of microseconds, which is a few times what it costs to wake a worker.
 _SPINS = 8192
 _NAP_MICROSECONDS = 50
+
+# A short job ends before a worker could wake. But many may follow, so now and then one tries.
+_JOBS_BETWEEN_WAKES = 64
 
 
 class Pool:
@@ -160,7 +163,9 @@ def _emit_launch(module: Module) -> None:
             word(pool, position).store(value)
         _change("xchg", word(pool, _FINISHED), 0)
         _change("xchg", word(pool, _RANGE), count << 32)
-        with function.when(is_worth_waking):
+        jobs = word(pool, _JOBS).load(I64) + 1
+        word(pool, _JOBS).store(jobs)
+        with function.when(is_worth_waking | (jobs & (_JOBS_BETWEEN_WAKES - 1)).eq(0)):
             function.call(VOID, "wake", pool)
         function.call(VOID, "drain", pool, function.integer(0))
         with function.loop(0, 1 << 62) as spins:

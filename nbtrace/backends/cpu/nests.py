@@ -1,0 +1,94 @@
+"""Small tools for the scheduling passes, which rewrite loop nests."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from nbtrace.ir import Graph, Node, Value, dims, loops
+from nbtrace.ir.dims import Dim
+
+ACCESSES = (loops.load, loops.store, loops.accumulate)
+
+
+def with_body(node: Node, nodes: Iterable[Node], **attrs: object) -> Node:
+    body = node.attrs["body"].replace(nodes=nodes)
+    return Node(node.op, node.operands, {**node.attrs, **attrs, "body": body}, node.location)
+
+
+def map_steps(graph: Graph, rules: Mapping[Any, Callable[[Node], list[Node]]]) -> Graph:
+    """Replace nodes that have no results, through nested loops."""
+    nodes = []
+    for node in graph.nodes:
+        if node.op is loops.for_:
+            nodes.append(with_body(node, map_steps(node.attrs["body"], rules).nodes))
+        else:
+            nodes += rules[node.op](node) if node.op in rules else [node]
+    return graph.replace(nodes=nodes)
+
+
+def map_kernels(graph: Graph, transform: Callable[[Node], Node]) -> Graph:
+    """Transform the outermost nodes of each kernel."""
+    return map_steps(
+        graph, {loops.kernel: lambda k: [with_body(k, map(transform, k.attrs["body"].nodes))]}
+    )
+
+
+def within(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Some nodes and all that they hold."""
+    return Graph("", (), nodes, ()).walk()
+
+
+def trips(loop: Node) -> Dim:
+    """The iterations of a loop, or of a whole part of it."""
+    return loop.attrs["part"][1] if "part" in loop.attrs else loop.attrs["extent"]
+
+
+def narrow_lanes(loop: Node) -> int:
+    """The lanes of one of the hardware vectors that a step takes."""
+    return loop.attrs.get("lanes", 1) // loop.attrs.get("vectors", 1)
+
+
+def interleaving(access: Node, step: Dim | None) -> int | None:
+    """If a vector loop walks one field of short records, such as the y of points: which field."""
+    shape, index = access.operands[0].type.shape, access.attrs["index"]
+    is_record = step in (2, 3, 4) and shape[-1] == step and isinstance(index[-1], int)
+    return index[-1] if is_record else None
+
+
+def rebuilt(
+    nodes: Iterable[Node], values: dict[Value, Value], edit: Callable[[Node], Mapping[str, Any]]
+) -> list[Node]:
+    """Copies whose operands are replaced as `values` says, with the attributes that `edit` gives."""
+    copies = []
+    for node in nodes:
+        attrs = {**node.attrs, **edit(node)}
+        for name, region in attrs.items() if node.regions else ():
+            if isinstance(region, Graph):
+                inner = rebuilt(region.nodes, values, edit)
+                attrs[name] = region.replace(
+                    nodes=inner, outputs=[values.get(v, v) for v in region.outputs]
+                )
+        copies.append(
+            Node(node.op, [values.get(v, v) for v in node.operands], attrs, node.location)
+        )
+        values.update(zip(node.results, copies[-1].results, strict=True))
+    return copies
+
+
+def dims_used(node: Node) -> Iterator[Dim]:
+    """All that a node in a kernel computes from loop indices."""
+    if node.op in ACCESSES:
+        yield loops.address(node)
+    elif node.op is loops.size:
+        yield node.attrs["value"]
+    elif node.op is loops.if_:
+        yield node.attrs["nonnegative"]
+    elif node.op is loops.for_:
+        yield node.attrs["extent"]
+
+
+def substituted(node: Node, symbols: Mapping[dims.Variable, Dim]) -> dict[str, Any]:
+    """A node's attributes that change when symbols are replaced."""
+    if node.op in ACCESSES:
+        return {"index": tuple(dims.substitute(entry, symbols) for entry in node.attrs["index"])}
+    name = {loops.size: "value", loops.if_: "nonnegative", loops.for_: "extent"}.get(node.op)
+    return {name: dims.substitute(node.attrs[name], symbols)} if name else {}

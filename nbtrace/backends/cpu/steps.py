@@ -1,0 +1,100 @@
+"""The steps of a vector loop: wide ones through its interior, and narrow or masked ones elsewhere.
+
+In the interior all lanes are active, and the conditions of pads and rolls are settled.
+"""
+
+from collections.abc import Callable
+
+from nbtrace.backends.cpu.assembler import Register, Type, Variable
+from nbtrace.backends.cpu.costs import static_cost
+from nbtrace.backends.cpu.frame import Frame
+from nbtrace.backends.cpu.nests import narrow_lanes
+from nbtrace.ir import Node, dims, loops
+from nbtrace.ir.dims import Dim
+
+# A condition that flips within this fraction of either end of a loop belongs to its edge.
+EDGE_FRACTION = 8
+
+# In the units of `loops.COSTS`: a body up to this size takes all that is left in one step.
+LARGEST_WIDE_TAIL = 60
+
+# Emits the loop's body for one value of its index.
+Step = Callable[[Frame, Register], None]
+
+
+def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
+    frame = frame.but(along=dims.variable(loop.attrs["index"]))
+    low, high, decided = _interior(loop)
+    if isinstance(loop.attrs["extent"], int) and not decided:
+        _known_steps(loop, frame, first, stop, step)
+        return
+    function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
+    position = Variable(first)
+    end = stop.intrinsic("smin", frame.scalar(high)) - (wide - 1)
+    with function.repeat_while(lambda: position.get() < stop):
+        start = position.get()
+        with function.loop(start, (start >= frame.scalar(low)).select(end, start), wide) as index:
+            step(frame.but(lanes=wide, decided=decided, is_aligned=low == 0), index)
+            position.set(index + wide)
+        index = position.get()
+        with function.when(index < stop):
+            inner = frame.but(lanes=narrow)
+            if loop.attrs["extent"] % narrow != 0:
+                remaining = (stop - index).intrinsic("smin", narrow).convert("trunc", "i32")
+                numbers = function.vector(Type("i32", narrow), range(narrow))
+                inner = inner.masked(numbers < remaining.splat(narrow))
+            step(inner, index)
+            position.set(index + narrow)
+
+
+def _known_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
+    """With a known extent, the last step has a constant mask, and LLVM drops its idle vectors."""
+    function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
+    extent = loop.attrs["extent"]
+    done = extent - extent % wide
+    if done:
+        with function.loop(first, stop.intrinsic("smin", done), wide) as index:
+            step(frame.but(lanes=wide), index)
+    if done == extent:
+        return
+    with function.when(stop.eq(extent)):
+        is_large = static_cost(loop.attrs["body"].nodes) > LARGEST_WIDE_TAIL
+        if done and is_large and extent - done >= narrow:
+            with function.loop(done, done := extent - extent % narrow, narrow) as index:
+                step(frame.but(lanes=narrow), index)
+        if rest := extent - done:
+            lanes = max(narrow, 1 << (rest - 1).bit_length())
+            mask = function.vector(Type("i1", lanes), [lane < rest for lane in range(lanes)])
+            ragged = {"mask": mask, "leading": rest} if rest < lanes else {}
+            step(frame.but(lanes=lanes, **ragged), function.integer(done))
+
+
+def _flip(dim: Dim, index: dims.Variable) -> tuple[Dim, bool] | None:
+    """The index from which `dim >= 0` has changed its truth, and its truth from there on."""
+    slope, rest = dims.stride(dim, index), dims.substitute(dim, {index: 0})
+    return (-rest, True) if slope == 1 else (rest + 1, False) if slope == -1 else None
+
+
+def is_same_in_all_lanes(nonnegative: Dim, frame: Frame) -> bool:
+    if frame.along is None or frame.step(nonnegative) == 0:
+        return True
+    flip = _flip(nonnegative, frame.along) if frame.step(nonnegative) is not None else None
+    return flip is not None and frame.is_aligned and flip[0] % frame.lanes == 0
+
+
+def _interior(loop: Node) -> tuple[Dim, Dim, dict[Dim, bool]]:
+    """The range of a loop between its edges, and the conditions that are settled there."""
+    index, extent = dims.variable(loop.attrs["index"]), loop.attrs["extent"]
+    low: Dim = 0
+    high, decided = extent, {}
+    margin = max(dims.estimate(extent) // EDGE_FRACTION, 1)
+    for node in loop.attrs["body"].walk():
+        flip = _flip(node.attrs["nonnegative"], index) if node.op is loops.if_ else None
+        if flip is None or not dims.symbols(flip[0]) <= dims.symbols(extent):
+            continue
+        at, truth = flip
+        if dims.estimate(at) <= margin:
+            low, decided[node.attrs["nonnegative"]] = dims.maximum(low, at), truth
+        elif dims.estimate(extent - at) <= margin:
+            high, decided[node.attrs["nonnegative"]] = dims.minimum(high, at), not truth
+    return low, high, decided
