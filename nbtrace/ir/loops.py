@@ -168,8 +168,8 @@ def _product(
 
     `axes` holds the symbols of those four groups of axes and `extents` their sizes, and the
     attributes `left` and `right` are the operands' indices in those symbols. Scheduling may
-    set `tile`, the rows, columns and depth of a task. If that cuts the depth, each cut has an
-    output of its own along a new first axis of `out`.
+    put it in a kernel, where it does one `task`, a `tile` of so many rows, columns and depth. If
+    that cuts the depth, each cut has an output of its own along a new first axis of `out`.
     """
     require(left.dtype == right.dtype == out.dtype, "the operands' dtypes differ")
     require(len(axes) == len(attrs["extents"]) == 4, "there are four groups of axes")

@@ -39,7 +39,11 @@ def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
         if loops.OPS.get(node.op.name) is not node.op:
             return "is not a loop-level op"
         if loops.kernel in enclosing:
-            nested = node.op in _PROGRAM_OPS and node.op not in (loops.alloc, loops.for_)
+            nested = node.op in _PROGRAM_OPS and node.op not in (
+                loops.alloc,
+                loops.for_,
+                loops.product,
+            )
             return "is inside a kernel" if nested else None
         return None if node.op in _PROGRAM_OPS else "is outside any kernel"
 

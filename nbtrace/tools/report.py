@@ -173,8 +173,8 @@ def inspect(
             optimise(graph, settings.options, role, observe).loops for role, graph in graphs.items()
         ]
         nodes = (node for program in programs if program for node in program.walk())
-        steps = [node for node in nodes if node.op in (loops.kernel, loops.product)]
-        names = (node.regions[0].name if node.regions else node.op.name for node in steps)
+        steps = [node for node in nodes if node.op is loops.kernel]
+        names = (node.attrs["body"].name for node in steps)
         return Report(
             stages, [Kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved
         )

@@ -409,6 +409,14 @@ class Module:
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
 
+    def helper(self, name: str, parameters: Sequence[Type], emit: Callable[..., None]) -> str:
+        """Define a function without a result, unless that is done. `emit` gets it and its parameters."""
+        if name not in self.functions:
+            function = Function(self, name, VOID, parameters, attributes="noinline")
+            emit(function, *function.parameters)
+            function.finish()
+        return name
+
     def __str__(self) -> str:
         return "\n\n".join([*map(str, self.functions.values()), *self.declarations.values()])
 

@@ -40,7 +40,11 @@ def collapsed(outer: Node) -> Node:
     for dim in (dim for node in within(body) for dim in dims_used(node)):
         if (step := dims.stride(dim, j)) is None or dims.stride(dim, i) != step * extent:
             return outer
-    if loops.SEQUENTIAL in kinds or i in dims.symbols(extent):
+    if (
+        loops.SEQUENTIAL in kinds
+        or "part" in {*outer.attrs, *inner.attrs}
+        or i in dims.symbols(extent)
+    ):
         return outer
     kind = loops.REDUCTION if loops.REDUCTION in kinds else loops.PARALLEL
     nodes = rebuilt([*before, *body], {}, lambda node: substituted(node, {i: 0}))

@@ -16,6 +16,7 @@ from nbtrace.ir.dims import Dim
 
 MEMORY_COST = 2
 LOOP_COST = 4
+TERM_BYTES = 32  # of a product, for each unit
 LANE_REDUCTION_COST = 8
 
 # For each lane that is moved on its own.
@@ -45,6 +46,8 @@ def work(node: Node) -> Dim:
     inner = dims.total(work(n) for region in node.regions for n in region.nodes)
     if node.op is loops.for_:
         return dims.ceil_divide(trips(node), narrow_lanes(node)) * inner
+    if node.op is loops.product:
+        return dims.product(node.attrs["tile"]) * node.operands[0].type.dtype.itemsize // TERM_BYTES
     return inner + _own_cost(node)
 
 

@@ -9,7 +9,7 @@ The code embeds no address, so any number of threads can run it at once.
 import sys
 from collections.abc import Sequence
 
-from nbtrace.backends.cpu import arithmetic, pool, products
+from nbtrace.backends.cpu import arithmetic, pool
 from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register, Type
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.frame import Frame
@@ -142,17 +142,14 @@ class Driver:
         function = self._shared(function)
         pointers = [self._pointer(operand) for operand in node.operands]
         sizes = [frame.symbols[symbol] for symbol in symbols]
-        can_fail = any(n.op is loops.check for region in node.regions for n in region.walk())
+        can_fail = any(inner.op is loops.check for inner in node.attrs["body"].walk())
         details = word(self._context, pool.DETAILS)
-        if node.op is loops.product:
-            tasks, cost = products.task_count(node), products.product_work(node, self._machine)
-        elif "task" in node.attrs:
-            tasks, cost = node.attrs["tasks"], work(node) * node.attrs["tasks"]
-        else:
+        if "task" not in node.attrs:
             status = main.call(I64, function.name, *pointers, self._scratch, details, *sizes)
             if can_fail:
                 self._stop_unless_zero(status)
             return
+        tasks, cost = node.attrs["tasks"], work(node) * node.attrs["tasks"]
         self._pass([*pointers, *sizes, *[self._outcomes] * can_fail])
         task = self._shared(self._task(function, len(pointers), len(sizes), can_fail))
         launch = word(self._context, pool.LAUNCH).load(POINTER)
@@ -196,20 +193,18 @@ class Driver:
 def emit_step(
     module: Module, name: str, node: Node, codes: dict[Node, int], machine: Machine, in_loop: bool
 ) -> tuple[Function, Sequence[dims.Variable]]:
-    """The function of a kernel or a product, and the symbols it takes, a task number aside."""
+    """The function of a kernel, and the symbols it takes, a task number aside."""
     symbols = free_symbols(Graph("", node.operands, [node], ()))
-    if node.op is loops.product:
-        return products.emit_product(module, name, node, symbols, machine), symbols
     body = node.attrs["body"]
     task = [dims.variable(node.attrs["task"])] if "task" in node.attrs else []
     # Inlining a loop's straight-line kernels lets its small carries stay in registers.
-    is_inlined = in_loop and not any(inner.op is loops.for_ for inner in body.nodes)
+    is_inlined = in_loop and not task and not any(n.op is loops.for_ for n in body.nodes)
     attributes = "alwaysinline" if is_inlined else "noinline"
-    return emit_kernel(module, name, body, [*symbols, *task], codes, attributes), symbols
+    return emit_kernel(module, name, body, [*symbols, *task], codes, attributes, machine), symbols
 
 
 def step_module(name: str, node: Node, machine: Machine) -> Module:
-    """A module with only one kernel or product, for reading."""
+    """A module with only one kernel, for reading."""
     module = Module(machine.has_fma)
     checks = (n for region in node.regions for n in region.walk() if n.op is loops.check)
     codes = {check: code for code, check in enumerate(checks, 1)}

@@ -11,6 +11,7 @@ import numpy as np
 from nbtrace.backends.cpu import jit, pool, products, results
 from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
+from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.core.specialised import Source, as_tuple
@@ -21,7 +22,8 @@ from nbtrace.passes.pipeline import Pass, given
 
 
 def scheduling_passes(machine: jit.Machine) -> list[Pass]:
-    return [collapse, given(vectorise, machine=machine), given(parallelise, machine=machine)]
+    with_machine = functools.partial(given, machine=machine)
+    return [with_machine(epilogues), collapse, with_machine(vectorise), with_machine(parallelise)]
 
 
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))

@@ -143,11 +143,13 @@ class Frame:
         elif step is not None and (self.mask is None or self.leading):
             for lane in range(self.leading or self.lanes):
                 pointer.offset(type.scalar, self.scalar(step * lane)).store(value.lane(lane))
+        elif step == 1:
+            masked_store(pointer, value, self._all_or_mask())
         else:
-            target = pointer if step == 1 else self._pointers(pointer, step, type)
-            name = f"llvm.masked.{'store' if step == 1 else 'scatter'}"
-            operands = value, target, _alignment(pointer, type), self._all_or_mask()
-            self.function.call(VOID, f"{name}.{type.suffix}.{target.type.suffix}", *operands)
+            pointers = self._pointers(pointer, step, type)
+            name = f"llvm.masked.scatter.{type.suffix}.{pointers.type.suffix}"
+            operands = value, pointers, _alignment(pointer, type), self._all_or_mask()
+            self.function.call(VOID, name, *operands)
 
     def load_field(self, buffer: Buffer, address: Dim, field: int) -> Register:
         """Load whole records, one for each lane, and pick a field. All lanes must be active."""
@@ -223,6 +225,11 @@ def masked_load(pointer: Register, type: Type, mask: Register) -> Register:
     """Inactive lanes are zero, and their memory is not touched."""
     operands = pointer, _alignment(pointer, type), mask, pointer.function.constant(type, 0)
     return pointer.function.call(type, f"llvm.masked.load.{type.suffix}.p0", *operands)
+
+
+def masked_store(pointer: Register, value: Register, mask: Register) -> None:
+    operands = value, pointer, _alignment(pointer, value.type), mask
+    pointer.function.call(VOID, f"llvm.masked.store.{value.type.suffix}.p0", *operands)
 
 
 def _alignment(pointer: Register, type: Type) -> Register:

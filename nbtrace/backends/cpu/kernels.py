@@ -10,7 +10,9 @@ from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.accumulators import Accumulator, LaneSums, invariant_sites, lane_sums
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
 from nbtrace.backends.cpu.frame import Buffer, Frame
+from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.nests import interleaving
+from nbtrace.backends.cpu.products import emit_product
 from nbtrace.backends.cpu.steps import is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Graph, Node, Value
@@ -24,6 +26,7 @@ def emit_kernel(
     symbols: Sequence[dims.Variable],
     check_codes: Mapping[Node, int],
     attributes: str,
+    machine: Machine,
 ) -> Function:
     """The function takes the buffers, the scratch, room for a failure's details, and the symbols.
 
@@ -33,7 +36,7 @@ def emit_kernel(
     parameters = [POINTER] * (count + 2) + [I64] * len(symbols)
     function = Function(module, name, I64, parameters, attributes=attributes, noalias=True)
     scratch, details, *sizes = function.parameters[count:]
-    emitter = _Emitter(scratch, details, check_codes)
+    emitter = _Emitter(scratch, details, check_codes, machine)
     written = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
     for value, pointer in zip(body.inputs, function.parameters, strict=False):
         emitter.buffers[value] = Buffer(pointer, value.type.dtype, is_written=value in written)
@@ -43,8 +46,10 @@ def emit_kernel(
 
 
 class _Emitter:
-    def __init__(self, scratch: Register, details: Register, codes: Mapping[Node, int]) -> None:
-        self._scratch, self._details, self._codes = scratch, details, codes
+    def __init__(
+        self, scratch: Register, details: Register, codes: Mapping[Node, int], machine: Machine
+    ) -> None:
+        self._scratch, self._details, self._codes, self._machine = scratch, details, codes, machine
         self.buffers: dict[Value, Buffer] = {}
         self._scalars: dict[Value, Register] = {}
         self._accumulators: dict[Node, Accumulator] = {}
@@ -129,6 +134,10 @@ class _Emitter:
         if node.op.name == "cast":
             return arithmetic.cast(operands[0], source, dtype)
         return arithmetic.apply(node.op.name, source, *(x.splat(lanes) for x in operands))
+
+    def _product(self, node: Node, frame: Frame) -> None:
+        pointers = [self.buffers[operand].pointer for operand in node.operands]
+        emit_product(frame, node, pointers, self._scratch, self._machine)
 
     def _let(self, node: Node, frame: Frame) -> None:
         frame.symbols[dims.variable(node.attrs["symbol"])] = self._scalars[node.operands[0]]

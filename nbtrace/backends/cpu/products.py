@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbtrace.backends.cpu import arithmetic
-from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register
+from nbtrace.backends.cpu.assembler import I64, VOID, Register
 from nbtrace.backends.cpu.blocks import TILE_ROWS, Kind, block
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
+from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE
 from nbtrace.ir import Node, dims
 from nbtrace.ir.dims import Dim, Shape
 
@@ -20,13 +21,16 @@ PANEL_BYTES = 16 * 1024
 LEAST_BLOCK_DEPTH = 128
 MOST_BLOCK_DEPTH = 256
 
-# These many rows of a block take at most 384 KB: within a second-level cache.
-MOST_TASK_ROWS = 192
+# These many rows of a block take at most 528 KB: within a second-level cache.
+MOST_TASK_ROWS = 264
 MOST_TASK_COLUMNS = 512
 
 # Smaller tasks pack their operands more often, so a product is cut no finer than this.
 WANTED_TASKS = 8
 LEAST_TASK_TERMS = 1 << 18
+
+# Packing the left operand does not pay for so few panels of the right one.
+FEW_PANELS = 2
 
 
 class _Axis(NamedTuple):
@@ -72,10 +76,16 @@ def _layout(product: Node) -> _Layout:
 def _kind(product: Node, layout: _Layout, machine: Machine) -> Kind:
     dtype = product.operands[0].type.dtype
     vector = arithmetic.register_type(dtype, machine.vector_bytes // dtype.itemsize)
-    is_wide = dims.estimate(layout.sizes[2]) > 2 * vector.lanes
-    vectors = 4 if machine.vector_registers >= 32 and is_wide else 2
-    # Rows that are contiguous along the depth are read where they lie.
-    return Kind(vector, vectors, packs_left=layout.depth[-1].left_stride != 1)
+    _, m, n, _ = layout.sizes
+    needed = -(-dims.estimate(n) // vector.lanes)
+    vectors = min(4 if machine.vector_registers >= 32 else 2, 1 << (needed - 1).bit_length())
+    last_rows = dims.round_up(m % TILE_ROWS or TILE_ROWS, 2) if isinstance(m, int) else TILE_ROWS
+    last_vectors = needed % vectors or vectors if isinstance(n, int) else vectors
+    *outer, depth = layout.depth
+    # Rows that are contiguous along the depth are read where they lie, and so are those read seldom.
+    packs_left = depth.left_stride != 1 and needed > FEW_PANELS * vectors
+    is_along_depth = depth.right_stride == 1 and (not outer or depth.extent % WIDEST_TRANSPOSE == 0)
+    return Kind(vector, vectors, dims.estimate(last_rows), last_vectors, packs_left, is_along_depth)
 
 
 def _block_depth(kind: Kind) -> int:
@@ -136,10 +146,9 @@ def task_count(product: Node) -> Dim:
     return dims.product(_grid(product))
 
 
-def product_work(product: Node, machine: Machine) -> Dim:
-    """In the units of `loops.COSTS`."""
-    lanes = machine.vector_bytes // product.operands[0].type.dtype.itemsize
-    return dims.product(sum(product.attrs["extents"], ())) // lanes
+def task_place(product: Node) -> Shape:
+    """Which cut of the depth, which of the batch, and which tile of rows and of columns."""
+    return dims.unravel(product.attrs["task"], _grid(product))
 
 
 def scratch_bytes(product: Node, machine: Machine) -> int:
@@ -149,19 +158,15 @@ def scratch_bytes(product: Node, machine: Machine) -> int:
 
 
 def emit_product(
-    module: Module, name: str, product: Node, symbols: Sequence[dims.Variable], machine: Machine
-) -> Function:
-    """A function with a kernel's signature, whose last parameter is the task's number."""
-    parameters = [POINTER] * 5 + [I64] * (len(symbols) + 1)
-    function = Function(module, name, I64, parameters, attributes="noinline")
-    left, right, out, scratch, _, *values = function.parameters
-    task = dims.symbol("task")
-    frame = Frame(function, dict(zip([*symbols, dims.variable(task)], values, strict=True)))
+    frame: Frame, product: Node, pointers: Sequence[Register], scratch: Register, machine: Machine
+) -> None:
+    """One task of it."""
+    function, (left, right, out) = frame.function, pointers
     layout = _layout(product)
     kind = _kind(product, layout, machine)
     scalar = kind.vector.scalar
     (batches, m, n, k), (tile_m, tile_n, tile_k) = layout.sizes, product.attrs["tile"]
-    cut, batch, i, j = dims.unravel(task, _grid(product))
+    cut, batch, i, j = task_place(product)
 
     def table(axes: list[_Axis], side: int, first: Dim, count: Register, room: int) -> Register:
         offsets, entry = function.allocate(I64, room), dims.symbol("entry")
@@ -186,7 +191,7 @@ def emit_product(
 
     step = _block_depth(kind)
     if isinstance(k, int) and tile_k >= k:
-        step = _evenly(k, step, 8)
+        step = _evenly(k, step, WIDEST_TRANSPOSE)
     first, stop = frame.scalar(cut * tile_k), frame.scalar(dims.minimum((cut + 1) * tile_k, k))
     # At least one block, so that a product of depth 0 is still written.
     with function.loop(first, stop.intrinsic("smax", first + 1), step) as start:
@@ -198,9 +203,7 @@ def emit_product(
             *(right, columns, table(layout.depth, _RIGHT, p, depth, step)),
             *(out, frame.scalar(n), height, width, depth, start > first, scratch),
         ]
-        function.call(VOID, block(module, kind), *operands)
-    function.finish(function.integer(0))
-    return function
+        function.call(VOID, block(function.module, kind), *operands)
 
 
 _LEFT, _RIGHT = 1, 2

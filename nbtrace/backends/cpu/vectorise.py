@@ -82,6 +82,7 @@ def _vectors(loop: Node, lanes: int) -> int:
     vectors = MOST_VECTORS if is_chained or size <= SMALL_BODY or needed <= MOST_VECTORS else 2
     if any(node.op is loops.let for node in inner):
         vectors = min(vectors, 2)  # lanes that are moved one by one give LLVM much to compile
-    while vectors > 1 and vectors * size > LARGEST_STEP:
+    part = loop.attrs.get("part", (0, 0))[1]
+    while vectors > 1 and (vectors * size > LARGEST_STEP or part % (vectors * lanes)):
         vectors //= 2
     return min(vectors, _next_power_of_two(needed))
