@@ -23,7 +23,7 @@ from nbtrace.ir.rewriting import map_regions, needed_nodes, outline, rewrite_lev
 from nbtrace.ops.elementwise import Elementwise, add
 from nbtrace.ops.products import each_product, matmul
 from nbtrace.ops.reductions import sum_
-from nbtrace.ops.shapes import reshape, transpose
+from nbtrace.ops.shapes import barrier, reshape, transpose
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.simplify import simplify
@@ -48,11 +48,16 @@ def _each_loop(graph: Graph, move: Callable[..., Sequence[Value] | None]) -> Gra
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         own = Builder()  # so that the rule is not offered its own loop
         own.location = node.location
-        results = move(own, node, **node.attrs) if node.op is scan else None
+        results = move(own, node, **node.attrs) if _may_grow(node) else None
         builder.nodes += own.nodes
         return results
 
     return rewrite_level(graph, rule)
+
+
+def _may_grow(node: Node) -> bool:
+    """An inner loop or a barrier may be there to save memory, by computing things again."""
+    return node.op is scan and not any(n.op in (scan, barrier) for n in node.attrs["body"].nodes)
 
 
 def _gains(node: Node) -> bool:

@@ -109,7 +109,7 @@ def capture(
     def dim(axis: Axis, size: Any) -> Dim:
         if axis not in symbolic or size < LEAST_SYMBOLIC_SIZE:
             return size
-        return by_size.setdefault(size, dims.symbol("n", LEAST_SYMBOLIC_SIZE))
+        return by_size.setdefault(size, dims.symbol("n", LEAST_SYMBOLIC_SIZE, size))
 
     shapes = [
         tuple(dim((number, axis), size) for axis, size in enumerate(shape))

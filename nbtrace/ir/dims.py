@@ -7,6 +7,7 @@ index that a reshape takes apart cancels back into one piece when its address is
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -14,17 +15,21 @@ from typing import Any, NamedTuple
 
 _serials = itertools.count()
 
-# What a cost model assumes of a size that it cannot know: long enough to vectorise and to matter.
+# What a cost model assumes of an unknown size, at least: long enough to vectorise and to matter.
 NOMINAL_SIZE = 256
 
 
 class Variable:
-    """The identity of a symbol. Its value is never below `least`, if that is given."""
+    """The identity of a symbol. Its value is never below `least`, if that is given.
 
-    __slots__ = ("least", "name", "order")
+    Cost models take it to be `typical`.
+    """
 
-    def __init__(self, name: str, least: int | None) -> None:
-        self.name, self.least, self.order = name, least, (0, next(_serials))
+    __slots__ = ("least", "name", "order", "typical")
+
+    def __init__(self, name: str, least: int | None, typical: int) -> None:
+        self.name, self.least, self.typical = name, least, typical
+        self.order = (0, next(_serials))
 
 
 class Call(NamedTuple):
@@ -114,9 +119,9 @@ Dim = int | Expr
 Shape = tuple[Dim, ...]
 
 
-def symbol(name: str, least: int | None = 0) -> Expr:
-    """A new symbol. Its name is only for printing."""
-    return _from_factor(Variable(name, least))
+def symbol(name: str, least: int | None = 0, seen: int = 0) -> Expr:
+    """A new symbol. Its name is only for printing, and a value that was `seen` for estimates."""
+    return _from_factor(Variable(name, least, max(seen, NOMINAL_SIZE)))
 
 
 def from_variable(variable: Variable) -> Expr:
@@ -219,7 +224,7 @@ def estimate(dim: Dim) -> int:
     """A plausible magnitude, for cost models only."""
     if isinstance(dim, int):
         return abs(dim)
-    return abs(fold(dim, lambda _: NOMINAL_SIZE, _CALLS)) or NOMINAL_SIZE
+    return abs(fold(dim, lambda variable: variable.typical, _CALLS)) or NOMINAL_SIZE
 
 
 def stride(dim: Dim, along: Variable) -> Dim | None:
@@ -318,6 +323,7 @@ def _factor_symbols(factor: Factor) -> Iterable[Variable]:
     return (factor,) if isinstance(factor, Variable) else symbols(factor.left, factor.right)
 
 
+@functools.lru_cache(4096)
 def _factor_bound(factor: Factor) -> int | None:
     if isinstance(factor, Variable):
         return factor.least

@@ -7,17 +7,19 @@ import pytest
 from support import CONFIGURATIONS, assert_same
 
 import nbtrace as nt
+from nbtrace.autodiff.batching import bind_batched
 from nbtrace.core.primitive import bind, type_of
 from nbtrace.frontend.conversion import lift, wrap
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir.graph import Op
 from nbtrace.ops.elementwise import Elementwise, power, stop_gradient
+from nbtrace.ops.fused import fused, on_demand
 
 PRIMITIVES = list(Op.by_name.values())
 ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p.name != "cast"]
 
 # Made by fusion, after all differentiation; defined to have no derivative; and foreign code.
-NEVER_DIFFERENTIATED = (Op.by_name["fused"], stop_gradient, Op.by_name["host_call"])
+NEVER_DIFFERENTIATED = (fused, on_demand, stop_gradient, Op.by_name["host_call"])
 
 
 def samples(primitive):
@@ -63,6 +65,25 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
             nt.check_grads(nt.trace(function, capture_as_const=True), operands, order=2)
             checked += 1
     assert checked or primitive.derivative is None or primitive in NEVER_DIFFERENTIATED
+
+
+@pytest.mark.parametrize("primitive", [p for p in PRIMITIVES if p.batching], ids=repr)
+def test_batching_matches_a_loop(primitive):
+    for operands, attrs in samples(primitive):
+        for flags in {
+            (True,) * len(operands),
+            *itertools.permutations([True] + [False] * (len(operands) - 1)),
+        }:
+            entries = [
+                [np.roll(x, n * flag) for x, flag in zip(operands, flags, strict=True)]
+                for n in range(3)
+            ]
+            stacks = [
+                np.stack(xs) if flag else xs[0] for *xs, flag in zip(*entries, flags, strict=True)
+            ]
+            with np.errstate(all="ignore"):
+                expected = np.stack([primitive.compute(entry, attrs)[0] for entry in entries])
+                assert_same(bind_batched(primitive, stacks, flags, attrs), expected)
 
 
 def special_values(dtype):

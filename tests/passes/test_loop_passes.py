@@ -50,14 +50,31 @@ def test_fusion():
     )
 
 
-def test_fusion_stops_where_a_row_needs_other_rows():
-    for fn, kernels in [
+@pytest.mark.parametrize(
+    ("fn", "kernels"),
+    [
         (lambda x: np.exp(x)[:, ::-1] * 2, 1),
-        (lambda x: np.exp(x)[::-1] * 2, 2),
-        (lambda x: x - x.sum(0), 2),
+        (lambda x: np.exp(x)[::-1, ::-1] * 2, 2),
+        (lambda x: x - x.sum(0), 1),
+        (lambda x: x - x.sum(), 2),
+        (lambda x: x - x.sum(0) - x.sum(1, keepdims=True), 2),
         (lambda x: np.exp(x) + np.exp(x).T, 2),
-    ]:
-        assert len(nodes(nt.inspect(fn)(normal(9, 9))["fusion"], "fused")) == kernels
+    ],
+)
+def test_fusion_stops_where_no_axis_is_shared(fn, kernels):
+    assert len(nodes(nt.inspect(fn)(normal(9, 9))["fusion"], "fused")) == kernels
+    check(fn, normal(9, 9))
+
+
+def test_fusion_walks_the_axis_that_a_reduction_keeps_unless_that_is_strided():
+    def standardise(x, axes):
+        return (x - x.mean(axes, keepdims=True)) / x.std(axes, keepdims=True)
+
+    (sweep,) = nodes(nt.inspect(standardise)(normal(6, 11, 30, 31), (0, 2, 3))["lower"], "kernel")
+    assert sweep.attrs["body"].nodes[0].attrs["extent"] == 11
+    lowered = nt.inspect(standardise)(normal(3000, 50), (0,))["lower"]
+    outermost = [kernel.attrs["body"].nodes[0] for kernel in nodes(lowered, "kernel")]
+    assert [loop.attrs["extent"] for loop in outermost].count(3000) == 3
 
 
 def test_fusion_recomputes_a_cheap_value_instead_of_storing_it():
@@ -118,8 +135,8 @@ def test_vectorise_takes_the_contiguous_loop_unless_it_is_sequential():
             normal(64, 64), axis
         )
         assert not any("lanes" in loop.attrs for loop in nodes(report["lower"], "for"))
-        exp_loops, sum_loops = np.split(np.array(nodes(report["vectorise"], "for")), 2)
-        assert ["lanes" in loop.attrs for loop in exp_loops] == [False, True]
+        exp_loop, *sum_loops = nodes(report["vectorise"], "for")
+        assert exp_loop.attrs["extent"] == 64 * 64 and "lanes" in exp_loop.attrs
         assert [loop.attrs["kind"] == loops.PARALLEL for loop in sum_loops] == expected
         assert not any("lanes" in n.attrs for n in sum_loops if n.attrs["kind"] == loops.SEQUENTIAL)
 

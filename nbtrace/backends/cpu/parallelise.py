@@ -53,7 +53,9 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
         with_body(kernel, [part], task=task, tasks=tasks), shared
     )
     start = [best_schedule(collapsed(node), machine)[0] for node in start]
-    combining = parallelise(vectorise(collapse(Graph("", (), after, ())), machine), machine)
+    combining = vectorise(collapse(Graph("", (), after, ())), machine)
+    if isinstance(tasks, int):  # else the cuts of cuts would be too large a formula
+        combining = parallelise(combining, machine)
     return [*before, with_body(kernel, [*start, *kernel.attrs["body"].nodes]), *combining.nodes]
 
 
