@@ -39,7 +39,7 @@ def _rule(builder: Builder, node: Node) -> Value | None:
 
 
 def _counted_axis(index: Value) -> int | None:
-    """The axis along which an array counts 0, 1, 2 and so on, if it is constant along the others."""
+    """The axis along which an array counts 0, 1, 2 and so on, if it varies along no other."""
     shape, source = index.type.shape, source_of(index).node
     if source is None or source.op not in (iota, constant):
         return None

@@ -1,6 +1,7 @@
 """Fusion, lowering, scheduling and buffer planning, as IR before and after."""
 
 import numpy as np
+import pytest
 from support import assert_ir, check, normal
 
 import nbtrace as nt

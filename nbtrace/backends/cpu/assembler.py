@@ -410,7 +410,7 @@ class Module:
         self.declarations: dict[str, str] = {}
 
     def helper(self, name: str, parameters: Sequence[Type], emit: Callable[..., None]) -> str:
-        """Define a function without a result, unless that is done. `emit` gets it and its parameters."""
+        """Define a function without a result, once. `emit` gets it and its parameters."""
         if name not in self.functions:
             function = Function(self, name, VOID, parameters, attributes="noinline")
             emit(function, *function.parameters)

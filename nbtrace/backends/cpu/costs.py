@@ -42,7 +42,7 @@ def static_cost(nodes: Iterable[Node]) -> int:
 
 
 def work(node: Node) -> Dim:
-    """The cost of a scheduled node, in terms of the program's sizes. Of a kernel, that of a task."""
+    """Of a scheduled node, or of one task of a kernel, in terms of the program's sizes."""
     inner = dims.total(work(n) for region in node.regions for n in region.nodes)
     if node.op is loops.for_:
         return dims.ceil_divide(trips(node), narrow_lanes(node)) * inner

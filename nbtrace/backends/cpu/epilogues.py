@@ -4,8 +4,8 @@
     kernel %0, %b, %out {      →         product %x, %w, %0 task=t tile=(132,64,784)
       for i { for j {                    for i part=(...) { for j part=(...) {
 
-The bias, the activation or its gradient then finds the tile in the cache of the thread that has just
-written it. A kernel that needs whole rows can join if a task has whole rows.
+The bias, the activation or its gradient then finds the tile in the cache of the thread that has
+just written it. A kernel that needs whole rows can join if a task has whole rows.
 """
 
 from collections.abc import Sequence

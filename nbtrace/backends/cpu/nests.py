@@ -57,7 +57,7 @@ def interleaving(access: Node, step: Dim | None) -> int | None:
 def rebuilt(
     nodes: Iterable[Node], values: dict[Value, Value], edit: Callable[[Node], Mapping[str, Any]]
 ) -> list[Node]:
-    """Copies whose operands are replaced as `values` says, with the attributes that `edit` gives."""
+    """Copies with operands replaced as `values` says, and the attributes that `edit` gives."""
     copies = []
     for node in nodes:
         attrs = {**node.attrs, **edit(node)}

@@ -82,7 +82,7 @@ def _kind(product: Node, layout: _Layout, machine: Machine) -> Kind:
     last_rows = dims.round_up(m % TILE_ROWS or TILE_ROWS, 2) if isinstance(m, int) else TILE_ROWS
     last_vectors = needed % vectors or vectors if isinstance(n, int) else vectors
     *outer, depth = layout.depth
-    # Rows that are contiguous along the depth are read where they lie, and so are those read seldom.
+    # Rows that are contiguous along the depth are read where they lie, as are those read seldom.
     packs_left = depth.left_stride != 1 and needed > FEW_PANELS * vectors
     is_along_depth = depth.right_stride == 1 and (not outer or depth.extent % WIDEST_TRANSPOSE == 0)
     return Kind(vector, vectors, dims.estimate(last_rows), last_vectors, packs_left, is_along_depth)
