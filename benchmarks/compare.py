@@ -12,11 +12,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from applications import APPLICATIONS
 from systems import SYSTEMS, on_torch, plain_numpy
 from workloads import UNSUPPORTED, WORKLOADS
+
+SUITES = {"workloads": WORKLOADS, "applications": APPLICATIONS}
 
 # Relative to a gradient's largest entry. In float32 a ReLU at its kink may go either way.
 TOLERANCES = {"float32": 1e-3, "float64": 1e-10}
@@ -62,14 +65,29 @@ def measure(system, name):
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)
     result = {"first": seconds(call), "step": median_seconds(call)}
+    if system == "nbtrace":
+        result |= own_figures(build)
     verify(build, at, params)
     return result
+
+
+def own_figures(build):
+    import roofline
+
+    import nbtrace as nt
+
+    loss, params, data = build(plain_numpy(nt.scan))
+    least, limit = roofline.bound(nt.trace(nt.value_and_grad(loss)), (params, *data))
+    return {"least": least, "limit": limit}
 
 
 def best_of_rounds(name, systems, rounds):
     row = {}
     with tempfile.TemporaryDirectory() as caches:
-        env = clean_environment() | {"TORCHINDUCTOR_CACHE_DIR": caches}
+        env = clean_environment() | {
+            "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch",
+            "NBTRACE_CACHE_DIR": f"{caches}/nbtrace",
+        }
         for number in range(rounds):
             for system in (s for s in systems if s not in UNSUPPORTED.get(name, ())):
                 tuning = TUNED_MALLOC if number % 2 and system != "nbtrace" else {}
@@ -77,38 +95,70 @@ def best_of_rounds(name, systems, rounds):
                 output = subprocess.check_output(command, env=env | tuning, text=True)
                 result = json.loads(output.splitlines()[-1])
                 best = row.setdefault(system, result)
-                best["step"] = min(best["step"], result["step"])
+                best |= {key: min(best[key], result[key]) for key in {"step", "least"} & {*best}}
     return row
 
 
+def speedup(row):
+    return (
+        min(row[system]["step"] for system in row if system != "nbtrace") / row["nbtrace"]["step"]
+    )
+
+
+def print_row(name, row, systems):
+    own = row["nbtrace"]
+    cells = {system: f"{r['step'] * 1e3:.3g} ({r['first']:.2f})" for system, r in row.items()}
+    ratio = f"{speedup(row):.2f}x" if len(row) > 1 else "-"
+    roofline = f"{own['least'] / own['step']:.0%} ({own['limit']})"
+    print(
+        "|",
+        " | ".join([name, *(cells.get(s, "-") for s in systems), ratio, roofline]),
+        "|",
+        flush=True,
+    )
+
+
+def print_summary(rows):
+    if ratios := [speedup(row) for row in rows if len(row) > 1]:
+        mean = statistics.geometric_mean(ratios)
+        print(f"\nGeometric mean {mean:.2f}x, worst {min(ratios):.2f}x.")
+    for peer in ("jax", "torch.compile"):
+        if firsts := [row["nbtrace"]["first"] / row[peer]["first"] for row in rows if peer in row]:
+            mean = statistics.geometric_mean(firsts)
+            print(
+                f"First calls take {mean:.2f} times as long as {peer}'s, and at most {max(firsts):.2f}."
+            )
+
+
 def main():
+    known = [*SUITES, *WORKLOADS, *APPLICATIONS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="workload", help=", ".join(WORKLOADS))
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(known))
     parser.add_argument("--peers", default=",".join(list(SYSTEMS)[1:]), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--json", type=Path, help="also write the figures here, for plot.py")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
         print(json.dumps(measure(args.measure, *args.names)))
         return
-    systems = ["nbtrace", *args.peers.split(",")]
-    if unknown := {*args.names} - {*WORKLOADS, *APPLICATIONS} | {*systems} - {*SYSTEMS}:
+    systems = ["nbtrace", *filter(None, args.peers.split(","))]
+    if unknown := {*args.names} - {*known} | {*systems} - {*SYSTEMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
-    print("Milliseconds a step, and in brackets the seconds of the first call.\n")
-    print("| Workload |", " | ".join(systems), "| Against the best peer |")
-    print("|---" * (len(systems) + 2) + "|")
-    ratios = []
-    for name in args.names or WORKLOADS:
-        row = best_of_rounds(name, systems, args.rounds)
-        cells = {s: f"{r['step'] * 1e3:.3g} ({r['first']:.2f})" for s, r in row.items()}
-        own = row.pop("nbtrace")["step"]
-        ratios += [min(r["step"] for r in row.values()) / own] if row else []
-        line = [name, *(cells.get(s, "-") for s in systems), f"{ratios[-1]:.2f}x" if row else "-"]
-        print("|", " | ".join(line), "|", flush=True)
-    if ratios:
-        print(
-            f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x, worst {min(ratios):.2f}x."
-        )
+    print("Milliseconds a step, and in brackets the seconds of the first call.")
+    tables = {}
+    for suite, members in SUITES.items():
+        if not (names := [n for n in members if not args.names or {n, suite} & {*args.names}]):
+            continue
+        print("\n| Workload |", " | ".join(systems), "| Against the best peer | Of its roofline |")
+        print("|---" * (len(systems) + 3) + "|")
+        rows = tables[suite] = {}
+        for name in names:
+            rows[name] = best_of_rounds(name, systems, args.rounds)
+            print_row(name, rows[name], systems)
+            if args.json:
+                args.json.write_text(json.dumps(tables, indent=1))
+        print_summary(rows.values())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
-from nbtrace.passes.statements import FEW_ITERATIONS, Loop, Statement, is_in_place, source_of
+from nbtrace.passes.statements import Loop, Statement, is_in_place, source_of
 
 Item = Statement | Node  # a node here is opaque
 
@@ -25,6 +25,9 @@ _Link = tuple[int, int] | None
 
 # A group gives up its best axis only for a flow of data that is at most this many times smaller.
 MUCH_SMALLER = 8
+
+# A statement with so many iterations is worth threads, which need an outer loop of some length.
+WORTH_SHARING, FEWEST_TO_SHARE = 32_768, 8
 
 
 def node_of(item: Item) -> Node:
@@ -176,7 +179,9 @@ def _would_lose(g: _Group, choices: list[_Choice], flow: int) -> bool:
 
 def _drawback(choice: _Choice, statements: Any, depth: int) -> tuple[bool, int]:
     """Threads need iterations to share. Beyond that, the order of memory is best."""
-    is_few = dims.estimate(next(iter(choice.values())).extent) * 4 < FEW_ITERATIONS
+    loop = next(iter(choice.values()))
+    is_few = dims.estimate(loop.extent) < FEWEST_TO_SHARE
+    is_few = is_few and any(statements[i].iterations >= WORTH_SHARING for i in choice)
     ranks = (statements[i].loops.index(x) * statements[i].iterations for i, x in choice.items())
     return depth == 0 and is_few, sum(ranks)
 

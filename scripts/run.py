@@ -18,6 +18,8 @@ TASKS = {
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
+    "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
+    "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
 }
 

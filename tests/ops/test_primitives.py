@@ -70,17 +70,11 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
 @pytest.mark.parametrize("primitive", [p for p in PRIMITIVES if p.batching], ids=repr)
 def test_batching_matches_a_loop(primitive):
     for operands, attrs in samples(primitive):
-        for flags in {
-            (True,) * len(operands),
-            *itertools.permutations([True] + [False] * (len(operands) - 1)),
-        }:
-            entries = [
-                [np.roll(x, n * flag) for x, flag in zip(operands, flags, strict=True)]
-                for n in range(3)
-            ]
-            stacks = [
-                np.stack(xs) if flag else xs[0] for *xs, flag in zip(*entries, flags, strict=True)
-            ]
+        only = np.eye(len(operands), dtype=bool).tolist()
+        for flags in [[True] * len(operands), *only]:
+            pairs = list(zip(operands, flags, strict=True))
+            entries = [[np.roll(x, n * flag) for x, flag in pairs] for n in range(3)]
+            stacks = [np.stack([np.roll(x, n) for n in range(3)]) if f else x for x, f in pairs]
             with np.errstate(all="ignore"):
                 expected = np.stack([primitive.compute(entry, attrs)[0] for entry in entries])
                 assert_same(bind_batched(primitive, stacks, flags, attrs), expected)

@@ -133,11 +133,11 @@ def test_lower_unrolls_short_axes_so_that_pairwise_terms_need_no_memory():
 def test_vectorise_takes_the_contiguous_loop_unless_it_is_sequential():
     for axis, expected in [(0, [False, True]), (1, [True, False])]:
         report = nt.inspect(lambda x, axis: np.cumsum(np.exp(x), axis), opt_level=1)(
-            normal(64, 64), axis
+            normal(99, 99), axis
         )
         assert not any("lanes" in loop.attrs for loop in nodes(report["lower"], "for"))
         exp_loop, *sum_loops = nodes(report["vectorise"], "for")
-        assert exp_loop.attrs["extent"] == 64 * 64 and "lanes" in exp_loop.attrs
+        assert exp_loop.attrs["extent"] == 99 * 99 and "lanes" in exp_loop.attrs
         assert [loop.attrs["kind"] == loops.PARALLEL for loop in sum_loops] == expected
         assert not any("lanes" in n.attrs for n in sum_loops if n.attrs["kind"] == loops.SEQUENTIAL)
 

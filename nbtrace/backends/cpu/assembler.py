@@ -7,6 +7,7 @@ a fast-math flag. Mutable variables are stack slots, which LLVM turns into regis
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -408,6 +409,20 @@ class Module:
         self.has_fma = has_fma
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
+        self._by_text: dict[str, Function] = {}
+        self._serials = itertools.count()
+
+    def fresh_name(self, stem: str) -> str:
+        return f"{stem}{next(self._serials)}"
+
+    def shared(self, function: Function) -> Function:
+        """The first function with the same text, so that identical ones are compiled once."""
+        first = self._by_text.setdefault(
+            str(function).replace(f"@{function.name}(", "(", 1), function
+        )
+        if first is not function:
+            del self.functions[function.name]
+        return first
 
     def helper(self, name: str, parameters: Sequence[Type], emit: Callable[..., None]) -> str:
         """Define a function without a result, once. `emit` gets it and its parameters."""

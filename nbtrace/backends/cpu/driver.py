@@ -54,7 +54,6 @@ class Driver:
         self.checks = [node for node in program.walk() if node.op is loops.check]
         self.hosts = [node for node in program.walk() if node.op is loops.host]
         self._codes = {node: code for code, node in enumerate(self.checks, 1)}
-        self._by_text: dict[str, Function] = {}
 
         main = Function(self.module, "main", I64, [POINTER, POINTER], exported=True)
         self._table, self._context = main.parameters
@@ -137,9 +136,9 @@ class Driver:
 
     def _step(self, node: Node, in_loop: bool) -> None:
         frame, main = self._frame, self._frame.function
-        name = f"kernel{len(self._by_text)}"
+        name = self.module.fresh_name("kernel")
         function, symbols = emit_step(self.module, name, node, self._codes, self._machine, in_loop)
-        function = self._shared(function)
+        function = self.module.shared(function)
         pointers = [self._pointer(operand) for operand in node.operands]
         sizes = [frame.symbols[symbol] for symbol in symbols]
         can_fail = any(inner.op is loops.check for inner in node.attrs["body"].walk())
@@ -151,7 +150,7 @@ class Driver:
             return
         tasks, cost = node.attrs["tasks"], work(node) * node.attrs["tasks"]
         self._pass([*pointers, *sizes, *[self._outcomes] * can_fail])
-        task = self._shared(self._task(function, len(pointers), len(sizes), can_fail))
+        task = self.module.shared(self._task(function, len(pointers), len(sizes), can_fail))
         launch = word(self._context, pool.LAUNCH).load(POINTER)
         # In a loop, a worker that wakes too late for this step is in time for the next.
         is_worth_waking = frame.scalar(cost) >= (0 if in_loop else LEAST_WORK_TO_WAKE)
@@ -165,7 +164,7 @@ class Driver:
 
     def _task(self, kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Function:
         """A kernel behind the signature that the pool calls."""
-        name = f"task{len(self._by_text)}"
+        name = self.module.fresh_name("task")
         function = Function(self.module, name, VOID, [POINTER, I64, POINTER])
         arguments, number, scratch = function.parameters
         types = [POINTER] * pointers + [I64] * sizes
@@ -179,15 +178,6 @@ class Driver:
             outcome.store(status)
         function.finish()
         return function
-
-    def _shared(self, function: Function) -> Function:
-        """The first function with the same text, so that identical kernels are compiled once."""
-        first = self._by_text.setdefault(
-            str(function).replace(f"@{function.name}(", "(", 1), function
-        )
-        if first is not function:
-            del self.module.functions[function.name]
-        return first
 
 
 def emit_step(

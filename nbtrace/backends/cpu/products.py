@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nbtrace.backends.cpu import arithmetic
-from nbtrace.backends.cpu.assembler import I64, VOID, Register
+from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Register
 from nbtrace.backends.cpu.blocks import TILE_ROWS, Kind, block
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE
-from nbtrace.ir import Node, dims
+from nbtrace.ir import Graph, Node, dims
 from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.rewriting import free_symbols
 
 # Half of a first-level cache of 32 KB, unless that would make a tile's inner loop too short.
 PANEL_BYTES = 16 * 1024
@@ -160,8 +161,25 @@ def scratch_bytes(product: Node, machine: Machine) -> int:
 def emit_product(
     frame: Frame, product: Node, pointers: Sequence[Register], scratch: Register, machine: Machine
 ) -> None:
-    """One task of it."""
-    function, (left, right, out) = frame.function, pointers
+    """One task of it, as a call of a function that products of the same layout share."""
+    module, symbols = (
+        frame.function.module,
+        free_symbols(Graph("", product.operands, [product], ())),
+    )
+    parameters = [POINTER] * 4 + [I64] * len(symbols)
+    function = Function(
+        module, module.fresh_name("product"), VOID, parameters, attributes="noinline"
+    )
+    sizes = dict(zip(symbols, function.parameters[4:], strict=True))
+    _emit_task(Frame(function, sizes), product, machine)
+    function.finish()
+    operands = *pointers, scratch, *(frame.symbols[symbol] for symbol in symbols)
+    frame.function.call(VOID, module.shared(function).name, *operands)
+
+
+def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
+    function = frame.function
+    left, right, out, scratch = function.parameters[:4]
     layout = _layout(product)
     kind = _kind(product, layout, machine)
     scalar = kind.vector.scalar

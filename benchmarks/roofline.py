@@ -1,0 +1,123 @@
+"""The least time that a workload could take on this machine, by its bytes or by its operations.
+
+Bytes are those of the arguments and the results, each moved once, at the speed at which nbtrace
+sums an array of that size. Operations are those of the graph before fusion, with each maths
+function counted as the floating-point instructions of its polynomial form. Multiply-adds, divisions
+and square roots each have the rate that a loop of nothing else reaches, on every thread.
+"""
+
+import functools
+import math
+import re
+import time
+from collections import Counter
+
+import numpy as np
+
+import nbtrace as nt
+from nbtrace.backends.cpu import arithmetic, jit
+from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Variable
+from nbtrace.core.pytree import flatten
+from nbtrace.ir import loops
+from nbtrace.passes.statements import Reader, Statement, is_free
+from nbtrace.passes.target import Target
+
+# Independent chains, enough to fill the units and few enough to stay in registers.
+CHAINS, STEPS = 12, 200_000
+
+KERNELS = {
+    "flop": (2, lambda x, y: y.multiply_add(y, x)),
+    "fdiv": (1, lambda x, y: x / (y + 1)),
+    "sqrt": (1, lambda x, y: x.intrinsic("sqrt")),
+}
+FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fcmp": 1, "fma": 2}
+
+
+def least_seconds(call, repeats=100):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+@functools.cache
+def rate(kind, dtype):
+    """Operations a second, on all threads."""
+    machine, (count, kernel) = jit.host(), KERNELS[kind]
+    vector = arithmetic.register_type(dtype, machine.vector_bytes // dtype.itemsize)
+    function = Function(Module(machine.has_fma), "main", I64, [POINTER, I64], exported=True)
+    memory, steps = function.parameters
+    places = [memory.offset(str(vector), number) for number in range(CHAINS + 1)]
+    other, chains = places.pop().load(vector), [Variable(x.load(vector)) for x in places]
+    with function.loop(0, steps):
+        for chain in chains:
+            chain.set(kernel(chain.get(), other))
+    for place, chain in zip(places, chains, strict=True):
+        place.store(chain.get())
+    function.finish(steps)
+    main, data = (
+        jit.load(function.module).library["main"],
+        np.full((CHAINS + 1, vector.lanes), 1e-9, dtype),
+    )
+    seconds = least_seconds(lambda: jit.entry()(main, data.ctypes.data, STEPS))
+    return count * CHAINS * STEPS * vector.lanes * nt.get_num_threads() / seconds
+
+
+@functools.cache
+def instructions(name, dtype, arity):
+    """What the back end emits for one scalar op."""
+    scalar = arithmetic.register_type(dtype)
+    function = Function(Module(has_fma=True), "f", scalar, [scalar] * arity)
+    arithmetic.apply(name, dtype, *function.parameters)
+    found = Counter(
+        re.findall(r"(?:= |@llvm\.)(fadd|fsub|fmul|fcmp|fma|fdiv|sqrt)[ .]", str(function))
+    )
+    flops = sum(FLOPS.get(opcode, 0) * count for opcode, count in found.items())
+    return Counter(flop=flops, fdiv=found["fdiv"], sqrt=found["sqrt"])
+
+
+class Tally(Reader):
+    """Counts the operations of one iteration of a lowering rule."""
+
+    def __init__(self, dtype):
+        self.dtype, self.counts = dtype, Counter()
+
+    def apply(self, name, *operands, **attrs):
+        if name in loops.COSTS or name in ("add", "subtract", "multiply", "maximum", "minimum"):
+            self.counts += instructions(name, self.dtype, len(operands))
+
+    def load(self, value, index):
+        pass
+
+    def as_index(self, scalar):
+        return 0
+
+    def branch(self, nonnegative, then, otherwise):
+        pass
+
+
+def operations(graph, times=1):
+    total = Counter()
+    for node in graph.nodes:
+        if node.regions:
+            total += operations(node.attrs["body"], times * node.attrs["length"])
+        elif node.operands and not is_free(node) and node.result.type.is_float:
+            statement, tally = Statement(node, Target()), Tally(node.result.type.dtype)
+            tally.run(node, (0,) * len(statement.domain))
+            tally.counts["flop"] += bool(statement.fold)
+            for kind, count in tally.counts.items():
+                total[kind, tally.dtype] += count * times * math.prod(statement.domain)
+    return total
+
+
+def bound(step, args):
+    """The seconds, and whether "bytes" or "operations" decide them."""
+    size = sum(array.nbytes for array in flatten((args, step(*args)))[0])
+    total, data = nt.trace(np.sum), np.ones(size // 4, np.float32)
+    counts = operations(nt.inspect(step)(*args)["explicit_copies"].graph)
+    units = Counter()
+    for (kind, dtype), count in counts.items():
+        units[kind == "flop"] += count / rate(kind, dtype)  # division and roots share a unit
+    return max((least_seconds(lambda: total(data)), "bytes"), (max(units.values()), "operations"))

@@ -1,0 +1,158 @@
+"""Measure the fixed cost of a call, the disk cache, and how time grows with threads, work and ops.
+
+Times that are compared are taken in turns, so that a change in the machine's load meets both.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+
+import numpy as np
+from applications import APPLICATIONS
+from systems import plain_numpy
+from workloads import WORKLOADS
+
+import nbtrace as nt
+
+# Sizes with ten times the work, at which the data stays in one level of the caches.
+TENFOLD = {
+    "bias_gelu": ({"rows": 128}, {"rows": 1280}),
+    "layernorm": ({"rows": 160}, {"rows": 1600}),
+    "softmax_xent": ({"rows": 200}, {"rows": 2000}),
+    "black_scholes": ({"n": 30_000}, {"n": 300_000}),
+    "nbody": ({"n": 1000}, {"n": 3162}),
+    "heat": ({"n": 128, "steps": 10}, {"n": 128, "steps": 100}),
+    "gmm": ({"n": 10_000}, {"n": 100_000}),
+    "pendulum": ({"steps": 500}, {"steps": 5000}),
+    "mlp": ({"batch": 128}, {"batch": 1280}),
+    "lstm": ({"steps": 8}, {"steps": 80}),
+    "factors": ({"ratings": 100_000}, {"ratings": 1_000_000}),
+}
+
+
+def step_of(name, **sizes):
+    loss, params, data = (WORKLOADS | APPLICATIONS)[name][1](plain_numpy(nt.scan), **sizes)
+    return functools.partial(nt.trace(nt.value_and_grad(loss)), params, *data)
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_turns(*calls, before=lambda number: None, turns=20):
+    """Each call's median time."""
+    times = [[] for _ in calls]
+    for _ in range(turns):
+        for number, call in enumerate(calls):
+            before(number)
+            call()
+            end = time.perf_counter() + 0.02
+            while time.perf_counter() < end:
+                times[number].append(seconds(call))
+    return [statistics.median(own) for own in times]
+
+
+def calls():
+    import jax
+
+    x = np.ones(3, np.float32)
+    own, peer = nt.trace(lambda x: np.sum(x * x)), jax.jit(lambda x: jax.numpy.sum(x * x))
+    on_device = jax.device_put(x)
+    a, b = in_turns(lambda: own(x), lambda: peer(on_device).block_until_ready())
+    print(f"A cached call of a tiny function: {a * 1e6:.1f} us, {a / b:.2f} times jax.jit's.")
+
+
+def first_call():
+    nt.trace(np.negative)(np.ones(3))
+    step = step_of("transformer")
+    print(f"{seconds(step):.2f} s, {step.func.stats.compiles} compiled")
+
+
+def cache():
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-c", "import scaling; scaling.first_call()"]
+        options = {"env": os.environ | {"NBTRACE_CACHE_DIR": folder}, "cwd": sys.path[0]}
+        cold, warm = (subprocess.check_output(command, text=True, **options).strip() for _ in "12")
+    print(f"The first call of transformer in a new process: cold {cold}; warm {warm}.")
+
+
+def threads():
+    before, gains = nt.get_num_threads(), []
+    for name in WORKLOADS:
+        step = step_of(name)
+        one, two = in_turns(step, step, before=lambda number: nt.set_num_threads(number + 1))
+        gains.append(f"{name} {one / two:.2f}x")
+    nt.set_num_threads(before)
+    print(f"Two threads against one: {', '.join(gains)}.")
+
+
+def memory():
+    """NumPy allocates all that a program uses, and tells tracemalloc. A new pool has nothing yet."""
+    step, before = step_of("nbody", n=4096), nt.get_num_threads()
+    step()
+    nt.set_num_threads(before + 1)
+    nt.set_num_threads(before)
+    tracemalloc.start()
+    step()
+    print(f"nbody with n = 4096: {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB.")
+    tracemalloc.stop()
+
+
+def work():
+    ratios = []
+    for name, sizes in TENFOLD.items():
+        small, large = in_turns(*(step_of(name, **size) for size in sizes))
+        ratios.append(f"{name} {large / small:.1f}x")
+    print(f"Ten times the work: {', '.join(ratios)}.")
+
+
+# A step of so many ops, and its first argument. The number keeps kernels from being shared.
+GRAPHS = {
+    "elementwise": (3, lambda x, w, i: np.sin(x) * (1 + i / 9999) + 0.1, (1000,)),
+    "rows and columns": (
+        5,
+        lambda x, w, i: x / (1 + i / 9999) - np.tanh(x.mean(i % 2, keepdims=True)),
+        (300, 200),
+    ),
+    "layers": (3, lambda x, w, i: np.tanh(x @ w + i / 9999), (48, 48)),
+}
+
+
+def compile_seconds(ops, step, shape, total):
+    def loss(w):
+        return np.sum(functools.reduce(lambda x, i: step(x, w, i), range(total // ops), w))
+
+    return seconds(lambda: nt.trace(nt.value_and_grad(loss))(np.full(shape, 0.01)))
+
+
+def graphs():
+    nt.trace(np.negative)(np.ones(3))
+    ratios = []
+    for name, graph in GRAPHS.items():
+        small, large = (compile_seconds(*graph, total) for total in (300, 3000))
+        ratios.append(f"{name} {large / small:.1f}x ({small:.1f} s to {large:.1f} s)")
+    print(f"Compiling 3,000 ops with their gradient against 300: {', '.join(ratios)}.")
+
+
+def main():
+    parts = {part.__name__: part for part in (calls, cache, threads, memory, work, graphs)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="part", help=", ".join(parts))
+    names = parser.parse_args().names or parts
+    if unknown := {*names} - {*parts}:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    os.environ["NBTRACE_CACHE_DIR"] = ""
+    for name in names:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""What the scheduling passes make of loop nests, and that the results stay NumPy's."""
+
+import numpy as np
+import pytest
+from support import assert_same, check, normal
+
+import nbtrace as nt
+from nbtrace.passes.buffer_planning import ARENA, bytes_needed
+
+COMPILED = [{}, {"dynamic": True}]
+
+
+def nodes(stage, op):
+    return [node for node in stage.graph.walk() if node.op.name == op]
+
+
+def test_collapse_joins_loops_only_where_every_array_allows():
+    for fn, extents in [
+        (lambda x: np.sum(x * x), [7 * 9 * 11]),
+        (lambda x: x * x[0, 0], [7 * 9, 11]),
+        (lambda x: x * x[:, :1, :1], [7, 9 * 11]),
+        (lambda x: x[:, 1:, 1:] * 2, [7, 8, 10]),
+    ]:
+        loops = nodes(nt.inspect(fn)(normal(7, 9, 11))["collapse"], "for")
+        assert [loop.attrs["extent"] for loop in loops] == extents
+        check(fn, normal(7, 9, 11), configurations=COMPILED)
+
+
+@pytest.mark.parametrize("rows", [9, 64, 65, 3001])
+def test_what_is_done_once_a_row_is_vectorised_across_rows(rows):
+    def loss(w, x, at):
+        return np.sum(np.log1p(np.exp(x @ w + w[at])))
+
+    step, args = nt.value_and_grad(loss), (normal(40) / 9, normal(rows, 40), np.arange(rows) % 7)
+    loops = nodes(nt.inspect(step)(*args)["vectorise"], "for")
+    (costly,) = (x for x in loops if any(n.op.name == "log1p" for n in x.attrs["body"].nodes))
+    assert "lanes" in costly.attrs and "part" in costly.attrs
+    check(step, *args, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize("fields", [2, 3, 4])
+def test_short_records(fields, dtype):
+    def f(x):
+        return x[:, ::-1] * x.max(1, keepdims=True), x > x[:, :1], x.sum(0, x.dtype), x[:, 1].copy()
+
+    check(f, np.abs(normal(1003, fields) * 9).astype(dtype), configurations=COMPILED[:1])
+
+
+@pytest.mark.parametrize("shape", [(37, 40, 33), (530, 30, 1100), (300, 600, 70)], ids=str)
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda z, b: np.tanh(z + b),
+        lambda z, b: (z * b, np.sin(z).sum(0), z.max()),
+        lambda z, b: np.roll(b, 1) * z + np.arange(len(z))[:, None],
+    ],
+)
+def test_a_products_task_goes_on_to_the_elementwise_work(after, shape):
+    def f(x, w, b):
+        return after(x @ w, b)
+
+    m, k, n = shape
+    args = normal(m, k), normal(k, n) / 9, normal(n)
+    kernels = nodes(nt.inspect(f)(*args)["epilogues"], "kernel")
+    assert any(kernel.attrs["body"].name.startswith("product_") for kernel in kernels)
+    check(f, *args, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("shape", [(5, 37, 20, 40), (1, 300, 9, 700), (6, 50, 3000, 33)], ids=str)
+def test_work_that_needs_more_than_a_tile_still_gets_it(shape):
+    def f(x, w):
+        products = [x @ (w * scale) for scale in (1, 2, 3, 4)]
+        a, b, c, d = products
+        return (
+            a - a.mean(-1, keepdims=True),
+            b[..., ::-1] * b,
+            np.roll(c, 1, 1),
+            d / d.max(1)[:, None],
+        )
+
+    batch, m, k, n = shape
+    check(f, normal(batch, m, k), normal(batch, k, n), configurations=COMPILED)
+
+
+@pytest.mark.parametrize("trailing", [(), (3,), (19,)])
+def test_a_dense_scatter_fuses_with_its_gather_and_keeps_no_copy_of_the_updates(trailing):
+    def loss(table, at, y):
+        return np.sum(np.sin(table[at] - y))
+
+    at = np.random.default_rng(0).integers(-31, 31, 100_003) // 5 * 5 % 31 - 9
+    step, args = nt.value_and_grad(loss), (normal(31, *trailing), at, normal(len(at), *trailing))
+    report = nt.inspect(step)(*args)
+    assert len(nodes(report["fusion"], "fused")) == 1
+    assert bytes_needed(report.stages[-1].graph, ARENA) < args[2].nbytes / 10
+    check(step, *args, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("bad", [[0], [77_777, 150_000], [200_002], [5, 6]])
+def test_the_first_bad_index_is_named_whichever_thread_meets_it(bad):
+    take = nt.trace(lambda x, at: np.exp(x[at]))
+    x, at = normal(50), np.arange(200_003) % 50
+    assert "tasks=" in str(nt.inspect(take)(x, at)["parallelise"])
+    wrong = at.copy()
+    wrong[bad] = -(10**12) - np.arange(len(bad))
+    with pytest.raises(IndexError, match=r"scheduling.py:\d+: index -1000000000000 is out"):
+        take(x, wrong)
+    assert_same(take(x, at), np.exp(x[at]))
+
+
+@pytest.mark.parametrize(("before", "kernels"), [(np.negative, 1), (np.tanh, 2)])
+def test_a_stencil_computes_cheap_neighbours_and_stores_costly_ones(before, kernels):
+    def f(x):
+        y = before(x)
+        return y[:-2, 1:] + y[2:, :-1]
+
+    assert len(nodes(nt.inspect(f)(normal(99, 201))["fusion"], "fused")) == kernels
+    check(f, normal(99, 201), configurations=COMPILED)
+
+
+@pytest.mark.parametrize("size", [*range(1, 10), 15, 17, 31, 32, 33, 63, 71, 129])
+def test_every_kind_of_tail(size):
+    def f(x):
+        e = np.exp(np.roll(x, 1, 1)) / (x * x + 1)
+        return e, e.sum(1), np.log1p(np.exp(x)).max(1), (x * x).sum(0)
+
+    check(f, normal(6, size, dtype="f4"), configurations=COMPILED[:1])

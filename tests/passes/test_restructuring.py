@@ -1,0 +1,131 @@
+"""The passes that turn work into other work: indexing by rows, correlations and loop batching."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from support import assert_ir, check, check_gradient, normal
+
+import nbtrace as nt
+
+
+def ops(graph):
+    return [node.op.name for node in graph.walk()]
+
+
+def labels(size, *shape):
+    return np.random.default_rng(0).integers(-size, size, shape)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_cross_entropy_and_its_gradient_are_one_sweep(dynamic):
+    def loss(x, target):
+        return np.sum(np.log(np.exp(x).sum(1)) - x[np.arange(len(x)), target])
+
+    args = normal(300, 50), labels(50, 300)
+    graph = nt.inspect(nt.value_and_grad(loss), dynamic=dynamic)(*args)["fusion"].graph
+    sweeps = [
+        node
+        for node in graph.nodes
+        if any(len(v.type.shape) == 2 and v.type.is_float for v in node.operands)
+    ]
+    assert [node.op.name for node in sweeps] == ["fused"]
+    check(nt.value_and_grad(loss), *args, dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    ("pick", "is_by_rows"),
+    [
+        (lambda x, at: x[np.arange(7), at[0]], True),
+        (lambda x, at: x[at[0], np.arange(7)], True),
+        (lambda x, at: x[np.arange(7)[:, None], np.arange(7), at], True),
+        (lambda x, at: x[np.arange(7), np.arange(7)[:, None], at], False),
+        (lambda x, at: x[np.arange(5), at[0, :5]], False),
+        (lambda x, at: x[np.arange(7)[::-1], at[0]], False),
+        (lambda x, at: x[np.arange(7)[:, None], at], False),
+        (lambda x, at: x[np.arange(7), np.arange(7)], False),
+    ],
+)
+def test_only_a_scatter_with_one_update_in_each_row_becomes_a_selection(pick, is_by_rows):
+    def loss(x, at):
+        return np.sum(np.sin(pick(x, at)))
+
+    args = normal(7, 7, 7), labels(7, 7, 7)
+    assert (
+        "scatter_add" not in ops(nt.inspect(nt.grad(loss))(*args)["fusion"].graph)
+    ) == is_by_rows
+    check_gradient(loss, *args)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "is_rewritten"),
+    [
+        (lambda v, k: np.einsum("hwij,ij->hw", v, k), True),
+        (lambda v, k: np.einsum("ji,hwij->wh", k.T, v), True),
+        (lambda v, k: np.einsum("hwij,cij->chw", v, np.stack([k, k * k])), True),
+        (lambda v, k: (v * k).sum((2, 3)), True),
+        (lambda v, k: v.mean((2, 3)) * k[0, 0], True),
+        (lambda v, k: (v * v * k).sum((2, 3)), False),
+        (lambda v, k: (v[::2] * k).max((2, 3)), False),
+    ],
+)
+def test_the_gradient_of_a_convolution_is_a_convolution(reduce, is_rewritten):
+    def loss(x, k):
+        return np.sum(np.sin(reduce(sliding_window_view(x, k.shape), k)))
+
+    args = normal(23, 41), normal(3, 5)
+    assert (
+        "overlap_add" not in ops(nt.inspect(nt.grad(loss))(*args)["fusion"].graph)
+    ) == is_rewritten
+    check_gradient(loss, *args)
+
+
+def test_loop_batching():
+    def run(w, xs):
+        def step(carry, x):
+            h, total = carry
+            h = h * (x @ w)
+            return (h, total + np.outer(h, x)), None
+
+        return nt.scan(step, (w[0], w), xs)[0][1]
+
+    args = normal(8, 8) / 3, normal(20, 8)
+    graph = nt.inspect(run)(*args)["loop_batching"].graph
+    (loop,) = (node for node in graph.nodes if node.op.name == "scan")
+    assert ops(graph).count("matmul") == 2
+    assert_ir(
+        loop.attrs["body"],
+        """
+        graph f(%0: f64[8], %1: f64[8]) {
+          %2: f64[8] = multiply %0, %1
+          return %2, %2
+        }
+        """,
+    )
+    check_gradient(lambda *args: np.sum(np.sin(run(*args))), *args)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", [0, 1, 2, 7])
+def test_costly_functions_of_a_few_elements_leave_a_loop(length, reverse):
+    def loss(decay, xs):
+        def step(carry, x):
+            level, total = carry
+            return (level * decay + np.exp(x), total + np.log(level)), np.sqrt(level) * x
+
+        (_, total), ys = nt.scan(step, (decay, decay), xs, reverse=reverse)
+        return total.sum() + np.sum(ys * np.arange(length)[:, None])
+
+    args = np.array([0.3, 0.9]), normal(length, 2)
+    loops = [n for n in nt.inspect(loss)(*args)["loop_batching"].graph.nodes if n.op.name == "scan"]
+    assert [set(ops(loop.attrs["body"])) for loop in loops] == [{"multiply", "add"}]
+    check_gradient(loss, *args)
+
+
+def test_a_checkpointed_step_keeps_no_more_than_it_was_told_to():
+    def loss(w, xs):
+        step = nt.checkpoint(lambda h, x: (np.tanh(h + (x @ w) @ w.T), None))
+        return nt.scan(step, xs[0], xs)[0].sum()
+
+    graph = nt.inspect(nt.grad(loss))(normal(6, 70), normal(30, 9, 6))["loop_batching"].graph
+    backward = [node for node in graph.nodes if node.op.name == "scan"][-1]
+    assert ops(backward.attrs["body"]).count("matmul") >= 4
