@@ -125,9 +125,7 @@ def print_summary(rows):
     for peer in ("jax", "torch.compile"):
         if firsts := [row["nbtrace"]["first"] / row[peer]["first"] for row in rows if peer in row]:
             mean = statistics.geometric_mean(firsts)
-            print(
-                f"First calls take {mean:.2f} times as long as {peer}'s, and at most {max(firsts):.2f}."
-            )
+            print(f"First calls take {mean:.2f} times {peer}'s, and at most {max(firsts):.2f}.")
 
 
 def main():

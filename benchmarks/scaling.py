@@ -95,7 +95,7 @@ def threads():
 
 
 def memory():
-    """NumPy allocates all that a program uses, and tells tracemalloc. A new pool has nothing yet."""
+    """NumPy allocates all that a program uses, and tells tracemalloc. A new pool starts empty."""
     step, before = step_of("nbody", n=4096), nt.get_num_threads()
     step()
     nt.set_num_threads(before + 1)

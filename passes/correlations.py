@@ -1,31 +1,34 @@
-"""Write the gradient of a convolution as a convolution, which has no scatter and no large operand.
+"""Write the gradient of a filter as a filter, which has no scatter and no large operand.
 
-    %0 = matmul %g, %kernel            %0 = pad %g
+    %0 = multiply %g, %kernel          %0 = pad %g
     %1 = overlap_add %0        →       %1 = windows %0
                                        %2 = slice %kernel steps=(-1,-1)
-                                       %3 = matmul %1, %2
+                                       %3 = multiply %1, %2
+                                       %4 = sum %3
 
-The same goes for windows that are multiplied and summed, or only summed. The padding's zeros are
-multiplied too, so an infinite weight makes NaN at the edges of a gradient that is infinite within.
+The same goes for a thin product, and for windows that are only summed. The padding's terms are
+masked, since an infinite weight would turn its zeros into NaN. So a large product stays.
 """
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Sequence
 
-from nbtrace.core.primitive import Array, shape_of
+from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Shape
-from nbtrace.ops.elementwise import multiply
-from nbtrace.ops.products import contract, matmul, matmul_labels
-from nbtrace.ops.reductions import broadcast_to, sum_, without
+from nbtrace.ops.elementwise import multiply, not_equal, where
+from nbtrace.ops.products import arranged, matmul, matmul_labels
+from nbtrace.ops.reductions import broadcast_to, spread, sum_, without
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import flipped, pad, sliced
+from nbtrace.ops.sources import filled
 from nbtrace.ops.windows import overlap_add, windows
 from nbtrace.passes.statements import is_whole_product, through_views
 
-# How much more arithmetic the padding may cause. A large product leaves less to gain.
-MOST_GROWTH, MOST_GROWTH_OF_PRODUCT = 3, 1.25
+# How many times as much arithmetic the padding may cause.
+MOST_GROWTH = 3
+
+Rule = Callable[..., list[Array]]
 
 
 def correlations(graph: Graph) -> Graph:
@@ -36,18 +39,80 @@ def _rule(builder: Builder, node: Node) -> Value | None:
     if node.op is not overlap_add or len(set(node.attrs["axes"])) < len(node.attrs["axes"]):
         return None
     (x,), axes = node.operands, node.attrs["axes"]
+    positions = dims.product(x.type.shape[: -len(axes)])
+    if not 0 < dims.estimate(node.result.type.size) <= MOST_GROWTH * dims.estimate(positions):
+        return None
     symbols = tuple(dims.symbol("i") for _ in x.type.shape)
     source, at = through_views(x, symbols)
-    positions = dims.product(x.type.shape[: -len(axes)])
-    growth = dims.estimate(node.result.type.size) / max(dims.estimate(positions), 1)
-    if source.node and source.node.op is matmul and len(at) == len(symbols) and {*at} == {*symbols}:
-        limit = MOST_GROWTH_OF_PRODUCT if is_whole_product(source.node) else MOST_GROWTH
-        rule, operands = _of_product(source.node, at, symbols, axes), source.node.operands
+    is_whole = len(at) == len(symbols) and {*at} == {*symbols} and source.type.size == x.type.size
+    if source.node and source.node.op is matmul and is_whole:
+        operands, order = source.node.operands, [*map(at.index, symbols)]
+        rule = None if is_whole_product(source.node) else _of_product(source.node, order, axes)
     else:
-        limit = MOST_GROWTH
         operands = x.node.operands if x.node and x.node.op is multiply else (x,)
-        rule = _of_factors(operands, symbols, axes)
-    return staged_into(builder, rule, operands)[0] if rule and growth <= limit else None
+        used = [dims.symbols(*through_views(factor, symbols)[1]) for factor in operands]
+        data = _data([*map(dims.variable, symbols)], used, axes)
+        rule = None if data is None else lambda *factors: [_correlation(factors, data, axes)]
+    return staged_into(builder, rule, operands)[0] if rule else None
+
+
+def _data(
+    labels: Sequence[Hashable], used: Sequence[Collection[Hashable]], axes: Sequence[int]
+) -> int | None:
+    """The factor that is the same at all offsets, if any other is the same at all positions."""
+    positions, offsets = {labels[axis] for axis in axes}, {*labels[-len(axes) :]}
+    for number, own in enumerate(used):
+        if offsets.isdisjoint(own) and all(map(positions.isdisjoint, without(used, (number,)))):
+            return number
+    return None
+
+
+def _of_product(product: Node, order: Sequence[int], axes: Sequence[int]) -> Rule | None:
+    """Its factors are spread over all its axes, with the depth just before the offsets."""
+    left, right = (operand.type.shape for operand in product.operands)
+    *sides, of_result = matmul_labels(left, right, **product.attrs)
+    labels, rank = [of_result[axis] for axis in order], len(order) - len(axes)
+    depth = [label for label in sides[0] if label not in labels]
+    labels[rank:rank] = depth
+    sizes = dict(zip(sides[0] + sides[1], left + right, strict=True))
+    if (data := _data(labels, sides, axes)) is None:
+        return None
+
+    def factor(x: Array, own: Sequence[Hashable]) -> Array:
+        missing = tuple(axis for axis, label in enumerate(labels) if label not in own)
+        return spread(
+            arranged(x, own, without(labels, missing)),
+            missing,
+            tuple(map(sizes.__getitem__, labels)),
+        )
+
+    return lambda *operands: [_correlation([*map(factor, operands, sides)], data, axes, len(depth))]
+
+
+def _correlation(factors: Sequence[Array], data: int, axes: Sequence[int], depth: int = 0) -> Array:
+    """`overlap_add` of the factors' product, which is also summed over its last `depth` axes."""
+    shape = shape_of(factors[data])
+    rank = len(shape) - len(axes)
+    offsets = range(rank, len(shape))
+    values = reshaped(_first(factors[data], offsets), shape[:rank])
+    terms = _padded_windows(values, axes, shape[rank:])
+    for kernel in without(factors, (data,)):
+        weights = _first(kernel, axes)
+        for axis in offsets:
+            weights = flipped(weights, axis)
+        ones = filled(type_of(_first(values, without(range(rank), tuple(axes)))), 1)
+        inside = broadcast_to(_padded_windows(ones, axes, shape[rank:]), shape_of(terms))
+        zero = filled(type_of(terms), 0)
+        terms = where(
+            not_equal(inside, zero), multiply(terms, broadcast_to(weights, shape_of(terms))), zero
+        )
+    return sum_(terms, axes=tuple(range(rank - depth, len(shape))))
+
+
+def _first(x: Array, axes: Sequence[int]) -> Array:
+    for axis in axes:
+        x = sliced(x, axis, 0, 1)
+    return x
 
 
 def _padded_windows(x: Array, axes: Sequence[int], sizes: Shape) -> Array:
@@ -55,65 +120,3 @@ def _padded_windows(x: Array, axes: Sequence[int], sizes: Shape) -> Array:
     shape = tuple(size + 2 * margin for size, margin in zip(shape_of(x), margins, strict=True))
     padded = pad(x, starts=tuple(margins), steps=(1,) * len(shape), shape=shape)
     return windows(padded, sizes=sizes, axes=tuple(axes))
-
-
-def _flipped(x: Array, axes: Sequence[int]) -> Array:
-    for axis in axes:
-        x = flipped(x, axis)
-    return x
-
-
-def _of_product(product: Node, at: Shape, symbols: Shape, axes: Sequence[int]) -> Any:
-    """One operand must have all the windows' positions, and the other all the offsets."""
-    shapes = [operand.type.shape for operand in product.operands]
-    *sides, of_result = matmul_labels(shapes[0], shapes[1], **product.attrs)
-    labels = [of_result[at.index(symbol)] for symbol in symbols]
-    positions, offsets = [labels[axis] for axis in axes], labels[-len(axes) :]
-
-    def owner(wanted: Sequence[Hashable]) -> int | None:
-        owners = {tuple(label in side for side in sides) for label in wanted}
-        return 0 if owners == {(True, False)} else 1 if owners == {(False, True)} else None
-
-    data, kernel = owner(positions), owner(offsets)
-    if data is None or kernel is None or data == kernel:
-        return None
-
-    def rule(*operands: Array) -> list[Array]:
-        own = [sides[kernel].index(label) for label in offsets]
-        sizes = tuple(shapes[kernel][axis] for axis in own)
-        left = _padded_windows(operands[data], [*map(sides[data].index, positions)], sizes)
-        right = _flipped(operands[kernel], own)
-        return [contract(left, sides[data] + offsets, right, sides[kernel], labels[: -len(axes)])]
-
-    return rule
-
-
-def _of_factors(factors: Sequence[Value], symbols: Shape, axes: Sequence[int]) -> Any:
-    """One factor must be the same at all offsets, and any other the same at all positions."""
-    count, rank = len(axes), len(symbols) - len(axes)
-    used = [dims.symbols(*through_views(factor, symbols)[1]) for factor in factors]
-    data = next(
-        (i for i, own in enumerate(used) if own.isdisjoint(dims.symbols(*symbols[rank:]))), None
-    )
-    positions = dims.symbols(*(symbols[axis] for axis in axes))
-    if data is None or not all(own.isdisjoint(positions) for own in without(used, (data,))):
-        return None
-    offsets = tuple(range(rank, rank + count))
-
-    def first(x: Array, axes: Sequence[int]) -> Array:
-        for axis in axes:
-            x = sliced(x, axis, 0, 1)
-        return x
-
-    def rule(*operands: Array) -> list[Array]:
-        shape = shape_of(operands[data])
-        terms = _padded_windows(
-            reshaped(first(operands[data], offsets), shape[:rank]), axes, shape[rank:]
-        )
-        for kernel in without(operands, (data,)):
-            terms = multiply(
-                terms, broadcast_to(_flipped(first(kernel, axes), offsets), shape_of(terms))
-            )
-        return [sum_(terms, axes=offsets)]
-
-    return rule

@@ -79,6 +79,12 @@ def test_the_gradient_of_a_convolution_is_a_convolution(reduce, is_rewritten):
     check_gradient(loss, *args)
 
 
+def test_an_infinite_weight_reaches_only_the_places_that_it_touches():
+    gradient = nt.grad(lambda x, k: np.sum(sliding_window_view(x, 3) @ k))
+    got = nt.trace(gradient)(np.ones(8), np.array([1, 1, np.inf]))
+    np.testing.assert_array_equal(got, [1, 2, *[np.inf] * 6])
+
+
 def test_loop_batching():
     def run(w, xs):
         def step(carry, x):
