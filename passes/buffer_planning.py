@@ -7,7 +7,7 @@
 
 Buffers between kernels go in the arena, and those inside a kernel in its thread's scratch. Both
 are kept from call to call, because fresh pages are slow. Tiny buffers go on the stack, where LLVM
-can turn them into registers.
+can turn them into registers, and so do those of which a vector loop has one for each lane.
 """
 
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ def buffer_planning(graph: Graph) -> Graph:
     return _placed(graph, places, {})
 
 
-def is_on_stack(buffer: Value) -> bool:
+def _is_tiny(buffer: Value) -> bool:
     size = buffer.type.nbytes
     return isinstance(size, int) and size <= LARGEST_ON_STACK
 
@@ -75,22 +75,22 @@ class _Slots:
 def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]]) -> None:
     slots = _Slots()
 
-    def visit(region: Graph) -> None:
+    def visit(region: Graph, is_per_lane: bool) -> None:
         endings: dict[Node, list[Node]] = {}
         for alloc, last in _last_uses(region).items():
             endings.setdefault(last, []).append(alloc)
         for node in region.nodes:
-            if node.op is loops.alloc and is_on_stack(node.result):
+            if node.op is loops.alloc and (is_per_lane or _is_tiny(node.result)):
                 places[node] = {"space": STACK}
             elif node.op is loops.alloc:
                 slots.take(node)
             elif node.op is loops.kernel:
                 _plan(node.attrs["body"], SCRATCH, places)
             elif node.op is loops.for_:
-                visit(node.attrs["body"])
+                visit(node.attrs["body"], is_per_lane or "lanes" in node.attrs)
             slots.free += [slots.held[a] for a in endings.get(node, ()) if a in slots.held]
 
-    visit(graph)
+    visit(graph, is_per_lane=False)
     places.update({alloc: {"space": space, "offset": at} for alloc, at in slots.offsets()})
 
 

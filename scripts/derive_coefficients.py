@@ -145,6 +145,7 @@ def precision(bits: int, exponent_bits: int, erf_limit: float, **terms: int) -> 
         "tanh": series_problem(mp.tanh, lambda r: r, 3, mp.ln2 / 4 * SLACK),
         "sin": series_problem(mp.sin, lambda r: r, 3, mp.pi / 4 * SLACK),
         "cos": series_problem(mp.cos, lambda r: 1, 2, mp.pi / 4 * SLACK),
+        "arctan": series_problem(mp.atan, lambda r: r, 3, mpf(0.5)),
         "erf": erf_problem(erf_limit),
     }
     return {
@@ -173,6 +174,7 @@ class Coefficients(NamedTuple):
     tanh: tuple[float, ...]  # tanh(r) = r + r**3 P(r**2), for |r| <= ln 2 / 4
     sin: tuple[float, ...]  # sin(r) = r + r**3 P(r**2), for |r| <= pi / 4
     cos: tuple[float, ...]  # cos(r) = 1 + r**2 P(r**2), for |r| <= pi / 4
+    arctan: tuple[float, ...]  # arctan(r) = r + r**3 P(r**2), for |r| <= 1 / 2
     erf: tuple[float, ...]  # erf(x) = 1 - exp(-x - x P(x)), for 0 <= x <= erf_limit
     erf_limit: float  # from here on, erf rounds to 1
     ln2: tuple[float, ...]  # the first piece times any exponent is exact
@@ -203,8 +205,12 @@ def source() -> str:
     """The text of the file."""
     # Each polynomial is the shortest that keeps its function to about 3 ULP. The logarithm's has
     # one term more, without which log(e) is not 1.
-    single = precision(FLOAT_BITS, 8, 4.0, exp=6, expm1=5, log=3, tanh=2, sin=3, cos=3, erf=8)
-    double = precision(DOUBLE_BITS, 11, 6.0, exp=12, expm1=10, log=7, tanh=6, sin=6, cos=6, erf=23)
+    single = precision(
+        FLOAT_BITS, 8, 4.0, exp=6, expm1=5, log=3, tanh=2, sin=3, cos=3, arctan=5, erf=8
+    )
+    double = precision(
+        DOUBLE_BITS, 11, 6.0, exp=12, expm1=10, log=7, tanh=6, sin=6, cos=6, arctan=12, erf=23
+    )
     sections = [
         record("FLOAT", single),
         record("DOUBLE", double),
@@ -228,6 +234,7 @@ def source() -> str:
             "log((1 + s) / (1 - s)) = 2 s + 2/3 s**3 + s**5 P(s**2), for |s| <= 3 - sqrt 8.",
             fit(log_problem(lambda s: 2 * s + 2 * s**3 / 3, 5), 7, DOUBLE_BITS),
         ),
+        constant("LOG10_OF_E", "1 / ln 10.", split(1 / mp.ln10, DOUBLE_BITS, DOUBLE_BITS)),
         constant(
             "TWO_THIRDS",
             "The coefficient of s**3 there, which one double cannot hold well enough.",

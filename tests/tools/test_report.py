@@ -18,8 +18,8 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
         "traced",
         "inline",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
-        *("explicit_copies", "fusion", "lower", "epilogues", "collapse", "vectorise"),
-        *("parallelise", "buffer_planning"),
+        *("explicit_copies", "fusion", "lower", "epilogues", "collapse", "tile"),
+        *("vectorise", "parallelise", "buffer_planning"),
     ]
     assert {stage.program for stage in report.stages} == {"main"}
     assert all(stage.seconds > 0 for stage in report.stages[1:])

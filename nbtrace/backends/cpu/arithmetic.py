@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtrace.backends.cpu import maths
 from nbtrace.backends.cpu.assembler import Register, Type, Variable
+from nbtrace.backends.cpu.functions import FUNCTIONS
 from nbtrace.ir.types import BOOL, DType
 
 _RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
@@ -55,8 +56,8 @@ def apply(name: str, dtype: DType, *operands: Register) -> Register:
 def _on_floats(name: str, x: Register, *others: Register) -> Register:
     if name in _INTRINSICS:
         return x.intrinsic(name, *others)
-    if name in maths.FUNCTIONS:
-        return maths.FUNCTIONS[name](x, *others)
+    if name in FUNCTIONS:
+        return FUNCTIONS[name](x, *others)
     match name, others:
         case "absolute", ():
             return abs(x)
@@ -65,7 +66,7 @@ def _on_floats(name: str, x: Register, *others: Register) -> Register:
             return x.ne(x).select(x, (x > y if name == "maximum" else x < y).select(x, y))
         case (("floor_divide" | "remainder"), (y,)):
             return _float_divmod(x, y)[name == "remainder"]
-    return maths.by_lane(name.replace("arc", "a"), x, *others)
+    return maths.by_lane(name, x, *others)
 
 
 def _float_divmod(x: Register, y: Register) -> tuple[Register, Register]:

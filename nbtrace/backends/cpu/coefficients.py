@@ -15,6 +15,7 @@ class Coefficients(NamedTuple):
     tanh: tuple[float, ...]  # tanh(r) = r + r**3 P(r**2), for |r| <= ln 2 / 4
     sin: tuple[float, ...]  # sin(r) = r + r**3 P(r**2), for |r| <= pi / 4
     cos: tuple[float, ...]  # cos(r) = 1 + r**2 P(r**2), for |r| <= pi / 4
+    arctan: tuple[float, ...]  # arctan(r) = r + r**3 P(r**2), for |r| <= 1 / 2
     erf: tuple[float, ...]  # erf(x) = 1 - exp(-x - x P(x)), for 0 <= x <= erf_limit
     erf_limit: float  # from here on, erf rounds to 1
     ln2: tuple[float, ...]  # the first piece times any exponent is exact
@@ -55,6 +56,13 @@ FLOAT = Coefficients(
         -0.49999868869781494,
         0.041654862463474274,
         -0.0013579721562564373,
+    ),
+    arctan=(  # relative error 2**-26.8
+        -0.3333323299884796,
+        0.19994227588176727,
+        -0.14175020158290863,
+        0.10160057246685028,
+        -0.051326632499694824,
     ),
     erf=(  # relative error 2**-24.6
         0.1283792108297348,
@@ -138,6 +146,20 @@ DOUBLE = Coefficients(
         -2.755506937131913e-07,
         2.062061805842599e-09,
     ),
+    arctan=(  # relative error 2**-57.5
+        -0.3333333333333298,
+        0.19999999999903154,
+        -0.14285714276389694,
+        0.11111110659793381,
+        -0.09090896248390362,
+        0.07692073965406418,
+        -0.06663811115860352,
+        0.05858302046192051,
+        -0.051220187492297835,
+        0.04186538339806736,
+        -0.027435463238440396,
+        0.010117187231565702,
+    ),
     erf=(  # relative error 2**-53.3
         0.12837916709551248,
         0.6366197723676145,
@@ -211,6 +233,12 @@ DOUBLE_POWER_LOG = (  # relative error 2**-65.4
     0.1538675446091839,
     0.13256883612494477,
     0.13195725712110795,
+)
+
+# 1 / ln 10.
+LOG10_OF_E = (  # pieces of 53, 53 bits
+    0.4342944819032518,
+    1.098319650216765e-17,
 )
 
 # The coefficient of s**3 there, which one double cannot hold well enough.

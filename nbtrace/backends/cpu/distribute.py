@@ -11,7 +11,6 @@ across the rows. What passes from stage to stage gets a slot for each row of the
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from nbtrace.backends.cpu.costs import static_cost
 from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, within
@@ -53,16 +52,19 @@ def distributed(loop: Node) -> Node | None:
         for value in passed
     }
 
-    def in_slot(node: Node) -> dict[str, Any]:
-        is_moved = node.op in ACCESSES and node.operands[0] in slots
-        return {"index": (row, *node.attrs["index"])} if is_moved else {}
+    def in_slot(node: Node) -> Node:
+        if node.op not in ACCESSES or node.operands[0] not in slots:
+            return node
+        operands = [slots[node.operands[0]], *node.operands[1:]]
+        attrs = {**node.attrs, "index": (row, *node.attrs["index"])}
+        return Node(node.op, operands, attrs, node.location)
 
     for stage, read in zip(stages, reads, strict=True):
         inner = Builder()
         inner.location = loop.location
         own = {value for node in stage for value in node.results}
-        values = {value: slot for value, slot in slots.items() if value.type.is_buffer}
-        for value in (v for v in passed if v in read and v not in own and v not in values):
+        values: dict[Value, Value] = {}
+        for value in (v for v in passed if v in read and v not in own and not v.type.is_buffer):
             values[value] = inner.emit(loops.load, slots[value], index=(row,))
         kept = [n for n in stage if not (n.op is loops.alloc and n.result in slots)]
         inner.nodes += rebuilt(kept, values, in_slot)

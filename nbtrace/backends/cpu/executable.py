@@ -13,6 +13,7 @@ from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.parallelise import parallelise
+from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.ir import Graph, Node, dims, loops
@@ -23,7 +24,13 @@ from nbtrace.passes.pipeline import Pass, given
 
 def scheduling_passes(machine: jit.Machine) -> list[Pass]:
     with_machine = functools.partial(given, machine=machine)
-    return [with_machine(epilogues), collapse, with_machine(vectorise), with_machine(parallelise)]
+    return [
+        with_machine(epilogues),
+        collapse,
+        tile,
+        with_machine(vectorise),
+        with_machine(parallelise),
+    ]
 
 
 _HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))

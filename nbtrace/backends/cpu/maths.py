@@ -9,7 +9,7 @@ integer between a number's value and its bits, are done by adding `Precision.rou
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,17 +53,17 @@ FLOAT = Precision("float", "i32", 23, 127, 1e5, coefficients.FLOAT)
 DOUBLE = Precision("double", "i64", 52, 1023, 1e6, coefficients.DOUBLE)
 
 
-def _precision(x: Register) -> Precision:
+def precision_of(x: Register) -> Precision:
     """The precision of a number, or of its bits."""
     return {32: FLOAT, 64: DOUBLE}[x.type.bits]
 
 
 def _bits(x: Register) -> Register:
-    return x.convert("bitcast", _precision(x).integer)
+    return x.convert("bitcast", precision_of(x).integer)
 
 
 def _from_bits(bits: Register) -> Register:
-    return bits.convert("bitcast", _precision(bits).scalar)
+    return bits.convert("bitcast", precision_of(bits).scalar)
 
 
 def _at_most(x: Register, limit: float) -> Register:
@@ -75,11 +75,11 @@ def _clamp(x: Register, low: float, high: float) -> Register:
     return _at_most((x < low).select(low, x), high)
 
 
-def _polynomial(x: Register, terms: Sequence[Operand]) -> Register:
+def polynomial(x: Register, terms: Sequence[Operand]) -> Register:
     """`terms[0] + terms[1] * x + ...`, by Horner's rule once Estrin's has made it short."""
     if len(terms) >= LONG_POLYNOMIAL:
-        pairs = [_polynomial(x, terms[i : i + 2]) for i in range(0, len(terms), 2)]
-        return _polynomial(x * x, pairs)
+        pairs = [polynomial(x, terms[i : i + 2]) for i in range(0, len(terms), 2)]
+        return polynomial(x * x, pairs)
     total = x.like(terms[-1])
     for term in reversed(terms[:-1]):
         total = total.multiply_add(x, term)
@@ -88,7 +88,7 @@ def _polynomial(x: Register, terms: Sequence[Operand]) -> Register:
 
 def _nearest_multiple(x: Register, step: float, offset: int = 0) -> tuple[Register, Register]:
     """The integer `k` nearest `x / step`, and bits whose lowest hold `k + offset`."""
-    rounder = _precision(x).rounder + offset
+    rounder = precision_of(x).rounder + offset
     shifted = x.multiply_add(1 / step, rounder)
     return shifted - rounder, _bits(shifted)
 
@@ -102,40 +102,45 @@ def _subtract_multiple(x: Register, k: Register, pieces: Sequence[float]) -> Reg
 
 def _power_of_two(biased_exponent: Register) -> Register:
     """The number with this exponent field: zero for 0. Higher bits are shifted out."""
-    return _from_bits(biased_exponent << _precision(biased_exponent).fraction_bits)
+    return _from_bits(biased_exponent << precision_of(biased_exponent).fraction_bits)
 
 
 # Exponentials
 
 
 def exp(x: Register) -> Register:
-    return _exp(x, _precision(x).constants.exp)
+    return _exp(x, precision_of(x).constants.exp)
 
 
-def _exp(x: Register, terms: Sequence[float]) -> Register:
+def half_exp(x: Register) -> Register:
+    """`exp(x) / 2`, which is finite for a little longer."""
+    return _exp(x, precision_of(x).constants.exp, 0.5)
+
+
+def _exp(x: Register, terms: Sequence[float], factor: float = 1) -> Register:
     """With `x = 2 k ln 2 + r`, `exp(x) = exp(r) * 2**k * 2**k`.
 
     Each factor is a normal number, so the last product overflows and underflows as it should, with
     no special cases. At the lower clamp the factors are zero, so a masked score such as -1e9 meets
     no subnormal, which would be slow.
     """
-    precision = _precision(x)
+    precision = precision_of(x)
     limit = 2 * LN2 * precision.bias
     x = _clamp(x, -limit, limit)
     k, exponent = _nearest_multiple(x, 2 * LN2, precision.bias)
     r = _subtract_multiple(x, k, [2 * piece for piece in precision.constants.ln2])
     scale = _power_of_two(exponent)
-    return _polynomial(r, terms).multiply_add(r, 1).multiply_add(r, 1) * scale * scale
+    return polynomial(r, terms).multiply_add(r, 1).multiply_add(r, 1) * (scale * factor) * scale
 
 
 def _reduced_expm1(r: Register) -> Register:
     """`expm1(r)` for `|r| <= ln 2 / 2`."""
-    return _polynomial(r, _precision(r).constants.expm1).multiply_add(r * r, r)
+    return polynomial(r, precision_of(r).constants.expm1).multiply_add(r * r, r)
 
 
 def expm1(x: Register) -> Register:
     """With `x = k ln 2 + r`, `expm1(x) = 2**k expm1(r) + (2**k - 1)`."""
-    precision = _precision(x)
+    precision = precision_of(x)
     x = _clamp(x, -precision.negligible, (precision.bias + 1.25) * LN2)
     # Work with half of everything, since 2**k overflows just before the result does.
     k, exponent = _nearest_multiple(x, LN2, precision.bias - 1)
@@ -152,13 +157,13 @@ def tanh(x: Register) -> Register:
     The addition formula is `(tanh(a) + tanh(r)) / (1 + tanh(a) tanh(r))`. Rounding is monotonic, so
     the numerator never passes the denominator, and for large `k` they are equal.
     """
-    precision = _precision(x)
+    precision = precision_of(x)
     x = _clamp(x, -precision.negligible / 2, precision.negligible / 2)
     k, exponent = _nearest_multiple(x, LN2 / 2, precision.bias)
     # One piece of ln 2 is enough: tanh flattens faster than the error in r grows.
     r = _subtract_multiple(x, k, [LN2 / 2])
     square = r * r
-    reduced = r * _polynomial(square, precision.constants.tanh).multiply_add(square, 1)
+    reduced = r * polynomial(square, precision.constants.tanh).multiply_add(square, 1)
     scale = _power_of_two(exponent)
     below, above = -(1 - scale), scale + 1  # a zero `below` is negative, to keep tanh(-0.0)
     return above.multiply_add(reduced, below) / below.multiply_add(reduced, above)
@@ -166,9 +171,9 @@ def tanh(x: Register) -> Register:
 
 def erf(x: Register) -> Register:
     """`erf(|x|) = -expm1(-y)`, where `y = -log(erfc(|x|))` is smooth enough for one polynomial."""
-    precision = _precision(x)
+    precision = precision_of(x)
     size = _at_most(abs(x), precision.constants.erf_limit)
-    y = _polynomial(size, precision.constants.erf).multiply_add(size, size)
+    y = polynomial(size, precision.constants.erf).multiply_add(size, size)
     k, exponent = _nearest_multiple(y, -LN2, precision.bias)
     r = _subtract_multiple(-y, k, [LN2])  # one piece, as in tanh
     scale = _power_of_two(exponent)
@@ -183,7 +188,7 @@ def _split_exponent(x: Register) -> tuple[Register, Register]:
 
     Return the bits of `k + bias`, and `m`.
     """
-    precision = _precision(x)
+    precision = precision_of(x)
     lowest = _bits(x.like(math.sqrt(0.5)))
     # This sum carries into the exponent field just when the significand reaches sqrt(2).
     shifted = _bits(x) + (_bits(x.like(1)) - lowest)
@@ -193,14 +198,14 @@ def _split_exponent(x: Register) -> tuple[Register, Register]:
 
 def _integer_value(bits: Register, offset: Operand) -> Register:
     """The small integer `bits - offset`, as a floating-point number."""
-    precision = _precision(bits)
+    precision = precision_of(bits)
     rounder = bits.function.constant(bits.type.of(precision.scalar), precision.rounder)
     return _from_bits(bits | _bits(rounder)) - (rounder + offset)
 
 
 def _reduce_log(x: Register) -> tuple[Register, Register]:
     """The `k` and `f` of `x = 2**k * (1 + f)`, for any positive finite `x`. Both are exact."""
-    precision = _precision(x)
+    precision = precision_of(x)
     is_subnormal = x < 2.0 ** (1 - precision.bias)
     exponent, m = _split_exponent(is_subnormal.select(x * 2.0**precision.fraction_bits, x))
     bias = precision.bias
@@ -213,7 +218,7 @@ def _reduced_log(k: Register, f: Register, terms: Sequence[float]) -> Register:
     s = f / (f + 2)
     square = s * s
     # Since 2 s = f - s f, the leading term can be the exact f, and s only scales a correction.
-    correction = _polynomial(square, terms).multiply_add(square, -f)
+    correction = polynomial(square, terms).multiply_add(square, -f)
     return k.multiply_add(LN2, s.multiply_add(correction, f))
 
 
@@ -224,12 +229,12 @@ def _with_log_special_cases(x: Register, result: Register) -> Register:
 
 
 def log(x: Register) -> Register:
-    return _with_log_special_cases(x, _reduced_log(*_reduce_log(x), _precision(x).constants.log))
+    return _with_log_special_cases(x, _reduced_log(*_reduce_log(x), precision_of(x).constants.log))
 
 
 def log1p(x: Register) -> Register:
     """Take only `k` from the rounded `1 + x`, and then `f = x / 2**k + (1 / 2**k - 1)` from `x`."""
-    precision = _precision(x)
+    precision = precision_of(x)
     rounded = x + 1
     exponent, _ = _split_exponent(rounded)
     # Work with four times everything, since 1 / 2**k is subnormal for the largest arguments.
@@ -287,14 +292,14 @@ def _pair_log(x: Register) -> Pair:
     cube = _pair_times(square, s)
     two_thirds, two_thirds_low = coefficients.TWO_THIRDS
     cubic = _pair_times(cube, s.like(two_thirds))
-    tail = _polynomial(square.high, (two_thirds_low, *coefficients.DOUBLE_POWER_LOG))
+    tail = polynomial(square.high, (two_thirds_low, *coefficients.DOUBLE_POWER_LOG))
 
     ln2_high, ln2_low = DOUBLE.constants.ln2
     first = _exact_sum(k * ln2_high, s + s)
     second = _exact_sum(first.high, cubic.high)
     low = k.multiply_add(ln2_low, first.low + second.low + cubic.low)
     # The error in s enters through the series' derivative, 2 / (1 - s**2).
-    low = s_error.multiply_add(_polynomial(square.high, (2, 2, 2)), low)
+    low = s_error.multiply_add(polynomial(square.high, (2, 2, 2)), low)
     return _exact_sum(second.high, cube.high.multiply_add(tail, low))
 
 
@@ -310,7 +315,7 @@ def _pair_exp(x: Pair) -> Register:
     r_high, r_low = _subtract_multiple(high, k, [ln2_high]), _subtract_multiple(low, k, [ln2_low])
     r = r_high + r_low
     leading = _exact_sum(r.like(1), r_high)
-    rest = _polynomial(r, DOUBLE.constants.expm1).multiply_add(r * r, leading.low + r_low)
+    rest = polynomial(r, DOUBLE.constants.expm1).multiply_add(r * r, leading.low + r_low)
     # Scale by 2**k in two halves, for the reasons given in `_exp`.
     half = exponent.binary("lshr", 1)
     return (leading.high + rest) * _power_of_two(half) * _power_of_two(exponent - half)
@@ -332,14 +337,14 @@ def _double_power(size: Register, y: Register) -> Register:
 
 def _is_integer(size: Register) -> Register:
     """For a number that is not negative. Infinity counts as an integer."""
-    threshold = 2.0 ** _precision(size).fraction_bits  # from here on there is no fraction
+    threshold = 2.0 ** precision_of(size).fraction_bits  # from here on there is no fraction
     size = _at_most(size, threshold)
     return (size + threshold - threshold).eq(size)
 
 
 def power(x: Register, y: Register) -> Register:
     """`exp(y * log|x|)`, which is also right for zeros and infinities, and then the sign."""
-    positive_power = _float_power if _precision(x) is FLOAT else _double_power
+    positive_power = _float_power if precision_of(x) is FLOAT else _double_power
     # The clamp keeps products finite, and makes (-1)**inf equal 1.
     result = positive_power(abs(x), _clamp(y, -SATURATING_EXPONENT, SATURATING_EXPONENT))
     is_integer = _is_integer(abs(y))
@@ -347,6 +352,22 @@ def power(x: Register, y: Register) -> Register:
     result = is_odd.select(result.intrinsic("copysign", x), result)
     result = ((x < 0) & (x > -math.inf) & ~is_integer).select(math.nan, result)
     return (x.eq(1) | y.eq(0)).select(1, result)
+
+
+def log2(x: Register) -> Register:
+    k, f = _reduce_log(x)
+    fraction = _reduced_log(k.like(0), f, precision_of(x).constants.log)
+    return _with_log_special_cases(x, fraction.multiply_add(1 / LN2, k))
+
+
+def log10(x: Register) -> Register:
+    """With extra bits, so that a power of ten has a whole logarithm."""
+    high, low = coefficients.LOG10_OF_E
+    if precision_of(x) is FLOAT:
+        return (log(x.convert("fpext", "double")) * high).convert("fptrunc", "float")
+    logarithm = _pair_log(x)
+    product = _pair_times(logarithm, x.like(high))
+    return _with_log_special_cases(x, product.high + logarithm.high.multiply_add(low, product.low))
 
 
 # Sine and cosine
@@ -362,12 +383,12 @@ def cos(x: Register) -> Register:
 
 def _shifted_sin(x: Register, quarter_turns: int) -> Register:
     """`sin(x + quarter_turns * pi / 2)`: with `x = k pi / 2 + r`, one of `±sin(r)`, `±cos(r)`."""
-    constants = _precision(x).constants
+    constants = precision_of(x).constants
     k, quadrant = _nearest_multiple(x, math.pi / 2, quarter_turns)
     r = _subtract_quarter_turns(x, k)
     square = r * r
-    sine = r * _polynomial(square, constants.sin).multiply_add(square, 1)
-    cosine = _polynomial(square, constants.cos).multiply_add(square, 1)
+    sine = r * polynomial(square, constants.sin).multiply_add(square, 1)
+    cosine = polynomial(square, constants.cos).multiply_add(square, 1)
     result = (quadrant & 1).eq(0).select(sine, cosine)
     sign = (quadrant & 2) << (x.type.bits - 2)
     return _from_bits(_bits(result) ^ sign)
@@ -376,8 +397,8 @@ def _shifted_sin(x: Register, quarter_turns: int) -> Register:
 def _subtract_quarter_turns(x: Register, k: Register) -> Register:
     """`x - k pi / 2`, to full relative accuracy even where nearly all of `x` cancels."""
     if x.function.module.has_fma:
-        return _subtract_multiple(x, k, _precision(x).constants.half_pi)
-    if _precision(x) is DOUBLE:
+        return _subtract_multiple(x, k, precision_of(x).constants.half_pi)
+    if precision_of(x) is DOUBLE:
         return _subtract_multiple(x, k, coefficients.UNFUSED_HALF_PI)
     # Floats short enough to multiply exactly would hold 8 bits each. Two doubles do better.
     x, k = x.convert("fpext", "double"), k.convert("fpext", "double")
@@ -394,7 +415,7 @@ def _with_library_for_large(name: str, x: Register, result: Register) -> Registe
 
 
 def _is_too_large(x: Register) -> Register:
-    return abs(x) > _precision(x).trigonometric_limit
+    return abs(x) > precision_of(x).trigonometric_limit
 
 
 def _library_helper(module: Module, name: str, type: Type) -> str:
@@ -428,8 +449,3 @@ def by_lane(name: str, *operands: Register) -> Register:
         arguments = [address.load(scalar) for address in addresses]
         addresses[0].store(function.call(scalar, symbol, *arguments))
     return slots[0].load(type)
-
-
-FUNCTIONS: dict[str, Callable[..., Register]] = {
-    function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf, sin, cos, power)
-}

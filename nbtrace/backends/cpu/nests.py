@@ -10,8 +10,7 @@ ACCESSES = (loops.load, loops.store, loops.accumulate)
 
 
 def with_body(node: Node, nodes: Iterable[Node], **attrs: object) -> Node:
-    body = node.attrs["body"].replace(nodes=nodes)
-    return Node(node.op, node.operands, {**node.attrs, **attrs, "body": body}, node.location)
+    return with_attrs(node, **attrs, body=node.attrs["body"].replace(nodes=nodes))
 
 
 def map_steps(graph: Graph, rules: Mapping[Any, Callable[[Node], list[Node]]]) -> Graph:
@@ -42,6 +41,16 @@ def trips(loop: Node) -> Dim:
     return loop.attrs["part"][1] if "part" in loop.attrs else loop.attrs["extent"]
 
 
+def own_indices(loop: Node) -> set[Dim]:
+    """A loop's index, and if it runs over tiles, those of the loops within one tile."""
+    index = loop.attrs["index"]
+    parts = (node for node in loop.attrs["body"].walk() if "part" in node.attrs)
+    return {
+        index,
+        *(n.attrs["index"] for n in parts if index.symbols & dims.symbols(n.attrs["part"][0])),
+    }
+
+
 def narrow_lanes(loop: Node) -> int:
     """The lanes of one of the hardware vectors that a step takes."""
     return loop.attrs.get("lanes", 1) // loop.attrs.get("vectors", 1)
@@ -55,12 +64,13 @@ def interleaving(access: Node, step: Dim | None) -> int | None:
 
 
 def rebuilt(
-    nodes: Iterable[Node], values: dict[Value, Value], edit: Callable[[Node], Mapping[str, Any]]
+    nodes: Iterable[Node], values: dict[Value, Value], edit: Callable[[Node], Node]
 ) -> list[Node]:
-    """Copies with operands replaced as `values` says, and the attributes that `edit` gives."""
+    """Copies of what `edit` makes of each node, with operands replaced as `values` says."""
     copies = []
-    for node in nodes:
-        attrs = {**node.attrs, **edit(node)}
+    for original in nodes:
+        node = edit(original)
+        attrs = dict(node.attrs)
         for name, region in attrs.items() if node.regions else ():
             if isinstance(region, Graph):
                 inner = rebuilt(region.nodes, values, edit)
@@ -70,7 +80,7 @@ def rebuilt(
         copies.append(
             Node(node.op, [values.get(v, v) for v in node.operands], attrs, node.location)
         )
-        values.update(zip(node.results, copies[-1].results, strict=True))
+        values.update(zip(original.results, copies[-1].results, strict=True))
     return copies
 
 
@@ -86,9 +96,14 @@ def dims_used(node: Node) -> Iterator[Dim]:
         yield node.attrs["extent"]
 
 
-def substituted(node: Node, symbols: Mapping[dims.Variable, Dim]) -> dict[str, Any]:
-    """A node's attributes that change when symbols are replaced."""
+def with_attrs(node: Node, **attrs: object) -> Node:
+    return Node(node.op, node.operands, {**node.attrs, **attrs}, node.location)
+
+
+def substituted(node: Node, symbols: Mapping[dims.Variable, Dim]) -> Node:
     if node.op in ACCESSES:
-        return {"index": tuple(dims.substitute(entry, symbols) for entry in node.attrs["index"])}
+        return with_attrs(
+            node, index=tuple(dims.substitute(x, symbols) for x in node.attrs["index"])
+        )
     name = {loops.size: "value", loops.if_: "nonnegative", loops.for_: "extent"}.get(node.op)
-    return {name: dims.substitute(node.attrs[name], symbols)} if name else {}
+    return with_attrs(node, **{name: dims.substitute(node.attrs[name], symbols)}) if name else node

@@ -11,7 +11,7 @@ number of them.
 from nbtrace.backends.cpu.collapse import collapse, collapsed
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import map_steps, with_body
+from nbtrace.backends.cpu.nests import map_steps, own_indices, with_body
 from nbtrace.backends.cpu.partials import shared_places, with_copies
 from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
 from nbtrace.ir import Graph, Node, dims, loops
@@ -38,10 +38,8 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
     loop = body.nodes[0] if len(body.nodes) == 1 else None
     if loop is None or loop.op is not loops.for_ or loop.attrs["kind"] == loops.SEQUENTIAL:
         return [kernel]
-    # The loops over a tile's rows are as much the task's own as the loop over the tiles.
-    parts = (node for node in loop.attrs["body"].nodes if "part" in node.attrs)
-    own = {node.attrs["index"] for node in (loop, *parts)}
-    shared = shared_places(kernel, lambda index: not own.isdisjoint(index))
+    own = own_indices(loop)
+    shared = shared_places(kernel, lambda at: not own.isdisjoint(at))
     most = _task_count(work(loop), dims.total(buffer.type.size for buffer in shared))
     if isinstance(most, int) and most < 2:
         return [kernel]

@@ -26,6 +26,9 @@ MOST_BLOCK_DEPTH = 256
 MOST_TASK_ROWS = 264
 MOST_TASK_COLUMNS = 512
 
+# A task of little depth writes no more than stays in the second-level cache for its epilogue.
+SHALLOW_TASK_BYTES = 128 * 1024
+
 # Smaller tasks pack their operands more often, so a product is cut no finer than this.
 WANTED_TASKS = 8
 LEAST_TASK_TERMS = 1 << 18
@@ -106,6 +109,9 @@ def choose_tile(product: Node, machine: Machine) -> Shape:
     batch, *sizes = map(dims.estimate, layout.sizes)
     units = [TILE_ROWS, kind.columns, _block_depth(kind)]
     limits = [MOST_TASK_ROWS, MOST_TASK_COLUMNS, sizes[2]]
+    if sizes[2] < LEAST_BLOCK_DEPTH:  # writing the result then takes much of the time
+        row_bytes = min(sizes[1], MOST_TASK_COLUMNS) * kind.vector.bits // 8
+        limits[0] = min(MOST_TASK_ROWS, SHALLOW_TASK_BYTES // row_bytes)
     tile = [_evenly(*cut) for cut in zip(sizes, limits, units, strict=True)]
     # Halving the rows packs the right operand twice, and halving the columns the left one, if it is
     # packed at all. Halving the depth needs a second output, which is only cheap if that is small.

@@ -15,6 +15,9 @@ from nbtrace.ir.dims import Dim
 # A condition that flips within this fraction of either end of a loop belongs to its edge.
 EDGE_FRACTION = 8
 
+# Edges of so many elements in all are taken one by one.
+LONGEST_SINGLE_EDGES = 4
+
 # In the units of `loops.COSTS`: a body up to this size takes all that is left in one step.
 LARGEST_WIDE_TAIL = 60
 
@@ -25,8 +28,21 @@ Step = Callable[[Frame, Register], None]
 def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
     frame = frame.but(along=dims.variable(loop.attrs["index"]))
     low, high, decided = _interior(loop)
-    if isinstance(loop.attrs["extent"], int) and not decided:
-        _known_steps(loop, frame, first, stop, step)
+    extent = loop.attrs["extent"]
+    if isinstance(extent, int) and not decided:
+        _known_steps(loop, frame, first, stop, 0, extent, step)
+        return
+    if (
+        isinstance(extent, int)
+        and isinstance(low, int)
+        and isinstance(high, int)
+        and "part" not in loop.attrs
+        and 0 < high - low >= extent - LONGEST_SINGLE_EDGES
+    ):
+        _single_steps(frame.but(lanes=narrow_lanes(loop)), low, high, extent, step)
+        first, stop = frame.function.integer(low), frame.function.integer(high)
+        inner = frame.but(decided=decided, is_aligned=low == 0)
+        _known_steps(loop, inner, first, stop, low, high, step)
         return
     function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
     position = Variable(first)
@@ -47,26 +63,39 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
             position.set(index + narrow)
 
 
-def _known_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
-    """With a known extent, the last step has a constant mask, and LLVM drops its idle vectors."""
+def _single_steps(frame: Frame, low: int, high: int, extent: int, step: Step) -> None:
+    """The edges, an element at a time, which spares masks that differ from step to step."""
+    with frame.function.loop(0, low + extent - high) as count:
+        step(_with_leading(frame, 1), (count < low).select(count, count + (high - low)))
+
+
+def _with_leading(frame: Frame, count: int) -> Frame:
+    mask = [lane < count for lane in range(frame.lanes)]
+    if all(mask):
+        return frame
+    return frame.but(mask=frame.function.vector(Type("i1", frame.lanes), mask), leading=count)
+
+
+def _known_steps(
+    loop: Node, frame: Frame, first: Register, stop: Register, low: int, high: int, step: Step
+) -> None:
+    """A part of a known range. Its last step has a constant mask, so LLVM drops idle vectors."""
     function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
-    extent = loop.attrs["extent"]
-    done = extent - extent % wide
-    if done:
+    done = high - (high - low) % wide
+    if done > low:
         with function.loop(first, stop.intrinsic("smin", done), wide) as index:
             step(frame.but(lanes=wide), index)
-    if done == extent:
+    if done == high:
         return
-    with function.when(stop.eq(extent)):
+    with function.when(stop.eq(high)):
         is_large = static_cost(loop.attrs["body"].nodes) > LARGEST_WIDE_TAIL
-        if done and is_large and extent - done >= narrow:
-            with function.loop(done, done := extent - extent % narrow, narrow) as index:
+        if done > low and is_large and high - done >= narrow:
+            start, done = done, high - (high - low) % narrow
+            with function.loop(start, done, narrow) as index:
                 step(frame.but(lanes=narrow), index)
-        if rest := extent - done:
+        if rest := high - done:
             lanes = max(narrow, 1 << (rest - 1).bit_length())
-            mask = function.vector(Type("i1", lanes), [lane < rest for lane in range(lanes)])
-            ragged = {"mask": mask, "leading": rest} if rest < lanes else {}
-            step(frame.but(lanes=lanes, **ragged), function.integer(done))
+            step(_with_leading(frame.but(lanes=lanes), rest), function.integer(done))
 
 
 def _flip(dim: Dim, index: dims.Variable) -> tuple[Dim, bool] | None:
@@ -78,8 +107,12 @@ def _flip(dim: Dim, index: dims.Variable) -> tuple[Dim, bool] | None:
 def is_same_in_all_lanes(nonnegative: Dim, frame: Frame) -> bool:
     if frame.along is None or frame.step(nonnegative) == 0:
         return True
-    flip = _flip(nonnegative, frame.along) if frame.step(nonnegative) is not None else None
-    return flip is not None and frame.is_aligned and flip[0] % frame.lanes == 0
+    if frame.step(nonnegative) is None:
+        return False
+    flip = _flip(nonnegative, frame.along)
+    return frame.leading == 1 or (
+        flip is not None and frame.is_aligned and flip[0] % frame.lanes == 0
+    )
 
 
 def _interior(loop: Node) -> tuple[Dim, Dim, dict[Dim, bool]]:

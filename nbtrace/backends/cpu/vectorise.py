@@ -11,9 +11,17 @@ a part of the body, the loop is distributed.
 from nbtrace.backends.cpu.costs import LOOP_COST, static_cost, vector_cost, work
 from nbtrace.backends.cpu.distribute import distributed
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import ACCESSES, map_kernels, trips, with_body
+from nbtrace.backends.cpu.nests import (
+    ACCESSES,
+    map_kernels,
+    own_indices,
+    trips,
+    with_attrs,
+    with_body,
+)
+from nbtrace.backends.cpu.staging import staged
+from nbtrace.backends.cpu.tile import interchanged
 from nbtrace.ir import Graph, Node, dims, loops
-from nbtrace.passes.buffer_planning import is_on_stack
 
 # A step takes several hardware vectors, to hide the latency of long chains of arithmetic. These
 # are the most, and the size of code up to which a step may grow, in the units of `loops.COSTS`.
@@ -23,6 +31,9 @@ LARGEST_STEP = 800
 # Without a costly op, more than two vectors only help a body this small, where the loop's own
 # instructions count.
 SMALL_BODY = 16
+
+# Each lane has its own copy of what a vector loop allocates. All should stay in the first cache.
+MOST_PRIVATE_BYTES = 16 * 1024
 
 # The cost model is too rough to be believed when it sees a smaller gain in distributing a loop.
 DISTRIBUTED_SHARE = 0.9
@@ -37,22 +48,33 @@ def best_schedule(node: Node, machine: Machine) -> tuple[Node, float]:
     if node.op is not loops.for_:
         return node, dims.estimate(work(node))
     options = [_as_scalar_loop(node, machine)]
-    lanes, body = _lanes(node, machine), node.attrs["body"]
-    allocs = (inner for inner in body.walk() if inner.op is loops.alloc)
-    if (
-        lanes > 1
-        and node.attrs["kind"] != loops.SEQUENTIAL
-        and all(is_on_stack(n.result) for n in allocs)
-    ):
-        vectors = _vectors(node, lanes)
-        scheduled = with_body(node, body.nodes, lanes=lanes * vectors, vectors=vectors)
-        options.append((scheduled, vector_cost(node, lanes)))
+    options += _as_vector_loop(node, machine)
+    if "part" in node.attrs and (swapped := interchanged(node)):
+        options += _as_vector_loop(swapped, machine)
     if tiled := distributed(node):
         scheduled, cost = _as_scalar_loop(tiled, machine)
         whole_tiles = dims.estimate(trips(tiled) * trips(tiled.attrs["body"].nodes[-1]))
         share = min(dims.estimate(trips(node)) / max(whole_tiles, 1), 1)
         options.append((scheduled, cost * share / DISTRIBUTED_SHARE))
     return min(options, key=lambda option: option[1])
+
+
+def _as_vector_loop(loop: Node, machine: Machine) -> list[tuple[Node, float]]:
+    lanes = _lanes(loop, machine)
+    # All lanes go through the same inner loops, so those cannot start where this one's index says.
+    has_tiles = bool(own_indices(loop) - {loop.attrs["index"]})
+    if lanes == 1 or loop.attrs["kind"] == loops.SEQUENTIAL or has_tiles:
+        return []
+    loop = staged(loop)
+    private = dims.total(
+        n.result.type.nbytes for n in loop.attrs["body"].walk() if n.op is loops.alloc
+    )
+    if not isinstance(private, int) or private * lanes > MOST_PRIVATE_BYTES:
+        return []
+    vectors = _vectors(loop, lanes)
+    while private * lanes * vectors > MOST_PRIVATE_BYTES:
+        vectors //= 2
+    return [(with_attrs(loop, lanes=lanes * vectors, vectors=vectors), vector_cost(loop, lanes))]
 
 
 def _as_scalar_loop(loop: Node, machine: Machine) -> tuple[Node, float]:

@@ -13,16 +13,15 @@ import scipy.special
 
 from nbtrace.backends.cpu import jit, maths
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Type
+from nbtrace.backends.cpu.functions import FUNCTIONS
 
 MAXIMUM_ULP = 4
 SAMPLES = 100_000
 MPMATH_SAMPLES = 20_000  # mpmath takes tens of microseconds a value
 WIDEST = 32
 
-NUMPY = {
-    name: scipy.special.erf if name == "erf" else getattr(np, name) for name in maths.FUNCTIONS
-}
-UNARY = [name for name in NUMPY if name != "power"]
+NUMPY = {name: scipy.special.erf if name == "erf" else getattr(np, name) for name in FUNCTIONS}
+UNARY = [name for name in NUMPY if NUMPY[name].nin == 1]
 
 each_function = pytest.mark.parametrize("name", NUMPY)
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -95,11 +94,11 @@ def unary_arguments(name, dtype, random, count):
         small,
         *(random.uniform(-reach, reach, count) for reach in (1, 3, 7, 45)),
     ]
-    if name in ("exp", "expm1"):
+    if name in ("exp", "expm1", "sinh", "cosh"):
         edges = np.log(np.array([info.smallest_subnormal, info.tiny, info.max], np.float64))
         parts += [edge + random.uniform(-2, 2, count) for edge in edges]
         parts += [neighbours(edges, dtype), random.uniform(-2.5, 2.5, count) * edges[-1]]
-    if name in ("log", "log1p"):
+    if name.startswith(("log", "arc")):
         parts += [small + 1, small - 1, random.uniform(0.2, 1, count) * info.max]
     if name in ("sin", "cos"):
         # Each multiple of pi / 2 that is reduced inline, and some beyond: the worst cancellation.
@@ -131,7 +130,15 @@ def arguments(name, dtype, count, seed=0):
     random = np.random.default_rng(seed)
     if name == "power":
         return power_arguments(dtype, random, count)
-    return unary_arguments(name, dtype, random, count)
+    (x,) = unary_arguments(name, dtype, random, count)
+    if name in UNARY:
+        return (x,)
+    pairs = [
+        np.array(list(itertools.product(special_values(dtype), repeat=2))).T,
+        (x, random.permutation(x)),
+        (x, x * random.uniform(-3, 3, len(x))),
+    ]
+    return tuple(np.concatenate(side).astype(dtype) for side in zip(*pairs, strict=True))
 
 
 def truth(name, *operands):
@@ -143,9 +150,10 @@ def truth(name, *operands):
         return exact.astype(np.float64), (exact - exact.astype(np.float64)).astype(np.float64)
     high = NUMPY[name](*operands)
     low = np.zeros_like(high)
+    precise = getattr(mpmath, name.replace("arc", "a"), None) or (lambda x: mpmath.log(x, 2))
     with mpmath.workprec(80):
         for i in np.flatnonzero(np.isfinite(high) & np.isfinite(operands).all(axis=0)):
-            low[i] = getattr(mpmath, name)(*(operand[i] for operand in operands)) - high[i]
+            low[i] = precise(*(operand[i] for operand in operands)) - high[i]
     return high, low
 
 
@@ -173,7 +181,7 @@ def ulp_errors(actual, high, low):
 @each_function
 def test_is_accurate_over_the_whole_range(name, dtype, has_fma):
     operands, expected = case(name, dtype)
-    errors = ulp_errors(run(maths.FUNCTIONS[name], *operands, has_fma=has_fma), *expected)
+    errors = ulp_errors(run(FUNCTIONS[name], *operands, has_fma=has_fma), *expected)
     worst = errors.argmax()
     assert errors[worst] <= MAXIMUM_ULP, [operand[worst] for operand in operands]
 
@@ -183,7 +191,7 @@ def test_is_accurate_over_the_whole_range(name, dtype, has_fma):
 @pytest.mark.parametrize("name", UNARY)
 def test_special_values_match_numpy(name, dtype, has_fma):
     x = special_values(dtype)
-    actual, expected = run(maths.FUNCTIONS[name], x, has_fma=has_fma), NUMPY[name](x)
+    actual, expected = run(FUNCTIONS[name], x, has_fma=has_fma), NUMPY[name](x)
     is_special = (x == 0) | ~np.isfinite(x) | (expected == 0) | ~np.isfinite(expected)
     assert_identical(actual[is_special], expected[is_special])
     assert_identical(np.sign(actual), np.sign(expected))
@@ -193,7 +201,19 @@ def test_special_values_match_numpy(name, dtype, has_fma):
 @each_dtype
 @pytest.mark.parametrize(("name", "x", "expected"), [("exp", 0, 1), ("log", 1, 0), ("cos", 0, 1)])
 def test_familiar_values_are_exact(name, x, expected, dtype, has_fma):
-    assert run(maths.FUNCTIONS[name], np.array([x], dtype), has_fma=has_fma) == expected
+    assert run(FUNCTIONS[name], np.array([x], dtype), has_fma=has_fma) == expected
+
+
+@each_fusing
+@each_dtype
+def test_whole_logarithms_and_whole_hypotenuses_are_exact(dtype, has_fma):
+    for name, base, count in [("log2", 2, 100), ("log10", 10, 11)]:
+        powers = np.array([float(base**n) for n in range(count)], dtype)
+        assert_identical(
+            run(FUNCTIONS[name], powers, has_fma=has_fma), np.arange(count, dtype=dtype)
+        )
+    x, y, z = np.array([(3, 4, 5), (5, 12, 13), (20, 21, 29), (0, 7, 7)], dtype).T
+    assert_identical(run(FUNCTIONS["hypot"], x, y, has_fma=has_fma), z)
 
 
 @each_fusing
@@ -228,7 +248,7 @@ def test_powers_that_the_type_can_hold_are_exact(dtype, has_fma):
 @pytest.mark.parametrize("name", ["tanh", "erf", "sin", "cos"])
 def test_bounded_functions_stay_within_one(name, dtype, has_fma):
     (x,) = arguments(name, dtype, SAMPLES)
-    assert np.nanmax(abs(run(maths.FUNCTIONS[name], x, has_fma=has_fma))) == 1
+    assert np.nanmax(abs(run(FUNCTIONS[name], x, has_fma=has_fma))) == 1
 
 
 @each_fusing
@@ -237,14 +257,14 @@ def test_bounded_functions_stay_within_one(name, dtype, has_fma):
 def test_sigmoids_reach_exactly_one(name, start, dtype, has_fma):
     sizes = np.geomspace(start, 1e30, 1000).astype(dtype)
     x = np.concatenate([sizes, -sizes])
-    assert_identical(run(maths.FUNCTIONS[name], x, has_fma=has_fma), np.sign(x))
+    assert_identical(run(FUNCTIONS[name], x, has_fma=has_fma), np.sign(x))
 
 
 @each_fusing
 @each_dtype
 @each_function
 def test_a_lane_depends_on_neither_the_width_nor_its_neighbours(name, dtype, has_fma):
-    emit, operands = maths.FUNCTIONS[name], arguments(name, dtype, 1000)
+    emit, operands = FUNCTIONS[name], arguments(name, dtype, 1000)
     expected = run(emit, *operands, lanes=1, has_fma=has_fma)
     for lanes in (2, 4, 8, 16, WIDEST):
         order = np.random.default_rng(lanes).permutation(len(expected))[:20_000]
@@ -256,7 +276,7 @@ def test_a_lane_depends_on_neither_the_width_nor_its_neighbours(name, dtype, has
 @each_function
 def test_generic_x86_needs_no_library_call(name, dtype):
     scalar = "float" if dtype == np.float32 else "double"
-    module = build(maths.FUNCTIONS[name], NUMPY[name].nin, scalar, 4, has_fma=False)
+    module = build(FUNCTIONS[name], NUMPY[name].nin, scalar, 4, has_fma=False)
     _, assembly = jit.listings(module, jit.Machine("x86_64-unknown-linux-gnu", "x86-64", ""))
     # Sine and cosine call their helper for large arguments, and it calls the library.
     assert assembly.count("\tcall") == (2 if name in ("sin", "cos") else 0)
