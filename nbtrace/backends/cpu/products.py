@@ -31,7 +31,7 @@ SHALLOW_TASK_BYTES = 128 * 1024
 
 # Smaller tasks pack their operands more often, so a product is cut no finer than this.
 WANTED_TASKS = 8
-LEAST_TASK_TERMS = 1 << 18
+LEAST_TASK_TERMS = 1 << 17
 
 # Packing the left operand does not pay for so few panels of the right one.
 FEW_PANELS = 2

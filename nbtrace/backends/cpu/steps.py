@@ -15,8 +15,9 @@ from nbtrace.ir.dims import Dim
 # A condition that flips within this fraction of either end of a loop belongs to its edge.
 EDGE_FRACTION = 8
 
-# Edges of so many elements in all are taken one by one.
-LONGEST_SINGLE_EDGES = 4
+# Edges of so many elements in all are taken one by one, unless rows are whole vectors: then the
+# edges need no mask for the end, and the interior is better off aligned.
+LONGEST_SINGLE_EDGES = 8
 
 # In the units of `loops.COSTS`: a body up to this size takes all that is left in one step.
 LARGEST_WIDE_TAIL = 60
@@ -37,6 +38,7 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
         and isinstance(low, int)
         and isinstance(high, int)
         and "part" not in loop.attrs
+        and extent % narrow_lanes(loop)
         and 0 < high - low >= extent - LONGEST_SINGLE_EDGES
     ):
         _single_steps(frame.but(lanes=narrow_lanes(loop)), low, high, extent, step)
