@@ -14,7 +14,6 @@ from nbtrace.backends.cpu.nests import (
     rebuilt,
     substituted,
     with_body,
-    within,
 )
 from nbtrace.ir import Graph, Node, dims, loops
 
@@ -27,25 +26,26 @@ def collapsed(outer: Node) -> Node:
     if outer.op is not loops.for_:
         return outer
     outer = with_body(outer, map(collapsed, outer.attrs["body"].nodes))
-    *before, inner = outer.attrs["body"].nodes or [None]
-    if (
-        inner is None
-        or inner.op is not loops.for_
-        or any(n.op is not loops.constant for n in before)
-    ):
+    nodes = outer.attrs["body"].nodes
+    if len(nodes) != 1 or nodes[0].op is not loops.for_ or not _can_collapse(outer, nodes[0]):
         return outer
-    kinds = {outer.attrs["kind"], inner.attrs["kind"]}
-    i, j = (dims.variable(loop.attrs["index"]) for loop in (outer, inner))
-    extent, body = inner.attrs["extent"], inner.attrs["body"].nodes
-    for dim in (dim for node in within(body) for dim in dims_used(node)):
-        if (step := dims.stride(dim, j)) is None or dims.stride(dim, i) != step * extent:
-            return outer
-    if (
-        loops.SEQUENTIAL in kinds
-        or "part" in {*outer.attrs, *inner.attrs}
-        or i in dims.symbols(extent)
-    ):
-        return outer
-    kind = loops.REDUCTION if loops.REDUCTION in kinds else loops.PARALLEL
-    nodes = rebuilt([*before, *body], {}, lambda node: substituted(node, {i: 0}))
-    return with_body(inner, nodes, extent=outer.attrs["extent"] * extent, kind=kind)
+    inner, origin = nodes[0], {dims.variable(outer.attrs["index"]): 0}
+    body = rebuilt(inner.attrs["body"].nodes, {}, lambda node: substituted(node, origin))
+    kind = outer.attrs["kind"] if inner.attrs["kind"] == loops.PARALLEL else loops.REDUCTION
+    return with_body(inner, body, extent=outer.attrs["extent"] * inner.attrs["extent"], kind=kind)
+
+
+def _can_collapse(outer: Node, inner: Node) -> bool:
+    if any(x.attrs["kind"] == loops.SEQUENTIAL or "part" in x.attrs for x in (outer, inner)):
+        return False
+    indices = outer.attrs["index"], inner.attrs["index"]
+    i, j = map(dims.variable, indices)
+    for node in inner.attrs["body"].walk():
+        for dim in dims_used(node):
+            step = dims.stride(dim, j)
+            if step is None or dims.stride(dim, i) != step * inner.attrs["extent"]:
+                return False
+        # An index that is a whole entry says that iterations never meet, and that must stay true.
+        if node.op is loops.accumulate and len({x in node.attrs["index"] for x in indices}) > 1:
+            return False
+    return True

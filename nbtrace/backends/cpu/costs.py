@@ -6,11 +6,11 @@ from nbtrace.backends.cpu.accumulators import lane_axes
 from nbtrace.backends.cpu.nests import (
     ACCESSES,
     dims_used,
-    interleaving,
     narrow_lanes,
     trips,
     within,
 )
+from nbtrace.backends.cpu.records import is_field
 from nbtrace.ir import Node, dims, loops
 from nbtrace.ir.dims import Dim
 
@@ -23,7 +23,7 @@ LANE_REDUCTION_COST = 8
 LANE_COSTS = {loops.load: 2, loops.store: 3, loops.accumulate: 6}
 
 # For a vector that is shuffled out of short records, or into them.
-INTERLEAVED_COST = 5
+FIELD_COST = 5
 
 # A vector that is cut short is stored in pieces, and a load that follows has to wait for them.
 PARTIAL_STORE_COST = 6
@@ -103,8 +103,8 @@ class _Walk:
         elif step in (0, 1, -1):
             cost = MEMORY_COST
             self.stores += step == 1 and node.op is not loops.load and not path
-        elif node.op is not loops.accumulate and interleaving(node, step) is not None:
-            cost = INTERLEAVED_COST
+        elif node.op is not loops.accumulate and is_field(node, step):
+            cost = FIELD_COST
         else:
             cost = (LANE_COSTS[node.op] + (step is None)) * self._lanes
         self.each += cost * _times(path)

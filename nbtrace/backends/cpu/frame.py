@@ -1,7 +1,7 @@
 """What the code being emitted knows: its symbols' values, its active lanes, and its memory."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,7 +107,7 @@ class Frame:
     def load(self, buffer: Buffer, address: Dim) -> Register:
         """A scalar if every lane reads the same element, else a vector."""
         type = Type(arithmetic.memory_scalar(buffer.dtype), self.lanes)
-        pointer, step = self._locate(buffer, address)
+        pointer, step = self.locate(buffer, address)
         if step == 0:
             value = pointer.load(type.widened(1))
         elif step == 1 and (self.mask is None or buffer.private):
@@ -130,12 +130,12 @@ class Frame:
             zero = self.function.constant(type, 0)
             operands = pointers, _alignment(pointer, type), self._all_or_mask(), zero
             value = self.function.call(type, name, *operands)
-        return value.ne(0) if buffer.dtype == BOOL else value
+        return from_memory(buffer, value)
 
     def store(self, buffer: Buffer, address: Dim, value: Register) -> None:
-        value = _for_memory(buffer, value).splat(self.lanes)
+        value = for_memory(buffer, value).splat(self.lanes)
         type = value.type
-        pointer, step = self._locate(buffer, address)
+        pointer, step = self.locate(buffer, address)
         if self.lanes == 1 or (step == 1 and (self.mask is None or buffer.private)):
             pointer.store(value)
         elif step == 1 and self.leading and self.leading > 1:
@@ -150,22 +150,6 @@ class Frame:
             name = f"llvm.masked.scatter.{type.suffix}.{pointers.type.suffix}"
             operands = value, pointers, _alignment(pointer, type), self._all_or_mask()
             self.function.call(VOID, name, *operands)
-
-    def load_field(self, buffer: Buffer, address: Dim, field: int) -> Register:
-        """Load whole records, one for each lane, and pick a field. All lanes must be active."""
-        pointer, size = self._locate(buffer, address - field)
-        assert isinstance(size, int)
-        records = pointer.load(Type(arithmetic.memory_scalar(buffer.dtype), size * self.lanes))
-        value = records.shuffle(range(field, size * self.lanes, size))
-        return value.ne(0) if buffer.dtype == BOOL else value
-
-    def store_records(self, buffer: Buffer, address: Dim, fields: Sequence[Register]) -> None:
-        """For two to four fields, of which the first is at `address`."""
-        a, b, *rest = (_for_memory(buffer, value).splat(self.lanes) for value in fields)
-        both = range(2 * self.lanes)
-        others = rest[0].shuffle(both, rest[-1]) if rest else None
-        order = [f * self.lanes + lane for lane in range(self.lanes) for f in range(len(fields))]
-        self._locate(buffer, address)[0].store(a.shuffle(both, b).shuffle(order, others))
 
     def accumulate(self, buffer: Buffer, address: Dim, combine: str, value: Register) -> None:
         """Inactive lanes of `value` hold the identity, and the first lane is active."""
@@ -190,7 +174,7 @@ class Frame:
             single = Frame(self.function, {dims.variable(offset): offsets.lane(lane)})
             single.accumulate(buffer, offset, combine, value.lane(lane))
 
-    def _locate(self, buffer: Buffer, address: Dim) -> tuple[Register, Dim | None]:
+    def locate(self, buffer: Buffer, address: Dim) -> tuple[Register, Dim | None]:
         """Lane 0's pointer and the step to the next; or with no step, each lane's pointer."""
         scalar, step = arithmetic.memory_scalar(buffer.dtype), self.step(address)
         if not buffer.private:
@@ -217,8 +201,12 @@ class Frame:
         return self.function.constant(Type("i1", self.lanes), 1) if self.mask is None else self.mask
 
 
-def _for_memory(buffer: Buffer, value: Register) -> Register:
+def for_memory(buffer: Buffer, value: Register) -> Register:
     return value.convert("zext", "i8") if buffer.dtype == BOOL else value
+
+
+def from_memory(buffer: Buffer, value: Register) -> Register:
+    return value.ne(0) if buffer.dtype == BOOL else value
 
 
 def masked_load(pointer: Register, type: Type, mask: Register) -> Register:

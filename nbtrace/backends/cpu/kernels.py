@@ -11,8 +11,8 @@ from nbtrace.backends.cpu.accumulators import Accumulator, LaneSums, invariant_s
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
 from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import interleaving
 from nbtrace.backends.cpu.products import emit_product
+from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
 from nbtrace.backends.cpu.steps import is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Graph, Node, Value
@@ -56,7 +56,7 @@ class _Emitter:
         self._lane_sums: dict[Node, LaneSums] = {}  # of the enclosing vector loop
 
     def region(self, graph: Graph, frame: Frame) -> None:
-        records = self._records(graph, frame) if frame.lanes > 1 else {}
+        records = record_stores(graph, self.buffers, frame) if frame.lanes > 1 else {}
         for node in graph.nodes:
             if node in records:
                 if node is records[node][-1]:
@@ -68,42 +68,14 @@ class _Emitter:
             else:
                 getattr(self, f"_{node.op.name}")(node, frame)
 
-    def _field(self, access: Node, frame: Frame) -> int | None:
-        if frame.lanes == 1 or frame.mask is not None or self._is_private(access.operands[0]):
-            return None
-        return interleaving(access, frame.step(loops.address(access)))
-
-    def _is_private(self, buffer: Value) -> bool:
-        return buffer not in self.buffers or self.buffers[buffer].private
-
-    def _records(self, graph: Graph, frame: Frame) -> dict[Node, list[Node]]:
-        """Stores that fill whole records between them, and so can be one. Each maps to its set."""
-        reads = {n.operands[0] for n in graph.walk() if n.op in (loops.load, loops.accumulate)}
-        lets = dims.symbols(*(n.attrs["symbol"] for n in graph.nodes if n.op is loops.let))
-        sets: dict[object, list[Node]] = {}
-        for node in graph.nodes:
-            if node.op is not loops.store or not lets.isdisjoint(
-                dims.symbols(*node.attrs["index"])
-            ):
-                continue
-            if node.operands[0] not in reads and self._field(node, frame) is not None:
-                sets.setdefault((node.operands[0], node.attrs["index"][:-1]), []).append(node)
-        return {
-            node: stores
-            for stores in sets.values()
-            if [n.attrs["index"][-1] for n in stores]
-            == [*range(stores[0].operands[0].type.shape[-1])]  # type: ignore[arg-type]
-            for node in stores
-        }
-
     def _store_records(self, stores: Sequence[Node], frame: Frame) -> None:
         fields = [self._scalars[node.operands[1]] for node in stores]
-        frame.store_records(self.buffers[stores[0].operands[0]], loops.address(stores[0]), fields)
+        store_records(stores[0], self.buffers[stores[0].operands[0]], frame, fields)
 
     def _allocate(self, node: Node, frame: Frame) -> Buffer:
         type = node.result.type
         if node.attrs["space"] != STACK:
-            assert frame.lanes == 1, "a vector loop's own buffers are small"
+            assert frame.lanes == 1, "a vector loop's own buffers are on the stack"
             return Buffer(
                 self._scratch.offset("i8", frame.scalar(node.attrs["offset"])), type.dtype
             )
@@ -114,13 +86,10 @@ class _Emitter:
     def _scalar(self, node: Node, frame: Frame) -> Register:
         dtype = node.result.type.dtype
         if node.op is loops.load:
-            buffer, address = self.buffers[node.operands[0]], loops.address(node)
-            field = self._field(node, frame)
-            return (
-                frame.load(buffer, address)
-                if field is None
-                else frame.load_field(buffer, address, field)
-            )
+            buffer = self.buffers[node.operands[0]]
+            if can_shuffle(node, buffer, frame):
+                return load_field(node, buffer, frame)
+            return frame.load(buffer, loops.address(node))
         if node.op is loops.constant:
             return frame.function.constant(arithmetic.register_type(dtype), node.attrs["value"])
         if node.op is loops.size:

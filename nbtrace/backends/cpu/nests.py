@@ -56,13 +56,6 @@ def narrow_lanes(loop: Node) -> int:
     return loop.attrs.get("lanes", 1) // loop.attrs.get("vectors", 1)
 
 
-def interleaving(access: Node, step: Dim | None) -> int | None:
-    """If a vector loop walks one field of short records, such as the y of points: which field."""
-    shape, index = access.operands[0].type.shape, access.attrs["index"]
-    is_record = step in (2, 3, 4) and shape[-1] == step and isinstance(index[-1], int)
-    return index[-1] if is_record else None
-
-
 def rebuilt(
     nodes: Iterable[Node], values: dict[Value, Value], edit: Callable[[Node], Node]
 ) -> list[Node]:

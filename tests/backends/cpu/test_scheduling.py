@@ -26,6 +26,53 @@ def test_collapse_joins_loops_only_where_every_array_allows():
         check(fn, normal(7, 9, 11), configurations=COMPILED)
 
 
+def test_overlapping_windows_are_not_taken_for_a_tasks_own_places():
+    def loss(x):
+        return np.sum(np.sin(np.lib.stride_tricks.sliding_window_view(x, 9, axis=0)))
+
+    x = normal(3001, 40)
+    program = nt.inspect(nt.grad(loss))(x)["parallelise"]
+    sweep = next(
+        kernel for kernel in nodes(program, "kernel") if "cos" in kernel.attrs["body"].name
+    )
+    sites = [node for node in sweep.attrs["body"].walk() if node.op.name == "accumulate"]
+    assert sweep.attrs["tasks"] > 1 and {site.operands[0].name for site in sites} == {"partials"}
+    check(nt.grad(loss), x, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("shape", [(67, 131), (9, 3001), (1100, 41)], ids=str)
+def test_a_transposed_array_is_walked_in_tiles(shape):
+    def f(x, y):
+        return x * y.T, np.sum(x * np.sin(y.T)), (x + y.T).max(1)
+
+    args = normal(*shape), normal(*shape[::-1])
+    assert nt.inspect(lambda x, y: x * y.T)(*args)["tile"].diff()
+    check(f, *args, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("shape", [(64, 11), (9001, 23), (131, 64)], ids=str)
+def test_sums_down_short_rows_run_inside_the_loop_over_the_columns(shape):
+    def f(x):
+        return (x * x).sum(0), x.max(0)
+
+    loops = nodes(nt.inspect(f)(normal(*shape))["vectorise"], "for")
+    assert "lanes" in loops[-2].attrs and "part" in loops[-1].attrs
+    check(f, normal(*shape), configurations=COMPILED)
+
+
+def test_a_vector_loop_over_short_rows_reads_each_once():
+    def loss(centres, x):
+        return ((x[:, None] - centres) ** 2).sum(-1).min(1).sum()
+
+    args = normal(13, 7, dtype="f4"), normal(1003, 7, dtype="f4")
+    rows = next(x for x in nodes(nt.inspect(loss)(*args)["vectorise"], "for") if "lanes" in x.attrs)
+    staging, centres = (node for node in rows.attrs["body"].nodes if node.op.name == "for")
+    assert [loop.attrs["extent"] for loop in (rows, staging, centres)] == [1003, 7, 13]
+    check(
+        nt.value_and_grad(loss, (0, 1)), *(x.astype(float) for x in args), configurations=COMPILED
+    )
+
+
 @pytest.mark.parametrize("rows", [9, 64, 65, 3001])
 def test_what_is_done_once_a_row_is_vectorised_across_rows(rows):
     def loss(w, x, at):
