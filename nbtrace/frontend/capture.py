@@ -209,6 +209,10 @@ def _mirrored(outside: Outside, leaves: Iterator[tuple[int, Value | None]], slot
     """`leaves` gives each leaf's position, and its input of the graph if it has one."""
     thing, label = outside.reads.values[slot], outside.reads.labels[slot]
     if pytree.split(thing) is not None:
+        if not isinstance(thing, tuple) and outside.is_alias(slot):
+            for _ in pytree.flatten(thing)[0]:
+                next(leaves)
+            return outside.known[id(thing)].view
         mirror = outside.mirror(slot, functools.partial(_mirrored, outside, leaves))
         outside.known.setdefault(id(thing), Known(thing, slot, mirror))
         return mirror

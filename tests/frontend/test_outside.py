@@ -451,3 +451,39 @@ def test_a_branch_on_a_captured_array_that_is_also_written_falls_back():
 
     with pytest.warns(nt.FallbackWarning, match="a branch"):
         assert_same([f(V), f(V), counts], [-V, V, np.full(1, 2.0)])
+
+
+@pytest.mark.parametrize("make", [lambda x: {0: x, 1: 2.0}, lambda x: [x, 2.0]])
+def test_a_container_in_two_places_is_one_container(make):
+    def f(p, q, x):
+        p[0] = p[0] + 1
+        q[0] = q[0] * q[1]
+        return p[0] * x
+
+    traced, x = nt.trace(f), np.arange(4.0)
+    for is_same in (True, False, True, True, True, False):
+        sides = []
+        for function in (traced, f):
+            p = make(x + 1)
+            q = p if is_same else make(x + 5)
+            sides.append((function(p, q, x), p, q))
+        assert_same(*sides)
+
+
+def test_whether_two_arrays_are_one_is_guarded_both_ways():
+    def f(a, b):
+        return a + 1 if a is b else a - b
+
+    traced, x = nt.trace(f), np.arange(4.0)
+    for other in (x.copy(), x.copy(), x.copy(), x, x, x, x.copy()):
+        assert_same(traced(x, other), f(x, other))
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_a_function_that_is_given_new_code_is_traced_again(has_source):
+    helper = (lambda x: x + 1) if has_source else eval("lambda x: x + 1")
+    direct, through = nt.trace(helper), nt.trace(lambda x: helper(x))
+    for _ in range(3):
+        assert direct(np.ones(3))[0] == through(np.ones(3))[0] == 2
+    helper.__code__ = (lambda x: x * 5).__code__
+    assert direct(np.ones(3))[0] == through(np.ones(3))[0] == 5

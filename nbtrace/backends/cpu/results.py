@@ -5,6 +5,7 @@ kernel that fills them. A loop that drops its results therefore gets the same me
 """
 
 import contextlib
+import ctypes
 import functools
 import math
 import sys
@@ -42,13 +43,12 @@ _idle: deque[_Block] = deque(maxlen=MOST_IDLE_BLOCKS)
 
 
 class _Lease:
-    """The `base` of a result."""
+    """It hangs on the buffer that is a result's `base`, and so ends when that does."""
 
-    __slots__ = ("__array_interface__", "_block")
+    __slots__ = ("_block",)
 
-    def __init__(self, block: _Block, interface: dict[str, Any]) -> None:
+    def __init__(self, block: _Block) -> None:
         self._block = block
-        self.__array_interface__ = {**interface, "data": (block.address, False)}
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
@@ -88,5 +88,12 @@ def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], np.ndarray]:
     size = math.prod(shape) * dtype.itemsize
     if size < LEAST_BYTES:
         return functools.partial(np.empty, shape, dtype)
-    interface = {"version": 3, "shape": shape, "typestr": dtype.str}
-    return lambda: np.asarray(_Lease(_take(size), interface))
+    buffer_type: Any = ctypes.c_char * size
+
+    def allocate() -> np.ndarray:
+        block = _take(size)
+        buffer = buffer_type.from_address(block.address)
+        buffer.lease = _Lease(block)
+        return np.ndarray(shape, dtype, buffer)
+
+    return allocate

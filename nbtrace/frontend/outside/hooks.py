@@ -101,6 +101,11 @@ class Hooks(Variables):
 
     def _with_code(self, function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
         self.names.update(function.__code__.co_names)
+        # A notebook's automatic reload gives the same function new code.
+        slot = self.slot_of(function)
+        self.reads.guard_identity(
+            self.reads.add_lookup(function.__name__, getattr, slot, "__code__")
+        )
         real = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         cells = [
             types.CellType(self) if n == HOOKS else self._cell(n, real[n]) for n in code.co_freevars

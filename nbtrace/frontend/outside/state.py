@@ -300,7 +300,7 @@ class Outside(Hooks):
     def _guard_against_overlap(self, stores: Sequence[Store]) -> None:
         """The trace took different objects to be independent. Later calls must keep them so."""
         written = [store.owner for store in stores if store.write is _overwrite]
-        # Without stores only identity can tell, which code asks of objects and not of arrays.
+        # Without stores only `is` can tell.
         matters = _can_be_stored_in if stores else _has_identity
         others = [known.slot for known in self.known.values() if matters(known.thing)]
         if len(others) < 2:
@@ -324,7 +324,7 @@ def _is_local(code: Any) -> bool:
 
 def _has_identity(thing: Any) -> bool:
     is_object = is_plain_object(type(thing)) and not isinstance(thing, (*CODE, tuple))
-    return is_object or isinstance(thing, Tensor)
+    return is_object or isinstance(thing, Tensor | np.ndarray)
 
 
 def _can_be_stored_in(thing: Any) -> bool:

@@ -160,7 +160,7 @@ class Watch:
 
     def _visit(self, label: str, thing: Any) -> None:
         kind = type(thing)
-        if thing is _MISSING or issubclass(kind, (*_ATOMS, Tracer)):
+        if thing is _MISSING or issubclass(kind, (*_ATOMS, Tracer, types.CodeType)):
             return
         if isinstance(thing, GENERATORS):
             self._generators.append((label, thing, generator_state(thing)))
@@ -218,6 +218,7 @@ class Watch:
         names = set(_code_names(code))
         assigned = {i.argval for i in dis.get_instructions(code) if i.opname == "STORE_GLOBAL"}
         self._names |= names
+        self._follow(code.co_name, getattr, function, "__code__")
         for name in sorted(names & function.__globals__.keys() | assigned):
             self._follow(name, function.__globals__.get, name, _MISSING)
             self._covered.add((id(function.__globals__), name))

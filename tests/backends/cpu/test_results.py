@@ -27,6 +27,8 @@ def test_a_large_result_is_an_ordinary_array():
     for fn in (lambda x: x * 2, lambda x: np.tile(1, (2, 1, 1)) * x > 0, lambda x: x.astype("i4")):
         y = nt.trace(fn)(X)
         assert type(y) is np.ndarray and y.flags.writeable and y.flags.c_contiguous
+        y.flags.writeable = False
+        y.flags.writeable = True
         assert_same(pickle.loads(pickle.dumps(y)), fn(X))
 
 
