@@ -27,6 +27,9 @@ HIGHEST_EXPANDED_POWER = 6
 # A scatter is sparse if it has this many places for each update.
 SPARSE_SCATTER = 8
 
+# More parts than this are joined in stages, since one op cannot be cut into several kernels.
+MOST_PARTS = 16
+
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
     ("multiply", "x", 1),
@@ -206,6 +209,15 @@ def _single_part(builder: Builder, node: Node) -> Value | None:
     return node.operands[0] if len(node.operands) == 1 else None
 
 
+def _many_parts(builder: Builder, node: Node) -> Value | None:
+    if len(node.operands) <= MOST_PARTS:
+        return None
+    runs = (node.operands[i : i + MOST_PARTS] for i in range(0, len(node.operands), MOST_PARTS))
+    return builder.emit(
+        concatenate, *[builder.emit(concatenate, *run, **node.attrs) for run in runs], **node.attrs
+    )
+
+
 def _reduce_nothing(builder: Builder, node: Node) -> Value | None:
     (x,), axes = node.operands, node.attrs["axes"]
     if all(x.type.shape[axis] == 1 for axis in axes):
@@ -226,6 +238,6 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     slice_: (_whole_slice,),
     pad: (_whole_slice,),
     roll: (_whole_roll,),
-    concatenate: (_single_part,),
+    concatenate: (_single_part, _many_parts),
     **dict.fromkeys((prod, max_, min_), (_reduce_nothing,)),  # not sum: it turns -0.0 into 0.0
 }

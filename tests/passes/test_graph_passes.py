@@ -225,3 +225,12 @@ def test_only_a_sparse_indexing_gradient_is_added_in_place():
 def test_inline_compares_directly_where_no_code_is_saved():
     graph = traced_graph(nt.grad(lambda x: np.abs(x).sum()), V)
     assert "order" in ops(dead_data(graph)) and "order" not in ops(dead_data(inline(graph)))
+
+
+def test_many_parts_are_joined_in_stages():
+    def f(x):
+        return np.concatenate([x[:, : i % 4] * i for i in range(70)], 1)
+
+    graph = nt.inspect(f)(normal(5, 3))["simplify"].graph
+    assert [len(n.operands) for n in graph.nodes if n.op.name == "concatenate"] == [16] * 4 + [6, 5]
+    check(f, normal(5, 3))
