@@ -16,7 +16,11 @@ def draw(axes, title, rows):
     values, names = zip(*ratios, strict=True)
     bars = axes.barh(names, [value - 1 for value in values], left=1, color="#3b6ea5")
     axes.bar_label(bars, [f"{value:.2f}" for value in values], padding=3)
-    axes.set(title=title, xscale="log", xlim=(min(0.9, 0.9 * values[0]), 1.5 * max(*values, 30)))
+    axes.set(
+        title=title,
+        xscale="log",
+        xlim=(0.9 if values[0] > 1 else values[0] / 2, 1.5 * max(*values, 30)),
+    )
     axes.set_xticks(TICKS, map(str, TICKS))
     axes.minorticks_off()
     axes.margins(y=0.02)
@@ -28,10 +32,10 @@ def draw(axes, title, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
     parser.add_argument("picture", type=Path)
+    parser.add_argument("json", type=Path, nargs="+")
     args = parser.parse_args()
-    suites = json.loads(args.json.read_text())
+    suites = {k: v for path in args.json for k, v in json.loads(path.read_text()).items()}
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "nbtrace", "font.size": 9})
     figure = Figure((4.5 * len(suites), 4.8), layout="constrained")
     for axes, suite in zip(figure.subplots(1, len(suites), squeeze=False)[0], suites, strict=True):
