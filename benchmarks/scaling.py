@@ -15,6 +15,7 @@ import tracemalloc
 
 import numpy as np
 from applications import APPLICATIONS
+from compare import seconds
 from systems import plain_numpy
 from workloads import WORKLOADS
 
@@ -39,12 +40,6 @@ TENFOLD = {
 def step_of(name, **sizes):
     loss, params, data = (WORKLOADS | APPLICATIONS)[name][1](plain_numpy(nt.scan), **sizes)
     return functools.partial(nt.trace(nt.value_and_grad(loss)), params, *data)
-
-
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def in_turns(*calls, before=lambda number: None, turns=20):

@@ -13,7 +13,7 @@ from nbtrace.backends.cpu.assembler import (
     Type,
     Variable,
 )
-from nbtrace.backends.cpu.frame import masked_load, masked_store
+from nbtrace.backends.cpu.frame import first_lanes, masked_load, masked_store
 from nbtrace.backends.cpu.packing import at_most_last, entry, pack
 
 # With 2 of 16 or 4 of 32 registers across, six rows leave just enough for the operands.
@@ -128,8 +128,7 @@ def _copy_part(module: Module, vector: Type) -> str:
     def emit(function: Function, *parameters: Register) -> None:
         out, out_stride, tile, tile_stride, height, width, adds = parameters
         with function.loop(0, width, lanes) as column:
-            numbers = function.vector(Type("i32", lanes), range(lanes))
-            mask = numbers < (width - column).convert("trunc", "i32").splat(lanes)
+            mask = first_lanes(width - column, lanes)
             with function.loop(0, height) as row:
                 place = out.offset(scalar, row * out_stride + column)
                 value = Variable(tile.offset(scalar, row * tile_stride + column).load(vector))

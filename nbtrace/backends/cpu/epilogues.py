@@ -11,7 +11,7 @@ just written it. A kernel that needs whole rows can join if a task has whole row
 from collections.abc import Sequence
 
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, substituted, with_body, within
+from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, substituted, with_attrs, with_body, within
 from nbtrace.backends.cpu.partials import combine_copies, shared_places, with_copies
 from nbtrace.backends.cpu.products import choose_tile, depth_cuts, task_count, task_place
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
@@ -37,18 +37,13 @@ def epilogues(graph: Graph, machine: Machine) -> Graph:
         elif node.op is not loops.product:
             nodes.append(node)
         else:
-            product = _tiled(node, machine)
+            product = with_attrs(node, tile=choose_tile(node, machine), task=dims.symbol("task"))
             position = _first_reader(node, pending)
             if position is not None and (joined := _joined(product, pending[position])):
                 pending[position : position + 1] = reversed(joined)
             else:
                 nodes += _alone(product)
     return graph.replace(nodes=nodes)
-
-
-def _tiled(product: Node, machine: Machine) -> Node:
-    attrs = {**product.attrs, "tile": choose_tile(product, machine), "task": dims.symbol("task")}
-    return Node(loops.product, product.operands, attrs, product.location)
 
 
 def _first_reader(product: Node, pending: Sequence[Node]) -> int | None:

@@ -209,6 +209,12 @@ def from_memory(buffer: Buffer, value: Register) -> Register:
     return value.ne(0) if buffer.dtype == BOOL else value
 
 
+def first_lanes(count: Register, lanes: int) -> Register:
+    """The mask of so many leading lanes. The count must fit 32 bits, which compare quicker."""
+    numbers = count.function.vector(I32.widened(lanes), range(lanes))
+    return numbers < count.convert("trunc", "i32").splat(lanes)
+
+
 def masked_load(pointer: Register, type: Type, mask: Register) -> Register:
     """Inactive lanes are zero, and their memory is not touched."""
     operands = pointer, _alignment(pointer, type), mask, pointer.function.constant(type, 0)

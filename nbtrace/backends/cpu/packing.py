@@ -5,7 +5,7 @@ strided view serves, a convolution's windows among them, and products share this
 """
 
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
-from nbtrace.backends.cpu.frame import masked_load
+from nbtrace.backends.cpu.frame import first_lanes, masked_load
 
 WIDEST_TRANSPOSE = 8
 
@@ -45,8 +45,7 @@ def pack(module: Module, vector: Type, width: int, is_along_depth: bool) -> str:
         else:
             with function.when(_is_run(lines, count)):
                 wide, first = vector.widened(width), start(0)
-                numbers = function.vector(Type("i32", width), range(width))
-                mask = numbers < count.convert("trunc", "i32").splat(width)
+                mask = first_lanes(count, width)
                 for whole in function.branches(count.eq(width)):
                     with function.loop(0, k) as p:
                         source = first.offset(scalar, entry(depths, p))

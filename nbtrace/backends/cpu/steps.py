@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from nbtrace.backends.cpu.assembler import Register, Type, Variable
 from nbtrace.backends.cpu.costs import static_cost
-from nbtrace.backends.cpu.frame import Frame
+from nbtrace.backends.cpu.frame import Frame, first_lanes
 from nbtrace.backends.cpu.nests import narrow_lanes
 from nbtrace.ir import Node, dims, loops
 from nbtrace.ir.dims import Dim
@@ -58,9 +58,7 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
         with function.when(index < stop):
             inner = frame.but(lanes=narrow)
             if loop.attrs["extent"] % narrow != 0:
-                remaining = (stop - index).intrinsic("smin", narrow).convert("trunc", "i32")
-                numbers = function.vector(Type("i32", narrow), range(narrow))
-                inner = inner.masked(numbers < remaining.splat(narrow))
+                inner = inner.masked(first_lanes((stop - index).intrinsic("smin", narrow), narrow))
             step(inner, index)
             position.set(index + narrow)
 
