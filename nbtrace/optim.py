@@ -81,7 +81,7 @@ class _Optimiser(Stateful, ABC):
         self._configure(state_dict)
         self._steps = steps
         self._buffers = [
-            [tensor(state[name], param.dtype) for name in self._BUFFERS]
+            [tensor(state[name], param.dtype, param.device) for name in self._BUFFERS]
             for state, param in zip(states, self._params, strict=True)
         ]
 

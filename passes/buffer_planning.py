@@ -14,24 +14,23 @@ from collections.abc import Iterable, Iterator
 
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
+from nbtrace.passes.target import Target
 
 STACK, SCRATCH, ARENA = "stack", "scratch", "arena"
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 
-LARGEST_ON_STACK = 256
 
-
-def buffer_planning(graph: Graph) -> Graph:
+def buffer_planning(graph: Graph, target: Target) -> Graph:
     places: dict[Node, dict[str, object]] = {}
-    _plan(graph, ARENA, places)
+    _plan(graph, ARENA, places, target)
     return _placed(graph, places, {})
 
 
-def _is_tiny(buffer: Value) -> bool:
+def _is_tiny(buffer: Value, target: Target) -> bool:
     size = buffer.type.nbytes
-    return isinstance(size, int) and size <= LARGEST_ON_STACK
+    return isinstance(size, int) and size < target.stack_bytes
 
 
 def bytes_needed(graph: Graph, space: str) -> Dim:
@@ -72,7 +71,7 @@ class _Slots:
         return ((alloc, starts[slot]) for alloc, slot in self.held.items())
 
 
-def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]]) -> None:
+def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]], target: Target) -> None:
     slots = _Slots()
 
     def visit(region: Graph, is_per_lane: bool) -> None:
@@ -80,12 +79,14 @@ def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]]) -> No
         for alloc, last in _last_uses(region).items():
             endings.setdefault(last, []).append(alloc)
         for node in region.nodes:
-            if node.op is loops.alloc and (is_per_lane or _is_tiny(node.result)):
+            if "space" in node.attrs:
+                continue  # the schedule has placed it
+            if node.op is loops.alloc and (is_per_lane or _is_tiny(node.result, target)):
                 places[node] = {"space": STACK}
             elif node.op is loops.alloc:
                 slots.take(node)
             elif node.op is loops.kernel:
-                _plan(node.attrs["body"], SCRATCH, places)
+                _plan(node.attrs["body"], SCRATCH, places, target)
             elif node.op is loops.for_:
                 visit(node.attrs["body"], is_per_lane or "lanes" in node.attrs)
             slots.free += [slots.held[a] for a in endings.get(node, ()) if a in slots.held]

@@ -45,7 +45,7 @@ def plan_carries(scan: Node, target: Target) -> list[Carry]:
     stacks, uses, plan = histories(body, count), body.use_counts(), []
     for carry, (old, new) in enumerate(zip(body.inputs[:count], body.outputs, strict=False)):
         stack, size = stacks.get(carry), old.type.size
-        if isinstance(size, int) and size <= target.most_unrolled:
+        if isinstance(size, int) and size <= target.small_carry:
             home = Home.REGISTERS
         elif stack is not None:
             home = Home.STACKED_BEFORE if body.outputs[stack] is old else Home.STACKED_AFTER

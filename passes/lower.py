@@ -114,15 +114,34 @@ class _Program:
 
     def _kernels(self, name: str, nodes: Sequence[Node]) -> None:
         statements = [Statement(node, self._target) for node in nodes if not self._is_idle(node)]
-        members: Any
-        for members in group(statements, 0, self._target.most_fused):
+        for members, shared in self._groups(statements, 0):
             outside = {v for other in set(statements) - set(members) for v in other.reads}
             for statement in members:
-                if statement.result in outside or starts_outside(statement):
+                if statement.result in outside or starts_outside(statement, shared):
                     self._buffer(statement.result)
-                if starts_outside(statement):
+                if starts_outside(statement, shared):
                     self.builder.add(Nest(self._buffers, self._target).starting(statement))
-            self.builder.add(Nest(self._buffers, self._target).sweep(name, members))
+            self.builder.add(Nest(self._buffers, self._target).sweep(name, members, shared))
+
+    def _groups(
+        self, statements: Sequence[Statement], depth: int
+    ) -> Iterator[tuple[list[Statement], int]]:
+        """The statements of each kernel, and how many loops they share at least.
+
+        A few long rows leave most of a GPU idle. There, only what shares the next loop too stays
+        together, so that the two loops can be spread as one.
+        """
+        target = self._target
+        members: Any
+        for members in group(statements, depth, target.most_fused):
+            shared = members[0].loops[: depth + 1]
+            rows = dims.estimate(dims.product(loop.extent for loop in shared))
+            is_long = max(x.iterations for x in members) > rows * target.longest_row
+            can_deepen = len(shared) > depth and shared[-1].kind != loops.SEQUENTIAL
+            if can_deepen and is_long and rows < target.fewest_rows:
+                yield from self._groups(members, depth + 1)
+            else:
+                yield members, depth + 1
 
     def _is_idle(self, node: Node) -> bool:
         """Whether it copies a buffer onto itself."""

@@ -20,6 +20,9 @@ from nbtrace.passes.grouping import group
 from nbtrace.passes.statements import Reader, Statement, is_in_place
 from nbtrace.passes.target import Target
 
+# The name of a kernel that gives a reduction its starting value.
+FILL = "fill"
+
 _INDEX_NAMES = "ijklpqrs"
 
 
@@ -49,12 +52,12 @@ class Nest(Reader):
         self._scopes = [_Scope([], {})]
         self._location: Location | None = None
 
-    def sweep(self, name: str, statements: Sequence[Statement]) -> Node:
-        """The kernel of a group. If its outer loop accumulates, `starting` comes first."""
+    def sweep(self, name: str, statements: Sequence[Statement], shared: int) -> Node:
+        """The kernel of a group. If its `shared` outer loops accumulate, `starting` comes first."""
         for statement in statements:
             for value in statement.reads:
                 self._readers.setdefault(value, []).append(statement)
-            if starts_outside(statement) or is_in_place(statement.node):
+            if starts_outside(statement, shared) or is_in_place(statement.node):
                 self._initialised.add(statement)
         (self._shared_loop if statements[0].loops else self._body)(statements)
         return self._kernel(name)
@@ -62,7 +65,7 @@ class Nest(Reader):
     def starting(self, statement: Statement) -> Node:
         """The kernel that gives a reduction's result its starting value."""
         self._initialise(statement)
-        return self._kernel("fill")
+        return self._kernel(FILL)
 
     def _kernel(self, name: str) -> Node:
         body = Graph(name, self._parameters.values(), self._scopes[0].nodes, ())
@@ -255,9 +258,9 @@ class Nest(Reader):
         return self._scopes[-1].nodes[-1]
 
 
-def starts_outside(statement: Statement) -> bool:
-    """Whether the result needs its starting value before the outermost loop."""
-    reduces = bool(statement.loops) and statement.loops[0].result_axis is None
+def starts_outside(statement: Statement, shared: int) -> bool:
+    """Whether the result needs its starting value before so many of the outermost loops."""
+    reduces = any(loop.result_axis is None for loop in statement.loops[:shared])
     return statement.fold is not None and not is_in_place(statement.node) and reduces
 
 

@@ -61,7 +61,7 @@ def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:
     """On to the loop IR that a back end prints. Scheduling is the back end's own."""
-    return [given(lower, target=target), *scheduling, buffer_planning]
+    return [given(lower, target=target), *scheduling, given(buffer_planning, target=target)]
 
 
 def given(function: Callable[..., Graph], **arguments: Any) -> Pass:

@@ -14,6 +14,10 @@ class Target:
         cache_bytes: An array of at most this size is cheap to store and to read again.
         memory_bytes: An array beyond this size does not stay in any cache.
         run_bytes: Memory is read at full speed in contiguous runs of at least this length.
+        stack_bytes: A buffer of fewer bytes than this goes on the stack.
+        small_carry: A loop's carry of at most so many elements is copied, and keeps its address.
+        fewest_rows: A kernel is split if its shared loops have fewer iterations than this ...
+        longest_row: ... and each of those holds more inner iterations than this.
     """
 
     short_axis: int = 4
@@ -22,3 +26,7 @@ class Target:
     cache_bytes: int = 32 * 1024
     memory_bytes: int = 16 * 1024 * 1024
     run_bytes: int = 256
+    stack_bytes: int = 257
+    small_carry: int = 12
+    fewest_rows: int = 0
+    longest_row: int = 0

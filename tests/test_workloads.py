@@ -2,50 +2,13 @@
 
 import pytest
 from applications import APPLICATIONS
+from small_sizes import SMALL
 from support import assert_same, check
 from systems import plain_numpy
 from workloads import WORKLOADS
 
 import nbtrace as nt
 from nbtrace.passes.buffer_planning import ARENA, SCRATCH, bytes_needed
-
-SMALL = {
-    "bias_gelu": {"rows": 37, "width": 70},
-    "layernorm": {"rows": 37, "width": 70},
-    "softmax_xent": {"rows": 37, "classes": 21},
-    "black_scholes": {"n": 1003},
-    "nbody": {"n": 37},
-    "heat": {"n": 19, "steps": 3},
-    "gmm": {"n": 53, "k": 7, "d": 5},
-    "rosenbrock": {"n": 21},
-    "logistic": {"n": 53, "d": 11},
-    "pendulum": {"steps": 9},
-    "mlp": {"batch": 13, "widths": (21, 19, 17, 7)},
-    "lstm": {"steps": 3, "batch": 7, "width": 9},
-    "transformer": {"batch": 2, "length": 13, "width": 18, "heads": 2},
-    "convnet": {"batch": 2},
-    "poisson": {"n": 203},
-    "multilevel": {"n": 1003, "groups": 17},
-    "factors": {"ratings": 503, "users": 13, "items": 21},
-    "density": {"n": 53, "centres": 37},
-    "cox": {"n": 203},
-    "garch": {"steps": 21},
-    "hmm": {"steps": 9},
-    "sinkhorn": {"n": 21, "m": 37, "steps": 2},
-    "total_variation": {"height": 61, "width": 71},
-    "similarity": {"height": 41, "width": 71},
-    "deblur": {"height": 31, "width": 43, "size": 5},
-    "colour": {"height": 21, "width": 37},
-    "warp": {"height": 21, "width": 37},
-    "batch_norm": {"rows": 301, "width": 37},
-    "channel_norm": {"shape": (5, 7, 9, 11)},
-    "segmentation": {"shape": (3, 7, 13, 21)},
-    "contrastive": {"n": 53, "d": 11},
-    "embedding": {"n": 71},
-    "classifier": {"n": 203, "d": 21},
-    "autoencoder": {"n": 53},
-    "gru": {"steps": 3, "width": 13},
-}
 
 
 @pytest.mark.parametrize("name", WORKLOADS | APPLICATIONS)

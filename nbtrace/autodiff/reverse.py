@@ -19,6 +19,7 @@ from nbtrace.core.primitive import (
     Wrapper,
     current_interpreter,
     interpreting,
+    is_concrete,
     settled,
     type_of,
 )
@@ -195,7 +196,7 @@ class NoGrad(Interpreter):
         self.stage = self.parent.stage
 
     def stopped(self, value: Array) -> Array:
-        if isinstance(value, np.ndarray) or not type_of(value).is_float:
+        if is_concrete(value) or not type_of(value).is_float:
             return value
         return self.parent.apply(stop_gradient, [value], {})[0]
 

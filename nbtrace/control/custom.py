@@ -130,5 +130,6 @@ _eager: Primitive = Primitive(
     ),
     samples=lambda rng: (),
     variadic=True,
+    portable=True,
 )
 del Primitive.by_name[_eager.name]

@@ -1,12 +1,13 @@
 """A primitive is one record, and `bind` hands it to the current interpreter.
 
-The values that interpreters exchange are ndarrays (concrete), IR values (staged) and wrappers
-around either, which have a `type` too. Each interpreter runs its rules under its parent, so
-transforms nest.
+The values that interpreters exchange are ndarrays and arrays on a device (concrete), IR values
+(staged) and wrappers around either, which have a `type` too. Each interpreter runs its rules under
+its parent, so transforms nest.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -24,6 +25,8 @@ from nbtrace.ir.types import Type
 Array = Any  # a value of any interpreter
 Sample = tuple[Sequence[Any], Attrs]
 
+CPU, CUDA = DEVICES = "cpu", "cuda"
+
 
 @dataclass(eq=False, repr=False)
 class Primitive(Op):
@@ -36,6 +39,7 @@ class Primitive(Op):
         batching: Without it, the op stays in the loop that it is in.
         variadic: `evaluate` returns a sequence of results.
         inlined: From the attributes to a graph that a stage records in this op's place.
+        portable: `evaluate` takes operands on any device, and may give results on any.
     """
 
     evaluate: Callable[..., Any]
@@ -45,6 +49,7 @@ class Primitive(Op):
     batching: Batching | None = None
     variadic: bool = False
     inlined: Callable[..., Graph] | None = None
+    portable: bool = False
 
     def __post_init__(self) -> None:
         assert self.name not in Op.by_name, f"two primitives are called {self.name}"
@@ -56,7 +61,26 @@ class Primitive(Op):
 
     def compute(self, operands: Sequence[np.ndarray], attrs: Attrs) -> list[np.ndarray]:
         results = self.evaluate(*operands, **attrs)
-        return [np.asarray(result) for result in (results if self.variadic else (results,))]
+        listed = results if self.variadic else (results,)
+        return list(listed) if self.portable else [np.asarray(result) for result in listed]
+
+
+class Resident(ABC):
+    """A concrete value in the memory of a device. An op that reads one runs there."""
+
+    device: str
+    type: Type
+
+    shape = property(lambda self: self.type.shape)
+    dtype = property(lambda self: self.type.dtype)
+
+    @abstractmethod
+    def numpy(self) -> np.ndarray:
+        """A copy on the host."""
+
+    @abstractmethod
+    def compute(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        """An op on this value and others, of which some may be ndarrays."""
 
 
 def primitive_of(op: Op) -> Primitive:
@@ -95,8 +119,24 @@ def innermost(value: Array) -> Array:
     return value
 
 
+def is_concrete(value: Array) -> bool:
+    return isinstance(value, np.ndarray | Resident)
+
+
+def device_of(value: Array) -> str:
+    """A staged value counts as on the CPU: it is its whole program that has a device."""
+    value = innermost(value)
+    return CPU if type(value) is np.ndarray or not isinstance(value, Resident) else value.device
+
+
+def on_host(value: Array) -> Array:
+    """What lies under all wrappers, copied to the host if it is on a device."""
+    value = innermost(value)
+    return value.numpy() if isinstance(value, Resident) else value
+
+
 class Interpreter:
-    """The base interpreter evaluates with NumPy."""
+    """The base interpreter evaluates with NumPy, or on the device that an operand is on."""
 
     parent: Interpreter | None = None
     stage: Interpreter | None = None  # the one whose graph gets what is bound, if any does
@@ -105,8 +145,11 @@ class Interpreter:
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
         if not all(isinstance(operand, np.ndarray) for operand in operands):
             operands = [settled(operand) for operand in operands]
-            if not all(isinstance(operand, np.ndarray) for operand in operands):
+            if not all(map(is_concrete, operands)):
                 raise leaked_tracer()
+            resident = next((x for x in operands if not isinstance(x, np.ndarray)), None)
+            if resident and not primitive.portable:
+                return resident.compute(primitive, operands, attrs)
         return primitive.compute(operands, attrs)
 
     def lineage(self) -> Iterator[Interpreter]:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.primitive import Array, type_of
+from nbtrace.core.primitive import CUDA, Array, device_of, type_of
 from nbtrace.frontend.conversion import form_of, plain_array
 from nbtrace.frontend.outside.mirrors import BY_VALUE
 from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.runtime.exchange import borrowed, is_foreign
 
 
 class Arguments:
@@ -47,7 +48,8 @@ class Arguments:
             elif (value := runtime_value(leaf)) is not None:
                 dtype, shape, _ = type_of(value)
                 is_tracer, form = isinstance(leaf, Tracer), form_of(leaf)
-                kinds.append(dtype if form is Form.ARRAY else (form, dtype, is_tracer))
+                kind = dtype if form is Form.ARRAY else (form, dtype, is_tracer)
+                kinds.append((kind, CUDA, is_tracer) if device_of(value) == CUDA else kind)
                 self.are_plain = self.are_plain and not is_tracer
             else:
                 kinds.append(
@@ -64,6 +66,8 @@ def runtime_value(leaf: Any) -> Array | None:
     """An input's value, not copied; or None if the leaf is no input."""
     if isinstance(leaf, Tracer):
         return leaf.value
+    if is_foreign(leaf):
+        return borrowed(leaf)
     is_input = isinstance(leaf, float) or hasattr(type(leaf), "__array__")
     return plain_array(leaf) if is_input and not isinstance(leaf, str | bytes) else None
 

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, current_interpreter, primitive_of, settled, shape_of
+from nbtrace.core.primitive import (
+    CUDA,
+    Array,
+    current_interpreter,
+    device_of,
+    primitive_of,
+    settled,
+    shape_of,
+)
 from nbtrace.core.staging import stage
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.frontend.numbers import python_size
@@ -25,6 +33,8 @@ from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import reshape, reshaped, transpose, untransposed
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.ops.windows import windows
+from nbtrace.runtime.exchange import interface_of
+from nbtrace.runtime.transfers import moved
 
 _REBIND = "Write `a = a + b` in place of `a += b`, or work on a copy."
 
@@ -136,7 +146,7 @@ class ArrayTracer(Tracer):
             value = _written_back(array.view.read, array.view.base.value, value)
         if chain[0].protected_as:
             raise unsupported(f"a write to {chain[0].protected_as} cannot be traced.", _REBIND)
-        root._value, root._writes = value, root._writes + 1
+        root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
         for array in chain:
             array._was_written()
 
@@ -179,6 +189,16 @@ class ArrayTracer(Tracer):
 
     def item(self, *index: int) -> Any:
         return self.concrete("item()", "Keep it as an array.", keeps_gradient=True).item(*index)
+
+    def exported(self) -> Any:
+        """The value, for another library to read where it is."""
+        return self._known_value("handing it to another library", "Do that outside.", True)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if device_of(self._value) != CUDA:
+            raise AttributeError("only an array on the GPU has __cuda_array_interface__")
+        return interface_of(self.exported())
 
     def __hash__(self) -> int:
         if self.form is Form.ARRAY:

@@ -4,19 +4,20 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import TraceError, attributed_to, surfacing_refusals
-from nbtrace.core.primitive import Array, type_of
+from nbtrace.core.errors import DeviceError, TraceError, attributed_to, located, surfacing_refusals
+from nbtrace.core.primitive import CPU, CUDA, Array, device_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.arguments import Arguments, parameter_names
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import tracing
 from nbtrace.frontend.conversion import Packing, form_of, supported_dtype
+from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import BY_VALUE, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
@@ -44,6 +45,8 @@ class Capture:
         results: Builds the result, and then each store's value, from the graph's outputs.
         generators: The slots of the random generators that the program draws from.
         token: Tells this trace from any other.
+        device: That of its tensors, if it has any. Tensors among the results are there too.
+        options: With the back end that runs it in place of "auto".
     """
 
     graph: Graph
@@ -57,6 +60,8 @@ class Capture:
     watches: Sequence[Watch]
     generators: Collection[int]
     token: object
+    device: str | None
+    options: Options
 
     def sizes_for(self, shapes: Sequence[Shape]) -> Mapping[Variable, int] | None:
         """The symbols' values, if the graph serves inputs of these shapes."""
@@ -156,9 +161,26 @@ class _Attempt:
         inputs = [Value(Type(supported_dtype(type_of(x).dtype), shape)) for x, shape in pairs]
         with guards.assuming(sizes) as assumptions:
             graph, captured = stage(name_of(self._fn), self._traced, inputs)
+        # What an enclosing gradient follows on the GPU need not have been met as a tensor.
+        device = CUDA if CUDA in map(device_of, captured) else None
+        device = one_device(self._device, device)
         return self._capture(
-            graph=graph, captured=captured, shapes=shapes, size_guards=assumptions.guards
+            graph=graph,
+            captured=captured,
+            shapes=shapes,
+            size_guards=assumptions.guards,
+            device=device,
+            options=self._resolved(device),
         )
+
+    def _resolved(self, device: str | None) -> Options:
+        backend = self._options.backend
+        if backend == "auto":
+            backend = CUDA if device == CUDA or self._asks_for_cuda else CPU
+        elif backend != CUDA and device == CUDA:
+            cause = f"backend={backend!r} cannot read arrays that are on the GPU."
+            raise DeviceError(located(f'{cause}\nMove them with `.to("cpu")`, or use "auto".'))
+        return replace(self._options, backend=backend)
 
     def _traced(self, *inputs: Value) -> list[Array]:
         outside = Outside(self.reads, self._choices, self._options)
@@ -190,6 +212,7 @@ class _Attempt:
     def _finish(self, outside: Outside, result: Any) -> list[Array]:
         stores = outside.stores()
         outputs, results = outside.pack(result, [value for _, value in stores])
+        self._device, self._asks_for_cuda = outside.device, outside.asks_for_cuda
         recalled = [slot.slot for slot in results.slots if type(slot) is Recalled]
         used = [*outside.input_slots, *outside.generators, *recalled, *(s.owner for s, _ in stores)]
         self._capture = functools.partial(

@@ -12,12 +12,12 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceMismatchError, located
-from nbtrace.core.primitive import Array, Interpreter, Primitive, innermost, interpreting
+from nbtrace.core.primitive import CUDA, Array, Interpreter, Primitive, interpreting, on_host
 from nbtrace.core.rules import Fold, View
 from nbtrace.core.staging import replay
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.context import eagerly
-from nbtrace.frontend.conversion import is_numeric
+from nbtrace.frontend.conversion import is_numeric, tensor
 from nbtrace.frontend.manager import no_grad
 from nbtrace.frontend.outside.reads import Slots
 from nbtrace.frontend.outside.watch import generator_state, restore_generator
@@ -27,6 +27,7 @@ from nbtrace.ir.graph import Attrs
 from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import native
+from nbtrace.runtime.exchange import is_foreign
 
 NOISY_RUNS = 4
 
@@ -71,7 +72,7 @@ def checked(
     captured = variant.capture
     generators = [(slots[slot], generator_state(slots[slot])) for slot in captured.generators]
     sources = captured.sources(arguments, slots)
-    inputs = [_snapshot(x) for x in sources] + [*map(innermost, captured.captured)]
+    inputs = [_snapshot(x) for x in sources] + [*map(on_host, captured.captured)]
 
     def rewind() -> None:
         for generator, state in generators:
@@ -97,12 +98,13 @@ def checked(
 
 def _copied(arguments: Arguments) -> Any:
     """An array that is passed twice is still one array."""
-    copies = {id(x): np.copy(x) for x in arguments.leaves if type(x) is np.ndarray}
+    copies: dict[int, Any] = {id(x): np.copy(x) for x in arguments.leaves if type(x) is np.ndarray}
+    copies |= {id(x): tensor(x, device=CUDA) for x in arguments.leaves if is_foreign(x)}
     return pytree.unflatten(arguments.structure, [copies.get(id(x), x) for x in arguments.leaves])
 
 
 def _snapshot(x: Any) -> np.ndarray:
-    return native(innermost(runtime_value(x))).copy(order="K")
+    return native(on_host(runtime_value(x))).copy(order="K")
 
 
 def _spreads(
@@ -143,8 +145,7 @@ def _compare(
             )
         else:
             a, b = (
-                np.asarray(innermost(x.value) if isinstance(x, Tracer) else x)
-                for x in (leaf, truth)
+                np.asarray(on_host(x.value) if isinstance(x, Tracer) else x) for x in (leaf, truth)
             )
             fault = _difference(a, b, 0)
             if fault and number is not None:

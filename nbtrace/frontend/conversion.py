@@ -9,6 +9,7 @@ from nbtrace.autodiff.reverse import NoGrad
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import (
+    CUDA,
     Array,
     current_interpreter,
     is_staging,
@@ -17,9 +18,9 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.frontend.arrays import ArrayTracer, View
-from nbtrace.frontend.dispatch import makes_tensors
+from nbtrace.frontend.dispatch import tensor_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
-from nbtrace.frontend.tensor import Tensor, check_device
+from nbtrace.frontend.tensor import Tensor, placed
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
@@ -27,6 +28,8 @@ from nbtrace.ir.types import DTYPE_NAMES, DType, Type
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sources import filled
+from nbtrace.runtime.exchange import borrowed, is_foreign
+from nbtrace.runtime.transfers import moved
 
 
 def supported_dtype(dtype: Any) -> DType:
@@ -55,6 +58,8 @@ def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
     if isinstance(x, Tracer):
         return x.value
+    if type(x) is not np.ndarray and is_foreign(x):
+        return borrowed(x).copy()
     array = plain_array(x)
     dtype = supported_dtype(array.dtype)
     if array.size and not any(array.strides):
@@ -74,8 +79,9 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     """What user code gets. Like most of NumPy, by default it gives a scalar for no dimensions."""
     interpreter = current_interpreter()
     value = interpreter.stopped(value) if isinstance(interpreter, NoGrad) else settled(value)
-    if form is Form.TENSOR or (form is not Form.WEAK and makes_tensors.get()):
-        return Tensor(value)
+    device = tensor_device.get()
+    if form is Form.TENSOR or (form is not Form.WEAK and device):
+        return Tensor(moved(value, device) if device == CUDA else value)
     form = Form.ARRAY if shape_of(value) else form
     if isinstance(value, np.ndarray) and not is_staging():
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
@@ -84,13 +90,13 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
 
 def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
     """A `Tensor` with a copy of `data`. If that is a tensor, gradients flow back to it."""
-    check_device(device)
-    if not isinstance(data, Tracer):
+    if not isinstance(data, Tracer) and not is_foreign(data):
         is_exporter = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
         data = np.from_dlpack(data) if is_exporter else data
         data = np.asarray(plain_array(data) if isinstance(data, np.ndarray) else data, dtype)
     value = lift(data)
-    return wrap(value if dtype is None else as_dtype(value, supported_dtype(dtype)), Form.TENSOR)
+    value = value if dtype is None else as_dtype(value, supported_dtype(dtype))
+    return wrap(placed(value, device), Form.TENSOR)
 
 
 def in_form(array: np.ndarray, form: Form) -> Any:
@@ -178,7 +184,7 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 
 def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer | np.ndarray | np.generic | int | float)
+    return isinstance(leaf, Tracer | np.ndarray | np.generic | int | float) or is_foreign(leaf)
 
 
 class Packing(NamedTuple):
@@ -199,6 +205,10 @@ class Packing(NamedTuple):
 def unpack(tree: Any, is_value: Any = is_numeric) -> tuple[list[Array], Packing]:
     leaves, structure = pytree.flatten(tree)
     slots = [form_of(leaf) if is_value(leaf) else leaf for leaf in leaves]
+    slots = [
+        Form.TENSOR if is_foreign(x) and is_value(x) else s
+        for x, s in zip(leaves, slots, strict=True)
+    ]
     return [lift(leaf) for leaf in leaves if is_value(leaf)], Packing(structure, slots)
 
 

@@ -11,7 +11,7 @@ from nbtrace.control.checkpoint import checkpointed
 from nbtrace.control.custom import Definition, apply_eagerly, custom
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, surfacing_refusals
-from nbtrace.core.primitive import Array, is_staging, shape_of, type_of
+from nbtrace.core.primitive import CPU, CUDA, Array, device_of, is_staging, shape_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.checking import is_rehearsal
 from nbtrace.frontend.context import current_trace, eagerly, followed, without_stores
@@ -32,6 +32,7 @@ from nbtrace.frontend.tracing import partial_trace
 from nbtrace.ir import Graph, Value
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import as_dtype
+from nbtrace.runtime.transfers import moved
 
 
 def _is_tracer(leaf: Any) -> bool:
@@ -180,6 +181,22 @@ class _Use(Definition):
             watch.restore()
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
+        return self._on_device(self._forward, operands)
+
+    def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
+        return self._on_device(self._backward, values)
+
+    def _on_device(self, method: Callable[..., Any], values: Sequence[Array]) -> list[Any]:
+        """Eagerly on the GPU too, a method that fails on stand-ins is foreign code."""
+        if is_staging() or CUDA not in map(device_of, values):
+            return method(values)
+        try:
+            results = method(values)
+        except Exception:
+            results = method([moved(value, CPU) for value in values])
+        return [None if result is None else moved(result, CUDA) for result in results]
+
+    def _forward(self, operands: Sequence[Array]) -> list[Array]:
         args, attributes = self._given.rebuild(operands, protected_as="an argument of a Function")
         result, kept = self._invoke("forward", attributes, args)
         if not all(map(is_numeric, result if isinstance(result, tuple | list) else [result])):
@@ -207,7 +224,7 @@ class _Use(Definition):
         self._kept = _as_plain(Packing(structure, slots))
         return [lift(leaf) for leaf in new.values()]
 
-    def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
+    def _backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
         name, count = f"{self._kind.__name__}.backward", len(self.operands)
         _, attributes = self._given.rebuild(values[:count])
         attributes |= self._kept.rebuild(values[position] for position in self._kept_at)

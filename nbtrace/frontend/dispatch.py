@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from nbtrace.core.errors import DeviceError, located
+from nbtrace.core.primitive import CPU, is_staging
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A traced version lists these to keep NumPy's positions, and takes only their default values.
@@ -49,24 +52,36 @@ def full_name(function: Any) -> str:
     return f"{module.replace('numpy', 'np', 1)}.{name}".lstrip(".")
 
 
-# Whether the function that is running was given a Tensor, and so returns Tensors.
-makes_tensors: ContextVar[bool] = ContextVar("makes_tensors", default=False)
+# If the function that is running was given Tensors: their device, on which it returns Tensors.
+tensor_device: ContextVar[str | None] = ContextVar("tensor_device", default=None)
 
 
-def _has_tensor(items: Iterable[Any]) -> bool:
-    return any(
-        _has_tensor(x) if type(x) in (list, tuple) else hasattr(type(x), "is_tensor") for x in items
-    )
+def one_device(first: str | None, second: str | None) -> str | None:
+    """The device of tensors that are used together. An ndarray has none, and goes where it must."""
+    if first and second and first != second:
+        cause = f"tensors on {first!r} and on {second!r} are used together."
+        raise DeviceError(located(f"{cause}\nMove them to one device with `.to()`."))
+    return first or second
+
+
+def _device_among(items: Iterable[Any], device: str | None) -> str | None:
+    for x in items:
+        if type(x) in (list, tuple):
+            device = _device_among(x, device)
+        elif hasattr(type(x), "is_tensor"):
+            # A trace compares the devices of all its tensors, as it meets them.
+            device = CPU if is_staging() else one_device(device, x.device)
+    return device
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    token = makes_tensors.set(makes_tensors.get() or _has_tensor([*args, *kwargs.values()]))
+    token = tensor_device.set(_device_among([*args, *kwargs.values()], None) or tensor_device.get())
     try:
         if refusal := _refusal(function, args, kwargs):
             return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, *refusal)
         return _entry(function)[0](*args, **kwargs)
     finally:
-        makes_tensors.reset(token)
+        tensor_device.reset(token)
 
 
 def _entry(function: Any) -> Any:

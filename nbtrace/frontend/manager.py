@@ -14,6 +14,7 @@ from nbtrace.core.errors import NotDifferentiable, TapeError, located, unsupport
 from nbtrace.core.primitive import (
     Array,
     current_interpreter,
+    device_of,
     interpreting,
     set_interpreter,
     shape_of,
@@ -24,6 +25,7 @@ from nbtrace.frontend.tensor import Tensor
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, as_dtype, copy
 from nbtrace.ops.sources import filled
+from nbtrace.runtime.transfers import moved
 
 Callback = Callable[[Tensor, Tensor], Any]
 
@@ -250,6 +252,7 @@ class _Pending:
         self._recording, self._state = recording, state
         self._entries: list[Entry] | None = list(tape.entries)
         self._types: list[Type] = [y.type for y in ys]
+        self._devices = [device_of(value) for value in values]
         self._seeds = [tape.slot(value) for value in values]
         inner = [
             i for i in current_interpreter().lineage() if i is not tape and tape in i.lineage()
@@ -263,7 +266,7 @@ class _Pending:
                 located(f"backward has {len(self._types)} results but {len(dys)} cotangents.")
             )
         cotangents = []
-        for dy, type in zip(dys, self._types, strict=True):
+        for dy, type, device in zip(dys, self._types, self._devices, strict=True):
             if dy is None and type.is_float and type.size != 1:
                 message = f"y of shape {shown(type.shape)} is not a scalar, so backward needs dy."
                 raise ValueError(located(f"{message}\nSum y, or pass its cotangent."))
@@ -272,7 +275,7 @@ class _Pending:
                 raise ValueError(
                     located(f"dy is {describe(cotangent)}, but y has shape {shown(type.shape)}.")
                 )
-            cotangents.append(as_dtype(cotangent, type.dtype))
+            cotangents.append(moved(as_dtype(cotangent, type.dtype), device))
         return cotangents
 
     def run(self, cotangents: Sequence[Array]) -> None:
@@ -292,6 +295,7 @@ class _Pending:
             for part in [next(parts) for _ in own]:
                 gradient = gradient if part is None else accumulate(gradient, part)
             if gradient is not None:
+                gradient = moved(gradient, tensor.device)
                 compiled = recording.compilers.get(id(tensor.cell), followed)
                 for callback in callbacks:
                     gradient = _called(compiled(callback), tensor, gradient)
@@ -325,4 +329,4 @@ def _called(callback: Callback, tensor: Tensor, gradient: Array) -> Array:
             f"a callback must return a gradient of shape {shown(tensor.type.shape)}, not {found}."
         )
         raise ValueError(located(message))
-    return as_dtype(lift(result), tensor.dtype)
+    return moved(as_dtype(lift(result), tensor.dtype), tensor.device)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.primitive import EVALUATE, current_interpreter
+from nbtrace.core.primitive import CUDA, EVALUATE, current_interpreter
 from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Capture
@@ -37,6 +37,7 @@ def shortcut(
     inputs = captured.sources(arguments, slots)
     if (
         captured.captured
+        or captured.options.backend == CUDA
         or captured.generators
         or any(part is Form.TENSOR for part in captured.results.slots)
         or not all(type(x) is np.ndarray or isinstance(x, float | np.generic) for x in inputs)

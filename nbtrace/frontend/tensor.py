@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from nbtrace.core.errors import DeviceError, leaked_tracer, located
-from nbtrace.core.primitive import Array, innermost, is_staging
+from nbtrace.core.errors import DeviceError, leaked_tracer, located, unsupported
+from nbtrace.core.primitive import CPU, DEVICES, Array, device_of, is_staging, on_host
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Attribute, Stateful, current_trace
 from nbtrace.frontend.numbers import PYTHON_TYPES, Number
@@ -18,11 +18,21 @@ from nbtrace.frontend.tracer import Form
 from nbtrace.ir.printer import format_type
 from nbtrace.ops.elementwise import as_dtype, stop_gradient
 from nbtrace.ops.shapes import reshaped
+from nbtrace.runtime import exchange
+from nbtrace.runtime.devices import gpu
+from nbtrace.runtime.transfers import moved
 
 
-def check_device(device: str) -> None:
-    if device != "cpu":
-        raise DeviceError(located(f"there is no device {device!r}: nbtrace runs on 'cpu' alone."))
+def placed(value: Array, device: str) -> Array:
+    """The value of a tensor that is to be on a device."""
+    if device not in DEVICES:
+        raise DeviceError(located(f"there is no device {device!r}: use one of {DEVICES}."))
+    if (trace := current_trace()) and is_staging():
+        if trace.device not in (None, device):
+            cause = f"a compiled function runs on one device, here {trace.device!r}."
+            raise unsupported(cause, f"Make tensors on {device!r}, or move them, outside it.")
+        trace.device = device
+    return moved(value, device)
 
 
 class Tensor(ArrayTracer, Stateful):
@@ -35,7 +45,6 @@ class Tensor(ArrayTracer, Stateful):
 
     __module__ = "nbtrace"
     is_tensor = is_contiguous = True
-    device = "cpu"
     grad, name = Attribute(), Attribute()
     _stored_grad = _stored_name = None
     recordings: tuple[Any, ...] = ()  # those that it is attached to
@@ -50,6 +59,12 @@ class Tensor(ArrayTracer, Stateful):
         trace = self._outside_to()
         return self if trace is None else trace.stand_in(self)
 
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda"."""
+        cell, trace = self.cell, current_trace()  # with that, a trace has met this tensor
+        return (trace.device or CPU) if trace else device_of(cell._value)
+
     def _check_alive(self) -> None:
         if self.interpreter.stage and not self.interpreter.stage.is_active:
             raise leaked_tracer()
@@ -62,7 +77,7 @@ class Tensor(ArrayTracer, Stateful):
         """A copy as an ndarray, which carries no gradient."""
         if is_staging():
             return cast(np.ndarray, ArrayTracer(stop_gradient(self.value)))
-        return np.array(innermost(self.value), order="C")
+        return np.array(on_host(self.value), order="C")
 
     def item(self, *index: int) -> Any:
         """An element as a Python number, which carries no gradient."""
@@ -79,27 +94,30 @@ class Tensor(ArrayTracer, Stateful):
         return Tensor(stop_gradient(self.value))
 
     def to(self, device: str) -> Tensor:
-        check_device(device)
-        return self
+        """This tensor if it is on that device, or else a copy there, which gradients pass."""
+        return self if device == self.device else Tensor(placed(self.value, device))
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a copy: a consumer's write would otherwise reach values that a tape has saved."""
-        return np.array(self, order="C").__dlpack__(**options)
+        if self.device == CPU or options.get("dl_device") == _HOST:
+            return np.array(self, order="C").__dlpack__(**options)
+        return exchange.capsule(self.exported(), options.get("stream"))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return np.empty(0).__dlpack_device__()
+        return _HOST if self.device == CPU else (exchange.DLPACK_CUDA, gpu().ordinal)
 
     def __hash__(self) -> int:
         return id(self)
 
     def _known(self) -> Any:
-        return None if self._born_in or current_trace() else innermost(self.value)
+        return None if self._born_in or current_trace() else on_host(self.value)
 
     def __repr__(self) -> str:
         if not isinstance(known := self._known(), np.ndarray):
             return f"Tensor({format_type(self.type)})"
         elements = np.array2string(known, separator=", ", prefix="Tensor(")
-        return f"Tensor({elements}, dtype={self.dtype})"
+        device = f", device={self.device!r}" * (self.device != CPU)
+        return f"Tensor({elements}, dtype={self.dtype}{device})"
 
     def __format__(self, spec: str) -> str:
         known = self._known()
@@ -111,7 +129,15 @@ class Tensor(ArrayTracer, Stateful):
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.numpy(),), {"_stored_name": self.name}
+        return _restored, (self.numpy(), self.device), {"_stored_name": self.name}
+
+
+_HOST = np.empty(0).__dlpack_device__()
+
+
+def _restored(array: np.ndarray, device: str) -> Tensor:
+    """Pickles name this function."""
+    return Tensor(placed(array, device))
 
 
 def parameters(obj: Any) -> list[Tensor]:

@@ -15,7 +15,15 @@ import numpy as np
 
 from nbtrace.autodiff.reverse import NoGrad, Taped
 from nbtrace.core.errors import leaked_tracer, unsupported
-from nbtrace.core.primitive import Array, current_interpreter, innermost, settled, type_of
+from nbtrace.core.primitive import (
+    Array,
+    current_interpreter,
+    innermost,
+    is_concrete,
+    on_host,
+    settled,
+    type_of,
+)
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.ir.printer import format_type
@@ -71,11 +79,11 @@ class Tracer:
             raise leaked_tracer()
 
     def __repr__(self) -> str:
-        known = innermost(self._value)
+        known = on_host(self._value)
         return f"Tracer({known if isinstance(known, np.ndarray) else format_type(self.type)})"
 
     def __format__(self, spec: str) -> str:
-        known = innermost(self._value)
+        known = on_host(self._value)
         return format(known, spec) if isinstance(known, np.ndarray) else repr(self)
 
     # What needs the value
@@ -85,11 +93,14 @@ class Tracer:
         return isinstance(self.value, Taped) and not isinstance(current_interpreter(), NoGrad)
 
     def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
-        """The value itself, which the result of `use` would need the gradient of or not."""
+        """The value as an ndarray. The result of `use` would need its gradient or not."""
+        return on_host(self._known_value(use, way_out, keeps_gradient))
+
+    def _known_value(self, use: str, way_out: str, keeps_gradient: bool) -> Any:
         known, trace = innermost(self.value), current_trace()
-        if isinstance(known, np.ndarray) and not (keeps_gradient and self.carries_gradient):
+        if is_concrete(known) and not (keeps_gradient and self.carries_gradient):
             return known
-        if isinstance(known, np.ndarray):
+        if is_concrete(known):
             way_out += " If no gradient should flow here, use nt.stop_gradient."
             raise unsupported(f"{use} would drop this value's gradient.", way_out)
         if trace and self.slot is not None:

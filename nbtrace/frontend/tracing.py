@@ -14,7 +14,7 @@ import numpy as np
 import nbtrace.frontend.functions  # noqa: F401  (fills the dispatch table)
 from nbtrace.core import pytree
 from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError
-from nbtrace.core.primitive import EVALUATE, current_interpreter
+from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture import Refused, name_of
 from nbtrace.frontend.checking import checked
@@ -30,6 +30,9 @@ from nbtrace.ir.types import DTYPE_NAMES, native
 from nbtrace.passes.pipeline import Pass
 from nbtrace.runtime.call import Stats, call
 from nbtrace.runtime.compiler import Options
+from nbtrace.runtime.devices import gpu
+from nbtrace.runtime.exchange import is_foreign
+from nbtrace.runtime.transfers import moved
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -92,9 +95,14 @@ class Traced(Generic[P, R]):
         return self._call(args, kwargs) if result is MISS else result
 
     def _call(self, args: Any, kwargs: Any) -> Any:
+        asks_for_cuda = self._settings.options.backend == CUDA
         if current_interpreter().stage:
+            if asks_for_cuda and (trace := current_trace()):
+                trace.asks_for_cuda = True
             return followed(self.__wrapped__)(*args, **kwargs)
         self.stats.calls += 1
+        if asks_for_cuda and not _is_disabled():
+            gpu()  # without one, not even a fallback may run
         try:
             arguments = Arguments(args, kwargs)
             found = self._variants.recent(arguments)
@@ -145,17 +153,21 @@ class Traced(Generic[P, R]):
             values = values + [x if type(x) is np.ndarray else runtime_value(x) for x in sources]
             is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
         make: Callable[[Any, Form], Any]
-        if is_plain and current_interpreter() is EVALUATE:
+        on_gpu = program.options.backend == CUDA
+        if is_plain and not on_gpu and current_interpreter() is EVALUATE:
             outputs, make = iter(program.runner(sizes)(*values)), _fresh
         else:
             # Under an eager gradient the whole call is one entry on the tape.
             sources = captured.sources(arguments, slots)
             borrowed = {i for i, source in enumerate(sources) if not isinstance(source, Tracer)}
-            values = [native(values[i]) if i in borrowed else values[i] for i in range(len(values))]
-            outputs = iter(
-                call(*values, *captured.captured, program=program, sizes=sizes, borrowed=borrowed)
-            )
-            make = wrap
+            values = [native(x) if type(x) is np.ndarray else x for x in values] + captured.captured
+            if on_gpu and current_interpreter() is not EVALUATE:
+                # What a tape saves stays on the device. Numbers go there in one copy, at each call.
+                values = [
+                    x if type(x) is np.ndarray and not x.ndim else moved(x, CUDA) for x in values
+                ]
+            outputs = iter(call(*values, program=program, sizes=sizes, borrowed=borrowed))
+            make = functools.partial(_from_gpu, captured.device) if on_gpu else wrap
             if self._settings.trace_gmcallback:
                 self._compile_callbacks(sources)
         structure, parts = captured.results
@@ -186,17 +198,37 @@ class Traced(Generic[P, R]):
         self.stats.fallbacks += 1
         if cause not in self._warned:
             self._warned.add(cause)
-            message = (
-                f"{name_of(self.__wrapped__)} runs eagerly, because it cannot be compiled: {cause}"
-            )
+            how = "eagerly"
+            if self._settings.options.backend == CUDA:
+                how += ", on the GPU only as far as its tensors are there"
+            name = name_of(self.__wrapped__)
+            message = f"{name} runs {how}, because it cannot be compiled: {cause}"
             warnings.warn(message, FallbackWarning, stacklevel=4)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
+        if any(map(is_foreign, pytree.flatten((args, kwargs))[0])):
+            args, kwargs = pytree.tree_map(_as_own, (args, kwargs))
         result = self.__wrapped__(*args, **kwargs)
-        leaves = pytree.flatten((args, kwargs, result))[0]
-        if not any(isinstance(leaf, Tensor) for leaf in leaves):
+        leaves = pytree.flatten((result, args, kwargs))[0]
+        device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+        if device is None:
             return result
-        return pytree.tree_map(lambda x: tensor(x) if _is_plain_array(x) else x, result)
+        return pytree.tree_map(
+            lambda x: tensor(x, None, device) if _is_plain_array(x) else x, result
+        )
+
+
+def _as_own(leaf: Any) -> Any:
+    if not is_foreign(leaf):
+        return leaf
+    own = tensor(leaf, device=CUDA)
+    own.protected_as = "another library's array"
+    return own
+
+
+def _from_gpu(device: str | None, value: Array, form: Form) -> Any:
+    """Only the tensors of a function that has some on the GPU stay there."""
+    return wrap(value if form is Form.TENSOR and device == CUDA else moved(value, CPU), form)
 
 
 def _is_disabled() -> bool:
@@ -221,6 +253,7 @@ class TraceOptions(TypedDict, total=False):
     capture_as_const: bool
     trace_gmcallback: bool
     memory_budget: int | None
+    cuda_graph: bool
 
 
 @overload
@@ -245,11 +278,13 @@ def trace(
     capture_as_const: bool = False,
     trace_gmcallback: bool = False,
     memory_budget: int | None = None,
+    cuda_graph: bool = False,
 ) -> Any:
     """Compile a NumPy function, once for each signature of its arguments. A decorator.
 
     Args:
-        backend: "cpu" (which "auto" chooses), or "numpy" to interpret the optimised graph.
+        backend: "cpu", "cuda", "auto" for the device of the tensors, or "numpy" to interpret the
+            optimised graph.
         opt_level: 0 for no optional pass, 1 for the graph passes, 2 for fusion too.
         passes: Graph-level passes to run in place of `nbtrace.passes.default_pipeline()`.
         dynamic: When sizes are symbolic, so that one program serves them all: None once an axis
@@ -259,8 +294,9 @@ def trace(
         capture_as_const: Freeze the ndarrays that the function reads from outside its arguments.
         trace_gmcallback: Compile the gradient callbacks of the function's inputs too.
         memory_budget: The most bytes to keep for the backward pass. The rest is recomputed.
+        cuda_graph: On a GPU, capture the kernels at the second call and replay them as one launch.
     """
-    options = Options(backend, opt_level, passes, memory_budget)
+    options = Options(backend, opt_level, passes, memory_budget, bool(cuda_graph))
     settings = Settings(options, dynamic, fallback, check, capture_as_const, trace_gmcallback)
     return Traced(fn, settings) if fn is not None else lambda fn: Traced(fn, settings)
 

@@ -8,7 +8,7 @@ from typing import Any
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
-from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.core.primitive import Array, device_of, shape_of, type_of
 from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import (
     Packing,
@@ -25,6 +25,7 @@ from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ops import elementwise
 from nbtrace.ops.sources import filled
+from nbtrace.runtime.transfers import moved
 
 
 def _is_tracer(leaf: Any) -> bool:
@@ -46,9 +47,13 @@ def _differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     return values, packing
 
 
+def _beside(value: Array, other: Array) -> Array:
+    return moved(value, device_of(other))
+
+
 def _linearize(
     fn: Callable[..., tuple[Any, Any]], arguments: tuple[Any, ...]
-) -> tuple[list[Array], Packing, Any, Callable[[Sequence[Array | None]], tuple[Any, ...]]]:
+) -> tuple[list[Array], Packing, Any, Callable[[Sequence[Array]], tuple[Any, ...]]]:
     """For a function that returns (out, aux): out's values and packing, aux, and the pullback."""
     values, packing = _differentiable(arguments)
     packings: list[Packing] = []
@@ -73,9 +78,9 @@ def _linearize(
         slots=[Form.SCALAR if s is Form.WEAK else s for s in packing.slots]
     )
 
-    def pullback(cotangents: Sequence[Array | None]) -> tuple[Any, ...]:
-        pulled = pull([*cotangents, *[None] * (len(results) - count)])
-        return gradients.rebuild(map(or_zeros, pulled, values))
+    def pullback(cotangents: Sequence[Array]) -> tuple[Any, ...]:
+        pulled = pull([*map(_beside, cotangents, results), *[None] * (len(results) - count)])
+        return gradients.rebuild(map(_beside, map(or_zeros, pulled, values), values))
 
     return results[:count], packings[0], packings[1].rebuild(results[count:]), pullback
 

@@ -151,9 +151,7 @@ class Variants:
         self._stats.traces += 1
         sizes = captured.sizes_for(arguments.shapes)
         assert sizes is not None
-        return Variant(
-            captured, Program(captured.graph, self._settings.options, self._stats), sizes
-        )
+        return Variant(captured, Program(captured.graph, captured.options, self._stats), sizes)
 
 
 def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:

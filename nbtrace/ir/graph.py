@@ -37,14 +37,14 @@ class Op:
             `TypeError` where they do not fit, which is how the verifier checks a node.
         effect: No pass may drop, merge, repeat or reorder such nodes.
         closed: Its regions see only their own inputs, not the values around them.
-        binds: The attribute that holds a symbol which this op gives a value.
+        binds: The attributes that hold the symbols to which this op gives values.
     """
 
     name: str
     infer: Callable[..., Type | Sequence[Type]]
     effect: bool = field(default=False, kw_only=True)
     closed: bool = field(default=True, kw_only=True)
-    binds: str | None = field(default=None, kw_only=True)
+    binds: tuple[str, ...] = field(default=(), kw_only=True)
 
     # The array-level ops, for passes that refer to them by name.
     by_name: ClassVar[dict[str, Op]] = {}

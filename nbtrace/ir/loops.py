@@ -81,7 +81,7 @@ constant = _op("constant", lambda *, value: Type(value.dtype))
 
 # From a dim to a scalar, and back: `let` makes a computed index available as a symbol.
 size = _op("size", lambda *, value: Type(INDEX))
-let = _op("let", lambda value, *, symbol: (), binds="symbol")
+let = _op("let", lambda value, *, symbol: (), binds=("symbol",))
 
 
 def identity(combine: str, dtype: DType) -> Any:
@@ -104,13 +104,16 @@ def _load(buffer: Type, *, index: Shape) -> Type:
     return Type(buffer.dtype)
 
 
-def _store(buffer: Type, value: Type, *, index: Shape, combine: str = "") -> tuple[()]:
+def _store(
+    buffer: Type, value: Type, *, index: Shape, combine: str = "", scatters: bool = False
+) -> tuple[()]:
+    """Scheduling may note that an accumulation `scatters`: any two iterations may meet in it."""
     require(value == _load(buffer, index=index), "the value's type is not the buffer's")
     return ()
 
 
 def _alloc(*, dtype: DType, shape: Shape, space: str = "", offset: Dim = 0) -> Type:
-    """Buffer planning sets `space` (stack, scratch or arena), and the offset in bytes there."""
+    """Scheduling or buffer planning sets the `space` that it is in, and its offset in bytes."""
     return Type(dtype, shape, is_buffer=True)
 
 
@@ -140,14 +143,19 @@ def _for(
     lanes: int = 1,
     vectors: int = 1,
     part: Shape = (),
+    across: str = "",
+    start: Dim = 0,
+    step: Dim = 1,
 ) -> tuple[()]:
     """Scheduling may set the `lanes` of a step, which make up so many hardware `vectors`.
 
-    It may also restrict the loop to a `part`: (start, length), both multiples of `lanes`.
+    It may also restrict the loop to a `part`: (start, length), both multiples of `lanes`. For a GPU
+    it spreads a loop `across` blocks or threads, each of which then has its own `start`.
     """
     require(kind in (PARALLEL, REDUCTION, SEQUENTIAL), f"no loop is {kind}")
     require(not body.inputs and not body.outputs, "a loop's body has no inputs or outputs")
     require(lanes == 1 or kind != SEQUENTIAL, "a sequential loop cannot be vectorised")
+    require(not across or kind != SEQUENTIAL, "a sequential loop cannot be spread")
     return ()
 
 
@@ -155,8 +163,18 @@ def _if(*, nonnegative: Dim, then: Graph, otherwise: Graph) -> Type:
     return _same_type(*(side.outputs[0].type for side in (then, otherwise)))
 
 
-def _kernel(*buffers: Type, body: Graph, task: Expr | None = None, tasks: Dim = 1) -> tuple[()]:
-    """Scheduling may split a kernel into `tasks` that run at once, numbered by a symbol."""
+def _kernel(
+    *buffers: Type,
+    body: Graph,
+    task: Expr | None = None,
+    tasks: Dim = 1,
+    thread: Expr | None = None,
+    threads: int = 1,
+) -> tuple[()]:
+    """Scheduling may split a kernel into `tasks` that run at once, numbered by a symbol.
+
+    On a GPU a task is a block of `threads`, which are numbered by another.
+    """
     require(buffers == tuple(value.type for value in body.inputs), "the operands must fit the body")
     return ()
 
@@ -176,10 +194,17 @@ def _product(
     return ()
 
 
-for_ = _op("for", _for, closed=False, binds="index")
+for_ = _op("for", _for, closed=False, binds=("index",))
 if_ = _op("if", _if, closed=False)
-kernel = _op("kernel", _kernel, binds="task")
-product = _op("product", _product, effect=True, binds="axes")
+kernel = _op("kernel", _kernel, binds=("task", "thread"))
+product = _op("product", _product, effect=True, binds=("axes",))
+
+# What a GPU's schedule adds. Every thread of a block must reach each `sync`, where it waits for the
+# others, and each `combine_threads`, which gives them all the combination of their scalars.
+when = _op("when", lambda *, nonnegative, body: (), closed=False)
+sync = _op("sync", lambda: (), effect=True)
+combine_threads = _op("combine_threads", lambda x, *, combine: _same_type(x), effect=True)
+multiply_add = _op("multiply_add", _same_type)  # with one rounding
 
 # Calls `function` on the first `inputs` buffers, and fills the others with its results.
 host = _op("host", lambda *buffers, function, inputs, name: (), effect=True)

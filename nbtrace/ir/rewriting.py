@@ -176,7 +176,7 @@ def attribute_symbols(attr: Any) -> frozenset[Variable]:
 
 
 def bound_symbols(node: Node) -> frozenset[Variable]:
-    return attribute_symbols(node.attrs.get(node.op.binds)) if node.op.binds else frozenset()
+    return attribute_symbols(tuple(map(node.attrs.get, node.op.binds)))
 
 
 def free_symbols(graph: Graph) -> list[Variable]:

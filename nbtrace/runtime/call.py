@@ -6,14 +6,12 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 
-import numpy as np
-
 from nbtrace.autodiff.joint import differentiate
 from nbtrace.autodiff.partition import restricted
 from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
-from nbtrace.core.primitive import Array, Primitive, Sample, is_staging, type_of
+from nbtrace.core.primitive import CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
 from nbtrace.core.rules import Custom, Linearized
 from nbtrace.core.staging import stage
 from nbtrace.ir import Graph, Value
@@ -24,9 +22,11 @@ from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import barrier
 from nbtrace.runtime import threads
 from nbtrace.runtime.compiler import Options, derive, optimise
+from nbtrace.runtime.device_arrays import OnDevice
 
 Sizes = Mapping[Variable, int]
-Runner = Callable[..., Sequence[np.ndarray]]
+Runner = Callable[..., Sequence[Array]]
+Compiled = Executable | OnDevice | Interpreted
 
 
 MOST_SIZES = 256
@@ -38,7 +38,7 @@ class Stats:
 
     calls: int = 0
     traces: int = 0
-    compiles: int = 0  # programs sent to LLVM
+    compiles: int = 0  # programs sent to LLVM or to numba-cuda
     cache_hits: int = 0  # programs loaded from disk
     fallbacks: int = 0
 
@@ -52,7 +52,7 @@ class Program:
     def __init__(self, graph: Graph, options: Options, stats: Stats, role: str = "main") -> None:
         self.graph, self.options, self._stats, self._role = graph, options, stats, role
         self._lock = threading.RLock()
-        self._compiled: Executable | Interpreted | None = None
+        self._compiled: Compiled | None = None
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
         self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
@@ -63,7 +63,10 @@ class Program:
         )
 
     def runner(self, sizes: Sizes) -> Runner:
-        """A function from arrays of the inputs' types, in any layout, to fresh results."""
+        """A function from arrays of the inputs' types, in any layout, to fresh results.
+
+        A program for CUDA takes arrays on either device, and its results are on the GPU.
+        """
         return self._runner(*sizes.items())
 
     def _new_runner(self, *sizes: tuple[Variable, int]) -> Runner:
@@ -71,13 +74,17 @@ class Program:
             self._compiled = self._compiled or self._compile()
         return self._compiled.with_sizes(dict(sizes))
 
-    def _compile(self) -> Executable | Interpreted:
+    def _compile(self) -> Compiled:
         arrays, loops = optimise(self.graph, self.options, self._role)
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         used = [positions[value] for value in arrays.inputs]
         if loops is None:
             return Interpreted(arrays, used)
-        executable = Executable(loops, len(positions), used, threads.borrow, threads.give_back)
+        executable = (
+            OnDevice(loops, used, self.options.cuda_graph)
+            if self.options.backend == CUDA
+            else Executable(loops, len(positions), used, threads.borrow, threads.give_back)
+        )
         self._stats.cache_hits += executable.is_from_disk
         self._stats.compiles += not executable.is_from_disk
         return executable
@@ -120,7 +127,7 @@ def _linearize(
 ) -> Linearized:
     """Saved values are operands and results of the forward, so they have derivatives of their own.
 
-    The pullback holds them and nothing else. `borrowed` operands are the caller's plain arrays,
+    The pullback holds them and nothing else. `borrowed` operands are the caller's own arrays,
     which may change, so those that are saved are copied.
     """
     derivative = program.derivative(tuple(needed))
@@ -145,6 +152,12 @@ def _pull_back(
     )
 
 
+def _evaluate(*operands: Array, program: Program, sizes: Sizes, **_: object) -> Sequence[Array]:
+    """A cotangent may come from the GPU, if an ndarray that was computed here was used there."""
+    is_on_gpu = program.options.backend == CUDA
+    return program.runner(sizes)(*(operands if is_on_gpu else map(on_host, operands)))
+
+
 def _samples(rng: Generator) -> Iterator[Sample]:
     x = draw(rng, 21)
     graph, _ = stage("f", lambda x: [multiply(exp(x), x), exp(x)], [Value(type_of(x))])
@@ -156,9 +169,10 @@ call = Primitive(
     infer=lambda *operands, program, sizes, **_: [
         output.type for output in substitute_sizes(program.graph, sizes).outputs
     ],
-    evaluate=lambda *operands, program, sizes, **_: program.runner(sizes)(*operands),
+    evaluate=_evaluate,
     derivative=Custom(_linearize),
     samples=_samples,
     variadic=True,
+    portable=True,
     inlined=lambda *, program, sizes, **_: substitute_sizes(program.graph, sizes),
 )

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from nbtrace.autodiff.joint import Joint
 from nbtrace.autodiff.partition import Split
+from nbtrace.backends.cpu import executable as cpu
 from nbtrace.backends.cpu import jit
-from nbtrace.backends.cpu.executable import scheduling_passes
+from nbtrace.backends.cuda import executable as cuda
 from nbtrace.ir import Graph
 from nbtrace.ir.printer import format_graph
 from nbtrace.ir.rewriting import free_symbols
@@ -19,8 +20,9 @@ from nbtrace.ir.verifier import InvalidGraph, verify_arrays, verify_loops
 from nbtrace.passes import pipeline
 from nbtrace.passes.backward_opt import backward_opt
 from nbtrace.passes.target import Target
+from nbtrace.runtime.devices import gpu_machine
 
-BACKENDS = ("auto", "cpu", "numpy")
+BACKENDS = ("auto", "cpu", "cuda", "numpy")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Options:
     opt_level: int = 2
     passes: Sequence[pipeline.Pass] | None = None
     memory_budget: int | None = None
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -92,13 +95,15 @@ def optimise(
     graph: Graph, options: Options, program: str = "main", observe: Observer | None = None
 ) -> Optimised:
     """`observe` sees the graph as it is given, and after each pass."""
-    hooks, target = _Hooks(graph, program, observe), Target()
+    machine = gpu_machine() if options.backend == "cuda" else None
+    hooks, target = _Hooks(graph, program, observe), machine.target if machine else Target()
     hooks.arrays("traced" if program == "main" else "backward_opt", graph, 0.0)
     passes = pipeline.array_passes(options.opt_level, options.passes, target)
     arrays = pipeline.run(passes, graph, hooks.arrays)
     if options.backend == "numpy":
         return Optimised(arrays, None)
-    passes = pipeline.loop_passes(target, scheduling_passes(jit.host()))
+    scheduling = cuda.scheduling_passes(machine) if machine else cpu.scheduling_passes(jit.host())
+    passes = pipeline.loop_passes(target, scheduling)
     return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops))
 
 

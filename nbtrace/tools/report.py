@@ -11,8 +11,11 @@ from typing import Any
 from nbtrace.autodiff.partition import Saved
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.driver import step_module
+from nbtrace.backends.cuda.adapter import to_ptx
+from nbtrace.backends.cuda.printer import IMPORTS, print_kernel
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, located
+from nbtrace.core.primitive import CUDA
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Capture, Refused
 from nbtrace.frontend.tensor import Tensor
@@ -23,6 +26,7 @@ from nbtrace.ir.dims import Variable
 from nbtrace.ir.printer import format_graph, format_node
 from nbtrace.ir.types import DType
 from nbtrace.runtime.compiler import derive, optimise
+from nbtrace.runtime.devices import gpu_machine
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,7 +53,7 @@ class Stage:
 
 
 class Kernel:
-    """One kernel or matrix product: its loop IR as `source`, and the `llvm` and `asm` of that."""
+    """One kernel for the CPU: its loop IR as `source`, and the `llvm` and `asm` of that."""
 
     def __init__(self, name: str, node: Node) -> None:
         self.name, self.source, self._node = name, format_node(node), node
@@ -68,6 +72,21 @@ class Kernel:
     @property
     def asm(self) -> str:
         return self._listings[1]
+
+
+class CudaKernel:
+    """One kernel for a GPU: its numba Python as `source`, and the `ptx` of that for sm_80."""
+
+    def __init__(self, name: str, node: Node) -> None:
+        self.name, self._source = name, print_kernel(node, gpu_machine())
+        self.source = f"{IMPORTS}\n\n{self._source.text}"
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+    @property
+    def ptx(self) -> str:
+        return to_ptx(self._source).text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +110,7 @@ class Report:
     """`stages` runs from "traced" to the loop IR, and `report[name]` is the last of that name."""
 
     stages: list[Stage]
-    kernels: list[Kernel]
+    kernels: list[Kernel | CudaKernel]
     saved: list[SavedValue]
 
     @property
@@ -162,7 +181,7 @@ def inspect(
         if wrt is not None:
             observe("main", "traced", captured.graph, 0.0)
             needed = _needed(captured, arguments, wrt if isinstance(wrt, Sequence) else [wrt])
-            _, split = derive(captured.graph, needed, settings.options, observe)
+            _, split = derive(captured.graph, needed, captured.options, observe)
             graphs = {"forward": split.forward, "backward": split.backward}
             sizes = captured.sizes_for(arguments.shapes) or {}
             saved = [
@@ -170,13 +189,14 @@ def inspect(
                 for position, entry in split.saved.items()
             ]
         programs = [
-            optimise(graph, settings.options, role, observe).loops for role, graph in graphs.items()
+            optimise(graph, captured.options, role, observe).loops for role, graph in graphs.items()
         ]
         nodes = (node for program in programs if program for node in program.walk())
         steps = [node for node in nodes if node.op is loops.kernel]
         names = (node.attrs["body"].name for node in steps)
+        kernel = CudaKernel if captured.options.backend == CUDA else Kernel
         return Report(
-            stages, [Kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved
+            stages, [kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved
         )
 
     return report

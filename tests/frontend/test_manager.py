@@ -45,7 +45,7 @@ def test_a_tensor_is_a_copy_with_numpys_functions():
         and repr(nt.tensor([1, 2])) == "Tensor([1, 2], dtype=int64)"
     )
     with pytest.raises(nt.DeviceError):
-        t.to("cuda")
+        t.to("tpu")
 
 
 def test_a_gradient_is_not_dropped_implicitly():

@@ -1,38 +1,26 @@
 """Every primitive in the table, on its own samples."""
 
-import itertools
-
 import numpy as np
 import pytest
+from primitive_cases import (
+    ELEMENTWISE,
+    PRIMITIVES,
+    as_function,
+    assert_within_ulps,
+    samples,
+    special_operands,
+)
 from support import CONFIGURATIONS, assert_same
 
 import nbtrace as nt
 from nbtrace.autodiff.batching import bind_batched
-from nbtrace.core.primitive import bind, type_of
-from nbtrace.frontend.conversion import lift, wrap
-from nbtrace.frontend.tracer import Form
+from nbtrace.core.primitive import type_of
 from nbtrace.ir.graph import Op
-from nbtrace.ops.elementwise import Elementwise, power, stop_gradient
+from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.fused import fused, on_demand
-
-PRIMITIVES = list(Op.by_name.values())
-ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p.name != "cast"]
 
 # Made by fusion, after all differentiation; defined to have no derivative; and foreign code.
 NEVER_DIFFERENTIATED = (fused, on_demand, stop_gradient, Op.by_name["host_call"])
-
-
-def samples(primitive):
-    found = list(primitive.samples(np.random.default_rng(0)))
-    assert found, "every primitive needs a sample"
-    return found
-
-
-def as_function(primitive, attrs):
-    def function(*operands):
-        return [wrap(x, Form.ARRAY) for x in bind(primitive, [*map(lift, operands)], attrs)]
-
-    return function
 
 
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
@@ -80,34 +68,8 @@ def test_batching_matches_a_loop(primitive):
                 assert_same(bind_batched(primitive, stacks, flags, attrs), expected)
 
 
-def special_values(dtype):
-    if dtype.kind == "b":
-        return np.array([False, True])
-    if dtype.kind == "f":
-        limits = np.finfo(dtype)
-        sizes = [0, limits.smallest_subnormal, limits.tiny, 0.5, 1, 2, 2.5, 3, limits.max, np.inf]
-        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
-    limits = np.iinfo(dtype)
-    values = {limits.min, limits.min + 1, -7, -1, 0, 1, 2, 7, 8, 63, 64, limits.max}
-    return np.array(sorted(v for v in values if limits.min <= v <= limits.max), dtype)
-
-
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=repr)
 def test_special_values_match_numpy(primitive):
-    for operands, _ in samples(primitive):
-        values = [special_values(operand.dtype) for operand in operands]
-        if primitive is power and values[1].dtype.kind == "i":
-            values[1] = values[1][values[1] >= 0]  # NumPy rejects the others
-        columns = zip(*itertools.product(*values), strict=True)
-        grid = [np.array(column, v.dtype) for column, v in zip(columns, values, strict=True)]
-        with np.errstate(all="ignore"):
-            (expected,) = primitive.compute(grid, {})
+    for grid in special_operands(primitive):
         (got,) = nt.trace(as_function(primitive, {}))(*grid)
-        if expected.dtype.kind != "f":
-            np.testing.assert_array_equal(got, expected, strict=True)
-            continue
-        limits = np.finfo(expected.dtype)
-        np.testing.assert_allclose(got, expected, 4 * limits.eps, 4 * limits.smallest_subnormal)
-        if primitive.name not in ("maximum", "minimum"):  # NumPy leaves 0.0 against -0.0 open
-            numbers = ~np.isnan(expected)
-            np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
+        assert_within_ulps(primitive, grid, got)

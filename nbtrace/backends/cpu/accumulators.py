@@ -12,7 +12,7 @@ import numpy as np
 from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.assembler import Function, Register, Variable
 from nbtrace.backends.cpu.frame import Buffer, Frame
-from nbtrace.backends.cpu.nests import narrow_lanes, trips
+from nbtrace.backends.nests import narrow_lanes, trips
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Node
 from nbtrace.ir.rewriting import bound_symbols

@@ -1,9 +1,11 @@
 """The inner part of a matrix product: one block, from packed panels and a tile of registers."""
 
+import itertools
 from typing import NamedTuple
 
 from nbtrace.backends.cpu.assembler import (
     BOOL,
+    I32,
     I64,
     POINTER,
     VOID,
@@ -14,7 +16,7 @@ from nbtrace.backends.cpu.assembler import (
     Variable,
 )
 from nbtrace.backends.cpu.frame import first_lanes, masked_load, masked_store
-from nbtrace.backends.cpu.packing import at_most_last, entry, pack
+from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE, at_most_last, entry, pack
 
 # With 2 of 16 or 4 of 32 registers across, six rows leave just enough for the operands.
 TILE_ROWS = 6
@@ -26,7 +28,8 @@ class Kind(NamedTuple):
     Attributes:
         last_rows: Those of a smaller tile, which serves where no more are left.
         last_vectors: Likewise.
-        is_right_along_depth: Whether packing the right operand has to transpose it.
+        is_left_along_depth: Whether its depth is contiguous in runs of `WIDEST_TRANSPOSE`.
+        is_right_along_depth: Likewise. Packing then has to transpose it.
     """
 
     vector: Type
@@ -34,6 +37,7 @@ class Kind(NamedTuple):
     last_rows: int
     last_vectors: int
     packs_left: bool
+    is_left_along_depth: bool
     is_right_along_depth: bool
 
     @property
@@ -82,6 +86,8 @@ def block(module: Module, kind: Kind) -> str:
 
 def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
     vector, scalar, lanes = kind.vector, kind.vector.scalar, kind.vector.lanes
+    is_whole = (size, vectors) == (TILE_ROWS, kind.vectors)
+    is_unrolled = is_whole and (kind.packs_left or kind.is_left_along_depth)
 
     def emit(function: Function, *parameters: Register) -> None:
         left, rows, depths, panel, out, out_stride, height, width, k, adds = parameters
@@ -92,14 +98,29 @@ def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
         ]
         sums = [[Variable(function.constant(vector, 0)) for _ in range(vectors)] for _ in starts]
 
-        with function.loop(0, k) as p:
+        def step(p: Register, offset: Register) -> None:
             line = panel.offset(scalar, p * kind.columns)
             rights = [line.offset(scalar, v * lanes).load(vector) for v in range(vectors)]
-            offset = p * TILE_ROWS if kind.packs_left else entry(depths, p)
             for start, row in zip(starts, sums, strict=True):
                 factor = start.offset(scalar, offset).load(vector.widened(1)).splat(lanes)
                 for total, right in zip(row, rights, strict=True):
                     total.set(factor.multiply_add(right, total.get()))
+
+        def left_offset(p: Register) -> Register:
+            return p * TILE_ROWS if kind.packs_left else entry(depths, p)
+
+        # With fewer instructions, and no wait for the result's lines, a tile suffers less from
+        # sharing its core. The smaller tiles run too seldom to repay the compile time.
+        done = k & -WIDEST_TRANSPOSE if is_unrolled else function.integer(0)
+        if is_unrolled:
+            for r, v in itertools.product(range(size), range(vectors)):
+                _prefetch_for_writing(out.offset(scalar, out_stride * r + v * lanes))
+            with function.loop(0, done, WIDEST_TRANSPOSE) as p:
+                first, stride = left_offset(p), TILE_ROWS if kind.packs_left else 1
+                for ahead in range(WIDEST_TRANSPOSE):
+                    step(p + ahead, first + ahead * stride)
+        with function.loop(done, k) as p:
+            step(p, left_offset(p))
 
         def write(to: Register, stride: Register | int, adding: bool) -> None:
             for r, row in enumerate(sums):
@@ -118,7 +139,13 @@ def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
                 function.call(VOID, _copy_part(module, vector), *operands, height, width, adds)
 
     name = f"tile_{size}x{vectors}of{kind.vectors}x{vector.suffix}{'_packed' * kind.packs_left}"
+    name += "_unrolled" * is_unrolled
     return module.helper(name, [POINTER] * 5 + [I64] * 4 + [BOOL], emit)
+
+
+def _prefetch_for_writing(place: Register) -> None:
+    writes, into_first_cache, is_data = (place.function.constant(I32, n) for n in (1, 3, 1))
+    place.function.call(VOID, "llvm.prefetch.p0", place, writes, into_first_cache, is_data)
 
 
 def _copy_part(module: Module, vector: Type) -> str:

@@ -8,12 +8,11 @@ Vectors then run across the ends of short rows, and threads have more iterations
 may now pass the end of its axis: only its place in the whole buffer has a meaning.
 """
 
-from nbtrace.backends.cpu.nests import (
+from nbtrace.backends.nests import (
     dims_used,
     map_kernels,
-    rebuilt,
-    substituted,
     with_body,
+    with_symbols,
 )
 from nbtrace.ir import Graph, Node, dims, loops
 
@@ -30,7 +29,7 @@ def collapsed(outer: Node) -> Node:
     if len(nodes) != 1 or nodes[0].op is not loops.for_ or not _can_collapse(outer, nodes[0]):
         return outer
     inner, origin = nodes[0], {dims.variable(outer.attrs["index"]): 0}
-    body = rebuilt(inner.attrs["body"].nodes, {}, lambda node: substituted(node, origin))
+    body = with_symbols(inner.attrs["body"].nodes, origin)
     kind = outer.attrs["kind"] if inner.attrs["kind"] == loops.PARALLEL else loops.REDUCTION
     return with_body(inner, body, extent=outer.attrs["extent"] * inner.attrs["extent"], kind=kind)
 

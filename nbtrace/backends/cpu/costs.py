@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 
 from nbtrace.backends.cpu.accumulators import lane_axes
-from nbtrace.backends.cpu.nests import (
+from nbtrace.backends.cpu.records import is_field
+from nbtrace.backends.nests import (
     ACCESSES,
     dims_used,
     narrow_lanes,
     trips,
     within,
 )
-from nbtrace.backends.cpu.records import is_field
 from nbtrace.ir import Node, dims, loops
 from nbtrace.ir.dims import Dim
 

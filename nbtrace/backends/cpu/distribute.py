@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Sequence
 
 from nbtrace.backends.cpu.costs import static_cost
-from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, within
+from nbtrace.backends.nests import ACCESSES, rebuilt, within
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import attribute_symbols
 

@@ -11,9 +11,9 @@ just written it. A kernel that needs whole rows can join if a task has whole row
 from collections.abc import Sequence
 
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, substituted, with_attrs, with_body, within
 from nbtrace.backends.cpu.partials import combine_copies, shared_places, with_copies
 from nbtrace.backends.cpu.products import choose_tile, depth_cuts, task_count, task_place
+from nbtrace.backends.nests import ACCESSES, with_attrs, with_body, with_symbols, within
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Shape
 
@@ -120,7 +120,7 @@ def _joined(product: Node, kernel: Node) -> list[Node] | None:
     row = dims.symbol("i")
     places = zip(own, dims.unravel(entry, batch) + dims.unravel(row, rows), strict=False)
     symbols = {dims.variable(index): at for index, at in places if isinstance(index, dims.Expr)}
-    inner = Graph("", (), rebuilt(nodes, {}, lambda node: substituted(node, symbols)), ())
+    inner = Graph("", (), with_symbols(nodes, symbols), ())
     attrs = {"index": row, "extent": m, "kind": loops.SEQUENTIAL, "part": (i * tile[0], tile[0])}
     loop = Node(loops.for_, (), {**attrs, "body": inner}, kernel.location)
     joint = _in_kernel(product, f"product_{body.name}", buffers, [loop])

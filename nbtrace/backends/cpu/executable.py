@@ -15,6 +15,7 @@ from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
+from nbtrace.backends.failures import failure
 from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.ir import Graph, Node, dims, loops
 from nbtrace.ir.types import native
@@ -141,9 +142,7 @@ class Executable:
             error, workspace.error = workspace.error, None
             assert error
             return error
-        check = self._checks[code - 1]
-        message = check.attrs["message"].format(*workspace.words[pool.DETAILS :])
-        return check.attrs["error"](f"{check.location}: {message}" if check.location else message)
+        return failure(self._checks[code - 1], workspace.words[pool.DETAILS :])
 
 
 def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[Any], None]:

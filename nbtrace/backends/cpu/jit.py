@@ -21,7 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from nbtrace.backends.cpu import disk_cache
+from nbtrace.backends import disk_cache
 from nbtrace.backends.cpu.assembler import Module
 
 if hasattr(os, "register_at_fork"):

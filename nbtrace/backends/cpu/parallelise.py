@@ -11,9 +11,9 @@ number of them.
 from nbtrace.backends.cpu.collapse import collapse, collapsed
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import map_steps, own_indices, with_body
 from nbtrace.backends.cpu.partials import shared_places, with_copies
 from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
+from nbtrace.backends.nests import map_steps, own_indices, with_body
 from nbtrace.ir import Graph, Node, dims, loops
 from nbtrace.ir.dims import Dim
 

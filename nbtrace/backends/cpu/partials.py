@@ -6,7 +6,7 @@ A second kernel combines the copies in order, so results are identical on any nu
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from nbtrace.backends.cpu.nests import map_steps
+from nbtrace.backends.nests import map_steps
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Expr, Shape
 

@@ -5,7 +5,6 @@ stream past it from the second.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Register
@@ -13,6 +12,7 @@ from nbtrace.backends.cpu.blocks import TILE_ROWS, Kind, block
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE
+from nbtrace.backends.layouts import LEFT, RIGHT, Axis, Layout, layout_of, offset
 from nbtrace.ir import Graph, Node, dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.rewriting import free_symbols
@@ -37,47 +37,7 @@ LEAST_TASK_TERMS = 1 << 17
 FEW_PANELS = 2
 
 
-class _Axis(NamedTuple):
-    extent: Dim
-    left_stride: Dim
-    right_stride: Dim
-
-
-class _Layout(NamedTuple):
-    left_start: Dim
-    right_start: Dim
-    batch: list[_Axis]
-    rows: list[_Axis]
-    columns: list[_Axis]
-    depth: list[_Axis]
-
-    @property
-    def sizes(self) -> Shape:
-        return tuple(dims.product(axis.extent for axis in group) for group in self[2:])
-
-
-def _layout(product: Node) -> _Layout:
-    """The strides of each group's axes, with neighbours merged where both operands allow."""
-    left, right = (
-        dims.flat_index(product.attrs[side], operand.type.shape)
-        for side, operand in zip(("left", "right"), product.operands, strict=False)
-    )
-    groups = []
-    for symbols, extents in zip(product.attrs["axes"], product.attrs["extents"], strict=True):
-        axes: list[_Axis] = []
-        for symbol, extent in zip(symbols, extents, strict=True):
-            a, b = (dims.stride(address, dims.variable(symbol)) for address in (left, right))
-            assert a is not None and b is not None, "explicit_copies keeps addresses linear"
-            if axes and axes[-1][1:] == (a * extent, b * extent):
-                axes[-1] = _Axis(axes[-1].extent * extent, a, b)
-            elif extent != 1:
-                axes.append(_Axis(extent, a, b))
-        groups.append(axes)
-    origin = dict.fromkeys(dims.symbols(*sum(product.attrs["axes"], ())), 0)
-    return _Layout(dims.substitute(left, origin), dims.substitute(right, origin), *groups)
-
-
-def _kind(product: Node, layout: _Layout, machine: Machine) -> Kind:
+def _kind(product: Node, layout: Layout, machine: Machine) -> Kind:
     dtype = product.operands[0].type.dtype
     vector = arithmetic.register_type(dtype, machine.vector_bytes // dtype.itemsize)
     _, m, n, _ = layout.sizes
@@ -88,8 +48,9 @@ def _kind(product: Node, layout: _Layout, machine: Machine) -> Kind:
     *outer, depth = layout.depth
     # Rows that are contiguous along the depth are read where they lie, as are those read seldom.
     packs_left = depth.left_stride != 1 and needed > FEW_PANELS * vectors
-    is_along_depth = depth.right_stride == 1 and (not outer or depth.extent % WIDEST_TRANSPOSE == 0)
-    return Kind(vector, vectors, dims.estimate(last_rows), last_vectors, packs_left, is_along_depth)
+    has_whole_runs = not outer or depth.extent % WIDEST_TRANSPOSE == 0
+    along_depth = (has_whole_runs and depth[side] == 1 for side in (LEFT, RIGHT))
+    return Kind(vector, vectors, dims.estimate(last_rows), last_vectors, packs_left, *along_depth)
 
 
 def _block_depth(kind: Kind) -> int:
@@ -104,7 +65,7 @@ def _evenly(size: int, most: int, multiple: int) -> int:
 
 def choose_tile(product: Node, machine: Machine) -> Shape:
     """The rows, columns and depth of one task."""
-    layout = _layout(product)
+    layout = layout_of(product)
     kind = _kind(product, layout, machine)
     batch, *sizes = map(dims.estimate, layout.sizes)
     units = [TILE_ROWS, kind.columns, _block_depth(kind)]
@@ -159,7 +120,7 @@ def task_place(product: Node) -> Shape:
 
 
 def scratch_bytes(product: Node, machine: Machine) -> int:
-    kind = _kind(product, _layout(product), machine)
+    kind = _kind(product, layout_of(product), machine)
     lines = kind.columns + product.attrs["tile"][0] * kind.packs_left
     return lines * _block_depth(kind) * product.operands[0].type.dtype.itemsize
 
@@ -186,28 +147,26 @@ def emit_product(
 def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
     function = frame.function
     left, right, out, scratch = function.parameters[:4]
-    layout = _layout(product)
+    layout = layout_of(product)
     kind = _kind(product, layout, machine)
     scalar = kind.vector.scalar
     (batches, m, n, k), (tile_m, tile_n, tile_k) = layout.sizes, product.attrs["tile"]
     cut, batch, i, j = task_place(product)
 
-    def table(axes: list[_Axis], side: int, first: Dim, count: Register, room: int) -> Register:
+    def table(axes: list[Axis], side: int, first: Dim, count: Register, room: int) -> Register:
         offsets, entry = function.allocate(I64, room), dims.symbol("entry")
         with function.loop(0, count) as position:
             frame.symbols[dims.variable(entry)] = position
-            offsets.offset("i64", position).store(frame.scalar(_offset(axes, side, first + entry)))
+            offsets.offset("i64", position).store(frame.scalar(offset(axes, side, first + entry)))
         return offsets
 
     height = frame.scalar(dims.minimum(tile_m, m - i * tile_m))
     width = frame.scalar(dims.minimum(tile_n, n - j * tile_n))
-    rows = table(layout.rows, _LEFT, i * tile_m, height, tile_m)
-    columns = table(layout.columns, _RIGHT, j * tile_n, width, tile_n)
-    left = left.offset(
-        scalar, frame.scalar(layout.left_start + _offset(layout.batch, _LEFT, batch))
-    )
+    rows = table(layout.rows, LEFT, i * tile_m, height, tile_m)
+    columns = table(layout.columns, RIGHT, j * tile_n, width, tile_n)
+    left = left.offset(scalar, frame.scalar(layout.left_start + offset(layout.batch, LEFT, batch)))
     right = right.offset(
-        scalar, frame.scalar(layout.right_start + _offset(layout.batch, _RIGHT, batch))
+        scalar, frame.scalar(layout.right_start + offset(layout.batch, RIGHT, batch))
     )
     out = out.offset(
         scalar, frame.scalar(((cut * batches + batch) * m + i * tile_m) * n + j * tile_n)
@@ -223,16 +182,8 @@ def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
         frame.symbols[dims.variable(p)] = start
         depth = (stop - start).intrinsic("smin", step)
         operands = [
-            *(left, rows, table(layout.depth, _LEFT, p, depth, step)),
-            *(right, columns, table(layout.depth, _RIGHT, p, depth, step)),
+            *(left, rows, table(layout.depth, LEFT, p, depth, step)),
+            *(right, columns, table(layout.depth, RIGHT, p, depth, step)),
             *(out, frame.scalar(n), height, width, depth, start > first, scratch),
         ]
         function.call(VOID, block(function.module, kind), *operands)
-
-
-_LEFT, _RIGHT = 1, 2
-
-
-def _offset(axes: list[_Axis], side: int, position: Dim) -> Dim:
-    index = dims.unravel(position, tuple(axis.extent for axis in axes))
-    return dims.total(entry * axis[side] for entry, axis in zip(index, axes, strict=True))

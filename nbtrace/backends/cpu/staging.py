@@ -9,7 +9,7 @@ A vector from `%x` is put together lane by lane, but one from `%row` is a single
 
 from collections.abc import Iterator, Sequence
 
-from nbtrace.backends.cpu.nests import ACCESSES, rebuilt, with_body
+from nbtrace.backends.nests import ACCESSES, rebuilt, with_body
 from nbtrace.ir import Builder, Node, Value, dims, loops
 
 LONGEST_ROW = 128

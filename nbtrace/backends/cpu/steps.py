@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nbtrace.backends.cpu.assembler import Register, Type, Variable
 from nbtrace.backends.cpu.costs import static_cost
 from nbtrace.backends.cpu.frame import Frame, first_lanes
-from nbtrace.backends.cpu.nests import narrow_lanes
+from nbtrace.backends.nests import narrow_lanes
 from nbtrace.ir import Node, dims, loops
 from nbtrace.ir.dims import Dim
 

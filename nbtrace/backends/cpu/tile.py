@@ -8,7 +8,7 @@ A transposed array's lines are then used up while they are in the cache. And sum
 get a tile of rows inside the loop over the columns, so that they stay in registers.
 """
 
-from nbtrace.backends.cpu.nests import ACCESSES, map_kernels, with_body, within
+from nbtrace.backends.nests import ACCESSES, map_kernels, with_body, within
 from nbtrace.ir import Graph, Node, dims, loops
 from nbtrace.ir.dims import Dim
 

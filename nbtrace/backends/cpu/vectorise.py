@@ -11,7 +11,9 @@ a part of the body, the loop is distributed.
 from nbtrace.backends.cpu.costs import LOOP_COST, static_cost, vector_cost, work
 from nbtrace.backends.cpu.distribute import distributed
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.nests import (
+from nbtrace.backends.cpu.staging import staged
+from nbtrace.backends.cpu.tile import interchanged
+from nbtrace.backends.nests import (
     ACCESSES,
     map_kernels,
     own_indices,
@@ -19,8 +21,6 @@ from nbtrace.backends.cpu.nests import (
     with_attrs,
     with_body,
 )
-from nbtrace.backends.cpu.staging import staged
-from nbtrace.backends.cpu.tile import interchanged
 from nbtrace.ir import Graph, Node, dims, loops
 
 # A step takes several hardware vectors, to hide the latency of long chains of arithmetic. These

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import innermost
+from nbtrace.core.errors import DeviceError, located, unsupported
+from nbtrace.core.primitive import CPU, device_of, innermost, is_concrete
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import in_form, lift, wrap
-from nbtrace.frontend.dispatch import implements, makes_tensors, unimplemented
+from nbtrace.frontend.dispatch import implements, tensor_device, unimplemented
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir.types import DTYPE_NAMES
 
@@ -17,10 +17,13 @@ from nbtrace.ir.types import DTYPE_NAMES
 @implements(unimplemented)
 def _call_plainly(function: Any, args: Any, kwargs: Any, cause: str, way_out: str) -> Any:
     tracers = [leaf for leaf in pytree.flatten((args, kwargs))[0] if isinstance(leaf, Tracer)]
-    if not all(isinstance(innermost(tracer.value), np.ndarray) for tracer in tracers):
+    if not all(is_concrete(innermost(tracer.value)) for tracer in tracers):
         if trace := current_trace():
             trace.freeze([tracer.value for tracer in tracers])
         raise unsupported(cause, way_out)
+    if any(device_of(tracer.value) != CPU for tracer in tracers):
+        way_out = 'Move its operands with `.to("cpu")`, or write it with the supported functions.'
+        raise DeviceError(located(f"{cause} So it cannot run on the GPU.\n{way_out}"))
     carries_gradient = any(tracer.carries_gradient for tracer in tracers)
     way_out += " If no gradient should flow here, use nt.stop_gradient." * carries_gradient
     if "out" in kwargs and (
@@ -33,7 +36,7 @@ def _call_plainly(function: Any, args: Any, kwargs: Any, cause: str, way_out: st
         raise unsupported(cause, way_out)
     return (
         result
-        if "out" in kwargs or not makes_tensors.get()
+        if "out" in kwargs or not tensor_device.get()
         else pytree.tree_map(_as_tensor, result)
     )
 

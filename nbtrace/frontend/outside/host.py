@@ -7,7 +7,14 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import Array, current_interpreter, innermost, primitive_of
+from nbtrace.core.primitive import (
+    Array,
+    current_interpreter,
+    innermost,
+    is_concrete,
+    on_host,
+    primitive_of,
+)
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import current_trace, eagerly
 from nbtrace.frontend.conversion import Packing, in_form, is_numeric, unpack
@@ -85,8 +92,8 @@ def ancestry(values: Sequence[Array], stop: Callable[[Value], bool]) -> Iterator
 
 def _example(array: Array) -> np.ndarray:
     """Its value in the call that is being traced, as far as that is known: else ones."""
-    if isinstance(innermost(array), np.ndarray):
-        return innermost(array)
+    if is_concrete(innermost(array)):
+        return on_host(array)
     trace = current_trace()
     given = trace.examples if trace else {}
     known: dict[Value, np.ndarray] = {}

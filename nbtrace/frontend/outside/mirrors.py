@@ -19,10 +19,12 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import current_interpreter, innermost, interpreting
+from nbtrace.core.primitive import CUDA, current_interpreter, device_of, interpreting, on_host
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Stateful, eagerly
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
 from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.watch import GENERATORS, Watch, cell_contents, is_users, same_contents
@@ -30,6 +32,7 @@ from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value
 from nbtrace.ir.types import DTYPE_NAMES, Type
+from nbtrace.runtime.exchange import foreign_type, is_foreign
 
 BY_VALUE = (type(None), bool, complex, str, bytes, range, np.dtype, enum.Enum, type(...))
 NUMBERS = (int, float, np.number, np.bool_)
@@ -105,6 +108,8 @@ class Mirrors:
         self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
         self.has_varying_numbers = False
+        self.device: str | None = None  # of the tensors that the function has met
+        self.asks_for_cuda = False  # whether a traced function that it calls does
         self._stand_ins: dict[int, Tensor] = {}
         self._entered: set[int] = set()
 
@@ -144,7 +149,7 @@ class Mirrors:
             return self.number(slot, varies)
         if self.is_alias(slot):
             return self.known[id(thing)].view
-        if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap):
+        if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap) or is_foreign(thing):
             view = self._array(slot)
         elif _is_container(thing):
             parts = pytree.split(thing)
@@ -228,7 +233,7 @@ class Mirrors:
             kind, layout = type(array), _layout(array)
         dtype = layout[0].newbyteorder("=")
         is_frozen = self.choices.capture_as_const or label in self.choices.frozen
-        if not isinstance(array, Tracer) and (is_frozen or dtype not in DTYPE_NAMES):
+        if kind in (np.ndarray, np.memmap) and (is_frozen or dtype not in DTYPE_NAMES):
             snapshot = array.copy(order="K")
             snapshot.flags.writeable = False
             if not self.choices.capture_as_const:
@@ -244,6 +249,7 @@ class Mirrors:
         """What stands for the array in a slot, whose value is the graph's input `value`."""
         array = self.reads.values[slot]
         form = array.form if isinstance(array, Tracer) else Form.ARRAY
+        self.device = one_device(self.device, _device(array))
         with interpreting(self.stage):
             if form is Form.WEAK:
                 return Number(value)
@@ -269,9 +275,8 @@ class Mirrors:
             return None
         with eagerly():
             thing = self.examples[value]
-            return np.asarray(
-                innermost(thing.value) if isinstance(thing, Tracer) else thing, value.type.dtype
-            )
+            known = lift(thing) if isinstance(thing, Tracer) or is_foreign(thing) else thing
+            return np.asarray(on_host(known), value.type.dtype)
 
     # Containers and objects
 
@@ -382,10 +387,18 @@ def _is_container(thing: Any) -> bool:
     return is_flat or (pytree.split(thing) is not None and not is_ours(thing))
 
 
+def _device(array: Any) -> str | None:
+    """Only a Tensor insists on the CPU."""
+    if not isinstance(array, Tracer):
+        return CUDA if is_foreign(array) else None
+    device = device_of(array._value)
+    return device if device == CUDA or array.form is Form.TENSOR else None
+
+
 def _layout(array: Any) -> tuple[Any, ...]:
     if isinstance(array, Tracer):
-        return array.type.dtype, array.type.shape, array.form
-    return array.dtype, array.shape
+        return array.type.dtype, array.type.shape, array.form, _device(array)
+    return (array.dtype, array.shape) if isinstance(array, np.ndarray) else foreign_type(array)
 
 
 def _has_unseen_methods(kind: type) -> bool:

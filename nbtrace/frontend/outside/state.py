@@ -44,6 +44,7 @@ from nbtrace.ir import Value
 from nbtrace.ops.effects import host_call
 from nbtrace.runtime.call import Program, Stats, call
 from nbtrace.runtime.compiler import Options
+from nbtrace.runtime.exchange import is_foreign
 
 _KEEP_OUTSIDE = "Return the value, and store it outside the function."
 
@@ -173,7 +174,8 @@ class Outside(Hooks):
         """
         leaves, structure = pytree.flatten((result, stored))
         count = len(pytree.flatten(result)[0])
-        has_tensors = any(isinstance(known.thing, Tensor) for known in self.known.values())
+        things = [known.thing for known in self.known.values()]
+        has_tensors = any(isinstance(thing, Tensor) or is_foreign(thing) for thing in things)
         outside = {id(known.view): known.slot for known in self.known.values()}
         outputs: list[Array] = []
         slots: list[Any] = []
@@ -247,7 +249,12 @@ class Outside(Hooks):
     def _array_stores(self) -> Iterator[tuple[Store, Any]]:
         for slot, tracer, value in self.arrays:
             if tracer.value is not value:
-                if not isinstance(array := self.reads.values[slot], Tracer):
+                if is_foreign(array := self.reads.values[slot]):
+                    cause = (
+                        f"this function writes to `{self.reads.labels[slot]}`, another library's."
+                    )
+                    raise unsupported(cause, "Pass a Tensor, or return the new value.")
+                if not isinstance(array, Tracer):
                     if not array.flags.writeable:
                         raise ValueError(located("assignment destination is read-only"))
                     self.reads.guard(slot, lambda now: now.flags.writeable)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import run_python
 
-from nbtrace.backends.cpu import disk_cache
+from nbtrace.backends import disk_cache
 
 KEYS = [hashlib.sha256(bytes([number])).hexdigest() for number in range(9)]
 

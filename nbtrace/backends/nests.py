@@ -8,6 +8,13 @@ from nbtrace.ir.dims import Dim
 
 ACCESSES = (loops.load, loops.store, loops.accumulate)
 
+_DIM_ATTRIBUTES = {
+    loops.size: "value",
+    loops.if_: "nonnegative",
+    loops.when: "nonnegative",
+    loops.for_: "extent",
+}
+
 
 def with_body(node: Node, nodes: Iterable[Node], **attrs: object) -> Node:
     return with_attrs(node, **attrs, body=node.attrs["body"].replace(nodes=nodes))
@@ -17,7 +24,7 @@ def map_steps(graph: Graph, rules: Mapping[Any, Callable[[Node], list[Node]]]) -
     """Replace nodes that have no results, through nested loops."""
     nodes = []
     for node in graph.nodes:
-        if node.op is loops.for_:
+        if node.op in (loops.for_, loops.when):
             nodes.append(with_body(node, map_steps(node.attrs["body"], rules).nodes))
         else:
             nodes += rules[node.op](node) if node.op in rules else [node]
@@ -81,12 +88,8 @@ def dims_used(node: Node) -> Iterator[Dim]:
     """All that a node in a kernel computes from loop indices."""
     if node.op in ACCESSES:
         yield loops.address(node)
-    elif node.op is loops.size:
-        yield node.attrs["value"]
-    elif node.op is loops.if_:
-        yield node.attrs["nonnegative"]
-    elif node.op is loops.for_:
-        yield node.attrs["extent"]
+    elif node.op in _DIM_ATTRIBUTES:
+        yield node.attrs[_DIM_ATTRIBUTES[node.op]]
 
 
 def with_attrs(node: Node, **attrs: object) -> Node:
@@ -98,5 +101,10 @@ def substituted(node: Node, symbols: Mapping[dims.Variable, Dim]) -> Node:
         return with_attrs(
             node, index=tuple(dims.substitute(x, symbols) for x in node.attrs["index"])
         )
-    name = {loops.size: "value", loops.if_: "nonnegative", loops.for_: "extent"}.get(node.op)
+    name = _DIM_ATTRIBUTES.get(node.op)
     return with_attrs(node, **{name: dims.substitute(node.attrs[name], symbols)}) if name else node
+
+
+def with_symbols(nodes: Iterable[Node], symbols: Mapping[dims.Variable, Dim]) -> list[Node]:
+    """Copies of some nodes, with symbols replaced."""
+    return rebuilt(nodes, {}, lambda node: substituted(node, symbols))

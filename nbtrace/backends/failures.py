@@ -1,0 +1,10 @@
+"""The exception that a failed `check` stands for."""
+
+from collections.abc import Iterable
+
+from nbtrace.ir import Node
+
+
+def failure(check: Node, details: Iterable[int]) -> BaseException:
+    message = check.attrs["message"].format(*details)
+    return check.attrs["error"](f"{check.location}: {message}" if check.location else message)

@@ -1,0 +1,155 @@
+"""Values on the GPU, and eager ops on them: each is a compiled program of one node.
+
+A view is not computed. It is remembered, and becomes part of the program of the op that reads it,
+so `x @ w.T + b` is two launches.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.backends.cuda.device import Memory
+from nbtrace.backends.cuda.executable import Executable, Runner, downloaded, uploaded
+from nbtrace.core.primitive import CUDA, Primitive, Resident, on_host
+from nbtrace.core.rules import View
+from nbtrace.ir import Builder, Graph, Value
+from nbtrace.ir.dims import Variable
+from nbtrace.ir.graph import Attrs, attribute_key
+from nbtrace.ir.types import Type
+from nbtrace.ops.effects import host_call
+from nbtrace.ops.elementwise import copy, stop_gradient
+from nbtrace.ops.reductions import broadcast
+from nbtrace.ops.shapes import barrier, reshape
+from nbtrace.runtime.compiler import Options, optimise
+from nbtrace.runtime.devices import gpu
+
+# A longer chain of views is computed. And beyond so many programs, the least used are forgotten.
+MOST_VIEWS = 8
+MOST_EAGER_PROGRAMS = 4096
+
+
+class _Op:
+    """A primitive with its attributes, as a key."""
+
+    def __init__(self, primitive: Primitive, attrs: Attrs) -> None:
+        self.primitive, self.attrs = primitive, attrs
+        self._key = primitive, *((name, attribute_key(attrs[name])) for name in sorted(attrs))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Op) and self._key == other._key
+
+
+# The type of what is in memory, and the views that are taken of it.
+_Form = tuple[Type, tuple[_Op, ...]]
+
+
+class DeviceArray(Resident):
+    """Like any value it never changes, so arrays may share memory."""
+
+    device = CUDA
+
+    def __init__(self, type: Type, memory: Memory, form: _Form | None = None) -> None:
+        self.type, self._state = type, (memory, form or (type, ()))
+
+    @property
+    def memory(self) -> Memory:
+        """With the elements in row-major order."""
+        if self._state[1][1]:
+            self._state = _run(_Op(copy, {}), [self])[0]._state
+        return self._state[0]
+
+    def numpy(self) -> np.ndarray:
+        with gpu() as device:
+            return downloaded(device, self.memory.address, self.type)
+
+    def copy(self) -> "DeviceArray":
+        """In memory that no other library can change."""
+        return self if self._state[0].owner is None else _run(_Op(copy, {}), [self])[0]
+
+    def compute(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> list[Any]:
+        if primitive in (copy, stop_gradient, barrier):
+            return [self]
+        if primitive is host_call:
+            return [*map(to_device, primitive.compute([*map(on_host, operands)], attrs))]
+        if not isinstance(primitive.lowering, View):
+            return _run(_Op(primitive, attrs), operands)
+        type = primitive.infer(self.type, **attrs)
+        assert isinstance(type, Type)
+        memory, (stored, views) = self._state
+        if len(views) == MOST_VIEWS:
+            memory, stored, views = self.memory, self.type, ()
+        if primitive is reshape and not views:
+            return [DeviceArray(type, memory)]
+        return [DeviceArray(type, memory, (stored, (*views, _Op(primitive, attrs))))]
+
+
+def _unrepeated(array: np.ndarray) -> tuple[np.ndarray, _Form]:
+    """A broadcast array is sent without its repetitions."""
+    dtype = array.dtype.newbyteorder("=")
+    part = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    if part.shape == array.shape:
+        return array, (Type(dtype, array.shape), ())
+    return part, (Type(dtype, part.shape), (_Op(broadcast, {"shape": array.shape}),))
+
+
+def to_device(array: np.ndarray) -> DeviceArray:
+    part, form = _unrepeated(array)
+    with gpu() as device:
+        return DeviceArray(form[0].with_shape(array.shape), uploaded(device, part), form)
+
+
+def _run(op: _Op, operands: Sequence[DeviceArray | np.ndarray]) -> list[DeviceArray]:
+    states = [x._state if isinstance(x, DeviceArray) else _unrepeated(x) for x in operands]
+    runner, used = _eager_program(op, tuple(form for _, form in states))
+    return _results(runner, [states[position][0] for position in used])
+
+
+@functools.lru_cache(MOST_EAGER_PROGRAMS)
+def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Runner, list[int]]:
+    """It names no line of the user's, since it serves them all."""
+    builder, inputs, operands = Builder(), [Value(stored) for stored, _ in forms], []
+    for value, (_, views) in zip(inputs, forms, strict=True):
+        for view in views:
+            value = builder.emit(view.primitive, value, **view.attrs)
+        operands.append(value)
+    if inlined := op.primitive.inlined:
+        results: Sequence[Value] = builder.inline(inlined(**op.attrs), operands)
+    else:
+        results = builder.emit_all(op.primitive, operands, op.attrs)
+    graph = Graph(op.primitive.name, inputs, builder.nodes, results)
+    arrays, loops = optimise(graph, Options(CUDA))
+    assert loops
+    used = [inputs.index(value) for value in arrays.inputs]
+    return Executable(loops, len(used), gpu(), as_graph=False).with_sizes({}), used
+
+
+def _results(runner: Runner, inputs: Sequence[Memory | np.ndarray]) -> list[DeviceArray]:
+    try:
+        return [*map(DeviceArray, runner.results, runner(inputs))]
+    finally:
+        for x in inputs:
+            if isinstance(x, Memory) and x.stream:
+                with runner.device as device:
+                    device.give_back(x)
+
+
+class OnDevice:
+    """A compiled program. Of a call's arrays it reads those at the positions `used`."""
+
+    def __init__(self, program: Graph, used: Sequence[int], as_graph: bool) -> None:
+        self._executable, self._used = Executable(program, len(used), gpu(), as_graph), used
+        self.is_from_disk = self._executable.is_from_disk
+
+    def with_sizes(self, sizes: Mapping[Variable, int]) -> Callable[..., Sequence[DeviceArray]]:
+        runner = self._executable.with_sizes(sizes)
+
+        def run(*arrays: DeviceArray | np.ndarray) -> list[DeviceArray]:
+            used = (arrays[position] for position in self._used)
+            return _results(runner, [x.memory if isinstance(x, DeviceArray) else x for x in used])
+
+        return run

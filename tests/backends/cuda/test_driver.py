@@ -1,0 +1,202 @@
+"""What nbtrace asks of the driver: launches, copies, memory and streams."""
+
+import ctypes
+import gc
+
+import numpy as np
+import pytest
+from emulator.driver import at
+from support import assert_same, normal
+from systems import plain_numpy
+from workloads import WORKLOADS
+
+import nbtrace as nt
+from nbtrace.backends.cuda import adapter
+from nbtrace.runtime import devices
+
+
+def cuda(x):
+    return nt.tensor(x, device="cuda")
+
+
+def test_bias_gelu_takes_three_launches_and_no_copy(emulator):
+    loss, params, data = WORKLOADS["bias_gelu"][1](plain_numpy())
+    arguments = [*map(cuda, params)], *map(cuda, data)
+    step = nt.trace(nt.value_and_grad(loss))
+    emulator.counts.clear()
+    value, (_, bias) = step(*arguments)
+    assert emulator.counts["cuLaunchKernel"] == 3
+    assert emulator.counts["uploaded"] == emulator.counts["downloaded"] == 0
+    doubles = [p.astype(float) for p in params], data[0].astype(float)
+    truth, (_, true_bias) = nt.value_and_grad(loss)(*doubles)
+    assert_same([value.numpy(), bias.numpy()], [np.array(truth, "f4"), true_bias.astype("f4")])
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_step_copies_no_array_and_reuses_its_memory(emulator, is_whole):
+    w, x = cuda(normal(40, 30)), cuda(normal(50, 40))
+    optimiser, gm = nt.optim.AdamW([w]), nt.GradManager().attach(w)
+    block = nt.partial_trace(lambda x: np.tanh(x @ w))
+
+    def step():
+        with gm:
+            gm.backward((block(x) ** 2).mean())
+        optimiser.step()
+        optimiser.zero_grad()
+
+    step = nt.trace(step) if is_whole else step
+    for _ in range(4):
+        emulator.counts.clear()
+        step()
+    counts = emulator.counts
+    assert counts["downloaded"] == counts["cuStreamSynchronize"] == 0
+    assert counts["cuMemAlloc"] == counts["cuModuleLoadData"] == 0
+    assert counts["uploaded"] < w.nbytes / 4  # Python's numbers alone
+    assert counts["cuLaunchKernel"] > 0 and (counts["cuMemcpyHtoDAsync"] == 1 or not is_whole)
+
+
+def test_what_is_saved_from_host_arrays_stays_on_the_device(emulator):
+    x, data = normal(1000), normal(1000, seed=1)
+    f = nt.trace(lambda x, data: np.sum(np.sin(x * data)), backend="cuda")
+    assert_same(nt.grad(f)(x, data), np.cos(x * data) * data)
+    assert emulator.counts["uploaded"] < 2.1 * x.nbytes
+    assert emulator.counts["downloaded"] < 1.1 * x.nbytes
+
+
+def test_a_function_for_cuda_takes_its_caller_along(emulator):
+    inner = nt.trace(np.exp, backend="cuda")
+    assert_same(nt.trace(nt.grad(lambda x: inner(x).sum()))(normal(5)), np.exp(normal(5)))
+    assert emulator.counts["cuLaunchKernel"] == 1
+
+
+def test_views_cost_no_launch(emulator):
+    x, w, b = cuda(normal(5, 7)), cuda(normal(3, 7)), cuda(normal(3))
+    _ = x[1:] @ w.T + b
+    assert emulator.counts["cuLaunchKernel"] == 2
+
+
+def test_a_graph_is_warmed_up_captured_and_replayed_in_both_directions(emulator):
+    w, f = cuda(normal(300, 200)), nt.trace(lambda w: np.tanh(w).sum(), cuda_graph=True)
+    names, seen = ("cuLaunchKernel", "cuStreamBeginCapture", "cuGraphLaunch"), []
+    for _ in range(3):
+        emulator.counts.clear()
+        nt.vjp(f, w)[1](1.0)
+        seen.append([emulator.counts[name] for name in names])
+    assert seen == [[3, 0, 0], [3, 2, 2], [0, 0, 2]]
+
+
+def test_idle_memory_is_given_back_before_giving_up(emulator, monkeypatch):
+    monkeypatch.setattr(emulator, "room", 3 << 20)
+    for megabytes in (2, 2.5, 2.25):
+        assert cuda(np.ones(int(megabytes * (1 << 20)), np.uint8))[-1].item() == 1
+    assert emulator.counts["cuMemFree"] >= 2
+
+
+def test_kernels_are_kept_on_disk(emulator, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBTRACE_CACHE_DIR", str(tmp_path))
+    stats = []
+    for _ in range(2):
+        adapter.to_ptx.cache_clear()
+        monkeypatch.setattr(devices.gpu(), "_loaded", {})
+        f = nt.trace(lambda x: x * 3 - 1, backend="cuda")
+        assert_same(f(normal(11)), normal(11) * 3 - 1)
+        stats.append((f.stats.compiles, f.stats.cache_hits))
+    adapter.to_ptx.cache_clear()
+    assert stats == [(1, 0), (0, 1)]
+
+
+class Foreign:
+    """Another library's array. The emulated device's memory can be read from the host."""
+
+    def __init__(self, driver, shape, dtype=float, view=lambda x: x, stream=None):
+        size = int(np.prod(shape))
+        address = driver.allocate(size * np.dtype(dtype).itemsize, poisoned=False)
+        self.array = view(at(address, dtype, size).reshape(shape))
+        self.stream = stream
+
+    @property
+    def __cuda_array_interface__(self):
+        return self.array.__array_interface__ | {"stream": self.stream}
+
+
+def test_foreign_arrays_go_in_and_out_without_copies(emulator):
+    x = Foreign(emulator, (5, 7), stream=9001)
+    x.array[...], own = normal(5, 7), devices.gpu().stream
+    emulator.orders.clear()
+    interface = (y := nt.trace(np.exp)(x)).__cuda_array_interface__
+    assert [name for name in emulator.counts if "Memcpy" in name] == []
+    assert emulator.counts["cuLaunchKernel"] == 1
+    assert emulator.orders == [(9001, own), (own, 9001)]
+    assert (interface["shape"], interface["typestr"], interface["stream"]) == ((5, 7), "<f8", own)
+    emulator.finish()
+    assert_same(at(interface["data"][0], float, 35).reshape(5, 7), np.exp(normal(5, 7)))
+    assert y.device == "cuda" and not hasattr(y.to("cpu"), "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("view", [np.transpose, lambda x: x[::-2, 1:], lambda x: x[2, 3, ...]])
+def test_foreign_arrays_in_any_layout(emulator, view):
+    x = Foreign(emulator, (5, 7), view=view)
+    x.array[...] = values = normal(*x.array.shape)
+    captured = nt.trace(lambda k: x * k)
+    for result in (nt.trace(lambda x: x * 2)(x), cuda(x) * 2, cuda(values) + x, captured(2.0)):
+        assert_same(result.numpy(), np.array(values * 2))
+
+
+def test_a_tape_does_not_rely_on_foreign_memory(emulator):
+    w, x = cuda(np.ones(6)), Foreign(emulator, (6,))
+    x.array[...] = normal(6)
+    _, pullback = nt.vjp(lambda w: nt.trace(np.multiply)(w, x), w)
+    emulator.finish()
+    x.array[...] = 0
+    assert_same(pullback(np.ones(6))[0].numpy(), normal(6))
+
+
+def test_what_cannot_be_shared_is_refused(emulator):
+    class OnTheHost:
+        __cuda_array_interface__ = np.ones(3).__array_interface__
+
+    with pytest.raises(nt.DeviceError, match="not in the memory of GPU 0"):
+        nt.trace(np.exp)(OnTheHost())
+    with pytest.raises(nt.TraceError, match="another library"):
+        nt.trace(lambda x: x.fill(1))(Foreign(emulator, (3,)))
+    w = cuda(np.ones(3))
+    with nt.GradManager().attach(w), pytest.raises(nt.TraceError, match="gradient"):
+        _ = (w * 2).__cuda_array_interface__
+
+
+def test_dlpack_exports_a_copy_on_the_device(emulator):
+    x = cuda(normal(5, 7)).T
+    capsule = x.__dlpack__(stream=9001)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    address = int(at(tensor, np.int64)[0])
+    assert tuple(at(tensor + 8, np.int32, 3)) == (*x.__dlpack_device__(), 2) == (2, 0, 2)
+    assert address != x.__cuda_array_interface__["data"][0] and emulator.orders[-1][1] == 9001
+    del x
+    gc.collect()
+    cuda(np.zeros((7, 5))).numpy()  # it would take that memory, if the capsule did not hold it
+    assert_same(at(address, float, 35).reshape(7, 5), normal(5, 7).T)
+
+
+HUGE = (1 << 32) + 1000
+
+
+def test_reads_past_two_to_the_31(emulator):
+    x = Foreign(emulator, (HUGE,), np.int8)
+    x.array[[5, 1 << 31, HUGE - 1]] = 1, 2, 3
+    read = nt.trace(lambda x, i: (x[i], x[:: 1 << 29].sum(), x.reshape(-1, 8)[-1] * 2))
+    index = np.array([5, 1 << 31, -1, HUGE - 2])
+    expected = [np.array(y) for y in read.__wrapped__(x.array, index)]
+    assert_same([y.numpy() for y in read(x, index)], expected)
+
+
+def test_a_map_past_two_to_the_31(emulator, monkeypatch):
+    """Of the blocks only the last runs, and it has a share of every part of the array."""
+    x = Foreign(emulator, (HUGE // 8, 8), np.int8)
+    monkeypatch.setattr(emulator, "room", 2 * HUGE)
+    monkeypatch.setattr(emulator, "last_blocks", 1)
+    y = nt.trace(lambda x, row: x[::-1] + row)(x, np.arange(1, 9, dtype=np.int8))
+    emulator.finish()
+    written = at(y.__cuda_array_interface__["data"][0], np.int8, HUGE)[(1 << 32) - (1 << 23) :]
+    places = np.flatnonzero(written)
+    assert len(places) == 512 and np.array_equal(written[places], places % 8 + 1)

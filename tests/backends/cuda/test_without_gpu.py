@@ -1,0 +1,113 @@
+"""Processes that have no GPU: the errors, `inspect`, and numba's simulator."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+TESTS = str(Path(__file__).parents[2])
+
+
+def run(source, **environment):
+    variables = {**os.environ, "PYTHONPATH": TESTS, "CUDA_VISIBLE_DEVICES": "", **environment}
+    return run_python(source, env=variables)
+
+
+def test_the_import_loads_nothing_of_cuda():
+    source = """
+        import sys, numpy as np, nbtrace as nt
+        nt.trace(nt.grad(np.sin))(0.0)
+        print([m for m in sys.modules if m.startswith(("cuda.", "numba.cuda", "numba_cuda", "nvmath"))])
+    """
+    assert run(source) == "[]"
+
+
+ATTEMPTS = """
+import numpy as np, nbtrace as nt
+for attempt in [
+    lambda: nt.tensor([1.0], device="cuda"),
+    lambda: nt.tensor([1.0]).to("cuda"),
+    lambda: nt.trace(np.exp, backend="cuda")(np.ones(3)),
+    lambda: nt.partial_trace(lambda x: x if x > 0 else -x, backend="cuda")(np.ones(1)),
+    lambda: nt.partial_trace(nt.grad(nt.partial_trace(np.exp, backend="cuda")))(1.0),
+]:
+    try:
+        print("ran", attempt())
+    except nt.DeviceError as error:
+        print(str(error).replace("\\n", " "))
+"""
+
+SET_UPS = {
+    "nbtrace[cuda], which is not installed. Install": "import sys; sys.modules['numba_cuda'] = None",
+    "There is no GPU": "from emulator.driver import Driver; driver = Driver(has_gpu=False)",
+    "no CUDA driver. Install": (
+        "from cuda.bindings import driver\n"
+        "import ctypes.util\n"
+        "if ctypes.util.find_library('cuda'):  # as the bindings fail where there is none\n"
+        "    driver.cuInit = lambda flags: exec('raise RuntimeError')"
+    ),
+}
+
+
+@pytest.mark.parametrize("message", SET_UPS)
+def test_the_error_says_what_is_missing(message):
+    lines = run(SET_UPS[message] + ATTEMPTS).splitlines()
+    assert len(lines) == 5
+    assert all(line.startswith("<string>:") and message in line for line in lines), lines
+
+
+def test_inspect_gives_source_and_ptx():
+    source = """
+        import numpy as np, nbtrace as nt
+        x = np.ones((2048, 1000), np.float32)
+        report = nt.inspect(lambda x: np.exp(x).sum(1), backend="cuda", wrt=0)(x)
+        for kernel in report.kernels:
+            exec(kernel.source, {})
+            print("cuda.threadIdx" in kernel.source, ".target sm_80" in kernel.ptx)
+        print("== per_thread (backward)" in str(report))
+    """
+    assert run(source).split() == ["True"] * 5
+
+
+def test_small_programs_in_the_simulator():
+    source = """
+        import warnings
+        import numpy as np, nbtrace as nt, pytest
+        from support import assert_same, normal
+        warnings.simplefilter("error")
+
+        def check(fn, *args):
+            compiled = nt.trace(fn, backend="cuda", cuda_graph=True)
+            with np.errstate(all="ignore"):
+                expected = fn(*args)
+            for _ in range(2):
+                assert_same(compiled(*args), expected)
+
+        def network(w, x):
+            y = np.exp(x @ w)
+            return np.log(y / y.sum(1, keepdims=True))[:, 0].mean()
+
+        check(nt.value_and_grad(network), normal(7, 9, dtype="f4"), normal(11, 7, dtype="f4"))
+        check(lambda x: (np.log(x), 1 / x, np.cbrt(x), x % 2, x.astype("i1") // 0), np.arange(-2.0, 3))
+        check(lambda x: (x * x, x ** 3, x >> 2, (x > 0).all(), x.max()), np.arange(-99, 99, 9, "i1"))
+        check(nt.grad(lambda x, i: (x[i] ** 2).sum()), normal(5), np.array([0, -1, 4, 4, 2]))
+        check(lambda x: nt.scan(lambda c, x: (np.sin(c) + x, c.sum()), x[0], x), normal(4, 15))
+        check(lambda x: (x.sum(0), x.sum()), normal(150, 9))
+        with pytest.raises(IndexError):
+            nt.trace(lambda x, i: x[i], backend="cuda")(normal(4), np.array([-1, 4]))
+        with pytest.raises(MemoryError):
+            nt.trace(lambda x: x[:, None, None] * x[:, None] * x, backend="cuda")(normal(1 << 17))
+        print("done")
+    """
+    assert run(source, NUMBA_ENABLE_CUDASIM="1") == "done"
+
+
+def test_a_partly_traced_training_loop_in_the_simulator():
+    source = """
+        from support import assert_same
+        from training import train
+        assert_same(train("cuda", "partly", "AdamW"), train("cpu", "eager", "AdamW"))
+        print("done")
+    """
+    assert run(source, NUMBA_ENABLE_CUDASIM="1") == "done"

@@ -1,0 +1,94 @@
+"""The benchmark's programs: run at small sizes, and compiled and assembled at full size."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from applications import APPLICATIONS
+from emulator.kernels import nvvm_ir, record_nvvm_ir
+from small_sizes import SMALL
+from support import assert_same
+from systems import plain_numpy
+from workloads import WORKLOADS
+
+import nbtrace as nt
+from nbtrace.backends.cuda.adapter import to_ptx
+from nbtrace.backends.cuda.machine import Machine
+from nbtrace.backends.cuda.printer import print_kernel
+from nbtrace.ir import loops
+
+
+@functools.cache
+def problem(name):
+    """With the plain function's value, and the gradient that NumPy gives eagerly, in float64."""
+    build = (WORKLOADS | APPLICATIONS)[name][1]
+    loss, params, data = build(plain_numpy(nt.scan), **SMALL[name])
+    doubles = [d.astype(float) if d.dtype.kind == "f" else d for d in data]
+    gradients = nt.grad(loss)([p.astype(float) for p in params], *doubles)
+    value = build(plain_numpy(), **SMALL[name])[0](params, *data)
+    return loss, (params, *data), (value, [g.astype(params[0].dtype) for g in gradients])
+
+
+def check(name):
+    loss, arguments, expected = problem(name)
+    assert_same(nt.trace(nt.value_and_grad(loss), backend="cuda")(*arguments), expected)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_value_and_gradient(either_schedule, name):
+    check(name)
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_value_and_gradient_of_other_programs(tiny, name):
+    check(name)
+
+
+@pytest.mark.parametrize("name", ["layernorm", "softmax_xent", "nbody", "mlp"])
+def test_one_compile_serves_two_sizes(gpu, name):
+    build, small = WORKLOADS[name][1], SMALL[name]
+    first = next(iter(small))
+    problems = [build(plain_numpy(), **small | {first: small[first] * n}) for n in (1, 4)]
+    loss = problems[0][0]
+    step = nt.trace(nt.value_and_grad(loss), backend="cuda", dynamic=True)
+    for _, params, data in problems:
+        assert_same(step(params, *data), nt.value_and_grad(loss)(params, *data))
+    assert step.stats.traces == 1 + (name in ("softmax_xent", "mlp"))  # np.arange needs an int
+
+
+def assembled(ptx, capability):
+    """What the assembler says of a kernel."""
+    from cuda.bindings import nvjitlink
+
+    options = ["-arch=sm_{}{}".format(*capability), "-verbose", "-Xptxas=-v"]
+    handle, code = nvjitlink.create(len(options), options), ptx.encode()
+    nvjitlink.add_data(handle, nvjitlink.InputType.PTX, code, len(code), "kernel")
+    nvjitlink.complete(handle)
+    log = bytearray(nvjitlink.get_info_log_size(handle))
+    nvjitlink.get_info_log(handle, log)
+    assert nvjitlink.get_linked_cubin_size(handle)
+    nvjitlink.destroy(handle)
+    return log.decode()
+
+
+DOUBLE_ARITHMETIC = re.compile(r"= (fpext|(fadd|fsub|fmul|fdiv|frem|fneg|fcmp \w+|call) double)")
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, monkeypatch, name):
+    monkeypatch.setattr("nbtrace.runtime.devices._device.machine", Machine())
+    record_nvvm_ir()
+    loss, params, data = WORKLOADS[name][1](plain_numpy(nt.scan))
+    program = nt.inspect(nt.value_and_grad(loss), backend="cuda")(params, *data).stages[-1].graph
+    sources = {print_kernel(node, Machine()) for node in program.walk() if node.op is loops.kernel}
+    assert sources
+    has_doubles = False
+    for source in sources:
+        for capability in [(8, 0), (9, 0)]:
+            ptx = to_ptx(source, capability).text
+            log = assembled(ptx, capability)
+            assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, source.text
+        ir = nvvm_ir[re.search(r"\.entry (\w+)", ptx)[1]]
+        has_doubles |= bool(DOUBLE_ARITHMETIC.search(ir))
+    assert has_doubles == (params[0].dtype == np.float64)

@@ -1,0 +1,62 @@
+"""The table of primitives, as cases that every back end is tested on."""
+
+import itertools
+
+import numpy as np
+
+from nbtrace.core.primitive import bind
+from nbtrace.frontend.conversion import lift, wrap
+from nbtrace.frontend.tracer import Form
+from nbtrace.ir.graph import Op
+from nbtrace.ops.elementwise import Elementwise, power
+
+PRIMITIVES = list(Op.by_name.values())
+ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p.name != "cast"]
+
+
+def samples(primitive):
+    found = list(primitive.samples(np.random.default_rng(0)))
+    assert found, "every primitive needs a sample"
+    return found
+
+
+def as_function(primitive, attrs):
+    def function(*operands):
+        return [wrap(x, Form.ARRAY) for x in bind(primitive, [*map(lift, operands)], attrs)]
+
+    return function
+
+
+def special_values(dtype):
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "f":
+        limits = np.finfo(dtype)
+        sizes = [0, limits.smallest_subnormal, limits.tiny, 0.5, 1, 2, 2.5, 3, limits.max, np.inf]
+        return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
+    limits = np.iinfo(dtype)
+    values = {limits.min, limits.min + 1, -7, -1, 0, 1, 2, 7, 8, 63, 64, limits.max}
+    return np.array(sorted(v for v in values if limits.min <= v <= limits.max), dtype)
+
+
+def special_operands(primitive):
+    """For each dtype that it takes, all combinations of special values."""
+    for operands, _ in samples(primitive):
+        values = [special_values(operand.dtype) for operand in operands]
+        if primitive is power and values[1].dtype.kind == "i":
+            values[1] = values[1][values[1] >= 0]  # NumPy rejects the others
+        columns = zip(*itertools.product(*values), strict=True)
+        yield [np.array(column, v.dtype) for column, v in zip(columns, values, strict=True)]
+
+
+def assert_within_ulps(primitive, operands, got):
+    with np.errstate(all="ignore"):
+        (expected,) = primitive.compute(operands, {})
+    if expected.dtype.kind != "f":
+        np.testing.assert_array_equal(got, expected, strict=True)
+        return
+    limits = np.finfo(expected.dtype)
+    np.testing.assert_allclose(got, expected, 4 * limits.eps, 4 * limits.smallest_subnormal)
+    if primitive.name not in ("maximum", "minimum"):  # NumPy leaves 0.0 against -0.0 open
+        numbers = ~np.isnan(expected)
+        np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
