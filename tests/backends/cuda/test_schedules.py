@@ -216,7 +216,7 @@ def test_the_widest_tiles_and_sizes_that_change(tiny):
 def test_products_through_cublas(blas, name, dtype):
     fn, *shapes = PRODUCTS[name]
     operands = [normal(*shape, dtype=dtype) for shape in shapes]
-    assert bool(launches(fn, *operands)) == (name in ("strided", "windows"))
+    assert bool(launches(fn, *operands)) == (name in ("broadcast", "strided", "windows"))
     product = nt.trace(fn, backend="cuda", cuda_graph=True)
     for scale in (1, 2, 3):
         assert_same(product(operands[0] * scale, operands[1]), fn(operands[0] * scale, operands[1]))
