@@ -11,13 +11,15 @@ ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 
-# The extra that each task needs, and its commands.
+# The extras that each task needs, and its commands.
 TASKS = {
     "digits": ("examples", ["python examples/train_digits.py"]),
     "test": ("test", ["pytest -n auto"]),
+    "test-gpu": ("test,cublas", ["pytest -m gpu -rs"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
+    "benchmark-gpu": ("bench,cublas", ["python benchmarks/gpu.py"]),
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
@@ -30,7 +32,7 @@ def run(program: str, *arguments: str) -> None:
 
 
 def set_up(extra: str) -> None:
-    """Install the checkout with one extra, unless that is done for this very pyproject.toml."""
+    """Install the checkout with some extras, unless that is done for this very pyproject.toml."""
     stamp, wanted = ENVIRONMENT / f"installed-{extra}", (ROOT / "pyproject.toml").read_bytes()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return

@@ -110,5 +110,5 @@ def capsule(array: DeviceArray, stream: int | None) -> Any:
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(exported, b"dltensor")
     # In a DLTensor, the device's type and number follow the data pointer.
-    (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = DLPACK_CUDA, device.ordinal
+    (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = [DLPACK_CUDA, device.ordinal]
     return exported

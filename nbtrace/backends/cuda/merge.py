@@ -17,6 +17,7 @@ from typing import NamedTuple
 from nbtrace.backends.cuda.code import as_kernel, inside, opened
 from nbtrace.backends.nests import ACCESSES, rebuilt, with_body, within
 from nbtrace.ir import Graph, Node, Value, loops
+from nbtrace.ir.dims import Shape
 
 # Compile time grows faster than a kernel's size, so no more nodes are joined than these.
 MOST_NODES = 1000
@@ -56,11 +57,11 @@ def merge(graph: Graph) -> Graph:
     return graph.replace(nodes=_closed(items))
 
 
-def _root(buffer: Value) -> tuple[Value, tuple]:
+def _root(buffer: Value) -> tuple[Value, Shape]:
     """What a buffer is a row of, and which row."""
-    index: tuple = ()
-    while buffer.node and buffer.node.op is loops.subview:
-        buffer, index = buffer.node.operands[0], (buffer.node.attrs["at"], *index)
+    index: Shape = ()
+    while (node := buffer.node) and node.op is loops.subview:
+        buffer, index = node.operands[0], (node.attrs["at"], *index)
     return buffer, index
 
 

@@ -9,6 +9,7 @@ Scratch becomes an operand, with a part for each block or thread.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from nbtrace.backends.cuda.code import (
     BLOCK_SCRATCH,
@@ -33,7 +34,11 @@ def per_thread(graph: Graph) -> Graph:
 
 
 def _kernel(kernel: Node) -> list[Node]:
-    attrs = {"task": dims.symbol("block"), "tasks": 1, "thread": dims.symbol("thread")}
+    attrs: dict[str, Any] = {
+        "task": dims.symbol("block"),
+        "tasks": 1,
+        "thread": dims.symbol("thread"),
+    }
     attrs |= {name: attr for name, attr in kernel.attrs.items() if name != "body"}
     code, before = Code(kernel.location), Code(kernel.location)
     _emit(code, opened(kernel), attrs["thread"], attrs["threads"])

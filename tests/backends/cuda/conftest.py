@@ -19,15 +19,12 @@ TINY = Machine(most_threads=64, wanted_threads=512, small_work=0, shared_bytes=5
 _driver = functools.cache(Driver)
 
 
-def _skip_unless_linux():
+@pytest.fixture
+def emulator(request):
+    """The emulated driver, with its counts at zero."""
     if sys.platform != "linux":
         pytest.skip("the emulator needs Linux")
-
-
-@pytest.fixture
-def emulator():
-    """The emulated driver, with its counts at zero."""
-    _skip_unless_linux()
+    assert request.config.option.markexpr != "gpu", "it would take the real driver's place"
     driver = _driver()
     devices.gpu()
     driver.counts.clear()
@@ -38,17 +35,21 @@ def emulator():
         raise faults[0]
 
 
+@pytest.fixture
+def real_gpu(request):
+    if request.config.option.markexpr != "gpu":
+        pytest.skip("tests on a real GPU run only with `-m gpu`")
+    try:
+        devices.gpu()
+    except nt.DeviceError as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     """The device, which starts with generated matrix products alone."""
-    if request.param == "emulated":
-        request.getfixturevalue("emulator")
-    elif request.config.option.markexpr != "gpu":
-        pytest.skip("tests on a real GPU run only with `-m gpu`")
-    try:
-        device = devices.gpu()
-    except nt.DeviceError as error:
-        pytest.skip(str(error))
+    request.getfixturevalue("emulator" if request.param == "emulated" else "real_gpu")
+    device = devices.gpu()
     monkeypatch.setattr(device, "machine", dataclasses.replace(device.machine, has_blas=False))
     return device
 

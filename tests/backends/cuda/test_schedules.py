@@ -72,14 +72,16 @@ def test_scratch_for_each_thread(tiny, monkeypatch):
     check(softmax_down, normal(7, 300))
 
 
-def test_the_emulator_notices_a_missing_barrier(emulator, tiny, monkeypatch):
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_the_emulator_notices_a_missing_barrier(gpu, emulator, tiny, monkeypatch):
     monkeypatch.setattr(executable, "barriers", lambda graph: graph)
     with pytest.raises(nt.DeviceError):
         nt.trace(reversed_rows, backend="cuda")(normal(9, 50))
     assert "races" in str(emulator.faults.pop())
 
 
-def test_the_emulator_notices_a_missing_atomic(emulator, tiny, monkeypatch):
+@pytest.mark.parametrize("gpu", ["emulated"], indirect=True)
+def test_the_emulator_notices_a_missing_atomic(gpu, emulator, tiny, monkeypatch):
     monkeypatch.setattr("nbtrace.backends.cuda.printer.has_atomic", lambda *_: False)
     gradient = nt.trace(nt.grad(lambda x, i: x[i].sum()), backend="cuda")
     with pytest.raises(nt.DeviceError):

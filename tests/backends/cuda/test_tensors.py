@@ -256,3 +256,22 @@ def test_running_out_of_memory_raises_and_the_next_call_works(gpu):
     with pytest.raises(MemoryError, match=r"test_tensors\.py"):
         outer(cuda(x))
     assert_same(fetched(outer(cuda(x[:9]))), np.outer(x[:9], x[:9]))
+
+
+@pytest.mark.gpu
+def test_exchange_with_pytorch(real_gpu):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this build of PyTorch cannot use the GPU")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.arange(1 << 22, device="cuda", dtype=torch.float64).reshape(2048, -1)
+        y = torch.from_dlpack(nt.trace(lambda a, b: a + b)(x * 2, x.T))
+        assert y.is_cuda and torch.equal(y, x * 2 + x.T)
+
+
+@pytest.mark.gpu
+def test_arrays_past_two_to_the_31(real_gpu):
+    x = np.zeros((1 << 31) + 1000, np.int8)
+    x[[5, -1]] = 1, 2
+    total, last = nt.trace(lambda x: ((x + 1).sum(), (x[::-1] * 3)[:1]), backend="cuda")(x)
+    assert (total, *last) == (len(x) + 3, 6)

@@ -1,6 +1,7 @@
 """Processes that have no GPU: the errors, `inspect`, and numba's simulator."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,8 @@ def test_the_import_loads_nothing_of_cuda():
     source = """
         import sys, numpy as np, nbtrace as nt
         nt.trace(nt.grad(np.sin))(0.0)
-        print([m for m in sys.modules if m.startswith(("cuda.", "numba.cuda", "numba_cuda", "nvmath"))])
+        packages = "cuda.", "numba.cuda", "numba_cuda", "nvmath"
+        print([name for name in sys.modules if name.startswith(packages)])
     """
     assert run(source) == "[]"
 
@@ -39,7 +41,7 @@ for attempt in [
 """
 
 SET_UPS = {
-    "nbtrace[cuda], which is not installed. Install": "import sys; sys.modules['numba_cuda'] = None",
+    "[cuda], which is not installed. Install": "import sys; sys.modules['numba_cuda'] = None",
     "There is no GPU": "from emulator.driver import Driver; driver = Driver(has_gpu=False)",
     "no CUDA driver. Install": (
         "from cuda.bindings import driver\n"
@@ -89,8 +91,9 @@ def test_small_programs_in_the_simulator():
             return np.log(y / y.sum(1, keepdims=True))[:, 0].mean()
 
         check(nt.value_and_grad(network), normal(7, 9, dtype="f4"), normal(11, 7, dtype="f4"))
-        check(lambda x: (np.log(x), 1 / x, np.cbrt(x), x % 2, x.astype("i1") // 0), np.arange(-2.0, 3))
-        check(lambda x: (x * x, x ** 3, x >> 2, (x > 0).all(), x.max()), np.arange(-99, 99, 9, "i1"))
+        floats, integers = np.arange(-2.0, 3), np.arange(-99, 99, 9, "i1")
+        check(lambda x: (np.log(x), 1 / x, np.cbrt(x), x % 2, x.astype("i1") // 0), floats)
+        check(lambda x: (x * x, x ** 3, x >> 2, (x > 0).all(), x.max()), integers)
         check(nt.grad(lambda x, i: (x[i] ** 2).sum()), normal(5), np.array([0, -1, 4, 4, 2]))
         check(lambda x: nt.scan(lambda c, x: (np.sin(c) + x, c.sum()), x[0], x), normal(4, 15))
         check(lambda x: (x.sum(0), x.sum()), normal(150, 9))
@@ -111,3 +114,10 @@ def test_a_partly_traced_training_loop_in_the_simulator():
         print("done")
     """
     assert run(source, NUMBA_ENABLE_CUDASIM="1") == "done"
+
+
+def test_the_manuals_example_in_the_simulator(tmp_path):
+    manual = (Path(TESTS).parent / "docs" / "cuda.md").read_text()
+    (tmp_path / "page.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    printed = run("import page", NUMBA_ENABLE_CUDASIM="1", PYTHONPATH=str(tmp_path))
+    assert printed.startswith("cuda [0.04")

@@ -3,9 +3,11 @@
 import functools
 import re
 
+import gpu as gpu_benchmark
 import numpy as np
 import pytest
 from applications import APPLICATIONS
+from compare import seconds
 from emulator.kernels import nvvm_ir, record_nvvm_ir
 from small_sizes import SMALL
 from support import assert_same
@@ -92,3 +94,12 @@ def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, mo
         ir = nvvm_ir[re.search(r"\.entry (\w+)", ptx)[1]]
         has_doubles |= bool(DOUBLE_ARITHMETIC.search(ir))
     assert has_doubles == (params[0].dtype == np.float64)
+
+
+def test_the_gpu_benchmark_times_and_checks_each_kind_of_system(emulator, monkeypatch):
+    monkeypatch.setattr(gpu_benchmark, "median_seconds", seconds)
+    build = functools.partial(WORKLOADS["softmax_xent"][1], **SMALL["softmax_xent"])
+    peer = functools.partial(gpu_benchmark.on_torch, device="cpu")
+    for system in (*gpu_benchmark.OWN.values(), peer):
+        assert min(gpu_benchmark.measure(system, build, emulator.finish)) > 0
+    assert emulator.counts["cuGraphLaunch"]
