@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+from nbtrace.core.errors import located
 from nbtrace.ir import Node
 
 
 def failure(check: Node, details: Iterable[int]) -> BaseException:
     message = check.attrs["message"].format(*details)
-    return check.attrs["error"](f"{check.location}: {message}" if check.location else message)
+    return check.attrs["error"](
+        f"{check.location}: {message}" if check.location else located(message)
+    )

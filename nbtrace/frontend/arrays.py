@@ -8,7 +8,7 @@ changed, and writing it sends the new value back through the function's inverse.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +76,7 @@ class ArrayTracer(Tracer):
     protected_as: str | None = None
     _writes = 0
     _is_in_doubt = False
+    _exports: Collection[Array] = ()
 
     def __init__(self, value: Array, form: Form = Form.ARRAY) -> None:
         super().__init__(value)
@@ -198,7 +199,9 @@ class ArrayTracer(Tracer):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if device_of(self._value) != CUDA:
             raise AttributeError("only an array on the GPU has __cuda_array_interface__")
-        return interface_of(self.exported())
+        # A consumer keeps only this object alive, and a write would give it other memory.
+        self._exports = {*self._exports, value := self.exported()}
+        return interface_of(value)
 
     def __hash__(self) -> int:
         if self.form is Form.ARRAY:

@@ -174,11 +174,11 @@ class _Attempt:
         )
 
     def _resolved(self, device: str | None) -> Options:
-        backend = self._options.backend
+        backend, needs_gpu = self._options.backend, device == CUDA or self._asks_for_cuda
         if backend == "auto":
-            backend = CUDA if device == CUDA or self._asks_for_cuda else CPU
-        elif backend != CUDA and device == CUDA:
-            cause = f"backend={backend!r} cannot read arrays that are on the GPU."
+            backend = CUDA if needs_gpu else CPU
+        elif backend != CUDA and needs_gpu:
+            cause = f"backend={backend!r} cannot use arrays or functions that are on the GPU."
             raise DeviceError(located(f'{cause}\nMove them with `.to("cpu")`, or use "auto".'))
         return replace(self._options, backend=backend)
 

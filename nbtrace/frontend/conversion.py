@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtrace.autodiff.reverse import NoGrad
 from nbtrace.core import pytree
-from nbtrace.core.errors import located, unsupported
+from nbtrace.core.errors import DeviceError, located, unsupported
 from nbtrace.core.primitive import (
     CUDA,
     Array,
@@ -28,7 +28,7 @@ from nbtrace.ir.types import DTYPE_NAMES, DType, Type
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sources import filled
-from nbtrace.runtime.exchange import borrowed, is_foreign
+from nbtrace.runtime.exchange import DLPACK_CUDA, borrowed, is_foreign
 from nbtrace.runtime.transfers import moved
 
 
@@ -92,6 +92,9 @@ def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
     """A `Tensor` with a copy of `data`. If that is a tensor, gradients flow back to it."""
     if not isinstance(data, Tracer) and not is_foreign(data):
         is_exporter = hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
+        if is_exporter and data.__dlpack_device__()[0] == DLPACK_CUDA:
+            cause = "an array on the GPU can be read only by its __cuda_array_interface__."
+            raise DeviceError(located(f"{cause}\nConvert it to a PyTorch or CuPy array first."))
         data = np.from_dlpack(data) if is_exporter else data
         data = np.asarray(plain_array(data) if isinstance(data, np.ndarray) else data, dtype)
     value = lift(data)

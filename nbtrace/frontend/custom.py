@@ -24,6 +24,7 @@ from nbtrace.frontend.conversion import (
     same_shape,
     unpack,
 )
+from nbtrace.frontend.dispatch import device_among
 from nbtrace.frontend.outside.host import call_on_host
 from nbtrace.frontend.outside.watch import Watch, same_contents
 from nbtrace.frontend.tensor import Tensor
@@ -132,11 +133,14 @@ class Function:
 
     def __call__(self, *args: Any) -> Any:
         trace = current_trace()
-        use = _Use(type(self), trace.attributes(self) if trace else dict(vars(self)), args)
+        attributes = trace.attributes(self) if trace else dict(vars(self))
+        device_among(pytree.flatten((args, attributes))[0])
+        use = _Use(type(self), attributes, args)
         with without_stores(type(self).__name__):
             results = use.staged() if is_staging() else apply_eagerly(use, use.operands)
         returned = use.returned
-        if any(isinstance(leaf, Tensor) for leaf in pytree.flatten(args)[0]):
+        has_tensors = any(isinstance(leaf, Tensor) for leaf in pytree.flatten(args)[0])
+        if has_tensors or CUDA in map(device_of, results):
             returned = returned._replace(
                 slots=[Form.TENSOR if type(s) is Form else s for s in returned.slots]
             )
@@ -190,9 +194,14 @@ class _Use(Definition):
         """Eagerly on the GPU too, a method that fails on stand-ins is foreign code."""
         if is_staging() or CUDA not in map(device_of, values):
             return method(values)
+        methods = [(name, getattr(self._kind, name)) for name in ("forward", "backward")]
+        watch = Watch([*methods, *self._shared.items()])
         try:
             results = method(values)
+        except MemoryError:
+            raise
         except Exception:
+            watch.restore()  # the attempt must leave no draws or stores behind
             results = method([moved(value, CPU) for value in values])
         return [None if result is None else moved(result, CUDA) for result in results]
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nbtrace.core.errors import DeviceError, located
-from nbtrace.core.primitive import CPU, is_staging
+from nbtrace.core.primitive import CPU, CUDA, is_staging
+from nbtrace.runtime.exchange import is_foreign
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,18 +65,21 @@ def one_device(first: str | None, second: str | None) -> str | None:
     return first or second
 
 
-def _device_among(items: Iterable[Any], device: str | None) -> str | None:
+def device_among(items: Iterable[Any], device: str | None = None) -> str | None:
+    """The device of the tensors among some operands, if there are any."""
     for x in items:
         if type(x) in (list, tuple):
-            device = _device_among(x, device)
+            device = device_among(x, device)
         elif hasattr(type(x), "is_tensor"):
             # A trace compares the devices of all its tensors, as it meets them.
             device = CPU if is_staging() else one_device(device, x.device)
+        elif type(x) not in (np.ndarray, int, float, slice) and is_foreign(x):
+            device = one_device(device, CUDA)
     return device
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    token = tensor_device.set(_device_among([*args, *kwargs.values()], None) or tensor_device.get())
+    token = tensor_device.set(device_among([*args, *kwargs.values()]) or tensor_device.get())
     try:
         if refusal := _refusal(function, args, kwargs):
             return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, *refusal)

@@ -101,6 +101,8 @@ class Tensor(ArrayTracer, Stateful):
         """Exports a copy: a consumer's write would otherwise reach values that a tape has saved."""
         if self.device == CPU or options.get("dl_device") == _HOST:
             return np.array(self, order="C").__dlpack__(**options)
+        if options.get("copy") is False:
+            raise BufferError("a tensor on the GPU is exported only as a copy")
         return exchange.capsule(self.exported(), options.get("stream"))
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -14,8 +14,8 @@ from nbtrace.backends.cuda.device import Memory
 from nbtrace.backends.cuda.executable import Executable, Runner, downloaded, uploaded
 from nbtrace.core.primitive import CUDA, Primitive, Resident, on_host
 from nbtrace.core.rules import View
-from nbtrace.ir import Builder, Graph, Value
-from nbtrace.ir.dims import Variable
+from nbtrace.ir import Builder, Graph, Value, dims
+from nbtrace.ir.dims import Expr, Variable
 from nbtrace.ir.graph import Attrs, attribute_key
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call
@@ -105,12 +105,35 @@ def to_device(array: np.ndarray) -> DeviceArray:
 
 def _run(op: _Op, operands: Sequence[DeviceArray | np.ndarray]) -> list[DeviceArray]:
     states = [x._state if isinstance(x, DeviceArray) else _unrepeated(x) for x in operands]
-    runner, used = _eager_program(op, tuple(form for _, form in states))
-    return _results(runner, [states[position][0] for position in used])
+    starts: dict[Variable, int] = {}
+    forms = tuple(
+        (stored, tuple(_anywhere(view, starts) for view in views)) for _, (stored, views) in states
+    )
+    executable, used = _eager_program(_anywhere(op, starts), forms)
+    return _results(_runner(executable, *starts.items()), [states[p][0] for p in used])
+
+
+@functools.cache
+def _start(number: int) -> Expr:
+    return dims.symbol("start")
+
+
+def _anywhere(op: _Op, starts: dict[Variable, int]) -> _Op:
+    """With symbols for where a slice starts, so that one kernel serves all batches of an array."""
+    if "starts" not in op.attrs:
+        return op
+    symbols = tuple(_start(len(starts) + axis) for axis in range(len(op.attrs["starts"])))
+    starts.update(zip(map(dims.variable, symbols), op.attrs["starts"], strict=True))
+    return _Op(op.primitive, {**op.attrs, "starts": symbols})
 
 
 @functools.lru_cache(MOST_EAGER_PROGRAMS)
-def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Runner, list[int]]:
+def _runner(executable: Executable, *sizes: tuple[Variable, int]) -> Runner:
+    return executable.with_sizes(dict(sizes))
+
+
+@functools.lru_cache(MOST_EAGER_PROGRAMS)
+def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[int]]:
     """It names no line of the user's, since it serves them all."""
     builder, inputs, operands = Builder(), [Value(stored) for stored, _ in forms], []
     for value, (_, views) in zip(inputs, forms, strict=True):
@@ -125,7 +148,7 @@ def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Runner, list[int]
     arrays, loops = optimise(graph, Options(CUDA))
     assert loops
     used = [inputs.index(value) for value in arrays.inputs]
-    return Executable(loops, len(used), gpu(), as_graph=False).with_sizes({}), used
+    return Executable(loops, len(used), gpu(), as_graph=False), used
 
 
 def _results(runner: Runner, inputs: Sequence[Memory | np.ndarray]) -> list[DeviceArray]:
@@ -133,7 +156,7 @@ def _results(runner: Runner, inputs: Sequence[Memory | np.ndarray]) -> list[Devi
         return [*map(DeviceArray, runner.results, runner(inputs))]
     finally:
         for x in inputs:
-            if isinstance(x, Memory) and x.stream:
+            if isinstance(x, Memory) and x.owner is not None:
                 with runner.device as device:
                     device.give_back(x)
 

@@ -150,7 +150,7 @@ def cast(x: Register, source: DType, target: DType) -> Register:
 
 
 def _float_to_integer(x: Register, target: DType) -> Register:
-    """C leaves a value that is out of range undefined. This gives what NumPy does on x86-64."""
+    """C leaves a value that is out of range undefined. This is x86-64's scalar conversion."""
     wide = np.dtype(np.int32 if np.can_cast(target, np.int32) else np.int64)
     scalar, limit = memory_scalar(wide), 2 ** (8 * wide.itemsize - 1)
     whole = (abs(x) < limit).select(x.convert("fptosi", scalar), -limit)

@@ -26,6 +26,11 @@ _BLAS_WORKSPACE_BYTES = 32 * 1024 * 1024
 # An upload of up to this size is from a copy, and so need not be waited for.
 _COPIED_BYTES = 256 * 1024
 
+_OLDEST_CAPABILITY = (7, 5)
+
+# So many arrays of libraries that name no stream are kept alive for work that may still be queued.
+_MOST_HELD = 8
+
 _NO_DRIVER = "Install NVIDIA's driver, version 580 or later, or use the CPU."
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "There is no GPU, or CUDA_VISIBLE_DEVICES hides it. Use the CPU.",
@@ -83,6 +88,9 @@ class Gpu(Device):
             for part in ("MAJOR", "MINOR")
             for name in [f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"]
         )
+        if self._capability < _OLDEST_CAPABILITY:
+            cause = f"this GPU's compute capability is {self._capability}, and CUDA 13 needs 7.5."
+            raise DeviceError(located(f"{cause}\nUse a later GPU, or the CPU."))
         flags = cu.CUstream_flags
         with self:
             self._stream = _checked(*cu.cuStreamCreate(flags.CU_STREAM_DEFAULT))
@@ -93,13 +101,23 @@ class Gpu(Device):
         self._lock = threading.RLock()  # for the event, cuBLAS's handle and the capturing stream
         self._loaded: dict[Source, Loaded] = {}
         self._retired: list[Any] = []
+        self._held: list[Memory] = []
 
     def __enter__(self) -> Device:
         _checked(*self._cu.cuCtxPushCurrent(self._context))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cu.cuCtxPopCurrent()
+        try:
+            if exception[0] is MemoryError:  # a kernel, a graph or cuBLAS may have lacked room
+                self._release_idle()
+        finally:
+            self._cu.cuCtxPopCurrent()
+
+    def _wait(self) -> None:
+        held, self._held = self._held, []
+        _checked(*self._cu.cuStreamSynchronize(self._stream))
+        held.clear()
 
     # Memory
 
@@ -110,7 +128,7 @@ class Gpu(Device):
             return None
 
     def _release(self, address: int) -> None:
-        _checked(*self._cu.cuStreamSynchronize(self._stream))
+        self._wait()
         _checked(*self._cu.cuMemFree(address))
 
     def upload(self, address: int, array: np.ndarray) -> None:
@@ -118,13 +136,13 @@ class Gpu(Device):
         own = array.copy() if array.nbytes <= _COPIED_BYTES else array
         _checked(*self._cu.cuMemcpyHtoDAsync(address, own.ctypes.data, own.nbytes, self._stream))
         if own is array:
-            _checked(*self._cu.cuStreamSynchronize(self._stream))
+            self._wait()
 
     def download(self, array: np.ndarray, address: int) -> None:
         _checked(
             *self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self._stream)
         )
-        _checked(*self._cu.cuStreamSynchronize(self._stream))
+        self._wait()
 
     def copy(self, destination: int, source: int, size: int) -> None:
         _checked(*self._cu.cuMemcpyDtoDAsync(destination, source, size, self._stream))
@@ -142,6 +160,10 @@ class Gpu(Device):
 
     def give_back(self, memory: Memory) -> None:
         self._order(self.stream, memory.stream)
+        if memory.stream is None and memory.owner is not None:
+            self._held.append(memory)
+            if len(self._held) > _MOST_HELD:
+                self._wait()
 
     def _order(self, first: int | None, then: int | None) -> None:
         if first != then and {first, then}.isdisjoint((None, 0, _LEGACY_STREAM)):
@@ -171,7 +193,11 @@ class Gpu(Device):
                 _checked(*launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0))
             else:
                 with self._lock:
-                    self._multiply(step, int(stream))
+                    try:
+                        self._multiply(step, int(stream))
+                    except _cublas().cuBLASError as error:
+                        kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
+                        raise kind(located(f"cuBLAS reports {error}.")) from None
 
     @functools.cached_property
     def _blas(self) -> tuple[int, Memory]:

@@ -42,6 +42,8 @@ def _kernel(kernel: Node) -> list[Node]:
     attrs |= {name: attr for name, attr in kernel.attrs.items() if name != "body"}
     code, before = Code(kernel.location), Code(kernel.location)
     _emit(code, opened(kernel), attrs["thread"], attrs["threads"])
+    if not any(node.has_effect for node in code.nodes):
+        return []  # its arrays are empty
     nodes = _with_scratch(code.nodes, before, **attrs)
     return [*before.nodes, as_kernel(kernel.attrs["body"].name, nodes, kernel.location, **attrs)]
 

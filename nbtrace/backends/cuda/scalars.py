@@ -193,7 +193,7 @@ class Lines:
             return f"{x} != {literal(0, source)}"
         if source.kind != "f" or target.kind == "f":
             return f"{type_name(target)}({x})"
-        # C leaves a value that is out of range undefined. This gives what NumPy does on x86-64.
+        # C leaves a value that is out of range undefined. This gives what the CPU back end does.
         wide = np.dtype(np.int32 if np.can_cast(target, np.int32) else np.int64)
         low, high = (literal(sign * 2 ** (8 * wide.itemsize - 1), source) for sign in (-1, 1))
         whole = f"{wide.name}({select(source, f'math.fabs({x}) < {high}', x, low)})"

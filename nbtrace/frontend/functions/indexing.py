@@ -30,6 +30,7 @@ from nbtrace.ops.indexing import gather, out_of_bounds, wrap_index
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.shapes import reshaped, transposed
 from nbtrace.ops.slicing import slice_
+from nbtrace.runtime.exchange import is_foreign
 
 
 class _Indices:
@@ -50,7 +51,7 @@ def _entry(item: Any) -> Any:
     if isinstance(item, list | tuple | range) and not np.size(item):
         item = np.array(item, INDEX)
     if not isinstance(item, Tracer):
-        item = np.asarray(item) if not isinstance(item, np.ndarray) else item
+        item = wrap(lift(item)) if is_foreign(item) else np.asanyarray(item)
     dtype = item.type.dtype if isinstance(item, Tracer) else item.dtype
     if dtype.kind not in "biu":
         raise IndexError(

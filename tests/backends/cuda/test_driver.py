@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -159,6 +160,8 @@ def test_what_cannot_be_shared_is_refused(emulator):
         nt.trace(np.exp)(OnTheHost())
     with pytest.raises(nt.TraceError, match="another library"):
         nt.trace(lambda x: x.fill(1))(Foreign(emulator, (3,)))
+    with pytest.raises(nt.DeviceError, match="together"):
+        nt.tensor(np.ones(3)) + Foreign(emulator, (3,))
     w = cuda(np.ones(3))
     with nt.GradManager().attach(w), pytest.raises(nt.TraceError, match="gradient"):
         _ = (w * 2).__cuda_array_interface__
@@ -176,6 +179,8 @@ def test_dlpack_exports_a_copy_on_the_device(emulator):
     gc.collect()
     cuda(np.zeros((7, 5))).numpy()  # it would take that memory, if the capsule did not hold it
     assert_same(at(address, float, 35).reshape(7, 5), normal(5, 7).T)
+    del capsule
+    assert emulator.orders[-1] == (9001, devices.gpu().stream)
 
 
 HUGE = (1 << 32) + 1000
@@ -200,3 +205,49 @@ def test_a_map_past_two_to_the_31(emulator, monkeypatch):
     written = at(y.__cuda_array_interface__["data"][0], np.int8, HUGE)[(1 << 32) - (1 << 23) :]
     places = np.flatnonzero(written)
     assert len(places) == 512 and np.array_equal(written[places], places % 8 + 1)
+
+
+def test_exported_memory_outlives_a_write(emulator):
+    t = cuda(np.arange(3.0))
+    address = t.__cuda_array_interface__["data"][0]
+    t += 1
+    cuda(np.full(3, 7.0)).numpy()
+    assert_same(at(address, float, 3), np.arange(3.0))
+
+
+def test_an_array_that_names_no_stream_is_held_until_its_work_is_done(emulator):
+    x = Foreign(emulator, (3,))
+    alive, y = weakref.ref(x), nt.trace(np.exp)(x)
+    del x
+    gc.collect()
+    assert alive()
+    assert_same(y.numpy(), np.ones(3))
+    assert not alive()
+
+
+def test_one_kernel_serves_every_batch_of_an_array(emulator):
+    x = cuda(normal(10, 13))
+    for start in range(8):
+        x[start : start + 2] *= 2
+        if start == 0:
+            emulator.counts.clear()
+    assert emulator.counts["cuModuleLoadData"] == 0
+    assert_same(x.numpy(), normal(10, 13) * np.array([2, *[4] * 7, 2, 1])[:, None])
+
+
+def test_an_empty_result_takes_no_launch(emulator):
+    assert nt.trace(lambda x: x * 2)(cuda(np.zeros((0, 2)))).numpy().shape == (0, 2)
+    assert emulator.counts["cuLaunchKernel"] == 0
+
+
+def test_a_function_does_not_move_to_the_host_for_lack_of_memory(emulator, monkeypatch):
+    class Pairs(nt.Function):
+        def forward(self, x):
+            return (x[:, None] * x).sum(0)
+
+    x = cuda(np.ones(1000))
+    with devices.gpu() as device:
+        device._release_idle()
+    monkeypatch.setattr(emulator, "room", 100_000)
+    with pytest.raises(MemoryError):
+        Pairs()(x)

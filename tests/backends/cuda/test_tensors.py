@@ -146,6 +146,16 @@ def test_custom_ops(gpu, op, wrapper):
     assert_same([fetched(value), fetched(gradient)], [np.array((x**3).sum()), 3 * x * x])
 
 
+def test_foreign_code_draws_once(gpu):
+    rng = np.random.default_rng(0)
+
+    class Noisy(ForeignCube):
+        def forward(self, x):
+            return rng.random() + super().forward(x)
+
+    assert_same(fetched(Noisy()(cuda(np.zeros(2)))), np.full(2, np.random.default_rng(0).random()))
+
+
 def test_draws_and_prints_happen_at_each_call(gpu, capsys):
     def noisy(x, rng):
         nt.debug_print("{}", x.sum())
@@ -222,7 +232,9 @@ def test_mixed_devices_are_refused(gpu):
         lambda: nt.partial_trace(np.add)(here, there),
         lambda: nt.partial_trace(lambda x: x + here, backend="cuda")(there),
         lambda: nt.partial_trace(np.exp, backend="cpu")(there),
-        lambda: np.unique(there),
+        lambda: nt.trace(nt.trace(np.exp, backend="cuda"), backend="cpu")(np.ones(3)),
+        lambda: Cube()([here, there]),
+        lambda: np.linalg.eigvals(there),
     ]
     for attempt in attempts:
         with pytest.raises(nt.DeviceError, match=r"(?s)test_tensors\.py:\d+: .*\.to\("):
@@ -247,7 +259,7 @@ def test_an_index_out_of_range_raises_and_the_next_call_works(either_schedule, g
         index[77] = bad
         with pytest.raises(IndexError, match=rf"test_tensors\.py:\d+: index {bad} is out .* 40"):
             compiled(cuda(x), cuda(index))
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=r"test_tensors\.py"):
         cuda(x)[cuda(index)]
 
 
