@@ -2,14 +2,17 @@
 
 from nbtrace import ir, optim, passes
 from nbtrace.core.errors import DeviceError, Error, FallbackWarning, TraceError, TraceMismatchError
-from nbtrace.frontend.control import scan
+from nbtrace.frontend.branches import cond
+from nbtrace.frontend.control import fori_loop, scan, while_loop
 from nbtrace.frontend.conversion import tensor
 from nbtrace.frontend.custom import Function, checkpoint, debug_print
 from nbtrace.frontend.gradient_check import check_grads
+from nbtrace.frontend.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.manager import GradManager, no_grad
+from nbtrace.frontend.mapping import vmap
 from nbtrace.frontend.tensor import Tensor, parameters
 from nbtrace.frontend.tracing import partial_trace, trace
-from nbtrace.frontend.transforms import grad, stop_gradient, value_and_grad, vjp
+from nbtrace.frontend.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 from nbtrace.runtime.threads import get_num_threads, set_num_threads
 from nbtrace.tools.report import inspect
 
@@ -24,11 +27,17 @@ __all__ = [
     "TraceMismatchError",
     "check_grads",
     "checkpoint",
+    "cond",
     "debug_print",
+    "fori_loop",
     "get_num_threads",
     "grad",
+    "hessian",
+    "hvp",
     "inspect",
     "ir",
+    "jacobian",
+    "jvp",
     "no_grad",
     "optim",
     "parameters",
@@ -41,4 +50,6 @@ __all__ = [
     "trace",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]

@@ -7,7 +7,8 @@
 
 Buffers between kernels go in the arena, and those inside a kernel in its thread's scratch. Both
 are kept from call to call, because fresh pages are slow. Tiny buffers go on the stack, where LLVM
-can turn them into registers, and so do those of which a vector loop has one for each lane.
+can turn them into registers, and so do those of which a vector loop has one for each lane. A buffer
+whose size is read while the program runs is on the heap, and grows when it must.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
 from nbtrace.passes.target import Target
 
-STACK, SCRATCH, ARENA = "stack", "scratch", "arena"
+STACK, SCRATCH, ARENA, HEAP = "stack", "scratch", "arena", "heap"
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
@@ -24,8 +25,22 @@ ALIGNMENT = 64
 
 def buffer_planning(graph: Graph, target: Target) -> Graph:
     places: dict[Node, dict[str, object]] = {}
+    late = late_symbols(graph)
+    for node in _between_kernels(graph):
+        if node.op is loops.alloc and not late.isdisjoint(dims.symbols(*node.result.type.shape)):
+            places[node] = {"space": HEAP}
     _plan(graph, ARENA, places, target)
     return _placed(graph, places, {})
+
+
+def late_symbols(graph: Graph) -> frozenset[dims.Variable]:
+    """Those that have no value before the program runs."""
+    return dims.symbols(*(n.attrs["symbol"] for n in graph.walk() if n.op is loops.read))
+
+
+def _between_kernels(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield from _between_kernels(node.attrs["body"]) if node.op is loops.for_ else [node]
 
 
 def _is_tiny(buffer: Value, target: Target) -> bool:
@@ -34,11 +49,13 @@ def _is_tiny(buffer: Value, target: Target) -> bool:
 
 
 def bytes_needed(graph: Graph, space: str) -> Dim:
-    """The size of the arena, or of one thread's scratch."""
+    """The size of the arena, or of one thread's scratch, as far as it is known beforehand."""
     needed: Dim = 0
+    late = late_symbols(graph)
     for node in graph.walk():
         if node.op is loops.alloc and node.attrs["space"] == space:
-            needed = dims.maximum(needed, node.attrs["offset"] + node.result.type.nbytes)
+            end = node.attrs["offset"] + node.result.type.nbytes
+            needed = dims.maximum(needed, end) if late.isdisjoint(dims.symbols(end)) else needed
     return dims.round_up(needed, ALIGNMENT)
 
 
@@ -79,8 +96,8 @@ def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]], targe
         for alloc, last in _last_uses(region).items():
             endings.setdefault(last, []).append(alloc)
         for node in region.nodes:
-            if "space" in node.attrs:
-                continue  # the schedule has placed it
+            if "space" in node.attrs or node in places:
+                continue
             if node.op is loops.alloc and (is_per_lane or _is_tiny(node.result, target)):
                 places[node] = {"space": STACK}
             elif node.op is loops.alloc:

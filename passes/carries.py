@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nbtrace.ir import Graph, Node, Value
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused
+from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import is_in_place
 from nbtrace.passes.target import Target
 
@@ -15,7 +16,7 @@ class Home(enum.Enum):
     REGISTERS = "it is tiny, and is copied back: with fixed addresses it can stay in registers"
     STACKED_BEFORE = "the loop stacks its old value, so a step writes the next row"
     STACKED_AFTER = "the loop stacks its new value, so a step reads the previous row"
-    IN_PLACE = "each element is read only to make its own successor"
+    IN_PLACE = "steps only write to it, or read each element only to make its own successor"
     ALTERNATING = "steps alternate between two buffers, of which the last is the result"
 
 
@@ -45,7 +46,9 @@ def plan_carries(scan: Node, target: Target) -> list[Carry]:
     stacks, uses, plan = histories(body, count), body.use_counts(), []
     for carry, (old, new) in enumerate(zip(body.inputs[:count], body.outputs, strict=False)):
         stack, size = stacks.get(carry), old.type.size
-        if isinstance(size, int) and size <= target.small_carry:
+        if (carry, carry) in overwritten(scan):
+            home = Home.IN_PLACE
+        elif isinstance(size, int) and size <= target.small_carry:
             home = Home.REGISTERS
         elif stack is not None:
             home = Home.STACKED_BEFORE if body.outputs[stack] is old else Home.STACKED_AFTER

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from itertools import compress
 
 from nbtrace.control.checkpoint import checkpoint
+from nbtrace.control.cond import cond
+from nbtrace.control.repeat import LOOPS, sized, while_
 from nbtrace.control.scan import scan, settle, split
 from nbtrace.ir import Builder, Graph, Node, Value
 from nbtrace.ir.graph import Op
@@ -47,18 +49,25 @@ def _whole(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     return node, list(node.results)
 
 
-def _prune_checkpoint(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+def _prune_regions(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+    """For ops whose regions take their last operands, and give their results."""
     wanted = [result in live for result in node.results]
-    body, used = prune(node.attrs["body"], wanted)
-    attrs = {"body": body.replace(inputs=compress(body.inputs, used))}
-    smaller = Node(checkpoint, compress(node.operands, used), attrs, node.location)
+    pruned = {k: prune(v, wanted) for k, v in node.attrs.items() if isinstance(v, Graph)}
+    used = [any(flags) for flags in zip(*(used for _, used in pruned.values()), strict=True)]
+    regions = {
+        k: graph.replace(inputs=compress(graph.inputs, used)) for k, (graph, _) in pruned.items()
+    }
+    operands = compress(node.operands, [True] * (len(node.operands) - len(used)) + used)
+    smaller = Node(node.op, operands, {**node.attrs, **regions}, node.location)
     return smaller, list(compress(node.results, wanted))
 
 
-def _prune_scan(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
-    """A smaller scan, and the old results that its results stand for."""
+def _prune_loop(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+    """A smaller loop, and the old results that its results stand for."""
     body, count = node.attrs["body"], node.attrs["carries"]
     carried, stacked = split([result in live for result in node.results], count)
+    if node.op is while_:
+        carried[0] = True  # the condition
     # A carry is live too if a live output reads it in a later step.
     carried = settle(carried, lambda flags: prune(body, flags + stacked)[1])
     body, used = prune(body, carried + stacked)
@@ -67,13 +76,14 @@ def _prune_scan(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
         **node.attrs,
         "body": body.replace(inputs=compress(body.inputs, used)),
         "carries": sum(carried),
-        "slices": sum(used[count : count + node.attrs["slices"]]),
     }
-    smaller = Node(scan, compress(node.operands, used), attrs, node.location)
+    if node.op is scan:
+        attrs["slices"] = sum(used[count : count + node.attrs["slices"]])
+    smaller = Node(node.op, compress(node.operands, used), attrs, node.location)
     return smaller, list(compress(node.results, carried + stacked))
 
 
 _PRUNERS: dict[Op, Callable[[Node, set[Value]], tuple[Node, list[Value]]]] = {
-    scan: _prune_scan,
-    checkpoint: _prune_checkpoint,
+    **dict.fromkeys(LOOPS, _prune_loop),
+    **dict.fromkeys((checkpoint, cond, sized), _prune_regions),
 }

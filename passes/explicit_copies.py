@@ -7,43 +7,99 @@
 
 Each output is computed into its own buffer, but for the history of a loop's carry. A loop's
 operands are in memory, and a product's are views of memory. An op that works in place owns its
-operand. And as in NumPy, a reshape that merges the axes of a view copies it, which keeps every
-address linear in the loop indices.
+operand, and loops and branches note in `in_place` which of theirs they do. And as in NumPy, a
+reshape that merges the axes of a view copies it, which keeps every address linear in the loop
+indices.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from nbtrace.control.scan import scan
-from nbtrace.ir import Builder, Graph, Node, Value
+from nbtrace.control.cond import cond
+from nbtrace.control.repeat import LOOPS, sized
+from nbtrace.ir import Builder, Graph, Node, Value, dims
+from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
-from nbtrace.passes.statements import is_in_place, is_opaque, is_stored, is_whole_product, source_of
+from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first
+from nbtrace.passes.statements import is_opaque, is_stored, is_whole_product, source_of
+
+# A carry of no more elements than this is better off copied from register to register.
+TINY_CARRY = 12
 
 
 def explicit_copies(graph: Graph) -> Graph:
-    return _with_copies(graph, {})
+    return _with_copies(_with_regions(graph), {}, ())
 
 
-def _with_copies(graph: Graph, histories: Mapping[int, int]) -> Graph:
+def _with_regions(graph: Graph) -> Graph:
+    """With the copies in its regions, from the innermost outwards."""
+
+    def rule(builder: Builder, node: Node) -> tuple[Value, ...] | None:
+        if node.op not in (*LOOPS, cond, sized):
+            return None
+        regions = {k: _with_regions(v) for k, v in node.attrs.items() if isinstance(v, Graph)}
+        histories = {}
+        if node.op in LOOPS:
+            histories = carries.histories(regions["body"], node.attrs["carries"])
+        pairs = [(i, j) for i, j in _in_place(node, [*regions.values()]) if j not in histories]
+        skipped = node.op not in LOOPS  # its first operand is no input of its regions
+        attrs = dict(node.attrs, **({"in_place": tuple(pairs)} if pairs else {}))
+        for name, region in regions.items():
+            writable = {region.inputs[i - skipped] for i, _ in pairs}
+            attrs[name] = _with_copies(region, histories, writable)
+        builder.nodes.append(Node(node.op, node.operands, attrs, node.location))
+        return builder.nodes[-1].results
+
+    return reads_first(rewrite_level(graph, rule))
+
+
+def _in_place(node: Node, regions: list[Graph]) -> list[tuple[int, int]]:
+    """A result qualifies if each region makes it of the same input, and one writes to that."""
+    lifetimes, is_loop = [Lifetimes(region) for region in regions], node.op in LOOPS
+    pairs: dict[int, int] = {}
+    for j in range(node.attrs.get("carries", len(node.results))):
+        origins = [own.origin(j) for own in lifetimes]
+        positions = {
+            r.inputs.index(x) if x else None for r, x in zip(regions, origins, strict=True)
+        }
+        is_written = any(region.outputs[j].node for region in regions)
+        is_large = dims.estimate(node.results[j].type.size) > TINY_CARRY
+        (i, *others) = positions
+        if i is not None and not others and is_written and is_large and (i == j or not is_loop):
+            pairs.setdefault(i + (not is_loop), j)
+    return list(pairs.items())
+
+
+def _with_copies(graph: Graph, histories: Mapping[int, int], writable: Collection[Value]) -> Graph:
     """The outputs that are a carry's history share the carry's memory."""
-    uses = graph.use_counts()
-    builder = Builder()
+    lifetimes, builder = Lifetimes(graph), Builder()
     values: dict[Value, Value] = {}
+    rescued: set[Value] = set()
 
     def copied(value: Value, needed: bool) -> Value:
         value = values.get(value, value)
         return builder.emit(copy, value) if needed else value
 
+    def early(view: Value) -> Value:
+        """A view may come later in the graph than the write that it must not see."""
+        if view in values or view.node is None:
+            return values.get(view, view)
+        return builder.emit(view.node.op, early(view.node.operands[0]), **view.node.attrs)
+
     for node in graph.nodes:
-        builder.location = node.location
-        needs = _needs_copy(node, [uses[operand] for operand in node.operands])
-        attrs = node.attrs
-        if node.op is scan:
-            body = attrs["body"]
-            attrs = {**attrs, "body": _with_copies(body, carries.histories(body, attrs["carries"]))}
-        results = builder.emit_all(node.op, [*map(copied, node.operands, needs)], attrs)
+        if not rescued.isdisjoint(node.results):
+            continue
+        builder.location, needs = node.location, _needs_copy(node)
+        for position, _ in overwritten(node):
+            operand = node.operands[position]
+            is_own = operand in writable or _is_computed(operand)
+            survivors = lifetimes.survivors(node, operand) if is_own else None
+            needs[position] = survivors is None
+            values |= {view: builder.emit(copy, early(view)) for view in survivors or ()}
+            rescued.update(survivors or ())
+        results = builder.emit_all(node.op, [*map(copied, node.operands, needs)], node.attrs)
         values.update(zip(node.results, results, strict=True))
     outputs: list[Value] = []
     returned, owners = set(), {stack: carry for carry, stack in histories.items()}
@@ -62,12 +118,10 @@ def _is_computed(value: Value) -> bool:
     return value.node is not None and value.node.op is not constant and is_stored(value)
 
 
-def _needs_copy(node: Node, uses: Sequence[int]) -> list[bool]:
+def _needs_copy(node: Node) -> list[bool]:
     operands = node.operands
     if is_whole_product(node):
         return [not is_stored(source_of(operand)) for operand in operands]
-    if is_in_place(node):
-        return [uses[0] > 1 or not _is_computed(operands[0]), *[False] * len(operands[1:])]
     if node.op is reshape:
         merges = merges_axes(operands[0].type.shape, node.result.type.shape)
         return [merges and not is_stored(operands[0])]

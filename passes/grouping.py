@@ -8,11 +8,13 @@ uses it end up in a loop over the columns.
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
+from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import Loop, Statement, is_in_place, source_of
 
 Item = Statement | Node  # a node here is opaque
@@ -118,9 +120,14 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
     """Add the dependences, and yield the pairs that gain from a merge."""
     producers = {v: i for i, item in enumerate(items) for v in node_of(item).results}
     last_reader: dict[tuple[Value, int | None], int] = {}
+    readers: dict[Value, list[_Group]] = defaultdict(list)
     item: Any
     for position, (item, here) in enumerate(zip(items, groups, strict=True)):
+        for operand, _ in overwritten(node_of(item)):
+            for reader in readers[node_of(item).operands[operand]]:
+                reader.precede(here, [None])
         for value in stored_reads(item):
+            readers[value].append(here)
             weight = dims.estimate(value.type.nbytes)
             if (origin := producers.get(value)) is not None:
                 groups[origin].precede(here, [(origin, position)])

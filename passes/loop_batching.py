@@ -27,7 +27,7 @@ from nbtrace.ops.shapes import barrier, reshape, transpose
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.simplify import simplify
-from nbtrace.passes.statements import THINNEST_PRODUCT, is_free
+from nbtrace.passes.statements import THINNEST_PRODUCT, is_free, is_in_place
 
 # Work on no more than this is too small for one step to keep the vector units busy.
 FEW_BYTES = 1024
@@ -37,7 +37,7 @@ MOST_STACKED_BYTES = 64 * 1024 * 1024
 
 
 def loop_batching(graph: Graph) -> Graph:
-    if not any(node.op is scan for node in graph.nodes):
+    if not any(node.op is scan for node in graph.walk()):
         return graph
     graph = map_regions(graph, lambda body: loop_batching(body).replace(inputs=body.inputs))
     graph = _each_loop(dead_data(_each_loop(graph, _hoist)), _sink)
@@ -69,7 +69,10 @@ def _gains(node: Node) -> bool:
 
 
 def _can_batch(node: Node) -> bool:
-    return primitive_of(node.op).batching is not None and not node.has_effect
+    """A write costs little only while it works in place, one step after another."""
+    primitive = primitive_of(node.op)
+    is_plain = primitive.lowering is not None and not is_in_place(node)
+    return is_plain and primitive.batching is not None and not node.has_effect
 
 
 def _fits(values: Sequence[Value], length: dims.Dim) -> bool:
@@ -98,7 +101,7 @@ class _AllSteps:
             with attributed_to(node.location):
                 primitive = primitive_of(node.op)
                 if any(flags):
-                    results = [bind_batched(primitive, operands, flags, node.attrs)]
+                    results = bind_batched(primitive, operands, flags, node.attrs)[0]
                 else:
                     results = bind(primitive, operands, node.attrs)
             self._known.update(zip(node.results, results, strict=True))
@@ -124,7 +127,7 @@ def _hoist(
     varying = _dependents(body, old + rows)
     stuck = [v for n in body.nodes if not _can_batch(n) for v in n.results if v in varying]
     ahead = varying - _dependents(body, old + stuck)
-    moved = [n.result for n in body.nodes if ahead.issuperset(n.results) and n.results]
+    moved = [n.result for n in body.nodes if ahead.issuperset(n.results) and len(n.results) == 1]
     moved = [value for value in moved if value.node and _gains(value.node)]
     if not moved or not _fits(moved, loop["length"]):
         return None

@@ -8,9 +8,9 @@
 Views stay inside, where they cost nothing. `dead_data` removes what the body no longer reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from nbtrace.control.scan import scan
+from nbtrace.control.repeat import LOOPS, while_
 from nbtrace.ir import Builder, Graph, Node, Value, rewrite
 from nbtrace.ir.rewriting import needed_nodes, outline
 from nbtrace.passes.statements import is_free
@@ -20,15 +20,21 @@ def loop_invariants(graph: Graph) -> Graph:
     return rewrite(graph, _hoist)
 
 
+def _within(node: Node) -> Iterator[Node]:
+    return Graph("", (), [node], ()).walk()
+
+
 def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
-    if node.op is not scan:
+    if node.op not in LOOPS:
         return None
-    body, first = node.attrs["body"], node.attrs["carries"] + node.attrs["slices"]
+    body, first = node.attrs["body"], node.attrs["carries"] + node.attrs.get("slices", 0)
     invariant = set(body.inputs[first:])
     moved: list[Node] = []
     staying: list[Node] = []
     for inner in body.nodes:
-        is_invariant = invariant.issuperset(inner.operands) and not inner.has_effect
+        # An inner `while` might never end, in a loop that is never entered.
+        may_move = not inner.has_effect and all(n.op is not while_ for n in _within(inner))
+        is_invariant = may_move and invariant.issuperset(inner.operands)
         if is_invariant:
             invariant.update(inner.results)
         (moved if is_invariant and not is_free(inner) else staying).append(inner)
@@ -39,4 +45,4 @@ def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
     constants = builder.inline(before, node.operands[first:])
     builder.location = node.location
     rest = outline(body.name, [*body.inputs, *hoisted], staying, body.outputs)
-    return builder.emit_all(scan, [*node.operands, *constants], {**node.attrs, "body": rest})
+    return builder.emit_all(node.op, [*node.operands, *constants], {**node.attrs, "body": rest})

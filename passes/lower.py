@@ -15,22 +15,26 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nbtrace.control.cond import cond
+from nbtrace.control.repeat import LOOPS, sized, while_
 from nbtrace.control.scan import scan, split
+from nbtrace.core.primitive import primitive_of
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.types import Type
-from nbtrace.ops.effects import host_call
+from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import fused, on_demand
+from nbtrace.ops.lapack import lapack
 from nbtrace.ops.products import axis_groups
 from nbtrace.ops.sources import constant
 from nbtrace.passes.carries import Home, plan_carries
 from nbtrace.passes.grouping import group
 from nbtrace.passes.nests import Nest, starts_outside
+from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import (
     Statement,
     is_free,
-    is_in_place,
     is_whole_product,
     through_views,
 )
@@ -66,15 +70,22 @@ class _Program:
                 self._buffers[node.result] = self.builder.emit(loops.table, **node.attrs)
             elif node.op is scan:
                 self._scan(node, **node.attrs)
-            elif node.op is host_call:
-                function = functools.partial(host_call.evaluate, **node.attrs)
-                attrs = {
-                    "function": function,
-                    "inputs": len(node.operands),
-                    "name": node.attrs["name"],
-                }
+            elif node.op is while_:
+                self._while(node, **node.attrs)
+            elif node.op in (cond, sized):
+                self._decided(node)
+            elif node.op in (host_call, host_op):
+                function = functools.partial(primitive_of(node.op).evaluate, **node.attrs)
+                name = node.attrs.get("name") or node.attrs["op"].name
+                attrs = {"function": function, "inputs": len(node.operands), "name": name}
                 self.builder.emit_all(
                     loops.host, [*map(self._buffer, node.operands + node.results)], attrs
+                )
+            elif node.op is lapack:
+                attrs = {key: node.attrs[key] for key in ("arguments", "count")}
+                buffers = map(self._buffer, node.results + node.operands[1:])
+                self.builder.emit_all(
+                    loops.routine, buffers, {"name": node.attrs["routine"], **attrs}
                 )
             elif node.op is fused:
                 body = node.attrs["body"]
@@ -92,9 +103,8 @@ class _Program:
 
     def _overwritten(self, node: Node, uses: Counter[Value]) -> Iterator[tuple[Value, Value]]:
         """Operands that are computed straight into the buffer of the result that starts as them."""
-        if is_in_place(node):
-            yield node.operands[0], node.result
-        elif node.op is scan:
+        yield from ((node.operands[i], node.results[j]) for i, j in overwritten(node))
+        if node.op in LOOPS:
             plan = plan_carries(node, self._target)
             for carry, operand, result in zip(plan, node.operands, node.results, strict=False):
                 is_own = uses[operand] == 1 and operand.node and operand.node.op is not constant
@@ -171,7 +181,15 @@ class _Program:
         )
 
     def _scan(
-        self, node: Node, *, body: Graph, carries: int, slices: int, length: dims.Dim, reverse: bool
+        self,
+        node: Node,
+        *,
+        body: Graph,
+        carries: int,
+        slices: int,
+        length: dims.Dim,
+        reverse: bool,
+        **_: Any,
     ) -> None:
         initial, arrays, constants = split([*map(self._buffer, node.operands)], carries, slices)
         results = [*map(self._buffer, node.results)]
@@ -221,6 +239,43 @@ class _Program:
         before.builder.nodes += after.builder.nodes
         self._loop(before, dims.symbol("once"), dims.minimum(length, 1))
         self._loop(never, dims.symbol("once"), dims.maximum(1 - length, 0))
+
+    def _while(self, node: Node, *, body: Graph, carries: int, **_: Any) -> None:
+        """The steps are not counted, so a carry that cannot be overwritten is copied back."""
+        results, inner = [*map(self._buffer, node.results)], self._inner()
+        outputs = []
+        for start, final, carry in zip(
+            node.operands, results, plan_carries(node, self._target), strict=False
+        ):
+            self._copy(self._buffer(start), final)
+            outputs.append(final if carry.home is Home.IN_PLACE else self._allocate(final.type))
+        inner.builder.emit_all(loops.leave, (), {"nonnegative": inner._read(results[0]) - 1})
+        inner.graph(body, [*results, *map(self._buffer, node.operands[carries:])], outputs)
+        for output, final in zip(outputs, results, strict=True):
+            inner._copy(output, final)
+        self._loop(inner, dims.symbol("t"), loops.FOR_EVER)
+
+    def _decided(self, node: Node) -> None:
+        """A branch is a loop of one step or none. A further loop is the scope of what was read."""
+        (first, *inputs), results = (
+            map(self._buffer, node.operands),
+            [*map(self._buffer, node.results)],
+        )
+        scope = self._inner()
+        number = scope._read(first, node.attrs.get("symbol"))
+        counts = (number, 1 - number) if node.op is cond else (1,)
+        for region, count in zip(node.regions, counts, strict=True):
+            inner = self._inner()
+            inner.graph(region, inputs, results)
+            scope._loop(inner, dims.symbol("once"), count)
+        graph = Graph("", (), scope.builder.nodes, ())
+        attrs = {"index": dims.symbol("once"), "extent": 1, "kind": loops.SEQUENTIAL, "body": graph}
+        self.builder.emit_all(loops.for_, (), attrs)
+
+    def _read(self, buffer: Value, symbol: dims.Expr | None = None) -> dims.Expr:
+        symbol = dims.symbol("holds") if symbol is None else symbol
+        self.builder.emit_all(loops.read, [buffer], {"symbol": symbol})
+        return symbol
 
     def _inner(self) -> "_Program":
         program = _Program(self._target)

@@ -78,7 +78,7 @@ class Nest(Reader):
         kinds = {loop.kind for loop in own}
         kind = next(kind for kind in (SEQUENTIAL, REDUCTION, PARALLEL) if kind in kinds)
         first = statements[0]
-        if kind == SEQUENTIAL and own[0] is first.loops[-1] and not first.unrolled:
+        if kind == SEQUENTIAL and own[0] is first.loops[-1] and not (first.unrolled or first.fold):
             # Reading back what the last iteration stored would take longer than its arithmetic.
             dtype = first.result.type.dtype
             self._latest[first.result] = self._add(loops.alloc, dtype=dtype, shape=()).result

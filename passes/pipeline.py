@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtrace.ir import Graph
+from nbtrace.passes.accumulation import accumulation
 from nbtrace.passes.buffer_planning import buffer_planning
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.correlations import correlations
 from nbtrace.passes.dead_data import dead_data
+from nbtrace.passes.decompose import decompose
 from nbtrace.passes.explicit_copies import explicit_copies
 from nbtrace.passes.fusion import fusion
 from nbtrace.passes.inline import inline
@@ -48,6 +50,7 @@ def default_pipeline() -> list[Pass]:
         loop_invariants,
         common_subexpressions,
         dead_data,
+        accumulation,
         loop_batching,
     ]
 
@@ -56,7 +59,8 @@ def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) 
     """From the traced graph to the one that is lowered, or that the NumPy back end interprets."""
     optional = default_pipeline() if opt_level >= 1 else []
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
-    return [inline, *(optional if custom is None else custom), explicit_copies, *fusing]
+    chosen = optional if custom is None else custom
+    return [inline, given(decompose, target=target), *chosen, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

@@ -16,6 +16,7 @@ from nbtrace.autodiff.min_cut import min_vertex_cut
 from nbtrace.ir import Node, Value, dims
 from nbtrace.ir.loops import PARALLEL, SEQUENTIAL
 from nbtrace.passes.grouping import Item, node_of, stored_reads
+from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import Loop, Statement, is_in_place, is_stored
 from nbtrace.passes.target import Target
 
@@ -46,6 +47,8 @@ class Recomputation:
         self._stored, self._target = set(stored), target
         self._statements = {item.result: item for item in items if isinstance(item, Statement)}
         self._positions = {value: position for position, value in enumerate(self._statements)}
+        nodes = map(node_of, items)
+        self._overwritten = {node.operands[i] for node in nodes for i, _ in overwritten(node)}
         for node in (item for item in items if isinstance(item, Node)):
             self._stored.update(node.results, stored_reads(node))
 
@@ -104,6 +107,7 @@ class Recomputation:
         size = producer.iterations * producer.result.type.dtype.itemsize
         is_map = all(loop.kind == PARALLEL for loop in producer.loops)
         may_repeat = not producer.node.has_effect and not is_in_place(producer.node)
+        may_repeat = may_repeat and self._overwritten.isdisjoint(producer.reads)
         if 4 * size <= self._target.cache_bytes or not is_map or not may_repeat:
             return None
         for loop in producer.candidates(0):

@@ -16,6 +16,7 @@ from nbtrace.ops.elementwise import add, as_dtype, equal, where
 from nbtrace.ops.indexing import gather, scatter_add, wrap_index
 from nbtrace.ops.reductions import spread, without
 from nbtrace.ops.sources import constant, iota
+from nbtrace.passes.accumulation import FEWEST_PLACES
 from nbtrace.passes.statements import source_of, through_views
 
 
@@ -68,7 +69,8 @@ def _as_iota(builder: Builder, index: Value) -> Value:
 def _one_per_row(builder: Builder, node: Node) -> Value | None:
     base, updates, *indices = node.operands
     shape, axes = base.type.shape, [_counted_axis(index) for index in indices]
-    if axes.count(None) != 1:
+    has_rows = bool(indices[0].type.shape) or dims.estimate(base.type.size) < FEWEST_PLACES
+    if axes.count(None) != 1 or not has_rows:
         return None
     column = axes.index(None)
     in_order = without(axes, (column,)) == tuple(range(len(indices[0].type.shape)))

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.ir import Builder, Graph, Node, Value, dims, literal, match, rewrite
+from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.slicing import concatenate, pad, roll, slice_
@@ -23,9 +22,6 @@ from nbtrace.passes.constant_folding import fold
 
 # Each multiplication adds half a unit of rounding error; up to here that stays within pow's own.
 HIGHEST_EXPANDED_POWER = 6
-
-# A scatter is sparse if it has this many places for each update.
-SPARSE_SCATTER = 8
 
 # More parts than this are joined in stages, since one op cannot be cut into several kernels.
 MOST_PARTS = 16
@@ -112,21 +108,6 @@ def _add_negative(builder: Builder, node: Node) -> Value | None:
     ]:
         if found := match(node.result, pattern):
             return builder.emit(op, found["x"], found["y"])
-    return None
-
-
-def _add_into_scatter(builder: Builder, node: Node) -> Value | None:
-    """An indexing gradient goes straight into the other term, not into an array of zeros.
-
-    Only a sparse one does: many updates to one place would each be rounded against that term.
-    """
-    for dense, sparse in (node.operands, node.operands[::-1]):
-        scatter = _made_by(sparse, scatter_add)
-        if not scatter or literal(scatter.operands[0]) != 0:
-            continue
-        places, updates = (dims.estimate(v.type.size) for v in scatter.operands[:2])
-        if updates * SPARSE_SCATTER <= places:
-            return builder.emit(scatter_add, dense, *scatter.operands[1:])
     return None
 
 
@@ -226,7 +207,7 @@ def _reduce_nothing(builder: Builder, node: Node) -> Value | None:
 
 
 _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
-    ew.add: (_add_zero, _add_negative, _add_into_scatter, _add_pads),
+    ew.add: (_add_zero, _add_negative, _add_pads),
     ew.subtract: (_add_zero, _add_negative),
     ew.divide: (_divide_by_power_of_two,),
     ew.power: (_small_power,),

@@ -205,7 +205,10 @@ class Statement:
         symbol = _axis_symbol(axis)
         result_axis = self._place.index(symbol) if symbol in self._place else None
         kind = REDUCTION if result_axis is None else PARALLEL
-        kind = SEQUENTIAL if axis == self._recurs else kind
+        # Of the stores to one place the last must win, and only computed places can be the same.
+        is_store = self.fold is not None and self.fold.combine is None
+        may_repeat = is_store and dims.variable(symbol) not in dims.symbols(*self._place)
+        kind = SEQUENTIAL if axis == self._recurs or may_repeat else kind
         return Loop(axis, symbol, self.domain[axis], kind, result_axis)
 
     def _order_by_memory(self) -> None:

@@ -15,6 +15,10 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 TASKS = {
     "digits": ("examples", ["python examples/train_digits.py"]),
     "test": ("test", ["pytest -n auto"]),
+    "test-table": (
+        "test",
+        ["pytest -n auto tests/frontend/test_function_table.py --table-backend=cpu"],
+    ),
     "test-gpu": ("test,cublas", ["pytest -m gpu -rs"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
@@ -22,6 +26,7 @@ TASKS = {
     "benchmark-gpu": ("bench,cublas", ["python benchmarks/gpu.py"]),
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
+    "benchmark-transforms": ("bench", ["python benchmarks/transforms.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
 }
 

@@ -8,10 +8,11 @@ from nbtrace.core.primitive import bind
 from nbtrace.frontend.conversion import lift, wrap
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir.graph import Op
-from nbtrace.ops.elementwise import Elementwise, power
+from nbtrace.ops.elementwise import Elementwise, cast, power, reinterpret
+from nbtrace.ops.special import digamma, gammaln
 
 PRIMITIVES = list(Op.by_name.values())
-ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p.name != "cast"]
+ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p not in (cast, reinterpret)]
 
 
 def samples(primitive):
@@ -56,7 +57,8 @@ def assert_within_ulps(primitive, operands, got):
         np.testing.assert_array_equal(got, expected, strict=True)
         return
     limits = np.finfo(expected.dtype)
-    np.testing.assert_allclose(got, expected, 4 * limits.eps, 4 * limits.smallest_subnormal)
+    least = limits.eps if primitive in (digamma, gammaln) else limits.smallest_subnormal
+    np.testing.assert_allclose(got, expected, primitive.ulps * limits.eps, primitive.ulps * least)
     if primitive.name not in ("maximum", "minimum"):  # NumPy leaves 0.0 against -0.0 open
         numbers = ~np.isnan(expected)
         np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))

@@ -55,6 +55,33 @@ def check_gradient(fn, *args, order=1):
     check(nt.value_and_grad(fn, floats), *args)
 
 
+def check_forward_mode(fn, args, order=2):
+    """Tangents match central differences, and so do their own derivatives in both modes."""
+    floats = [i for i, x in enumerate(args) if np.result_type(x).kind == "f"]
+    points = [args[i] for i in floats]
+    directions = [x * normal(*np.shape(x), seed=order + 7 * i) for i, x in enumerate(points)]
+
+    def of_floats(*values):
+        given = dict(zip(floats, values, strict=True))
+        return pytree.flatten(fn(*(given.get(i, x) for i, x in enumerate(args))))[0]
+
+    def tangents(*values):
+        return nt.jvp(of_floats, values, directions)[1]
+
+    step = 1e-6
+    above, below = (
+        of_floats(*(x + h * d for x, d in zip(points, directions, strict=True)))
+        for h in (step, -step)
+    )
+    for got, high, low in zip(tangents(*points), above, below, strict=True):
+        estimate = (high - low) / (2 * step)
+        noise = 1e-8 * np.max(np.abs(high), initial=0) + 1e-6 * np.max(np.abs(estimate), initial=0)
+        np.testing.assert_allclose(got, estimate, 0, noise)
+    if order > 1:
+        nt.check_grads(tangents, points)
+        check_forward_mode(tangents, points, order - 1)
+
+
 def traced_graph(fn, *args, **options):
     return nt.inspect(fn, backend="numpy", opt_level=0, **options)(*args)["traced"].graph
 

@@ -94,8 +94,8 @@ def _pull_back(
     match derivative:
         case Partials(rule):
             partials = rule(*map(term, operands), term(result))
-            scaled = [_scale(value, partials[position]) for position in positions]
-            return [x if x is None or mask is None else Masked(x, mask) for x in scaled]
+            terms = [scaled(value, partials[position]) for position in positions]
+            return [x if x is None or mask is None else Masked(x, mask) for x in terms]
         case Selection(rule):
             taken = [rule(position, *operands) for position in positions]
             return [Masked(value, t if mask is None else bitwise_and(mask, t)) for t in taken]
@@ -112,7 +112,7 @@ def _pull_back(
     raise AssertionError("a custom derivative brings its own pullback")
 
 
-def _scale(cotangent: Array, partial: Term | int) -> Array | None:
+def scaled(cotangent: Array, partial: Term | int) -> Array | None:
     if isinstance(partial, Term):
         return multiply(cotangent, compute(partial, type_of(cotangent)))
     assert partial in (-1, 0, 1)

@@ -18,8 +18,10 @@ from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, needed_nodes, outline
 from nbtrace.ops.elementwise import add
+from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
 from nbtrace.ops.shapes import barrier
+from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import full
 
 # Saving a value that fusion would never store costs a store too: this much more, in percent.
@@ -31,6 +33,7 @@ GREAT_REDUCTION = 4
 EFFECT = "an effect cannot be repeated"
 REGION = "a loop, a checkpoint or a custom op is not run again"
 PRODUCT = "a matrix product is not recomputed"
+PART = "reading a few elements again would keep their whole array"
 REDUCTION = "a reduction is small to keep and costly to recompute"
 
 
@@ -58,8 +61,11 @@ class Split(NamedTuple):
         return dims.total(saved.value.type.nbytes for saved in self.saved.values())
 
 
-def _ban(node: Node) -> str | None:
-    """Why a node is not recomputed, if it is not."""
+def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
+    """Why a node is not recomputed, if it is not. In a loop or a branch it `runs` so often."""
+    if runs is not None and node.op in (gather, slice_):
+        whole, part = (dims.estimate(v.type.size) for v in (node.operands[0], node.result))
+        return PART if whole > GREAT_REDUCTION * part * dims.estimate(runs) else None
     if node.has_effect:
         return EFFECT
     if node.regions:
@@ -78,6 +84,7 @@ def split(
     slices: int = 0,
     lifted: Collection[str] = (),
     penalty: int = STORE_PENALTY,
+    runs: dims.Dim | None = None,
 ) -> Split:
     """The bans in `lifted` do not apply.
 
@@ -89,9 +96,8 @@ def split(
     outputs, gradients = graph.outputs[:second], graph.outputs[second:]
     early, late, reads = _phases(graph, cotangents, outputs, gradients)
     percents = [100] * first if carries is None else [100] * carries + [0] * slices
-    cut = _cheapest_cut(
-        early, dict(zip(inputs, percents, strict=False)), outputs, reads, lifted, penalty
-    )
+    costs = dict(zip(inputs, percents, strict=False))
+    cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs)
 
     results = [*outputs, *(value for value in cut if value not in inputs and value not in outputs)]
     forward = Graph(graph.name, inputs, _with_effects(early, results), results)
@@ -134,12 +140,13 @@ def _cheapest_cut(
     reads: set[Value],
     lifted: Collection[str],
     penalty: int,
+    runs: dims.Dim | None,
 ) -> list[Value]:
     """Costs are in percent of the bytes. What follows from none of `inputs` is recomputed."""
     percents, sources = dict(inputs), list(inputs)
     edges: list[tuple[Value, Value]] = []
     for node in nodes:
-        operands, ban = [operand for operand in node.operands if operand in percents], _ban(node)
+        operands, ban = [x for x in node.operands if x in percents], _ban(node, runs)
         for result in node.results if operands or node.has_effect else ():
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if ban and ban not in lifted:

@@ -25,6 +25,7 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.rules import Custom, Pullback
 from nbtrace.ir.graph import Attrs, Location
+from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.sources import filled
 
@@ -54,14 +55,13 @@ class Tape(Interpreter):
     parent: Interpreter
 
     def __init__(self) -> None:
-        self.parent = current_interpreter()
-        self.stage = self.parent.stage
+        self.nest_in(current_interpreter())
         self.is_paused = False
         self.entries: list[Entry] = []
 
     def slot(self, value: Array) -> Slot | None:
         """The value's slot, if this tape follows it."""
-        while isinstance(value, Taped) and value.interpreter is not self:
+        while isinstance(value, Wrapper) and value.interpreter is not self:
             value = value.primal
         return value.slot if isinstance(value, Taped) else None
 
@@ -148,6 +148,7 @@ def linearize(
 ) -> tuple[list[Array], Pullback]:
     """Run `function`. The pullback maps its results' cotangents to the arguments', or to None."""
     tape = Tape()
+    tape.is_transform = True
     inputs = [Taped(argument, tape) for argument in arguments]
     try:
         with interpreting(tape):
@@ -182,8 +183,10 @@ def spread(values: Iterable[Array], flags: Iterable[bool]) -> list[Array | None]
     return [next(rest) if flag else None for flag in flags]
 
 
-def or_zeros(cotangent: Array | None, like: Array) -> Array:
-    return filled(type_of(like), 0) if cotangent is None else cotangent
+def or_zeros(cotangent: Array | None, like: Array | Type) -> Array:
+    if cotangent is not None:
+        return cotangent
+    return filled(like if isinstance(like, Type) else type_of(like), 0)
 
 
 class NoGrad(Interpreter):
@@ -192,8 +195,7 @@ class NoGrad(Interpreter):
     parent: Interpreter
 
     def __init__(self) -> None:
-        self.parent = current_interpreter()
-        self.stage = self.parent.stage
+        self.nest_in(current_interpreter())
 
     def stopped(self, value: Array) -> Array:
         if is_concrete(value) or not type_of(value).is_float:

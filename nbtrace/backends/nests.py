@@ -12,6 +12,7 @@ _DIM_ATTRIBUTES = {
     loops.size: "value",
     loops.if_: "nonnegative",
     loops.when: "nonnegative",
+    loops.leave: "nonnegative",
     loops.for_: "extent",
 }
 

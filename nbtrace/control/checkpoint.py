@@ -1,13 +1,16 @@
 """`checkpoint`: a region of which the backward keeps only the inputs, and runs the rest again."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
+from nbtrace.autodiff.batching import batch_graph, batch_size
+from nbtrace.autodiff.forward import with_tangents
 from nbtrace.autodiff.joint import influenced_outputs
-from nbtrace.autodiff.reverse import linearize_some
+from nbtrace.autodiff.reverse import linearize_some, spread
 from nbtrace.control.scan import scan, scan_over, split
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
-from nbtrace.core.rules import Custom, Linearized
+from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, outline, rewrite_level
@@ -43,6 +46,18 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, body: Graph
     return Linearized(results, pullback, varies)
 
 
+def _push(operands: Sequence[Array], tangents: Sequence[Array | None], *, body: Graph) -> Pushed:
+    given = [tangent is not None for tangent in tangents]
+    varies, values = influenced_outputs(body, given), [*operands, *compress(tangents, given)]
+    outputs = checkpointed(body.name, with_tangents(body, given, varies), values)
+    return outputs[: len(varies)], spread(outputs[len(varies) :], varies)
+
+
+def _batch(flags: Sequence[bool], *operands: Array, body: Graph) -> Mapped:
+    graph, has_axis = batch_graph(body, flags, batch_size(operands, flags))
+    return checkpoint(*operands, body=graph), has_axis
+
+
 def _samples(rng: Generator) -> Iterator[Sample]:
     x = draw(rng, 21)
     body, _ = stage("f", lambda x, y: [multiply(exp(x), y)], [Value(type_of(x)) for _ in "xy"])
@@ -53,7 +68,8 @@ checkpoint: Primitive = Primitive(
     "checkpoint",
     infer=body_type,
     evaluate=lambda *operands, body: evaluate_graph(body, operands),
-    derivative=Custom(_linearize),
+    derivative=Custom(_linearize, _push),
+    batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,
 )

@@ -1,19 +1,23 @@
 """`custom`: an op with a forward and a backward of the user's own.
 
 The forward gives the op's outputs and then the values that it keeps. The backward takes the
-operands, all those results and the outputs' cotangents, and gives the operands' gradients.
+operands, all those results and the outputs' cotangents, and gives the operands' gradients. A
+`jvp`, if there is one, takes the operands' tangents in their place, and gives the outputs'.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nbtrace.autodiff.batching import batch_graph
 from nbtrace.autodiff.cotangents import accumulate
+from nbtrace.autodiff.forward import push_forward, transposed
 from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import Array, Primitive, Sample, type_of
-from nbtrace.core.rules import Custom, Linearized
+from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
+from nbtrace.core.rules import Batching, Custom, Linearized, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage
 from nbtrace.ir.graph import Graph, Value
 from nbtrace.ops.elementwise import cos, multiply, sin
@@ -26,12 +30,16 @@ class Definition(ABC):
 
     outputs: int  # known once the forward has run
     strays: Sequence[int]  # the operands that the backward says nothing about
+    has_jvp: bool
 
     @abstractmethod
     def forward(self, operands: Sequence[Array]) -> list[Array]: ...
 
     @abstractmethod
     def backward(self, values: Sequence[Array]) -> Sequence[Array | None]: ...
+
+    @abstractmethod
+    def jvp(self, values: Sequence[Array]) -> Sequence[Array]: ...
 
 
 class _Staged(Definition):
@@ -42,8 +50,10 @@ class _Staged(Definition):
         outputs: int,
         has_gradient: Sequence[bool],
         strays: Sequence[int],
+        jvp: Graph | None = None,
     ) -> None:
-        self._forward, self._backward = forward, backward
+        self._forward, self._backward, self._jvp = forward, backward, jvp
+        self.has_jvp = jvp is not None
         self.outputs, self._has_gradient, self.strays = outputs, has_gradient, strays
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
@@ -52,6 +62,18 @@ class _Staged(Definition):
     def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
         # As one node, the user's code is dropped whole if all its cotangents prove absent.
         return spread(checkpoint(*values, body=self._backward), self._has_gradient)
+
+    def jvp(self, values: Sequence[Array]) -> Sequence[Array]:
+        assert self._jvp
+        return replay(self._jvp, values)
+
+
+def _refuse_strays(definition: Definition, needed: Sequence[bool]) -> None:
+    if any(needed[position] for position in definition.strays):
+        raise unsupported(
+            "a gradient must pass through a Function, whose backward does not give it.",
+            "Pass each such array as an argument of its own, and return its gradient.",
+        )
 
 
 def _linearize(
@@ -62,11 +84,7 @@ def _linearize(
     def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
         gradients: Sequence[Array | None] = [None] * len(operands)
         if any(cotangent is not None for cotangent in cotangents[:count]):
-            if any(needed[position] for position in definition.strays):
-                raise unsupported(
-                    "a gradient must pass through a Function, whose backward does not give it.",
-                    "Pass each such array as an argument of its own, and return its gradient.",
-                )
+            _refuse_strays(definition, needed)
             dys = map(or_zeros, cotangents[:count], results)
             gradients = definition.backward([*operands, *results, *dys])
         if any(cotangent is not None for cotangent in cotangents[count:]):
@@ -79,6 +97,39 @@ def _linearize(
         return gradients
 
     return Linearized(results, pullback)
+
+
+def _push(
+    definition: Definition,
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    results: list[Array],
+) -> Pushed:
+    """Only a higher derivative needs the kept values' tangents, and foreign code has none."""
+    count, needed = definition.outputs, [tangent is not None for tangent in tangents]
+    if definition.has_jvp:
+        _refuse_strays(definition, needed)
+        pushed = definition.jvp([*operands, *results, *map(or_zeros, tangents, operands)])
+    else:
+        flags = [position < count and type_of(x).is_float for position, x in enumerate(results)]
+        pullback = _linearize(definition, operands, needed, results).pullback
+        pushed = transposed(pullback, [*map(type_of, results)], flags, needed)(tangents)[:count]
+
+    @functools.cache
+    def through_forward() -> Sequence[Array | None]:
+        return push_forward(lambda *values: definition.forward(values), operands, tangents)[1]
+
+    kept = (lambda at=position: through_forward()[at] for position in range(count, len(results)))
+    return results, [*pushed, *kept]
+
+
+def _batch(*operands: Array, **attrs: Any) -> list[Array]:
+    """Every operand has the new axis, so that its gradient does too."""
+    for name, graph in attrs.items():
+        if isinstance(graph, Graph):
+            inputs, outputs = [True] * len(graph.inputs), [True] * len(graph.outputs)
+            attrs[name] = batch_graph(graph, inputs, shape_of(operands[0])[0], outputs)[0]
+    return custom(*operands, **attrs)
 
 
 def _graphs(x: Array) -> dict[str, Any]:
@@ -107,8 +158,12 @@ custom: Primitive = Primitive(
     derivative=Custom(
         lambda operands, needed, **attrs: _linearize(
             _Staged(**attrs), operands, needed, custom(*operands, **attrs)
-        )
+        ),
+        lambda operands, tangents, **attrs: _push(
+            _Staged(**attrs), operands, tangents, custom(*operands, **attrs)
+        ),
     ),
+    batching=Batching(_batch),
     samples=_staged_samples,
     variadic=True,
 )
@@ -126,7 +181,10 @@ _eager: Primitive = Primitive(
     derivative=Custom(
         lambda operands, needed, *, definition: _linearize(
             definition, operands, needed, apply_eagerly(definition, operands)
-        )
+        ),
+        lambda operands, tangents, *, definition: _push(
+            definition, operands, tangents, apply_eagerly(definition, operands)
+        ),
     ),
     samples=lambda rng: (),
     variadic=True,

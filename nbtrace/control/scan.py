@@ -4,6 +4,7 @@ Its operands are the initial carries, the arrays to slice and the loop's constan
 the same with slices for the arrays, and returns the new carries and then the values to stack.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, TypeVar
@@ -11,17 +12,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from nbtrace.autodiff import partition
+from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size
+from nbtrace.autodiff.forward import push_through
 from nbtrace.autodiff.joint import differentiate, influenced_outputs, influencing_inputs
 from nbtrace.autodiff.reverse import or_zeros, spread
-from nbtrace.core.primitive import Array, Primitive, Sample, type_of
-from nbtrace.core.rules import Custom, Linearized
+from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
+from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage
 from nbtrace.ir.dims import Dim
-from nbtrace.ir.graph import Graph, Value
+from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
 from nbtrace.ops.sampling import Generator, draw
+from nbtrace.ops.shapes import transposed
 
 T = TypeVar("T")
 
@@ -37,7 +41,7 @@ def slice_type(type: Type) -> Type:
 
 
 def _scan_type(
-    *operands: Type, body: Graph, carries: int, slices: int, length: Dim, reverse: bool
+    *operands: Type, body: Graph, carries: int, slices: int, length: Dim, **_: Any
 ) -> list[Type]:
     initial, arrays, constants = split(operands, carries, slices)
     require(all(array.shape[:1] == (length,) for array in arrays), "an array has another length")
@@ -49,7 +53,13 @@ def _scan_type(
 
 
 def _scan(
-    *operands: np.ndarray, body: Graph, carries: int, slices: int, length: int, reverse: bool
+    *operands: np.ndarray,
+    body: Graph,
+    carries: int,
+    slices: int,
+    length: int,
+    reverse: bool,
+    **_: Any,
 ) -> list[np.ndarray]:
     carry, arrays, constants = split(operands, carries, slices)
     types: list[Any] = [value.type for value in body.outputs[carries:]]
@@ -69,6 +79,12 @@ def settle(flags: list[bool], step: Callable[[list[bool]], Sequence[bool]]) -> l
     return flags
 
 
+def varying_carries(body: Graph, carries: int, flags: Sequence[bool]) -> list[bool]:
+    """Which carries may have a derivative by the flagged operands, in some step."""
+    active, others = split(flags, carries)
+    return settle(active, lambda active: influenced_outputs(body, active + others))
+
+
 def _linearize(
     operands: Sequence[Array],
     needed: Sequence[bool],
@@ -80,11 +96,10 @@ def _linearize(
     reverse: bool,
 ) -> Linearized:
     """The forward loop also stacks what each step saves, for a backward loop to read."""
-    active, others = split(needed, carries)
-    active = settle(active, lambda flags: influenced_outputs(body, flags + others))
+    active, others = varying_carries(body, carries, needed), list(needed[carries:])
     varies = active + influenced_outputs(body, active + others)[carries:]
     joint = differentiate(body, active + others, varies)
-    step = partition.split(joint, carries, slices)
+    step = partition.split(joint, carries, slices, runs=length)
     # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
     fixed = [p for p in step.saved if carries + slices <= p < len(operands)]
     sliced = [p for p in step.saved if carries <= p < carries + slices]
@@ -137,6 +152,91 @@ def _linearize(
     return Linearized(results, pullback, varies)
 
 
+def push_loop(
+    loop: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    body: Graph,
+    carries: int,
+    slices: int,
+) -> Pushed:
+    """One loop with both. The carries, the arrays and the constants are each followed by theirs."""
+    given = [tangent is not None for tangent in tangents]
+    given[:carries] = varying_carries(body, carries, given)
+    varies = given[:carries] + influenced_outputs(body, given)[carries:]
+    groups = split(range(len(operands)), carries, slices)
+    layout = [(p, side) for own in groups for side in (0, 1) for p in own if given[p] or not side]
+    values = [or_zeros(tangents[p], operands[p]) if side else operands[p] for p, side in layout]
+    more = [sum(given[p] for p in own) for own in groups]
+
+    def step(*inputs: Array) -> list[Array]:
+        found = dict(zip(layout, inputs, strict=True))
+        primals, own = ([found.get((p, side)) for p in range(len(given))] for side in (0, 1))
+        outputs, pushed = push_through(body, primals, own, varies)
+        return [*outputs[:carries], *pushed[: more[0]], *outputs[carries:], *pushed[more[0] :]]
+
+    graph, _ = stage(body.name, step, [Value(body.inputs[p].type) for p, _ in layout])
+    outputs = loop(*values, body=graph, carries=carries + more[0], slices=slices + more[1])
+    final, of_final, stacks, of_stacks = split(outputs, carries, more[0], len(varies) - carries)
+    return final + stacks, spread(of_final + of_stacks, varies)
+
+
+def _push(
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    body: Graph,
+    carries: int,
+    slices: int,
+    **steps: Any,
+) -> Pushed:
+    return push_loop(functools.partial(scan, **steps), operands, tangents, body, carries, slices)
+
+
+def batched_body(
+    body: Graph, carries: int, flags: Sequence[bool], size: Dim
+) -> tuple[Graph, list[bool], list[bool]]:
+    """A loop's body for a batch, and which of its inputs and of its outputs have the new axis."""
+    flags = list(flags)
+    while True:
+        graph, has_axis = batch_graph(body, flags, size, flags[:carries])
+        if has_axis[:carries] == flags[:carries]:
+            return graph, flags, has_axis
+        flags[:carries] = has_axis[:carries]
+
+
+def _batch(
+    flags: Sequence[bool], *operands: Array, body: Graph, carries: int, slices: int, **steps: Any
+) -> Mapped:
+    """Within the loop, the axis of the steps comes before that of the batch."""
+
+    def swapped(x: Array, flag: bool) -> Array:
+        return transposed(x, (1, 0, *range(2, len(shape_of(x))))) if flag else x
+
+    size = batch_size(operands, flags)
+    graph, wanted, has_axis = batched_body(body, carries, flags, size)
+    initial, arrays, constants = split(all_batched(operands, flags, size, wanted), carries, slices)
+    values = [*initial, *map(swapped, arrays, flags[carries:]), *constants]
+    final, stacks = split(
+        scan(*values, body=graph, carries=carries, slices=slices, **steps), carries
+    )
+    return [*final, *map(swapped, stacks, has_axis[carries:])], has_axis
+
+
+def each_in_turn(
+    primitive: Primitive, operands: Sequence[Array], flags: Sequence[bool], attrs: Attrs
+) -> Mapped:
+    """Batching as a loop over the entries."""
+
+    def step(*entries: Array) -> list[Array]:
+        pairs = zip(spread(entries, flags), operands, strict=True)
+        return bind(primitive, [shared if own is None else own for own, shared in pairs], attrs)
+
+    arrays, size = list(compress(operands, flags)), batch_size(operands, flags)
+    results = scan_over(primitive.name, step, [], arrays, [], size, reverse=False)
+    return results, [True] * len(results)
+
+
 def _samples(rng: Generator) -> Iterator[Sample]:
     def step(carry: Array, other: Array, x: Array, weight: Array) -> list[Array]:
         return [sin(add(multiply(other, weight), x)), carry, multiply(carry, x)]
@@ -148,11 +248,12 @@ def _samples(rng: Generator) -> Iterator[Sample]:
         yield [operand / 3 for operand in operands], {"body": body, **loop}
 
 
-scan = Primitive(
+scan: Primitive = Primitive(
     "scan",
     infer=_scan_type,
     evaluate=_scan,
-    derivative=Custom(_linearize),
+    derivative=Custom(_linearize, _push),
+    batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,
 )

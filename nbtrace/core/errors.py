@@ -107,6 +107,6 @@ def surfacing_refusals() -> Iterator[None]:
 
 def leaked_tracer() -> TraceError:
     return unsupported(
-        "this array belongs to a trace, a gradient or a scan step that has ended.",
+        "this array belongs to a trace, a transform or a loop's step that has ended.",
         "Return it from the function that made it, instead of storing it outside.",
     )

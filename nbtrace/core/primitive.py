@@ -18,7 +18,7 @@ import numpy as np
 
 from nbtrace.core.errors import leaked_tracer
 from nbtrace.core.rules import Batching, Derivative, Lowering
-from nbtrace.ir.graph import Attrs, Graph, Op
+from nbtrace.ir.graph import Attrs, Graph, Op, Value
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
 
@@ -36,7 +36,7 @@ class Primitive(Op):
         evaluate: The NumPy implementation, which defines its meaning.
         samples: From a random generator to operands and attributes that generic tests try.
         lowering: None only for the ops that a pass knows by name.
-        batching: Without it, the op stays in the loop that it is in.
+        batching: None only for ops that have no operands, or that passes make.
         variadic: `evaluate` returns a sequence of results.
         inlined: From the attributes to a graph that a stage records in this op's place.
         portable: `evaluate` takes operands on any device, and may give results on any.
@@ -97,25 +97,33 @@ def shape_of(value: Array) -> Any:
 
 
 class Wrapper:
-    """A value of one interpreter that stands for a value of its parent."""
+    """A value of one interpreter that stands for a value of its parent.
+
+    If it `is_opaque`, that value is not simply its own.
+    """
 
     __slots__ = ("interpreter", "primal", "type")
+    is_opaque = False
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
         self.primal, self.interpreter, self.type = primal, interpreter, type_of(primal)
+
+    def afterwards(self) -> Array:
+        """What it is once its interpreter has ended."""
+        return self.primal
 
 
 def settled(value: Array) -> Array:
     """A value without the outer wrappers whose interpreters have ended."""
     while isinstance(value, Wrapper) and not value.interpreter.is_active:
-        value = value.primal
+        value = value.afterwards()
     return value
 
 
 def innermost(value: Array) -> Array:
-    """The concrete or staged value under all wrappers."""
+    """The concrete or staged value under all wrappers. One that is not known counts as staged."""
     while isinstance(value, Wrapper):
-        value = value.primal
+        value = Value(value.type) if value.is_opaque else value.primal
     return value
 
 
@@ -125,7 +133,8 @@ def is_concrete(value: Array) -> bool:
 
 def device_of(value: Array) -> str:
     """A staged value counts as on the CPU: it is its whole program that has a device."""
-    value = innermost(value)
+    while isinstance(value, Wrapper):
+        value = value.primal
     return CPU if type(value) is np.ndarray or not isinstance(value, Resident) else value.device
 
 
@@ -140,7 +149,13 @@ class Interpreter:
 
     parent: Interpreter | None = None
     stage: Interpreter | None = None  # the one whose graph gets what is bound, if any does
+    scope: Interpreter | None = None  # the innermost stage or batch, whose values cannot leave it
+    is_transform = False  # whether this one or one around it runs a function of the user's
     is_active = True
+
+    def nest_in(self, parent: Interpreter) -> None:
+        self.parent, self.stage, self.scope = parent, parent.stage, parent.scope
+        self.is_transform = self.is_transform or parent.is_transform
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
         if not all(isinstance(operand, np.ndarray) for operand in operands):

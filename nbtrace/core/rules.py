@@ -65,11 +65,20 @@ class Linearized(NamedTuple):
     varies: Sequence[bool] | None = None
 
 
+# Results, and their tangents. One that is absent is None, and one that may never be needed can be
+# given as a function.
+Pushed = tuple[Sequence[Any], Sequence[Any]]
+
+
 @dataclass(frozen=True)
 class Custom:
-    """`linearize(operands, needed, **attrs)` computes the results, and a pullback for them."""
+    """`linearize(operands, needed, **attrs)` computes the results, and a pullback for them.
+
+    Forward mode transposes that, unless there is a `forward(operands, tangents, **attrs)`.
+    """
 
     linearize: Callable[..., Linearized]
+    forward: Callable[..., Pushed] | None = None
 
 
 Derivative = Partials | Selection | Weights | Linear | Custom
@@ -79,11 +88,17 @@ Derivative = Partials | Selection | Weights | Linear | Custom
 class Batching:
     """`rule(*operands, **attrs)` does the op for each entry along a new first axis of them all.
 
-    If it is `selective`, only some operands have that axis, and it first gets a flag for each.
+    If it is `selective`, only some operands have that axis, and it first gets a flag for each. If
+    it is `mixed`, only some results have it, and it returns a flag for each beside them.
     """
 
     rule: Callable[..., Any]
     selective: bool = False
+    mixed: bool = False
+
+
+# Values, and which of them have the new axis.
+Mapped = tuple[Sequence[Any], Sequence[bool]]
 
 
 # Lowerings. A rule describes one iteration. Fusion runs it to learn what that reads, and lowering

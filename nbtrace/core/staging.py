@@ -23,8 +23,10 @@ from nbtrace.ir.rewriting import Builder
 class Stage(Interpreter):
     """Records what is bound. Values of other interpreters become further inputs of the graph."""
 
+    is_transform = True
+
     def __init__(self, inputs: Sequence[Value]) -> None:
-        self.parent, self.stage = current_interpreter(), self
+        self.parent, self.stage, self.scope = current_interpreter(), self, self
         self.builder = Builder()
         self.inputs = list(inputs)
         self.captured: dict[Array, Value] = {}
@@ -76,13 +78,20 @@ def stage(
     return Graph(name, all_inputs, interpreter.builder.nodes, outputs), list(interpreter.captured)
 
 
+def stage_like(name: str, function: Callable[..., Sequence[Array]], like: Sequence[Array]) -> Graph:
+    """The graph of a function that reads nothing but its arguments, which are like these."""
+    graph, captured = stage(name, function, [Value(type_of(value)) for value in like])
+    assert not captured
+    return graph
+
+
 def staged_into(
     builder: Builder, function: Callable[..., Sequence[Array]], operands: Sequence[Value]
 ) -> list[Value]:
     """For passes: add what `function` binds to a graph that is being built."""
     location = builder.location
     with attributed_to(location):
-        graph, _ = stage("", function, [Value(operand.type) for operand in operands])
+        graph = stage_like("", function, operands)
     results = builder.inline(graph, operands)
     builder.location = location
     return results
@@ -102,6 +111,11 @@ def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.nda
     """Run a graph of static sizes with NumPy. Results may be views of arguments or each other."""
     values = dict(zip(graph.inputs, arguments, strict=True))
     for node in graph.nodes:
-        results = primitive_of(node.op).compute([values[v] for v in node.operands], node.attrs)
+        try:
+            results = primitive_of(node.op).compute([values[v] for v in node.operands], node.attrs)
+        except Exception as error:
+            if node.op.effect and primitive_of(node.op).lowering and node.location:  # a check
+                error.args = (f"{node.location}: {error}",)
+            raise
         values.update(zip(node.results, results, strict=True))
     return [values[output] for output in graph.outputs]

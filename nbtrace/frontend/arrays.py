@@ -19,16 +19,18 @@ from nbtrace.core.primitive import (
     Array,
     current_interpreter,
     device_of,
-    primitive_of,
     settled,
     shape_of,
+    type_of,
 )
-from nbtrace.core.staging import stage
+from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.frontend.numbers import python_size
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value, guards
+from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.types import DType
+from nbtrace.ops.indexing import gather, scatter
 from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import reshape, reshaped, transpose, untransposed
 from nbtrace.ops.slicing import slice_, update
@@ -71,7 +73,7 @@ class ArrayTracer(Tracer):
         protected_as: What it is, if that is something that must not be written.
     """
 
-    view: View | None = None
+    viewing: View | None = None
     is_contiguous = False
     protected_as: str | None = None
     _writes = 0
@@ -95,12 +97,12 @@ class ArrayTracer(Tracer):
         return self
 
     def become_view(self, view: View, of_value: Array) -> None:
-        self.view, self._seen, self._writes = view, of_value, view.base.root._writes
+        self.viewing, self._seen, self._writes = view, of_value, view.base.root._writes
 
     def _chain(self) -> list[ArrayTracer]:
         """From the array that owns the memory to this one."""
         chain = [self.cell]
-        while view := chain[-1].view:
+        while view := chain[-1].viewing:
             chain.append(view.base)
         return chain[::-1]
 
@@ -114,10 +116,10 @@ class ArrayTracer(Tracer):
         root, *views = self._chain()
         root._value = value = settled(root._value)
         for array in views:
-            assert array.view
-            array._is_in_doubt |= not array.view.certain and array._writes != root._writes
+            assert array.viewing
+            array._is_in_doubt |= not array.viewing.certain and array._writes != root._writes
             if settled(array._seen) is not value:
-                seen, value = value, array.view.read(value)
+                seen, value = value, array.viewing.read(value)
                 if array.interpreter is current_interpreter():
                     array._seen, array._value = seen, value
             else:
@@ -131,20 +133,21 @@ class ArrayTracer(Tracer):
         """Take the same value in another wrapper. That is no write."""
         cell = self.cell
         cell._value = value
-        if cell.view:
-            cell._seen = cell.view.base.value
+        if cell.viewing:
+            cell._seen = cell.viewing.base.value
 
     def write(self, value: Array) -> None:
         chain = self._chain()
         root = chain[0]
-        if root.interpreter.stage is not current_interpreter().stage:
-            raise unsupported("a loop's step cannot write to an array from outside it.", _REBIND)
+        if root.interpreter.scope is not current_interpreter().scope:
+            cause = "a loop's step, a branch or a mapped function cannot write to an outer array."
+            raise unsupported(cause, _REBIND)
         for array in reversed(chain[1:]):
-            assert array.view
-            if not array.view.certain:
-                root._is_in_doubt, array.view, root = True, None, array
+            assert array.viewing
+            if not array.viewing.certain:
+                root._is_in_doubt, array.viewing, root = True, None, array
                 break
-            value = _written_back(array.view.read, array.view.base.value, value)
+            value = _written_back(array.viewing.read, array.viewing.base.value, value)
         if chain[0].protected_as:
             raise unsupported(f"a write to {chain[0].protected_as} cannot be traced.", _REBIND)
         root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
@@ -247,7 +250,12 @@ class ArrayTracer(Tracer):
     max, min, argmax, argmin = map(_method, (np.max, np.min, np.argmax, np.argmin))
     any, all, cumsum, dot = map(_method, (np.any, np.all, np.cumsum, np.dot))
     ravel, squeeze, swapaxes, take = map(_method, (np.ravel, np.squeeze, np.swapaxes, np.take))
-    T = property(_method(np.transpose))
+    argsort, argpartition, cumprod = map(_method, (np.argsort, np.argpartition, np.cumprod))
+    choose, diagonal, nonzero, put = map(_method, (np.choose, np.diagonal, np.nonzero, np.put))
+    repeat, round, trace = map(_method, (np.repeat, np.round, np.trace))
+    searchsorted = _method(np.searchsorted)
+    conj = conjugate = _method(np.conjugate)
+    T, real, imag = (property(_method(f)) for f in (np.transpose, np.real, np.imag))
     mT = property(_method(np.matrix_transpose))
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
@@ -263,7 +271,24 @@ class ArrayTracer(Tracer):
         return dispatch(np.astype, (self, dtype), kwargs)
 
     def flatten(self, order: str = "C") -> Any:
-        return dispatch(np.ravel, (self.copy(), order), {}).copy()
+        return dispatch(np.ravel, (self, order), {}).copy()
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(np.compress, (condition, self, *args), kwargs)
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
+    def view(self, *dtype: Any) -> Any:
+        if dtype and np.dtype(*dtype) != self.dtype:
+            raise unsupported("a view as another dtype cannot be traced.", "Convert with astype.")
+        return self[...]
+
+    def tolist(self) -> Any:
+        return self.concrete("tolist()", "Use list(x), which keeps arrays.", True).tolist()
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -285,17 +310,24 @@ _SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "real", "im
 
 def _written_back(read: Callable[[Array], Array], base: Array, new: Array) -> Array:
     """The base's value once the view that `read` takes of it is `new`."""
-    graph, _ = stage("view", lambda x: [read(x)], [Value(Tracer(base).type)])
-    if any(node.op in (broadcast, windows) for node in graph.nodes):
+    graph, captured = stage("view", lambda x: [read(x)], [Value(type_of(base))])
+    path, value = [], graph.outputs[0]
+    while value.node:
+        path.append(value.node)
+        value = value.node.operands[0]
+    if any(node.op in (broadcast, windows) for node in path):
         raise ValueError(located("assignment destination is read-only"))
-    if any(node.op not in (slice_, reshape, transpose) for node in graph.nodes):
+    if any(node.op not in (slice_, reshape, transpose, gather) for node in path):
         raise unsupported("a write through this kind of view cannot be traced.", _REBIND)
-    befores = [base]
-    for node in graph.nodes[:-1]:
-        befores.append(primitive_of(node.op)(befores[-1], **node.attrs))
-    for node, before in reversed([*zip(graph.nodes, befores, strict=False)]):
+    wanted = [operand for node in path for operand in node.operands]
+    earlier = graph.replace(nodes=needed_nodes(graph.nodes, wanted), outputs=wanted)
+    known = dict(zip(wanted, replay(earlier, [base, *captured]), strict=True))
+    for node in path:
+        before, *indices = (known[operand] for operand in node.operands)
         if node.op is slice_:
             new = update(before, new, starts=node.attrs["starts"], steps=node.attrs["steps"])
+        elif node.op is gather:
+            new = scatter(before, new, *indices)
         elif node.op is reshape:
             new = reshaped(new, shape_of(before))
         else:

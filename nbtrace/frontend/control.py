@@ -1,14 +1,19 @@
-"""The public `scan`: a Python loop when it runs eagerly, and one node when it is traced."""
+"""The public loops. Each is a Python loop when it runs eagerly, and one node when it is traced."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from nbtrace.control.repeat import while_
 from nbtrace.control.scan import scan_over
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, is_staging, type_of
+from nbtrace.core.primitive import Array, innermost, is_concrete, is_staging, type_of
+from nbtrace.core.staging import stage
+from nbtrace.frontend.branches import truth
+from nbtrace.frontend.capture import name_of
 from nbtrace.frontend.context import followed, without_stores
 from nbtrace.frontend.conversion import (
     Packing,
@@ -17,17 +22,22 @@ from nbtrace.frontend.conversion import (
     is_numeric,
     lift,
     operand_shape,
+    own_copies,
+    released,
     result_dtype,
     same_shape,
     unpack,
     values_like,
+    wrap,
 )
-from nbtrace.frontend.numbers import as_dim
-from nbtrace.frontend.outside.watch import Watch
-from nbtrace.frontend.tracer import Form
-from nbtrace.ir import guards
+from nbtrace.frontend.numbers import Size, as_dim, python_size
+from nbtrace.frontend.outside.watch import traced_once
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.ir import Value, guards
 from nbtrace.ir.dims import Dim
-from nbtrace.ops.elementwise import as_dtype
+from nbtrace.ir.types import INDEX
+from nbtrace.ops.elementwise import add, as_dtype
+from nbtrace.ops.sources import filled
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -45,28 +55,87 @@ def scan(
     leaves, structure = pytree.flatten(xs)
     count = _length([leaf for leaf in leaves if leaf is not None], length)
     if is_staging() or count == 0:
-        with without_stores("a scan's step"):
-            return _staged(followed(step), init, xs, count, bool(reverse))
+        return _staged(step, init, xs, count, bool(reverse))
     carry, rows, layout = init, [], pytree.flatten(init)[1]
     for i in range(guards.concrete(count))[:: -1 if reverse else 1]:
         x = pytree.unflatten(structure, [None if leaf is None else leaf[i] for leaf in leaves])
-        carry, y = _pair(step(_copied(carry), x))
-        if (ordered := pytree.leaves_like(layout, carry)) is not None:
-            carry = pytree.unflatten(layout, ordered)  # as compiled: dicts keep init's order
-        rows.append(_copied(y))
+        carry, y = _pair(step(own_copies(carry), x))
+        carry = _in_order(layout, carry)
+        rows.append(own_copies(y))
     y_structure = pytree.flatten(rows[0])[1]
     columns = [pytree.leaves_like(y_structure, row) for row in (rows[::-1] if reverse else rows)]
     if any(column is None for column in columns):
         raise TypeError(located("each step of a scan must return a `y` of the same structure"))
-    return carry, pytree.unflatten(y_structure, map(_stacked, zip(*columns, strict=True)))
+    stacks = pytree.unflatten(y_structure, map(_stacked, zip(*columns, strict=True)))
+    return released(carry), stacks
 
 
-def _copied(tree: Any) -> Any:
-    """A step may write to its carry, but that reaches neither `init` nor an earlier `y`."""
-    is_array = (Form.ARRAY, Form.TENSOR)
-    return pytree.tree_map(
-        lambda x: x.copy() if is_numeric(x) and form_of(x) in is_array else x, tree
+def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
+    """Loop `carry = body(carry)` for as long as the scalar `test(carry)` is true; return the carry.
+
+    The carry keeps its types as a scan's does. A gradient runs the loop a second time, once its
+    number of steps is known. So a body that draws random numbers cannot be differentiated.
+    """
+    carry, layout = init, pytree.flatten(init)[1]
+    while (goes := truth(followed(test)(carry))) is True and not is_staging():
+        carry = _in_order(layout, body(own_copies(carry)))
+    if goes is False:
+        return released(carry)
+
+    def step(both: tuple[Any, Any], _: None) -> tuple[Any, None]:
+        with traced_once("a loop's body", test, body):
+            carry = followed(body)(both[1])
+            return (_flag(truth(followed(test)(carry))), carry), None
+
+    return _staged(step, (_flag(goes), carry), None, None, False, name_of(body))[0][1]
+
+
+def _flag(goes: Any) -> Any:
+    return np.bool_(goes) if isinstance(goes, bool) else wrap(goes)
+
+
+def fori_loop(lo: Any, hi: Any, body: Callable[[Any, Any], Any], init: Any) -> Any:
+    """Loop `carry = body(i, carry)` for each `i` in `range(lo, hi)`; return the carry.
+
+    It is a `scan` if the bounds are known while tracing, and otherwise a `while_loop`.
+    """
+    for bound in (lo, hi):
+        kind = bound.type if isinstance(bound, Tracer) else type_of(lift(bound))
+        if kind.shape or kind.dtype.kind not in "iu":
+            raise TypeError(located("the bounds of fori_loop must be integers."))
+
+    def step(both: tuple[Any, Any]) -> tuple[Any, Any]:
+        i, carry = both
+        with traced_once("a loop's body", body) if is_staging() else nullcontext():
+            carry = followed(body)(i, carry)
+        if not isinstance(i, Tracer):
+            return i + 1, carry
+        return wrap(add(i.value, filled(i.type, 1)), Form.WEAK), carry
+
+    step.__name__ = name_of(body)
+    start = (
+        int(lo)
+        if _is_known(lo) and type(lo) is not Size
+        else wrap(as_dtype(lift(lo), INDEX), Form.WEAK)
     )
+    if not (_is_known(lo) and _is_known(hi)):
+        return while_loop(lambda both: both[0] < hi, step, (start, init))[1]
+    count = as_dim(hi) - as_dim(lo)
+    if not guards.at_least(count, 1):
+        return released(own_copies(init))
+    return scan(lambda both, _: (step(both), None), (start, init), length=python_size(count))[0][1]
+
+
+def _is_known(bound: Any) -> bool:
+    return (
+        not isinstance(bound, Tracer) or type(bound) is Size or is_concrete(innermost(bound.value))
+    )
+
+
+def _in_order(layout: pytree.Structure, carry: Any) -> Any:
+    """As when compiled, dicts keep the order that they have in `init`."""
+    ordered = pytree.leaves_like(layout, carry)
+    return carry if ordered is None else pytree.unflatten(layout, ordered)
 
 
 def _stacked(ys: Sequence[Any]) -> Any:
@@ -101,7 +170,10 @@ class _Promoted(BaseException):
     """A Python number in `init` has taken another type, so the step must be traced again."""
 
 
-def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple[Any, Any]:
+def _staged(
+    step: Step, init: Any, xs: Any, length: Dim | None, reverse: bool, name: str = ""
+) -> tuple[Any, Any]:
+    """Without a length, the loop runs until the first leaf of its carry is false."""
     initial, carry_packing = unpack(init)
     arrays, x_packing = unpack(xs)
     x_packing = x_packing._replace(
@@ -109,17 +181,15 @@ def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple
     )
     slots = [i for i, slot in enumerate(carry_packing.slots) if type(slot) is Form]
     packings: list[Packing] = []
-    watch = Watch([("step", step)])
 
     def body(*values: Array) -> list[Array]:
         carry = carry_packing.rebuild(values[: len(initial)])
-        carry, y = _pair(step(carry, x_packing.rebuild(values[len(initial) :], "a scan's `xs`")))
-        if changed := watch.change() or watch.drawn_from():
-            cause = f"a scan's step changes `{changed}`, but it is traced only once."
-            raise unsupported(cause, "Put what changes in the carry.")
+        x = x_packing.rebuild(values[len(initial) :], "a scan's `xs`")
+        with traced_once("a loop's step", step), without_stores("a loop's step"):
+            carry, y = _pair(followed(step)(carry, x))
         leaves = values_like(carry_packing, carry)
         if leaves is None:
-            raise unsupported("a scan's step changes the structure of its carry.", _SAME_CARRY)
+            raise unsupported("a loop's step changes the structure of its carry.", _SAME_CARRY)
         carried = [lift(leaf) for leaf in leaves]
         forms = iter(map(form_of, leaves))
         final = [next(forms) if type(slot) is Form else slot for slot in carry_packing.slots]
@@ -134,7 +204,7 @@ def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple
                 promotions[i] = after, final[slot]
             elif before.dtype != after.dtype or not same_shape(before.shape, after.shape):
                 cause = (
-                    f"a scan's step turns a carry of {describe(old)} into {describe(carried[i])}."
+                    f"a loop's step turns a carry of {describe(old)} into {describe(carried[i])}."
                 )
                 raise unsupported(cause, _SAME_CARRY)
         if promotions:
@@ -153,8 +223,11 @@ def _staged(step: Step, init: Any, xs: Any, length: Dim, reverse: bool) -> tuple
     while True:
         promotions: dict[int, Any] = {}
         try:
-            name = getattr(step, "__name__", "step")
-            results = scan_over(name, body, initial, arrays, (), length, reverse)
+            if length is None:
+                graph, captured = stage(name, body, [Value(type_of(x)) for x in initial])
+                results = while_(*initial, *captured, body=graph, carries=len(initial))
+            else:
+                results = scan_over(name_of(step), body, initial, arrays, (), length, reverse)
         except _Promoted:
             for i, (promoted, form) in promotions.items():
                 initial[i] = as_dtype(initial[i], promoted.dtype)

@@ -190,11 +190,47 @@ def is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, Tracer | np.ndarray | np.generic | int | float) or is_foreign(leaf)
 
 
+def is_array(leaf: Any) -> bool:
+    return is_numeric(leaf) and type(leaf) not in PYTHON_NUMBERS
+
+
+def as_array(x: Any) -> Any:
+    """As `np.asarray`, but a stand-in in any case: so it takes traced indices and assignments."""
+    if isinstance(x, ArrayTracer):
+        return x
+    if type(x) in (list, tuple) and any(isinstance(y, Tracer) for y in pytree.flatten(x)[0]):
+        return as_array(np.stack([as_array(item) for item in x]))
+    return ArrayTracer(lift(x), Form.ARRAY if form_of(x) is Form.ARRAY else Form.SCALAR)
+
+
+def writable(x: Any) -> Any:
+    """An array that can be assigned what a transform follows."""
+    is_plain = type(x) is np.ndarray and x.dtype in DTYPE_NAMES
+    return as_array(x) if is_plain and current_interpreter().is_transform else x
+
+
+def own_copies(tree: Any) -> Any:
+    """A step or a branch may write to what it is given, which must not reach the caller."""
+    forms = (Form.ARRAY, Form.TENSOR)
+    return pytree.tree_map(
+        lambda x: writable(x.copy()) if is_numeric(x) and form_of(x) in forms else x, tree
+    )
+
+
+def released(tree: Any) -> Any:
+    """With ndarrays again for those of `own_copies` that nothing has come to follow."""
+    return pytree.tree_map(lambda x: wrap(x.value, x.form) if type(x) is ArrayTracer else x, tree)
+
+
 class Packing(NamedTuple):
     """How to put values back into a container. A slot is a value's form, or a leaf to keep."""
 
     structure: pytree.Structure
     slots: list[Any]
+
+    def strong(self) -> "Packing":
+        """For derivatives: that of a Python float has a dtype, float64."""
+        return self._replace(slots=[Form.SCALAR if s is Form.WEAK else s for s in self.slots])
 
     def rebuild(self, values: Iterable[Array], protected_as: str | None = None) -> Any:
         rest = iter(values)

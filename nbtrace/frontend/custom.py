@@ -7,12 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.autodiff.reverse import spread
 from nbtrace.control.checkpoint import checkpointed
 from nbtrace.control.custom import Definition, apply_eagerly, custom
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, surfacing_refusals
-from nbtrace.core.primitive import CPU, CUDA, Array, device_of, is_staging, shape_of, type_of
-from nbtrace.core.staging import stage
+from nbtrace.core.primitive import (
+    CPU,
+    CUDA,
+    Array,
+    device_of,
+    innermost,
+    is_concrete,
+    is_staging,
+    shape_of,
+    type_of,
+)
+from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.checking import is_rehearsal
 from nbtrace.frontend.context import current_trace, eagerly, followed, without_stores
 from nbtrace.frontend.conversion import (
@@ -42,6 +53,10 @@ def _is_tracer(leaf: Any) -> bool:
 
 def _count_tracers(tree: Any) -> int:
     return sum(map(_is_tracer, pytree.flatten(tree)[0]))
+
+
+def _are_known(values: Sequence[Array]) -> bool:
+    return all(is_concrete(innermost(value)) for value in values)
 
 
 def _is_kept_value(leaf: Any) -> bool:
@@ -131,13 +146,21 @@ class Function:
         """From one cotangent for each result, return one gradient, or None, for each argument."""
         raise NotImplementedError(f"{type(self).__name__} has no backward")
 
+    def jvp(self, *dxs: Any) -> Any:
+        """From one tangent for each argument, return one for each result.
+
+        Without this method, forward mode transposes `backward`, which must then be traceable.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no jvp")
+
     def __call__(self, *args: Any) -> Any:
         trace = current_trace()
         attributes = trace.attributes(self) if trace else dict(vars(self))
         device_among(pytree.flatten((args, attributes))[0])
         use = _Use(type(self), attributes, args)
         with without_stores(type(self).__name__):
-            results = use.staged() if is_staging() else apply_eagerly(use, use.operands)
+            is_known = not is_staging() and _are_known(use.operands)
+            results = apply_eagerly(use, use.operands) if is_known else use.staged()
         returned = use.returned
         has_tensors = any(isinstance(leaf, Tensor) for leaf in pytree.flatten(args)[0])
         if has_tensors or CUDA in map(device_of, results):
@@ -152,6 +175,14 @@ class _Use(Definition):
 
     def __init__(self, kind: type, attributes: dict[str, Any], args: tuple[Any, ...]) -> None:
         self._kind, self._on_host = kind, False
+        self.has_jvp = kind.jvp is not Function.jvp  # type: ignore[attr-defined]
+        # The tangents of the arguments that are no operands.
+        self._still = [
+            np.zeros_like(x, float if np.isscalar(x) else None)
+            if is_numeric(x) and not _is_tracer(x)
+            else None
+            for x in args
+        ]
         # An attribute without arrays of the trace is shared with the instance, as by `copy.copy`.
         self._shared = {k: v for k, v in attributes.items() if not _count_tracers(v)}
         attributes = {k: v for k, v in attributes.items() if k not in self._shared}
@@ -185,13 +216,19 @@ class _Use(Definition):
             watch.restore()
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
-        return self._on_device(self._forward, operands)
+        return self._run(self._forward, operands)
 
     def backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
-        return self._on_device(self._backward, values)
+        return self._run(self._backward, values)
 
-    def _on_device(self, method: Callable[..., Any], values: Sequence[Array]) -> list[Any]:
-        """Eagerly on the GPU too, a method that fails on stand-ins is foreign code."""
+    def jvp(self, values: Sequence[Array]) -> Sequence[Array]:
+        return self._run(self._jvp, values)
+
+    def _run(self, method: Callable[..., Any], values: Sequence[Array]) -> list[Any]:
+        """Under vmap and on the GPU too, a method that fails on stand-ins is foreign code."""
+        if not is_staging() and not _are_known(values):
+            graph, captured, present = self._stage_some("method", method, values)
+            return spread(replay(graph, [*values, *captured]), present)
         if is_staging() or CUDA not in map(device_of, values):
             return method(values)
         methods = [(name, getattr(self._kind, name)) for name in ("forward", "backward")]
@@ -233,10 +270,29 @@ class _Use(Definition):
         self._kept = _as_plain(Packing(structure, slots))
         return [lift(leaf) for leaf in new.values()]
 
+    def _attributes(self, values: Sequence[Array]) -> dict[str, Any]:
+        """As the forward has left them."""
+        _, attributes = self._given.rebuild(values[: len(self.operands)])
+        return attributes | self._kept.rebuild(values[position] for position in self._kept_at)
+
+    def _jvp(self, values: Sequence[Array]) -> Sequence[Array]:
+        count = len(self.operands)
+        given, _ = self._given.rebuild(values[len(values) - count :])
+        dxs = [
+            x if _count_tracers(x) or still is None else still
+            for x, still in zip(given, self._still, strict=True)
+        ]
+        result, _ = self._invoke("jvp", self._attributes(values), dxs)
+        tangents = [*map(lift, result if isinstance(result, tuple | list) else [result])]
+        outputs = values[count : count + self.outputs]
+        if [*map(shape_of, tangents)] != [*map(shape_of, outputs)]:
+            message = f"{self._kind.__name__}.jvp must return a tangent of each result's shape."
+            raise ValueError(located(message))
+        return [as_dtype(t, type_of(x).dtype) for t, x in zip(tangents, outputs, strict=True)]
+
     def _backward(self, values: Sequence[Array]) -> Sequence[Array | None]:
         name, count = f"{self._kind.__name__}.backward", len(self.operands)
-        _, attributes = self._given.rebuild(values[:count])
-        attributes |= self._kept.rebuild(values[position] for position in self._kept_at)
+        attributes = self._attributes(values)
         dys = pytree.flatten(self.returned.rebuild(values[len(values) - self.outputs :]))[0]
         result, _ = self._invoke("backward", attributes, dys)
         listed = list(result) if isinstance(result, tuple | list) else [result]
@@ -258,35 +314,54 @@ class _Use(Definition):
 
     def staged(self) -> list[Array]:
         forward, captured = self._stage("forward", self.forward, self.operands)
-        has_gradient: list[bool] = []
-
-        def backward(*values: Array) -> list[Array]:
-            gradients = self.backward(values)
-            has_gradient[:] = [gradient is not None for gradient in gradients]
-            return list(compress(gradients, has_gradient))
-
         count, results = len(self.operands), list(forward.outputs)
         given = [*self.operands, *results, *results[: self.outputs]]
         if self._kind.backward is Function.backward:  # type: ignore[attr-defined]
-            self.strays, has_gradient = list(range(count)), [False] * count
-            backward_graph, more = stage(
-                "backward", lambda *_: [], [Value(type_of(x)) for x in given]
+            self.strays = list(range(count))
+            backward, more, has_gradient = self._stage_some(
+                "backward", lambda _: [None] * count, given
             )
         else:
-            backward_graph, more = self._stage("backward", lambda values: backward(*values), given)
-        # Both graphs take what either has captured, after the operands.
-        unread = [[Value(type_of(x)) for x in part] for part in (captured, more)]
-        own, rest = backward_graph.inputs[: len(given)], backward_graph.inputs[len(given) :]
+            backward, more, has_gradient = self._stage_some("backward", self.backward, given)
+        graphs = {"forward": (forward, captured), "backward": (backward, more)}
+        if self.has_jvp:
+            graphs["jvp"] = self._stage("jvp", self.jvp, [*self.operands, *results, *self.operands])
+        extra = [value for _, own in graphs.values() for value in own]
+
+        def widened(name: str) -> Graph:
+            """Each graph takes what any has captured, after the operands."""
+            graph, own = graphs[name]
+            first = len(graph.inputs) - len(own)
+            middle = [
+                graph.inputs[first + i] if other == name else Value(type_of(value))
+                for other, (_, values) in graphs.items()
+                for i, value in enumerate(values)
+            ]
+            tangents = [Value(type_of(value)) for value in extra] if name == "jvp" else []
+            inputs = [*graph.inputs[:count], *middle, *graph.inputs[count:first], *tangents]
+            return graph.replace(inputs=inputs)
+
         return custom(
             *self.operands,
-            *captured,
-            *more,
-            forward=forward.replace(inputs=[*forward.inputs, *unread[1]]),
-            backward=backward_graph.replace(inputs=[*own[:count], *unread[0], *rest, *own[count:]]),
+            *extra,
+            **{name: widened(name) for name in graphs},
             outputs=self.outputs,
-            has_gradient=(*has_gradient, *[False] * len(captured + more)),
+            has_gradient=(*has_gradient, *[False] * len(extra)),
             strays=(*self.strays, *range(count, count + len(captured))),
         )
+
+    def _stage_some(
+        self, name: str, method: Any, operands: Sequence[Array]
+    ) -> tuple[Graph, list[Array], list[bool]]:
+        """For a method that may give None, with the flags of what it does give."""
+        present: list[bool] = []
+
+        def run(values: Sequence[Array]) -> list[Array]:
+            results = method(values)
+            present[:] = [result is not None for result in results]
+            return list(compress(results, present))
+
+        return *self._stage(name, run, operands), present
 
     def _stage(
         self, name: str, method: Any, operands: Sequence[Array]

@@ -1,26 +1,24 @@
 """The table from NumPy's functions to their traced versions."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 
 from nbtrace.core.errors import DeviceError, located
 from nbtrace.core.primitive import CPU, CUDA, is_staging
+from nbtrace.frontend.ways_round import way_round
 from nbtrace.runtime.exchange import is_foreign
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A traced version lists these to keep NumPy's positions, and takes only their default values.
-_DEFAULT_ONLY = ("out", "order", "subok", "casting", "mode", "writeable", "device", "where")
-
-_WAYS_OUT = {
-    "out": "Use the result instead: write `a = a + b`, not `a += b` or `out=a`.",
-    "where": "Use np.where to choose the elements instead.",
-}
+# For a parameter that a traced version has only to keep NumPy's positions, and takes at its
+# default.
+Fixed = Annotated[Any, "fixed"]
 
 IMPLEMENTATIONS: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 
@@ -40,17 +38,29 @@ def unimplemented(function: Any, args: Any, kwargs: Any, cause: str, way_out: st
     """The key in the table of what is done with a call that has no traced version."""
 
 
+def into(out: Any, result: Any, where: Any = True) -> Any:
+    """The key in the table of what is done with a result, if the call has `out=`."""
+
+
 def full_name(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
-        return f"np.{owner.__name__}.{function.__name__}"
+        return f"{full_name(owner)}.{function.__name__}"
     name = getattr(owner, "__name__", "") if function.__name__ == "__get__" else function.__name__
+    if getattr(function, "__objclass__", None) is np.ufunc:
+        return f"np.ufunc.{name}"
     if hasattr(owner or function, "__objclass__"):
         return f"the attribute `{name}` of an array"
-    if getattr(sys.modules.get("scipy.special"), name, None) is function:
+    is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
+    if is_scipys and getattr(np, name, None) is not function:
         return f"scipy.special.{name}"
     module = getattr(function, "__module__", None) or ""
     return f"{module.replace('numpy', 'np', 1)}.{name}".lstrip(".")
+
+
+def traced_names() -> list[str]:
+    names = (key if isinstance(key, str) else full_name(key) for key in IMPLEMENTATIONS)
+    return sorted(name for name in names if name.startswith(("np.", "scipy.")))
 
 
 # If the function that is running was given Tensors: their device, on which it returns Tensors.
@@ -81,40 +91,89 @@ def device_among(items: Iterable[Any], device: str | None = None) -> str | None:
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     token = tensor_device.set(device_among([*args, *kwargs.values()]) or tensor_device.get())
     try:
-        if refusal := _refusal(function, args, kwargs):
-            return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, *refusal)
-        return _entry(function)[0](*args, **kwargs)
+        entry = _entry(function)
+        if entry and isinstance(function, np.ufunc) and not kwargs:
+            return entry[0](*args)
+        try:
+            given = _bound(function, args, kwargs)
+        except _Refusal as refusal:
+            cause, way_out = refusal.args
+        else:
+            return _call(function, entry[0], given, kwargs)
+        return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, cause, way_out)
     finally:
         tensor_device.reset(token)
 
 
+def _call(
+    function: Any, traced: Callable[..., Any], given: inspect.BoundArguments, kwargs: Any
+) -> Any:
+    out = given.arguments.pop("out", kwargs.get("out"))
+    result = traced(*given.args, **given.kwargs)
+    if out is None:
+        return result
+    if _is_elementwise(function):
+        return IMPLEMENTATIONS[into][0](out, result, kwargs.get("where", True))
+    (out,) = out if isinstance(out, tuple) else (out,)
+    if np.shape(out) != np.shape(result):
+        raise ValueError(located(f"`out` must have the shape {np.shape(result)}"))
+    # NumPy sums in the output's dtype, if that is the wider.
+    is_wider = out.dtype != result.dtype and np.can_cast(result.dtype, out.dtype)
+    if is_wider and "dtype" in given.signature.parameters and given.arguments.get("dtype") is None:
+        given.arguments["dtype"] = out.dtype
+        result = traced(*given.args, **given.kwargs)
+    return IMPLEMENTATIONS[into][0](out, result)
+
+
 def _entry(function: Any) -> Any:
-    return IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
+    """A method has one entry for all the ufuncs that are traced, which takes the ufunc first."""
+    entry = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
+    owner = getattr(function, "__self__", None)
+    if entry is None and isinstance(owner, np.ufunc) and _entry(owner):
+        method = functools.partial(IMPLEMENTATIONS[getattr(np.ufunc, function.__name__)][0], owner)
+        return method, inspect.signature(method)
+    return entry
 
 
-def _refusal(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[str, str] | None:
-    """The cause and the way out, if the call cannot be traced."""
+def _is_elementwise(function: Any) -> bool:
+    is_outer = function.__name__ == "outer" and hasattr(function, "__self__")
+    return isinstance(function, np.ufunc) or function is np.clip or is_outer
+
+
+class _Refusal(Exception):
+    """With the cause, and the way out."""
+
+
+def _bound(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
+    """Any function may be given `out`, and an elementwise one `where` beside it."""
     if (entry := _entry(function)) is None:
-        way_out = "Write it with the supported functions, or compute it outside and pass it in."
-        return f"{full_name(function)} cannot be traced.", way_out
-    if isinstance(function, np.ufunc) and not kwargs:
-        return None
-    signature = entry[1]
-    known = {name: value for name, value in kwargs.items() if name in signature.parameters}
+        name = full_name(function)
+        raise _Refusal(f"{name} cannot be traced.", way_round(name, traced_names()))
+    signature, general = entry[1], {"out"}
+    if _is_elementwise(function) and kwargs.get("out") is not None:
+        general.add("where")
+    parameters = signature.parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     try:
-        given = signature.bind(*args, **known).arguments
+        given = signature.bind(
+            *args, **{k: v for k, v in kwargs.items() if takes_any or k in parameters}
+        )
     except TypeError as error:
         cause = f"{full_name(function)} cannot be traced with these arguments: {error}."
-        return cause, "Leave out the optional ones."
-    for name, value in {**given, **kwargs}.items():
-        if name not in given or (name in _DEFAULT_ONLY and _differs(value, signature, name)):
-            way_out = _WAYS_OUT.get(name, "Leave it out, and write its effect separately.")
-            return f"`{name}=` of {full_name(function)} cannot be traced.", way_out
-    return None
+        raise _Refusal(cause, "Leave out the optional ones.") from None
+    for name, value in {**given.arguments, **kwargs}.items():
+        if name in general or (takes_any and name not in parameters):
+            continue
+        if name not in parameters or _differs(value, parameters[name]):
+            way_out = (
+                "Give `out=` too."
+                if name == "where"
+                else "Leave it out, and write its effect separately."
+            )
+            raise _Refusal(f"`{name}=` of {full_name(function)} cannot be traced.", way_out)
+    return given
 
 
-def _differs(value: Any, signature: inspect.Signature, name: str) -> bool:
-    default = signature.parameters[name].default
-    return not (type(value) is type(default) and value == default)
+def _differs(value: Any, parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    return parameter.annotation is Fixed and not (type(value) is type(default) and value == default)

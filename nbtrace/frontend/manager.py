@@ -257,6 +257,11 @@ class _Pending:
         inner = [
             i for i in current_interpreter().lineage() if i is not tape and tape in i.lineage()
         ]
+        if not all(isinstance(other, Tape | NoGrad) for other in inner if other.is_active):
+            cause = (
+                "a manager that began to record outside vmap or jvp cannot run its backward there."
+            )
+            raise unsupported(cause, "Use nt.grad inside, or call backward outside.")
         self._inner = [t for t in inner if isinstance(t, Tape) and any(map(t.slot, values))]
 
     def checked(self, dys: Any) -> list[Array]:

@@ -10,7 +10,16 @@ from typing import Any, cast
 import numpy as np
 
 from nbtrace.core.errors import DeviceError, leaked_tracer, located, unsupported
-from nbtrace.core.primitive import CPU, DEVICES, Array, device_of, is_staging, on_host
+from nbtrace.core.primitive import (
+    CPU,
+    DEVICES,
+    Array,
+    device_of,
+    innermost,
+    is_concrete,
+    is_staging,
+    on_host,
+)
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Attribute, Stateful, current_trace
 from nbtrace.frontend.numbers import PYTHON_TYPES, Number
@@ -75,7 +84,7 @@ class Tensor(ArrayTracer, Stateful):
 
     def numpy(self) -> np.ndarray:
         """A copy as an ndarray, which carries no gradient."""
-        if is_staging():
+        if is_staging() or not is_concrete(innermost(self.value)):
             return cast(np.ndarray, ArrayTracer(stop_gradient(self.value)))
         return np.array(on_host(self.value), order="C")
 

@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import NoGrad, Taped
+from nbtrace.autodiff.reverse import NoGrad
 from nbtrace.core.errors import leaked_tracer, unsupported
 from nbtrace.core.primitive import (
     Array,
+    Wrapper,
     current_interpreter,
     innermost,
     is_concrete,
+    is_staging,
     on_host,
     settled,
     type_of,
@@ -90,7 +92,7 @@ class Tracer:
 
     @property
     def carries_gradient(self) -> bool:
-        return isinstance(self.value, Taped) and not isinstance(current_interpreter(), NoGrad)
+        return isinstance(self.value, Wrapper) and not isinstance(current_interpreter(), NoGrad)
 
     def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
         """The value as an ndarray. The result of `use` would need its gradient or not."""
@@ -107,10 +109,11 @@ class Tracer:
             return np.asarray(trace.pinned(self.slot))
         if trace:
             trace.freeze([self.value])
-        raise unsupported(f"{use} needs a value that is not known while tracing.", way_out)
+        when = "while tracing" if trace or is_staging() else "under vmap"
+        raise unsupported(f"{use} needs a value that is not known {when}.", way_out)
 
     def __bool__(self) -> bool:
-        way_out = "Use np.where(condition, a, b), np.maximum or np.minimum, or pass a Python bool."
+        way_out = "Use np.where(condition, a, b), np.maximum or nt.cond, or pass a Python bool."
         return bool(self.concrete("a branch on this array", way_out))
 
     def __int__(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 import nbtrace.frontend.functions  # noqa: F401  (fills the dispatch table)
 from nbtrace.core import pytree
-from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError
+from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError, unsupported
 from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture import Refused, name_of
@@ -120,9 +120,12 @@ class Traced(Generic[P, R]):
         if found is None:
             return self._run_eagerly(args, kwargs)
         variant, slots = found
+        if variant.capture.stores and current_interpreter().scope:
+            cause = f"a mapped function stores to `{variant.capture.stores[0].label}`."
+            raise unsupported(cause, "Return the value from it, and store it afterwards.")
         run = (
             functools.partial(checked, self.__wrapped__, self._run)
-            if self._settings.check
+            if self._settings.check and current_interpreter().scope is None
             else self._run
         )
         if variant.capture.generators:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
@@ -27,12 +28,14 @@ from nbtrace.ops import elementwise
 from nbtrace.ops.sources import filled
 from nbtrace.runtime.transfers import moved
 
+DIFFERENTIATED = "an argument that is differentiated"
+
 
 def _is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, Tracer) and not (isinstance(leaf, Number) and leaf.is_known)
 
 
-def _differentiable(arguments: Any) -> tuple[list[Array], Packing]:
+def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     values, packing = unpack(arguments)
     faults = [describe(value) for value in values if not type_of(value).is_float]
     faults += [type(s).__name__ for s in packing.slots if s is not None and type(s) is not Form]
@@ -47,19 +50,19 @@ def _differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     return values, packing
 
 
-def _beside(value: Array, other: Array) -> Array:
+def beside(value: Array, other: Array) -> Array:
     return moved(value, device_of(other))
 
 
-def _linearize(
+def linearized(
     fn: Callable[..., tuple[Any, Any]], arguments: tuple[Any, ...]
 ) -> tuple[list[Array], Packing, Any, Callable[[Sequence[Array]], tuple[Any, ...]]]:
     """For a function that returns (out, aux): out's values and packing, aux, and the pullback."""
-    values, packing = _differentiable(arguments)
+    values, packing = differentiable(arguments)
     packings: list[Packing] = []
 
     def run(*taped: Array) -> list[Array]:
-        out, aux = fn(*packing.rebuild(taped, protected_as="an argument that is differentiated"))
+        out, aux = fn(*packing.rebuild(taped, DIFFERENTIATED))
         (outputs, out_packing), (extras, aux_packing) = unpack(out), unpack(aux, _is_tracer)
         packings[:] = out_packing, aux_packing
         return outputs + extras
@@ -73,16 +76,65 @@ def _linearize(
             raise error.__cause__ from None
         raise
     count = sum(type(slot) is Form for slot in packings[0].slots)
-    # The gradient of a Python float has a dtype: it is a float64.
-    gradients = packing._replace(
-        slots=[Form.SCALAR if s is Form.WEAK else s for s in packing.slots]
-    )
 
     def pullback(cotangents: Sequence[Array]) -> tuple[Any, ...]:
-        pulled = pull([*map(_beside, cotangents, results), *[None] * (len(results) - count)])
-        return gradients.rebuild(map(_beside, map(or_zeros, pulled, values), values))
+        pulled = pull([*map(beside, cotangents, results), *[None] * (len(results) - count)])
+        return packing.strong().rebuild(map(beside, map(or_zeros, pulled, values), values))
 
     return results[:count], packings[0], packings[1].rebuild(results[count:]), pullback
+
+
+def fitted(tree: Any, packing: Packing, values: Sequence[Array], name: str, of: str) -> list[Array]:
+    """A user's tangents or cotangents, in the dtypes of the values that they belong to."""
+    leaves = values_like(packing, tree)
+    if leaves is None:
+        raise TypeError(located(f"the {name} must have the structure of the function's {of}"))
+    pairs = list(zip(map(lift, leaves), values, strict=True))
+    for given, value in pairs:
+        if not same_shape(shape_of(given), shape_of(value)):
+            message = f"the {name} is {describe(given)}, and the {of} {describe(value)}"
+            raise ValueError(located(message))
+    return [elementwise.as_dtype(given, type_of(value).dtype) for given, value in pairs]
+
+
+def jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Run `fn(*args)`, and return its result and that result's tangent, in forward mode.
+
+    `tangents` has the structure and the shapes of `args`.
+    """
+    if not (isinstance(args, tuple | list) and isinstance(tangents, tuple | list)):
+        raise TypeError(located("jvp takes a tuple of arguments, and a tuple of their tangents."))
+    values, packing = differentiable(tuple(args))
+    given = map(beside, fitted(tuple(tangents), packing, values, "tangent", "argument"), values)
+    packings: list[Packing] = []
+
+    def run(*duals: Array) -> list[Array]:
+        outputs, own = unpack(followed(fn)(*packing.rebuild(duals, DIFFERENTIATED)))
+        packings.append(own)
+        return outputs
+
+    outputs, pushed = push_forward(run, values, list(given))
+    pushed = [*map(beside, map(or_zeros, pushed, outputs), outputs)]
+    return packings[0].rebuild(outputs), packings[0].strong().rebuild(pushed)
+
+
+def chosen_arguments(
+    fn: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: Any
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """`fn` as a function of the arguments `argnums` alone, and those arguments."""
+    numbers = [*map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])]
+    if not all(-len(args) <= n < len(args) for n in numbers):
+        message = f"argnums={argnums} needs more than {len(args)} positional arguments"
+        raise TypeError(located(message))
+    positions = [n % len(args) for n in numbers]
+    if len(set(positions)) < len(positions):
+        raise ValueError(located(f"argnums={argnums} names an argument twice"))
+
+    def run(*chosen: Any) -> Any:
+        replaced = dict(zip(positions, chosen, strict=True))
+        return followed(fn)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+    return run, tuple(args[i] for i in positions)
 
 
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -91,23 +143,10 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
     `pullback(dy)` takes a cotangent with the result's structure and shapes, and returns one
     gradient per argument. It can be called any number of times.
     """
-    outputs, packing, _, pull = _linearize(lambda *args: (followed(fn)(*args), None), args)
+    outputs, packing, _, pull = linearized(lambda *args: (followed(fn)(*args), None), args)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
-        leaves = values_like(packing, dy)
-        if leaves is None:
-            raise TypeError(
-                located("the cotangent must have the structure of the function's result")
-            )
-        cotangents = []
-        for cotangent, output in zip(map(lift, leaves), outputs, strict=True):
-            if not same_shape(shape_of(cotangent), shape_of(output)):
-                message = (
-                    f"the cotangent is {describe(cotangent)}, and the result {describe(output)}"
-                )
-                raise ValueError(located(message))
-            cotangents.append(elementwise.as_dtype(cotangent, type_of(output).dtype))
-        return pull(cotangents)
+        return pull(fitted(dy, packing, outputs, "cotangent", "result"))
 
     return packing.rebuild(outputs), pullback
 
@@ -122,26 +161,18 @@ def value_and_grad(
     returns `(value, aux)`, and the new function `((value, aux), gradient)`.
     """
     is_single = not isinstance(argnums, Sequence)
-    numbers = [operator.index(n) for n in (argnums if isinstance(argnums, Sequence) else [argnums])]
 
     @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not all(-len(args) <= n < len(args) for n in numbers):
-            raise TypeError(
-                located(f"argnums={argnums} needs more than {len(args)} positional arguments")
-            )
-        positions = [n % len(args) for n in numbers]
-        if len(set(positions)) < len(positions):
-            raise ValueError(located(f"argnums={argnums} names an argument twice"))
+        function, arguments = chosen_arguments(fn, argnums, args, kwargs)
 
         def run(*chosen: Any) -> tuple[Any, Any]:
-            replaced = dict(zip(positions, chosen, strict=True))
-            result = followed(fn)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            result = function(*chosen)
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(located("with has_aux=True the function must return (value, aux)"))
             return tuple(result) if has_aux else (result, None)
 
-        outputs, packing, aux, pullback = _linearize(run, tuple(args[i] for i in positions))
+        outputs, packing, aux, pullback = linearized(run, arguments)
         value = packing.rebuild(outputs)
         if not is_numeric(value) or shape_of(outputs[0]) or not type_of(outputs[0]).is_float:
             found = describe(outputs[0]) if is_numeric(value) else type(value).__name__

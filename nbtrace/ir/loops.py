@@ -1,6 +1,6 @@
 """The loop vocabulary: explicit loops, loads and stores over buffers, and scalar arithmetic.
 
-A program at this level is a graph of `alloc`, `subview`, `choose`, `kernel`, `product`, `host` and
+A program at this level is a graph of `alloc`, `subview`, `choose`, `kernel`, `product`, calls and
 sequential `for` nodes, whose inputs are the buffers of its arguments and then of its results. Loop
 indices are symbols, so an index into a buffer is a tuple of dims, which a back end can analyse.
 """
@@ -67,7 +67,7 @@ SCALAR_OPS = {
     **{name: _op(name, _same_type) for name in _ARITHMETIC},
     **{name: _op(name, _predicate) for name in ("equal", "not_equal", "less", "less_equal")},
     "where": _op("where", _where),
-    "cast": _op("cast", lambda x, *, dtype: Type(dtype)),
+    **{name: _op(name, lambda x, *, dtype: Type(dtype)) for name in ("cast", "reinterpret")},
 }
 
 # Rough times in units of an addition, for cost models. The ops that are left out take one.
@@ -199,6 +199,12 @@ if_ = _op("if", _if, closed=False)
 kernel = _op("kernel", _kernel, binds=("task", "thread"))
 product = _op("product", _product, effect=True, binds=("axes",))
 
+# Between kernels: `read` gives a symbol the value of a buffer's one integer or bool, and `leave`
+# ends the loop around it unless a dim is nonnegative. So data can decide how often a loop runs.
+read = _op("read", lambda buffer, *, symbol: (), effect=True, binds=("symbol",))
+leave = _op("leave", lambda *, nonnegative: (), effect=True)
+FOR_EVER = 1 << 62
+
 # What a GPU's schedule adds. Every thread of a block must reach each `sync`, where it waits for the
 # others, and each `combine_threads`, which gives them all the combination of their scalars.
 when = _op("when", lambda *, nonnegative, body: (), closed=False)
@@ -208,6 +214,9 @@ multiply_add = _op("multiply_add", _same_type)  # with one rounding
 
 # Calls `function` on the first `inputs` buffers, and fills the others with its results.
 host = _op("host", lambda *buffers, function, inputs, name: (), effect=True)
+
+# Calls LAPACK, as the array-level op `lapack` describes.
+routine = _op("routine", lambda *buffers, name, arguments, count: (), effect=True)
 
 # Unless its first operand is true, the program stops and raises `error` with `message`, in which
 # the other operands, two integers at most, fill the braces.

@@ -15,6 +15,9 @@ _PROGRAM_OPS = (
     loops.kernel,
     loops.product,
     loops.host,
+    loops.routine,
+    loops.read,
+    loops.leave,
     loops.for_,
 )
 
@@ -43,6 +46,7 @@ def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
                 loops.alloc,
                 loops.for_,
                 loops.product,
+                loops.leave,
             )
             return "is inside a kernel" if nested else None
         return None if node.op in _PROGRAM_OPS else "is outside any kernel"
@@ -98,5 +102,5 @@ def _verify_scopes(graph: Graph, bound: set[Variable]) -> None:
             raise InvalidGraph(f"{_describe(node)} uses a symbol that nothing binds")
         for region in node.regions:
             _verify_scopes(region, inside)
-        if node.op is loops.let:
+        if node.op in (loops.let, loops.read):
             bound = inside

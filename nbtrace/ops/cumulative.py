@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.core.rules import Custom, Elements, Linearized, Map, Scalars
+from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Scalars
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
@@ -61,12 +61,13 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, axis: int) 
 
 
 # result[i] = factors[i] * result[i - 1] + terms[i] along a non-empty axis; factors[0] is unused.
-recurrence = Primitive(
+recurrence: Primitive = Primitive(
     "recurrence",
     infer=_recurrence_type,
     evaluate=_recurrence,
     derivative=Custom(_linearize),
     lowering=Map(_recurrence_element, recurrent=True),
+    batching=Batching(lambda factors, terms, *, axis: recurrence(factors, terms, axis=axis + 1)),
     samples=lambda rng: [
         ([draw(rng, *shape, between=(-1, 1)), draw(rng, *shape)], {"axis": axis})
         for shape, axis in [((6, 9), 0), ((6, 9), 1), ((3,), 0)]
@@ -77,6 +78,14 @@ recurrence = Primitive(
 def _prepended(first: float, x: Array, axis: int) -> Array:
     type = type_of(x)
     return concatenate(filled(type.with_shape(replaced(type.shape, axis, 1)), first), x, axis=axis)
+
+
+def products_up_to(x: Array, axis: int) -> Array:
+    """A term of -0.0 changes no product, not even one of -0.0."""
+    rest = type_of(sliced(x, axis, 1, shape_of(x)[axis] - 1))
+    return recurrence(
+        x, concatenate(sliced(x, axis, 0, 1), filled(rest, -0.0), axis=axis), axis=axis
+    )
 
 
 def products_before(x: Array, axis: int) -> Array:

@@ -1,13 +1,15 @@
 """Ops that act at run time, in program order: checks, and calls back into Python."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import Array, Primitive
-from nbtrace.core.rules import Custom, Elements, Linearized, Map, Scalars
+from nbtrace.core.primitive import Array, Primitive, shape_of
+from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Pushed, Scalars
+from nbtrace.ir import guards
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.types import Type
 
@@ -24,12 +26,13 @@ def _check_element(scalars: Scalars, index: Shape, holds: Elements, **attrs: Any
 
 
 # Raises `error` unless every element is true, and gives its operand back.
-check = Primitive(
+check: Primitive = Primitive(
     "check",
     effect=True,
     infer=lambda holds, *, error, message: holds,
     evaluate=_check,
     lowering=Map(_check_element),
+    batching=Batching(lambda holds, **attrs: check(holds, **attrs)),
     samples=lambda rng: [([np.ones(9, bool)], {"error": ValueError, "message": "never"})],
 )
 
@@ -46,12 +49,34 @@ def _host_call(
     return results
 
 
-def _linearize_host_call(operands: Sequence[Array], needed: Any, **attrs: Any) -> Linearized:
-    def pullback(cotangents: Sequence[Array]) -> Sequence[Array]:
-        cause = f"a gradient would have to pass through {attrs['name']}, which is foreign code."
-        raise unsupported(cause, "Use nt.stop_gradient on its arguments, or write an nt.Function.")
+def _refuse_derivative(name: str, *_: Any) -> NoReturn:
+    cause = f"a gradient would have to pass through {name}, which is foreign code."
+    raise unsupported(cause, "Use nt.stop_gradient on its arguments, or write an nt.Function.")
 
-    return Linearized(host_call(*operands, **attrs), pullback)
+
+def _linearize_host_call(operands: Sequence[Array], needed: Any, **attrs: Any) -> Linearized:
+    return Linearized(host_call(*operands, **attrs), partial(_refuse_derivative, attrs["name"]))
+
+
+def _push_host_call(operands: Sequence[Array], tangents: Any, **attrs: Any) -> Pushed:
+    results = host_call(*operands, **attrs)
+    return results, [partial(_refuse_derivative, attrs["name"])] * len(results)
+
+
+def _batch_host_call(*operands: Array, function: Any, types: Any, name: str) -> list[Array]:
+    size = guards.concrete(shape_of(operands[0])[0])
+    stacked = tuple((dtype, (size, *shape)) for dtype, shape in types)
+
+    def each(*arrays: np.ndarray) -> list[np.ndarray]:
+        stacks = [np.empty(shape, dtype) for dtype, shape in stacked]
+        for i in range(size):
+            entries = (array[i, ...] for array in arrays)
+            results = _host_call(*entries, function=function, types=types, name=name)
+            for stack, result in zip(stacks, results, strict=True):
+                stack[i] = result
+        return stacks
+
+    return host_call(*operands, function=each, types=stacked, name=name)
 
 
 # Calls `function` on ndarrays. `types` has the dtype and the shape of each of its results.
@@ -60,11 +85,32 @@ host_call: Primitive = Primitive(
     effect=True,
     infer=lambda *operands, function, types, name: [Type(*type) for type in types],
     evaluate=_host_call,
-    derivative=Custom(_linearize_host_call),
+    derivative=Custom(_linearize_host_call, _push_host_call),
+    batching=Batching(_batch_host_call),
     samples=lambda rng: [
         (
             [rng.integers(0, 9, (4, 5))],
             {"function": lambda x: [x.T], "types": ((np.dtype(int), (5, 4)),), "name": "T"},
+        )
+    ],
+    variadic=True,
+)
+
+
+def _host_op_type(*operands: Type, op: Primitive, attrs: Any) -> Any:
+    types = op.infer(*operands, **dict(attrs))
+    return types if op.variadic else [types]
+
+
+# Runs another op's NumPy implementation. Unlike a call of the user's code, that is pure.
+host_op = Primitive(
+    "host_op",
+    infer=_host_op_type,
+    evaluate=lambda *operands, op, attrs: op.compute(operands, dict(attrs)),
+    samples=lambda rng: [
+        (
+            [rng.integers(0, 9, 30)],
+            {"op": Primitive.by_name["argsort"], "attrs": (("stable", True),)},
         )
     ],
     variadic=True,

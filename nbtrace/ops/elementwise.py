@@ -36,9 +36,11 @@ class Elementwise(Primitive):
 
     Attributes:
         formula: Its meaning in other ops. Without one it is the loop-level op of the same name.
+        ulps: How far compiled results may be from the NumPy implementation's.
     """
 
     formula: Callable[..., Term] | None = None
+    ulps: int = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,7 +60,9 @@ class Elementwise(Primitive):
         """Compute this op by calling `apply` with the names of loop-level ops."""
         if self.formula is None:
             return apply(self.name, *values)
-        return self.formula(*(Term(None, (), value, dtype) for value in values)).evaluate(
+        dtypes = [BOOL if self.infer is _where_type else dtype, *[dtype] * (len(values) - 1)]
+        leaves = (Term(None, (), *pair) for pair in zip(values, dtypes, strict=True))
+        return self.formula(*leaves).evaluate(
             lambda op, operands: op._expand(apply, operands, dtype),
             lambda number: apply("constant", value=number),
             dtype,
@@ -90,6 +94,7 @@ def elementwise(
     formula: Callable[..., Term] | None = None,
     result: DType | None = None,
     domain: tuple[float, float] = (-3, 3),
+    ulps: int = 4,
 ) -> Elementwise:
     """An op on arrays of the given dtype `kinds`, whose samples lie in `domain`."""
     arity = _arity(evaluate)
@@ -104,7 +109,7 @@ def elementwise(
             yield [draw(rng, 21, dtype=dtype, between=domain) for _ in range(arity)], {}
 
     derivative: Derivative | None = Partials(partials) if partials else None
-    return Elementwise(name, infer, evaluate, samples, derivative, formula=formula)
+    return Elementwise(name, infer, evaluate, samples, derivative, formula=formula, ulps=ulps)
 
 
 def _where_type(condition: Type, if_true: Type, if_false: Type) -> Type:
@@ -123,6 +128,16 @@ where = Elementwise(
     ],
 )
 
+# As `where`, but a NaN in the derivative of the side that is not taken gets through.
+replaced_unless = Elementwise(
+    "replaced_unless",
+    infer=_where_type,
+    evaluate=lambda keeps, x, other: np.where(keeps, x, other),
+    derivative=Partials(lambda keeps, x, other, y: (0, where(keeps, 1, 0), where(keeps, 0, 1))),
+    formula=lambda keeps, x, other: where(keeps, x, other),
+    samples=lambda rng: [([draw(rng, 21, dtype=d) for d in (bool, float, float)], {})],
+)
+
 cast: Elementwise = Elementwise(
     "cast",
     infer=lambda x, *, dtype: Type(dtype, x.shape),
@@ -136,6 +151,19 @@ cast: Elementwise = Elementwise(
         for source in dtypes_of(ANY)
         for target in dtypes_of(ANY)
         for attrs in [{"dtype": target}]
+    ],
+)
+
+
+# The same bits as a float or a signed integer of the same size.
+reinterpret = Elementwise(
+    "reinterpret",
+    infer=lambda x, *, dtype: Type(dtype, x.shape),
+    evaluate=lambda x, *, dtype: x.view(dtype),
+    samples=lambda rng: [
+        ([draw(rng, 21, dtype=f"{a}{size}", between=(0, 3))], {"dtype": np.dtype(f"{b}{size}")})
+        for a, b in ("fi", "if")
+        for size in (4, 8)
     ],
 )
 

@@ -1,16 +1,18 @@
-"""Reading and adding at computed indices, which `wrap_index` has brought into range."""
+"""Reading, writing and adding at computed indices, which `wrap_index` has brought into range."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array, Primitive, type_of
-from nbtrace.core.rules import Elements, Fold, Linear, Map, Scalars
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import INDEX, Type
+from nbtrace.ops.reductions import broadcast_to, spread
 from nbtrace.ops.sampling import draw
-from nbtrace.ops.sources import filled
+from nbtrace.ops.sources import filled, iota
 
 
 def out_of_bounds(axis: int) -> str:
@@ -34,12 +36,13 @@ def _wrap_element(scalars: Scalars, at: Shape, indices: Elements, *, size: Dim, 
 
 
 # Counts negative indices from the end, and raises IndexError for any that is out of range.
-wrap_index = Primitive(
+wrap_index: Primitive = Primitive(
     "wrap_index",
     effect=True,
     infer=lambda index, *, size, axis: Type(INDEX, index.shape),
     evaluate=_wrap_index,
     lowering=Map(_wrap_element),
+    batching=Batching(lambda index, **attrs: wrap_index(index, **attrs)),
     samples=lambda rng: [([draw(rng, 21, dtype=INDEX)], {"size": 10, "axis": 0})],
 )
 
@@ -59,13 +62,31 @@ def _gather_transpose(cotangent: Array, _: int, x: Array, *indices: Array) -> Ar
     return scatter_add(filled(type_of(x), 0), cotangent, *indices)
 
 
+def _entry_numbers(index: Array) -> Array:
+    """An index like this one, of the entry along its first axis."""
+    shape = shape_of(index)
+    return spread(iota(shape=shape[:1]), tuple(range(1, len(shape))), shape)
+
+
+def _batch_gather(flags: Sequence[bool], x: Array, *indices: Array) -> Array:
+    size = shape_of((x, *indices)[list(flags).index(True)])[0]
+    shape = (size, *shape_of(indices[0])[flags[1] :])
+    indices = tuple(broadcast_to(index, shape) for index in indices)
+    return gather(x, *[_entry_numbers(indices[0])] * flags[0], *indices)
+
+
+def _batch_scatter(primitive: Primitive, base: Array, updates: Array, *indices: Array) -> Array:
+    return primitive(base, updates, _entry_numbers(indices[0]), *indices)
+
+
 # x[indices]: the index arrays have one shape, and address the leading axes.
-gather = Primitive(
+gather: Primitive = Primitive(
     "gather",
     infer=_gather_type,
     evaluate=lambda x, *indices: x[indices],
     derivative=Linear(_gather_transpose),
     lowering=Map(lambda scalars, at, x, *indices: x[_place(scalars, at, indices)]),
+    batching=Batching(_batch_gather, selective=True),
     samples=lambda rng: [
         ([draw(rng, 6, 9), rng.integers(0, 6, (2, 5))], {}),
         ([draw(rng, 6, 9), rng.integers(0, 6, 21), rng.integers(0, 9, 21)], {}),
@@ -73,7 +94,16 @@ gather = Primitive(
 )
 
 
-def _scatter_add_type(base: Type, updates: Type, *indices: Type) -> Type:
+def _scattering(combine: str | None) -> Fold:
+    return Fold(
+        combine,
+        domain=lambda base, updates, *indices: updates.shape,
+        rule=lambda scalars, at, _, updates, *indices: (_place(scalars, at, indices), updates[at]),
+        onto_operand=True,
+    )
+
+
+def _scatter_type(base: Type, updates: Type, *indices: Type) -> Type:
     require(updates == _gather_type(base, *indices), "the updates do not fit the indices")
     return base
 
@@ -85,23 +115,52 @@ def _scatter_add(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) ->
 
 
 # A copy of `base` after np.add.at(base, indices, updates).
-scatter_add = Primitive(
+scatter_add: Primitive = Primitive(
     "scatter_add",
-    infer=_scatter_add_type,
+    infer=_scatter_type,
     evaluate=_scatter_add,
     derivative=Linear(
         lambda cotangent, position, base, updates, *indices: (
             gather(cotangent, *indices) if position else cotangent
         )
     ),
-    lowering=Fold(
-        "add",
-        domain=lambda base, updates, *indices: updates.shape,
-        rule=lambda scalars, at, _, updates, *indices: (_place(scalars, at, indices), updates[at]),
-        onto_operand=True,
-    ),
+    lowering=_scattering("add"),
+    batching=Batching(lambda *operands: _batch_scatter(scatter_add, *operands)),
     samples=lambda rng: [
         ([draw(rng, 6, 9), draw(rng, 2, 5, 9), rng.integers(0, 6, (2, 5))], {}),
         ([draw(rng, 3, 2), draw(rng, 21), rng.integers(0, 3, 21), rng.integers(0, 2, 21)], {}),
+    ],
+)
+
+
+def _scatter(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    result = base.copy()
+    result[tuple(np.ravel(index) for index in indices)] = updates.reshape(
+        indices[0].size, *base.shape[len(indices) :]
+    )
+    return result
+
+
+def _scatter_transpose(
+    cotangent: Array, position: int, base: Array, updates: Array, *indices: Array
+) -> Array:
+    if position:
+        return gather(cotangent, *indices)
+    return scatter(cotangent, filled(type_of(updates), 0), *indices)
+
+
+# A copy of `base` after base[indices] = updates. Places may repeat along one axis of the indices,
+# and the last then wins. The caller stops the gradients of those that lose.
+scatter: Primitive = Primitive(
+    "scatter",
+    infer=_scatter_type,
+    evaluate=_scatter,
+    derivative=Linear(_scatter_transpose),
+    lowering=_scattering(None),
+    batching=Batching(lambda *operands: _batch_scatter(scatter, *operands)),
+    samples=lambda rng: [
+        ([draw(rng, 6, 19), draw(rng, 4, 19), rng.permutation(6)[:4]], {}),
+        ([draw(rng, 5, 3), draw(rng), np.array(4), np.array(1)], {}),
+        ([draw(rng, 3, dtype=np.int8), draw(rng, 21, dtype=np.int8), rng.integers(0, 3, 21)], {}),
     ],
 )

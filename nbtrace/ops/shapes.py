@@ -98,12 +98,13 @@ def untransposed(x: Array, axes: Sequence[int]) -> Array:
 
 # The same value, as one that no pass can see through. What a backward pass recomputes starts from
 # barriers, so that it is not merged with the forward's own work again.
-barrier = Primitive(
+barrier: Primitive = Primitive(
     "barrier",
     infer=lambda x: x,
     evaluate=lambda x: x,
     derivative=Linear(lambda cotangent, _, x: cotangent),
     lowering=View(lambda index, _: index),
+    batching=Batching(lambda x: barrier(x)),
     samples=lambda rng: [([draw(rng, 5, 9)], {})],
 )
 

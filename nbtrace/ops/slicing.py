@@ -149,6 +149,11 @@ update: Primitive = Primitive(
         rule=lambda scalars, index, _, part, **place: (_within(index, **place), part[index]),
         onto_operand=True,
     ),
+    batching=Batching(
+        lambda base, part, *, starts, steps: update(
+            base, part, starts=(0, *starts), steps=(1, *steps)
+        )
+    ),
     samples=lambda rng: [
         ([draw(rng, 6, 25), draw(rng, 3, 20)], {"starts": (1, 2), "steps": (2, 1)}),
         ([draw(rng, 6, 25), draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2)}),

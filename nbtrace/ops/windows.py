@@ -3,10 +3,11 @@
 import numpy as np
 
 from nbtrace.core.primitive import Primitive, shape_of
-from nbtrace.core.rules import Fold, Linear, View
+from nbtrace.core.rules import Batching, Fold, Linear, View
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import Type
 from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import shifted
 
 Axes = tuple[int, ...]
 
@@ -23,7 +24,7 @@ def _source(index: Shape, axes: Axes) -> Shape:
     return _grown(index[: -len(axes)], axes, index[-len(axes) :])
 
 
-windows = Primitive(
+windows: Primitive = Primitive(
     "windows",
     infer=lambda x, *, sizes, axes: x.with_shape(
         _grown(x.shape, axes, tuple(1 - size for size in sizes)) + sizes
@@ -31,6 +32,7 @@ windows = Primitive(
     evaluate=lambda x, *, sizes, axes: np.lib.stride_tricks.sliding_window_view(x, sizes, axes),
     derivative=Linear(lambda cotangent, _, x, *, sizes, axes: overlap_add(cotangent, axes=axes)),
     lowering=View(lambda index, _, *, sizes, axes: _source(index, axes)),
+    batching=Batching(lambda x, *, sizes, axes: windows(x, sizes=sizes, axes=shifted(axes))),
     samples=lambda rng: [
         ([draw(rng, 6, 11)], {"sizes": (2, 5), "axes": (0, 1)}),
         ([draw(rng, 19)], {"sizes": (3, 2), "axes": (0, 0)}),
@@ -67,6 +69,7 @@ overlap_add: Primitive = Primitive(
         domain=lambda x, *, axes: x.shape,
         rule=lambda scalars, index, x, *, axes: (_source(index, axes), x[index]),
     ),
+    batching=Batching(lambda x, *, axes: overlap_add(x, axes=shifted(axes))),
     samples=lambda rng: [
         ([draw(rng, 5, 7, 2, 5)], {"axes": (0, 1)}),
         ([draw(rng, 16, 3, 2)], {"axes": (0, 0)}),

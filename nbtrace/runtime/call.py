@@ -5,15 +5,18 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
+from typing import Any
 
-from nbtrace.autodiff.joint import differentiate
+from nbtrace.autodiff.batching import batch_graph, batch_size
+from nbtrace.autodiff.forward import with_tangents
+from nbtrace.autodiff.joint import differentiate, influenced_outputs
 from nbtrace.autodiff.partition import restricted
 from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
 from nbtrace.core.primitive import CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
-from nbtrace.core.rules import Custom, Linearized
-from nbtrace.core.staging import stage
+from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
+from nbtrace.core.staging import stage, stage_like
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
@@ -54,6 +57,8 @@ class Program:
         self._lock = threading.RLock()
         self._compiled: Compiled | None = None
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
+        self.pushed = functools.cache(self._pushed)
+        self.batched = functools.lru_cache(MOST_SIZES)(self._batched)
         self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
     def related(self, graph: Graph, role: str) -> "Program":
@@ -88,6 +93,19 @@ class Program:
         self._stats.cache_hits += executable.is_from_disk
         self._stats.compiles += not executable.is_from_disk
         return executable
+
+    def _pushed(self, given: tuple[bool, ...]) -> tuple["Program", list[bool]]:
+        """The program that also takes the given tangents, and which results it gives one for."""
+        varies, inputs = influenced_outputs(self.graph, given), self.graph.inputs
+        function, like = (
+            with_tangents(self.graph, given, varies),
+            [*inputs, *compress(inputs, given)],
+        )
+        return self.related(stage_like(self.graph.name, function, like), self._role), varies
+
+    def _batched(self, flags: tuple[bool, ...], size: int) -> tuple["Program", list[bool]]:
+        graph, has_axis = batch_graph(self.graph, flags, size)
+        return self.related(graph, self._role), has_axis
 
     def derivative(self, needed: tuple[bool, ...]) -> "_Derivative":
         with self._lock:
@@ -152,6 +170,20 @@ def _pull_back(
     )
 
 
+def _push(
+    operands: Sequence[Array], tangents: Sequence[Array | None], *, program: Program, **attrs: Any
+) -> Pushed:
+    given = tuple(tangent is not None for tangent in tangents)
+    pushing, varies = program.pushed(given)
+    outputs = call(*operands, *compress(tangents, given), program=pushing, **attrs)
+    return outputs[: len(varies)], spread(outputs[len(varies) :], varies)
+
+
+def _batch(flags: Sequence[bool], *operands: Array, program: Program, **attrs: Any) -> Mapped:
+    batched, has_axis = program.batched(tuple(flags), batch_size(operands, flags))
+    return call(*operands, program=batched, **attrs), has_axis
+
+
 def _evaluate(*operands: Array, program: Program, sizes: Sizes, **_: object) -> Sequence[Array]:
     """A cotangent may come from the GPU, if an ndarray that was computed here was used there."""
     is_on_gpu = program.options.backend == CUDA
@@ -164,13 +196,14 @@ def _samples(rng: Generator) -> Iterator[Sample]:
     yield [x], {"program": Program(graph, Options(), Stats()), "sizes": {}}
 
 
-call = Primitive(
+call: Primitive = Primitive(
     "call",
     infer=lambda *operands, program, sizes, **_: [
         output.type for output in substitute_sizes(program.graph, sizes).outputs
     ],
     evaluate=_evaluate,
-    derivative=Custom(_linearize),
+    derivative=Custom(_linearize, _push),
+    batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,
     portable=True,

@@ -1,7 +1,7 @@
 """Move values between the host and the GPU."""
 
 from nbtrace.core.primitive import CPU, Array, Primitive, device_of, is_staging, on_host
-from nbtrace.core.rules import Linear
+from nbtrace.core.rules import Batching, Linear
 from nbtrace.runtime.device_arrays import to_device
 
 # A program runs on one device, so this is bound only eagerly and is no part of the IR.
@@ -10,6 +10,7 @@ _move: Primitive = Primitive(
     infer=lambda x, *, source, destination: x,
     evaluate=lambda x, *, source, destination: on_host(x) if destination == CPU else to_device(x),
     derivative=Linear(lambda cotangent, _, x, *, source, destination: moved(cotangent, source)),
+    batching=Batching(lambda x, *, source, destination: moved(x, destination)),
     samples=lambda rng: (),
     portable=True,
 )

@@ -112,6 +112,7 @@ class Report:
     stages: list[Stage]
     kernels: list[Kernel | CudaKernel]
     saved: list[SavedValue]
+    _through_host: Sequence[str] = ()
 
     @property
     def saved_bytes(self) -> int:
@@ -140,6 +141,8 @@ class Report:
             )
         if self.kernels:
             sections.append("== kernels: " + ", ".join(kernel.name for kernel in self.kernels))
+        if self._through_host:
+            sections.append("== through the host: " + ", ".join(self._through_host))
         return "\n\n".join(sections)
 
 
@@ -191,12 +194,13 @@ def inspect(
         programs = [
             optimise(graph, captured.options, role, observe).loops for role, graph in graphs.items()
         ]
-        nodes = (node for program in programs if program for node in program.walk())
+        nodes = [node for program in programs if program for node in program.walk()]
+        hosted = [f"{n.attrs['name']} ({n.location})" for n in nodes if n.op is loops.host]
         steps = [node for node in nodes if node.op is loops.kernel]
         names = (node.attrs["body"].name for node in steps)
         kernel = CudaKernel if captured.options.backend == CUDA else Kernel
         return Report(
-            stages, [kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved
+            stages, [kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved, hosted
         )
 
     return report

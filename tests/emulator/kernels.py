@@ -81,7 +81,8 @@ def _for_host(text):
     call, arguments = r'call [^@]*@"llvm\.nvvm\.', r"\((\S+ [^,]+), (\S+ [^,)]+)\)"
     for pattern, replacement in [
         (
-            r'^(target |@"llvm\.used|!nvvm|![0-9]+ = !\{ void|declare .*"(llvm\.nvvm|__nv_.mul)).*',
+            r'^(target |@"llvm\.used|!nvvm|![0-9]+ = !\{ void|'
+            r'declare .*"(llvm\.nvvm|__nv_(.mul|\w+_as_))).*',
             "",
         ),
         (r" ?addrspace\(\d\)", ""),
@@ -96,6 +97,7 @@ def _for_host(text):
         ),
         (rf'{call}atomic\.load\.add\.[\w.]+"{arguments}', r"atomicrmw fadd \1, \2 monotonic"),
         (r'call \w+ @"__nv_.mul_rn"\((\w+ [^,]+), \w+ ([^)]+)\)', r"fmul \1, \2"),
+        (r'call (\w+) @"__nv_\w+_as_\w+"\(([^)]+)\)', r"bitcast \2 to \1"),
         ('"__nv_', '"'),
     ]:
         text = re.sub(pattern, replacement, text, flags=re.MULTILINE)

@@ -10,10 +10,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from support import assert_same, check, check_gradient, normal
 
 import nbtrace as nt
+from nbtrace.core import pytree
 from nbtrace.frontend.dispatch import IMPLEMENTATIONS
 from nbtrace.ir.types import DTYPE_NAMES
 
-NAMES = {"np": np, "erf": scipy.special.erf, "windows": sliding_window_view}
+NAMES = {
+    "np": np,
+    "erf": scipy.special.erf,
+    "gamma": scipy.special.gamma,
+    "windows": sliding_window_view,
+}
 INDICES = np.array([[1, -1, 0], [2, 2, -3]])
 
 # Of x with shape (5, 6, 7), and of the integers i above.
@@ -107,21 +113,23 @@ def test_what_numpy_rejects_raises_its_exception(expression, options):
 
 UNSUPPORTED = {
     "np.fft.fft(x)": "np.fft.fft cannot",
-    "np.nextafter(x, 1)": "nextafter cannot",
+    "np.linalg.eigvals(x[0, :, :6])": "np.linalg.eigvalsh",
+    "np.apply_along_axis(np.sum, 0, x)": "nt.vmap",
+    "np.polyint(x[0, 0])": "The nearest that is traced is np.polyfit",
+    "gamma(x)": "scipy.special.gammaln",
     "np.add.reduceat(x, [0])": "np.add.reduceat cannot",
-    "x.tolist()": "`tolist`",
+    "x.tolist()": "tolist()",
     "x.astype('f2')": "dtype float16",
     "np.exp(x > 0)": "dtype float16",
     "x * 1j": "dtype complex128",
-    "x.sum(initial=1)": "`initial=`",
-    "x.max(where=x > 0)": "`where=`",
-    "np.sum(x, 0, None, np.ones((6, 7)))": "`out=`",
+    "x.astype(object)": "dtype object",
+    "x + np.zeros(7, 'f8,i4')": "dtype [('f0', '<f8'), ('f1', '<i4')]",
+    "np.linalg.solve(np.eye(6) * 1j, x)": "dtype complex128",
+    "np.sum(x, 0, None, np.ones((6, 7)))": "plain array",
     "np.add(x, x, where=x > 0)": "`where=`",
-    "np.exp(x, out=x)": "`out=`",
     "np.exp(x, casting='no')": "`casting=`",
-    "x.reshape(-1, order='F')": "`order=`",
-    "x.ravel('F')": "`order=`",
-    "x.take(i, mode='wrap')": "`mode=`",
+    "x.ravel('K')": "layout",
+    "np.sort(x, order='a')": "`order=`",
     "x * np.ma.ones(7)": "MaskedArray",
     "x[0] @ np.eye(7).view(np.matrix)": "matrix",
     "x if x.sum() > 0 else -x": "a branch",
@@ -132,9 +140,10 @@ UNSUPPORTED = {
     "np.ones(9)[i]": "plain array",
     "np.array([x, x])": "np.stack",
     "float(x.sum())": "Python number",
-    "x.__setitem__(i, 1)": "assigned to",
+    "np.unique(x)": "depends on the data",
+    "np.bincount(abs(i[0]))": "minlength",
     "setattr(x + 1, 'flat', 0)": "setting `flat`",
-    "np.ones(x.shape).__iadd__(x)": "`out=`",
+    "np.ones(x.shape).__iadd__(x)": "plain array",
 }
 
 
@@ -165,8 +174,7 @@ def test_promotion_of_every_ufunc_and_pair_of_types(ufunc):
     others = [*arrays, True, 3, 2.5, np.float64(2), np.array(3, "i2")]
     for operands in itertools.product(arrays, *[others] * (ufunc.nin - 1)):
         expected = outcome(ufunc, *operands)
-        is_half = getattr(expected, "dtype", None) == "f2"
-        if is_half or (ufunc is np.reciprocal and expected.dtype.kind != "f"):
+        if any(getattr(x, "dtype", None) == "f2" for x in pytree.flatten(expected)[0]):
             expected = nt.TraceError
         got = outcome(nt.trace(ufunc, backend="numpy", opt_level=0), *operands)
         if got is nt.TraceError and ufunc is np.signbit:  # by way of float16

@@ -52,7 +52,7 @@ def test_a_gradient_is_not_dropped_implicitly():
     gm, w = attached([1, 2])
     with gm:
         y = w * 2
-        for drop in (np.asarray, np.sort, lambda y: float(y[0]), lambda y: np.ones(2).__iadd__(y)):
+        for drop in (np.asarray, np.i0, lambda y: float(y[0]), lambda y: np.ones(2).__iadd__(y)):
             with pytest.raises(nt.TraceError, match=r"test_manager.py:\d+"):
                 drop(y)
         assert y.tolist() == np.asarray(y.detach()).tolist() == [2, 4]

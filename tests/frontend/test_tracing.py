@@ -121,7 +121,7 @@ def test_numbers_behave_as_pythons():
 def test_a_refusal_that_is_caught_or_replaced_still_surfaces():
     def swallows(x):
         try:
-            return np.linalg.norm(x)
+            return np.i0(x)
         except Exception:
             return 0.0
 

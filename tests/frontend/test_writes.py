@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import CONFIGURATIONS, assert_same, check_gradient, normal
+from support import CONFIGURATIONS, assert_same, check_forward_mode, check_gradient, normal
 
 import nbtrace as nt
 
@@ -24,12 +24,31 @@ STATEMENTS = [
     "v[v > 0] = 0.5",
     "v[[0, 2, 0]] = v[3:] * 2",
     "v[np.eye(6, 8, dtype=bool)] *= v[0, :6]",
+    "v[i] = v[:4] ** 2",
+    "v[i, i] = v[0, :4]",
+    "v[1:, i[:, None], None] = v[:5, :4, None, None]",
+    "v[i[0]] = v[i[1]] * v[0]",
+    "v[i[0], 2:] *= v[i[1], :6]",
+    "r = v[i[2]]; r[i[0]] = 5; r += v[0]",
+    "v[i] += v[2:]",
+    "v[np.tile(i, 9), np.arange(36) % 3] = v[:, :6].ravel() ** 2",
+    "v[v[:, 0] > 0] = v[1]",
+    "v[2:, v[0] > 0] = -v[2:, :1]",
+    "r = v[::-1].T[1:][:, ::2]; r[i[1:], 1] = v[0, :3]; r[1:] = r[:-1] * 2",
+    "np.add.at(v.T, i, v[:4, :6] ** 2)",
+    "np.multiply(v[::-1], v, out=v)",
+    "np.exp(v[0], out=v[1], where=v[2] > 0)",
+    "r = np.split(v, 2, 1)[1]; r *= v[:, :4]; v.sort(0)",
+    "np.fill_diagonal(v[1:], v[0])",
+    "v[0], v[1] = v[1].copy(), v[0].copy()",
+    "v[0, :2] = [v[1, 1], 3]",
 ]
 
 
 def function(statement):
     namespace = {"np": np}
-    exec(f"def f(v):\n r = v[0, 0] * 0\n {statement}\n return r * 1, v * 1", namespace)
+    indices = "i = (v[0, :4] * 0).astype(int) + [4, -1, 0, 4]"  # not known while tracing
+    exec(f"def f(v):\n r = v[0, 0] * 0\n {indices}\n {statement}\n return r * 1, v * 1", namespace)
     return namespace["f"]
 
 
@@ -45,6 +64,10 @@ def test_arguments_tensors_and_gradients(statement):
         got = [x.numpy() for x in (*run(t), t)]
         assert_same(got, [np.asarray(x) for x in (*expected, changed)])
     check_gradient(lambda v: sum(np.sum(np.sin(x)) for x in f(v + 0)), normal(6, 8), order=2)
+    check_forward_mode(lambda v: f(v + 0), [normal(6, 8)])
+    stack = normal(2, 6, 8)
+    expected = tuple(map(np.stack, zip(*(f(v + 0) for v in stack), strict=True)))
+    assert_same(nt.trace(nt.vmap(lambda v: f(v + 0)))(stack), expected)
 
 
 def test_write_then_gradient():
@@ -83,3 +106,73 @@ def test_writes_that_numpy_refuses_or_that_depend_on_layout():
     ]:
         with pytest.raises(error):
             nt.trace(function(statement))(v)
+
+
+def test_a_mask_takes_as_many_values_as_it_has_true_elements():
+    @nt.trace
+    def f(v, values):
+        v[v > 0] = values
+
+    v = np.array([1.0, -2, 3])
+    with pytest.raises(ValueError, match="number of values"):
+        f(v, np.ones(3))
+    f(v, np.array([7.0, 8]))
+    assert_same(v, np.array([7.0, -2, 8]))
+
+
+def test_a_write_at_a_bad_index_changes_nothing():
+    @nt.trace
+    def f(v, i):
+        v[i] = 9
+
+    v = np.zeros(4)
+    with pytest.raises(IndexError, match=r"test_writes.py:\d+"):
+        f(v, np.array([0, 4]))
+    assert_same(v, np.zeros(4))
+
+
+def recurrence(i, a):
+    a[i] = np.sin(a[i - 1] * a[i])
+    return a
+
+
+def guarded(i, a):
+    return nt.cond(a[i] > 0, lambda a: recurrence(i, a), lambda a: a, a)
+
+
+def in_pairs(i, a):
+    return nt.fori_loop(0, 2, lambda j, a: recurrence(i - j, a), a)
+
+
+def reading_in_a_branch(i, a):
+    a[i] = nt.cond(a[i] > 0, lambda: a[i - 1] * a[i], lambda: np.sin(a[0]))
+    return a
+
+
+def reading_in_a_loop(i, a):
+    a[i] = nt.fori_loop(0, 3, lambda j, total: np.sin(total + a[i - j]), 0.0)
+    return a
+
+
+def elements_touched(node):
+    """How many loads and stores a step of a loop makes, from the extents in its loop IR."""
+    inner = sum(elements_touched(n) for region in node.regions for n in region.nodes)
+    own = node.op.name in ("load", "store", "accumulate")
+    extent = node.attrs.get("extent", 1)
+    return own + inner * (extent if isinstance(extent, int) else 1)  # a branch runs once at most
+
+
+@pytest.mark.parametrize(
+    "body", [recurrence, guarded, in_pairs, reading_in_a_branch, reading_in_a_loop]
+)
+def test_one_element_writes_in_a_loop_cost_a_constant_each_in_both_directions(body):
+    def loss(x):
+        return np.sum(nt.fori_loop(2, len(x), body, x) ** 2)
+
+    check_gradient(loss, normal(40))
+
+    def cost(size):
+        report = nt.inspect(nt.value_and_grad(loss), dynamic=False)(normal(size))
+        return sum(map(elements_touched, report["lower"].graph.nodes))
+
+    assert cost(1000) < 11 * cost(100)

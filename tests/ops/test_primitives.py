@@ -13,14 +13,15 @@ from primitive_cases import (
 from support import CONFIGURATIONS, assert_same
 
 import nbtrace as nt
-from nbtrace.autodiff.batching import bind_batched
+from nbtrace.autodiff.batching import all_batched, bind_batched
 from nbtrace.core.primitive import type_of
-from nbtrace.ir.graph import Op
+from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.fused import fused, on_demand
+from nbtrace.ops.lapack import lapack
 
-# Made by fusion, after all differentiation; defined to have no derivative; and foreign code.
-NEVER_DIFFERENTIATED = (fused, on_demand, stop_gradient, Op.by_name["host_call"])
+MADE_BY_PASSES = (fused, on_demand, lapack, host_op)
+NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, host_call)
 
 
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
@@ -55,17 +56,29 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
     assert checked or primitive.derivative is None or primitive in NEVER_DIFFERENTIATED
 
 
+def varied(x, number):
+    """Scaling keeps a matrix positive definite, and rolling keeps indices in range."""
+    return np.asarray(x * (1 - number / 16) if x.dtype.kind == "f" else np.roll(x, number))
+
+
+def test_only_sources_and_what_passes_make_have_no_batching():
+    for primitive in PRIMITIVES:
+        if not primitive.batching and primitive not in MADE_BY_PASSES:
+            assert not any(operands for operands, _ in samples(primitive)), primitive
+
+
 @pytest.mark.parametrize("primitive", [p for p in PRIMITIVES if p.batching], ids=repr)
 def test_batching_matches_a_loop(primitive):
     for operands, attrs in samples(primitive):
         only = np.eye(len(operands), dtype=bool).tolist()
         for flags in [[True] * len(operands), *only]:
             pairs = list(zip(operands, flags, strict=True))
-            entries = [[np.roll(x, n * flag) for x, flag in pairs] for n in range(3)]
-            stacks = [np.stack([np.roll(x, n) for n in range(3)]) if f else x for x, f in pairs]
+            entries = [[varied(x, n * flag) for x, flag in pairs] for n in range(3)]
+            stacks = [np.stack([varied(x, n) for n in range(3)]) if f else x for x, f in pairs]
             with np.errstate(all="ignore"):
-                expected = np.stack([primitive.compute(entry, attrs)[0] for entry in entries])
-                assert_same(bind_batched(primitive, stacks, flags, attrs), expected)
+                columns = zip(*(primitive.compute(entry, attrs) for entry in entries), strict=True)
+                got = all_batched(*bind_batched(primitive, stacks, flags, attrs), 3)
+            assert_same(got, [*map(np.stack, columns)])
 
 
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=repr)

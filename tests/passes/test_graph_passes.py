@@ -5,6 +5,7 @@ import pytest
 from support import assert_ir, check, normal, traced_graph
 
 import nbtrace as nt
+from nbtrace.passes.accumulation import accumulation
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.dead_data import dead_data
@@ -217,9 +218,9 @@ def test_inline():
 def test_only_a_sparse_indexing_gradient_is_added_in_place():
     gradient = nt.grad(lambda x, i: np.sum(x * x) + x[i].sum() / 2**30)
     for count, adds in [(1, 1), (100, 2)]:
-        graph = dead_data(simplify(traced_graph(gradient, V, np.zeros(count, int))))
+        graph = accumulation(traced_graph(gradient, normal(64), np.zeros(count, int)))
         assert ops(graph).count("add") == adds
-    check(gradient, np.ones(2, "f4"), np.zeros(2**20, int))
+    check(gradient, np.ones(64, "f4"), np.zeros(2**20, int))
 
 
 def test_inline_compares_directly_where_no_code_is_saved():

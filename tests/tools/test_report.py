@@ -17,6 +17,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
     assert [stage.name for stage in report.stages] == [
         "traced",
         "inline",
+        "decompose",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
         *("explicit_copies", "fusion", "lower", "epilogues", "collapse", "tile"),
         *("vectorise", "parallelise", "buffer_planning"),
@@ -55,6 +56,7 @@ def test_options_come_from_the_traced_function_unless_given():
     assert [s.name for s in nt.inspect(step)(*ARGS).stages] == [
         "traced",
         "inline",
+        "decompose",
         "explicit_copies",
     ]
     assert nt.inspect(step, opt_level=2)(*ARGS).stages[-1].name == "fusion"

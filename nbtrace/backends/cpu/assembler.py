@@ -275,6 +275,7 @@ class Function:
         self._signature = f"{result} @{name}({listed}) nounwind {attributes}"
         self._slots: list[str] = []
         self._lines: list[str] = []
+        self._ends: list[str] = []  # of the loops that are being written
         self._count = 0
         module.functions[name] = self
 
@@ -395,11 +396,19 @@ class Function:
         self.do(f"br {first < stop}, label %{body}, label %{end}")
         self._begin(body)
         index = counter.get()
+        self._ends.append(end)
         yield index
+        self._ends.pop()
         following = index.binary("add nsw", step)
         counter.set(following)
         self.do(f"br {following < stop}, label %{body}, label %{end}")
         self._begin(end)
+
+    def leave_unless(self, condition: Register) -> None:
+        """Go on, or else end the innermost `loop`."""
+        rest = self._fresh("rest")
+        self.do(f"br {condition}, label %{rest}, label %{self._ends[-1]}")
+        self._begin(rest)
 
 
 class Module:
@@ -409,6 +418,7 @@ class Module:
         self.has_fma = has_fma
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
+        self.imports: dict[str, int] = {}  # addresses that the process does not export by name
         self._by_text: dict[str, Function] = {}
         self._serials = itertools.count()
 

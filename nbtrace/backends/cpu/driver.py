@@ -7,7 +7,8 @@ The code embeds no address, so any number of threads can run it at once.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from nbtrace.backends.cpu import arithmetic, pool
 from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register, Type
@@ -17,9 +18,10 @@ from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
 from nbtrace.backends.cpu.parallelise import MOST_TASKS
 from nbtrace.backends.cpu.pool import word
+from nbtrace.backends.cpu.routines import emit_routine
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
-from nbtrace.passes.buffer_planning import STACK
+from nbtrace.passes.buffer_planning import HEAP, SCRATCH, STACK, bytes_needed, late_symbols
 
 # Where a tuple's items and the fields of an ndarray lie. They are fixed by C interfaces' macros.
 _TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
@@ -45,6 +47,8 @@ class Driver:
         tables: The `table` nodes, whose arrays follow the buffers.
         checks: The `check` nodes. A code counts from 1.
         hosts: The `host` nodes. The context's host function gets one's position and its buffers.
+        heap_slots: How many buffers grow at run time. For one, the host function gets the
+            complement of its number, and the bytes that it needs.
     """
 
     def __init__(self, program: Graph, arguments: int, machine: Machine) -> None:
@@ -53,6 +57,7 @@ class Driver:
         self.tables = [node for node in program.walk() if node.op is loops.table]
         self.checks = [node for node in program.walk() if node.op is loops.check]
         self.hosts = [node for node in program.walk() if node.op is loops.host]
+        self.heap_slots, self._late = 0, late_symbols(program)
         self._codes = {node: code for code, node in enumerate(self.checks, 1)}
 
         main = Function(self.module, "main", I64, [POINTER, POINTER], exported=True)
@@ -66,7 +71,7 @@ class Driver:
         self._arena = word(self._context, pool.ARENA).load(POINTER)
         self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
         most = max((len(node.operands) for node in program.walk()), default=0)
-        nesting = sum(node.op is loops.for_ for node in program.walk())
+        nesting = sum(node.op in (loops.for_, loops.read) for node in program.walk())
         self._arguments = main.allocate(I64, most + len(self.symbols) + nesting + 1)
         self._outcomes = main.allocate(I64, MOST_TASKS * _OUTCOME_WORDS)
         self._stop_unless_dense(arguments)
@@ -103,6 +108,8 @@ class Driver:
                 self._pointers[node.result] = frame.function.allocate(
                     element, dims.estimate(type.size)
                 )
+            elif node.op is loops.alloc and node.attrs["space"] == HEAP:
+                self._pointers[node.result] = self._on_heap(frame.scalar(node.result.type.nbytes))
             elif node.op is loops.alloc:
                 self._pointers[node.result] = self._arena.offset(
                     "i8", frame.scalar(node.attrs["offset"])
@@ -117,14 +124,50 @@ class Driver:
                 with frame.function.loop(0, frame.scalar(node.attrs["extent"])) as index:
                     frame.symbols[dims.variable(node.attrs["index"])] = index
                     self._region(node.attrs["body"], in_loop=True)
+            elif node.op is loops.read:
+                scalar = arithmetic.memory_scalar(node.operands[0].type.dtype)
+                value = self._pointer(node.operands[0]).load(Type(scalar))
+                value = value if value.type == I64 else value.convert("zext", "i64")
+                frame.symbols[dims.variable(node.attrs["symbol"])] = value
+            elif node.op is loops.leave:
+                frame.function.leave_unless(frame.scalar(node.attrs["nonnegative"]) >= 0)
             elif node.op is loops.host:
-                self._pass([self._pointer(operand) for operand in node.operands])
-                host, number = word(self._context, pool.HOST).load(POINTER), self.hosts.index(node)
-                self._stop_unless_zero(
-                    frame.function.call(I64, host, frame.scalar(number), self._arguments)
-                )
+                self._call_host(self.hosts.index(node), [*map(self._pointer, node.operands)])
+            elif node.op is loops.routine:
+                emit_routine(frame, node, [*map(self._pointer, node.operands)])
             elif node.op is not loops.table:
-                self._step(node, in_loop)
+                with self._scratch_for(node):
+                    self._step(node, in_loop)
+
+    def _call_host(self, number: int, words: Sequence[Register]) -> None:
+        main, host = self._frame.function, word(self._context, pool.HOST).load(POINTER)
+        self._pass(words)
+        self._stop_unless_zero(main.call(I64, host, main.integer(number), self._arguments))
+
+    def _on_heap(self, size: Register) -> Register:
+        slot = word(word(self._context, pool.HEAP).load(POINTER), 2 * self.heap_slots)
+        with size.function.when(size > word(slot, 1).load(I64)):
+            self._call_host(~self.heap_slots, [size])
+        self.heap_slots += 1
+        return slot.load(POINTER)
+
+    @contextmanager
+    def _scratch_for(self, kernel: Node) -> Iterator[None]:
+        """Scratch whose size was read while the program ran is on the heap too."""
+        size = bytes_needed(kernel.attrs["body"], SCRATCH)
+        if self._late.isdisjoint(dims.symbols(size)):
+            yield
+            return
+        base, stride = (word(self._context, at) for at in (pool.SCRATCH, pool.SCRATCH_STRIDE))
+        usual, usual_stride = self._scratch, stride.load(I64)
+        own = self._frame.scalar(size).intrinsic("smax", usual_stride)
+        self._scratch = self._on_heap(own * word(self._context, pool.THREADS).load(I64))
+        base.store(self._scratch)
+        stride.store(own)
+        yield
+        self._scratch = usual
+        base.store(usual)
+        stride.store(usual_stride)
 
     def _pass(self, values: Sequence[Register]) -> None:
         for position, value in enumerate(values):

@@ -49,16 +49,24 @@ def epilogues(graph: Graph, machine: Machine) -> Graph:
 def _first_reader(product: Node, pending: Sequence[Node]) -> int | None:
     """The position, among the later nodes in reverse, of a kernel that the product can wait for.
 
-    Nothing writes to its operands meanwhile: an op works in place only on what nothing else reads.
+    It cannot wait past a loop, or past a step that may overwrite one of its operands.
     """
     out = product.operands[2]
     for position in reversed(range(max(len(pending) - FURTHEST_READER, 0), len(pending))):
         node = pending[position]
         if out in node.operands:
             return position if node.op is loops.kernel and "task" not in node.attrs else None
-        if node.op is loops.for_:
+        if node.op is loops.for_ or not _written(node).isdisjoint(product.operands):
             return None
     return None
+
+
+def _written(step: Node) -> set[Value]:
+    if step.op is not loops.kernel:
+        return set(step.operands) if step.op is loops.routine else set()
+    body = step.attrs["body"]
+    inner = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
+    return {outer for outer, own in zip(step.operands, body.inputs, strict=True) if own in inner}
 
 
 def _in_kernel(product: Node, name: str, buffers: dict[Value, Value], rest: Sequence[Node]) -> Node:

@@ -44,6 +44,9 @@ class Workspace:
         self.pool = threads
         self.words = np.zeros(pool.CONTEXT_WORDS, np.int64)
         self.words[[pool.LAUNCH, pool.POOL]] = threads.launch, threads.address
+        self.words[pool.THREADS] = threads.threads
+        self.slots = np.zeros((0, 2), np.int64)
+        self._heap: dict[int, np.ndarray] = {}
         self.address = self.words.ctypes.data
         self.arena_bytes = self.scratch_bytes = -1
         self.hosts: Sequence[Callable[[Any], None]] = ()
@@ -54,7 +57,10 @@ class Workspace:
     def _call_host(self, number: int, pointers: Any) -> int:
         """ctypes takes the GIL for this, but would swallow an exception: so that is kept here."""
         try:
-            self.hosts[number](pointers)
+            if number < 0:
+                self._grow_slot(~number, pointers[0])
+            else:
+                self.hosts[number](pointers)
         except BaseException as error:
             self.error = error
             return HOST_FAILED
@@ -62,10 +68,24 @@ class Workspace:
 
     def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
         arena, scratch = max(arena_bytes, self.arena_bytes), max(scratch_bytes, self.scratch_bytes)
-        self._memory = np.empty(arena + scratch * self.pool.threads + ALIGNMENT, np.uint8)
-        start = -(-self._memory.ctypes.data // ALIGNMENT) * ALIGNMENT
+        self._memory, start = _aligned(arena + scratch * self.pool.threads)
         self.words[[pool.ARENA, pool.SCRATCH, pool.SCRATCH_STRIDE]] = start, start + arena, scratch
         self.arena_bytes, self.scratch_bytes = arena, scratch
+
+    def add_slots(self, count: int) -> None:
+        self.slots = np.zeros((count, 2), np.int64)
+        self.words[pool.HEAP] = self.slots.ctypes.data
+
+    def _grow_slot(self, slot: int, size: int) -> None:
+        """By half as much again, so that a size which creeps up needs few calls."""
+        size += size // 2
+        self._heap[slot], start = _aligned(size)
+        self.slots[slot] = start, size
+
+
+def _aligned(size: int) -> tuple[np.ndarray, int]:
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
 
 
 class Executable:
@@ -89,7 +109,7 @@ class Executable:
         self._symbols, self._checks, self._hosts = driver.symbols, driver.checks, driver.hosts
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results = [value.type for value in program.inputs[len(used) :]]
-        self._borrow, self._give_back = borrow, give_back
+        self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
         packing = (
             products.scratch_bytes(n, machine) for n in program.walk() if n.op is loops.product
         )
@@ -114,6 +134,10 @@ class Executable:
             f"if {arena} > workspace.arena_bytes or {scratch} > workspace.scratch_bytes:",
             f"    workspace.grow({arena}, {scratch})",
         )
+        if self._slots:
+            source.add(
+                f"if {self._slots} > len(workspace.slots): workspace.add_slots({self._slots})"
+            )
         if self._hosts:
             hosts = [_host_caller(node, sizes) for node in self._hosts]
             source.add(f"workspace.hosts = {constant(hosts)}")
@@ -132,6 +156,8 @@ class Executable:
             table = tuple(np.require(native(x), requirements=["C", "A"]) for x in table)
             code = jit.entry()(self._main, id(table), workspace.address)
         if code:
+            if self._slots:  # it may have stopped while its scratch was on the heap
+                workspace.grow(0, 0)
             try:
                 raise self._failure(code, workspace)
             finally:

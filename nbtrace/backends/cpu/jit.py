@@ -141,6 +141,8 @@ def load(module: Module) -> Loaded:
                 code = _target_machine(host()).emit_object(_optimise(text, host()))
                 disk_cache.write(key, code)
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            for name, address in module.imports.items():
+                library.import_symbol(name, address)
             for function in module.functions.values():
                 if function.exported:
                     library.export_symbol(function.name)

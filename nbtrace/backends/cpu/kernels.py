@@ -100,6 +100,8 @@ class _Emitter:
         operands = [self._scalars[operand] for operand in node.operands]
         lanes = max(operand.type.lanes for operand in operands)
         source = node.operands[-1].type.dtype
+        if node.op.name == "reinterpret":
+            return operands[0].convert("bitcast", arithmetic.memory_scalar(dtype))
         if node.op.name == "cast":
             return arithmetic.cast(operands[0], source, dtype)
         return arithmetic.apply(node.op.name, source, *(x.splat(lanes) for x in operands))

@@ -29,8 +29,9 @@ from nbtrace.backends.cpu.assembler import (
     Variable,
 )
 
-# Words of a call's context. A failed check leaves two words at DETAILS.
-LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, DETAILS = range(7)
+# Words of a call's context. HEAP points to pairs of an address and a size, and a failed check
+# leaves two words at DETAILS.
+LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, HEAP, THREADS, DETAILS = range(9)
 CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for have a cache line each.

@@ -20,7 +20,9 @@ def is_field(access: Node, step: Dim | None) -> bool:
 
 def can_shuffle(access: Node, buffer: Buffer, frame: Frame) -> bool:
     is_whole = frame.lanes > 1 and frame.mask is None and not buffer.private
-    return is_whole and is_field(access, frame.step(loops.address(access)))
+    address = loops.address(access)
+    is_known = all(variable in frame.symbols for variable in dims.symbols(address))
+    return is_whole and is_known and is_field(access, frame.step(address))
 
 
 def load_field(load: Node, buffer: Buffer, frame: Frame) -> Register:

@@ -78,7 +78,8 @@ def _with_barriers(
             if _conflict(last, touches, [b for b in touches if is_ordered or (b and b.node)]):
                 body.append(Node(loops.sync, (), {}, node.location))
                 last.clear()
-            node, touches = with_body(node, body), last
+            may_leave = any(inner.op is loops.leave for inner in body)  # before any barrier in it
+            node, touches = with_body(node, body), touches if may_leave else last
         result.append(node)
         for buffer, own in touches.items():
             pending.setdefault(buffer, set()).update(own)

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,7 @@ class Executable:
                 source = print_kernel(node, device.machine)
                 self._kernels[node] = Kernel(node, source, device.load(source), self.checks)
             self.tables = [uploaded(device, node.attrs["value"]) for node in self._tables]
+        self.needs_status = any(kernel.needs_status for kernel in self._kernels.values())
         self.is_from_disk = all(kernel.loaded.is_from_disk for kernel in self._kernels.values())
 
     def with_sizes(self, sizes: Mapping[dims.Variable, int]) -> "Runner":
@@ -110,7 +111,7 @@ class Runner:
                 finally:
                     self._graph_lock.release()
             results = self._launch(inputs)
-        self._is_warm = self.executable.as_graph
+        self._is_warm = self.executable.as_graph and self._plan.is_fixed
         return results
 
     def _launch(self, inputs: Sequence[Input]) -> list[Memory]:
@@ -125,6 +126,9 @@ class Runner:
             for i, x in enumerate(inputs)
         ]
         results = self.allocate(self.results)
+        if not self._plan.is_fixed:
+            self._run_step_by_step([*memories, *results])
+            return results
         try:
             arguments = self._idle.pop()
         except IndexError:
@@ -133,6 +137,24 @@ class Runner:
         self.run(arguments.stages, arena)
         self._idle.append(arguments)
         return results
+
+    def _run_step_by_step(self, buffers: Sequence[Memory]) -> None:
+        arena = self._arena()
+
+        def fetch(address: int, type: Type) -> int:
+            self._raise_if_failed(arena.address + self._plan.status_offset)
+            return int(downloaded(self.device, address, type))
+
+        stages = self._plan.stages(
+            arena.address, self._addresses(buffers), fetch, self.device.allocate
+        )
+        self.run(stages, arena)
+
+    def _arena(self) -> Memory:
+        return self.device.allocate(self._plan.status_offset + nbytes(STATUS))
+
+    def _addresses(self, buffers: Sequence[Memory]) -> list[int]:
+        return [memory.address for memory in (*buffers, *self.executable.tables)]
 
     def packed(self, inputs: Sequence[Input]) -> np.ndarray | None:
         """The small inputs that are on the host, each at its offset, if there are any."""
@@ -147,14 +169,13 @@ class Runner:
 
     def bind(self, arguments: Arguments, buffers: Sequence[Memory]) -> Memory:
         """Returns the arena."""
-        arena = self.device.allocate(self._plan.status_offset + nbytes(STATUS))
-        arguments.bind(arena.address, [x.address for x in (*buffers, *self.executable.tables)])
+        arguments.bind((arena := self._arena()).address, self._addresses(buffers))
         return arena
 
-    def run(self, stages: Sequence[Any], arena: Memory) -> None:
+    def run(self, stages: Iterable[Any], arena: Memory) -> None:
         """A stage is a list of steps, a captured graph or a call to the host."""
         status = arena.address + self._plan.status_offset
-        if self.executable.checks:
+        if self.executable.needs_status:
             self.device.clear(status, nbytes(STATUS))
         for stage in stages:
             if isinstance(stage, HostCall):

@@ -31,6 +31,7 @@ class Machine:
     @property
     def target(self) -> Target:
         return Target(
+            calls_lapack=False,
             stack_bytes=0,
             small_carry=8 * self.most_threads,
             fewest_rows=self.wanted_threads // self.most_threads // 4,

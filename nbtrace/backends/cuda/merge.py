@@ -14,10 +14,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbtrace.backends.cuda.code import as_kernel, inside, opened
+from nbtrace.backends.cuda.code import Code, as_kernel, inside, opened
 from nbtrace.backends.nests import ACCESSES, rebuilt, with_body, within
-from nbtrace.ir import Graph, Node, Value, loops
+from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Shape
+from nbtrace.ir.types import INDEX
+from nbtrace.passes.buffer_planning import late_symbols
 
 # Compile time grows faster than a kernel's size, so no more nodes are joined than these.
 MOST_NODES = 1000
@@ -65,13 +67,18 @@ def _root(buffer: Value) -> tuple[Value, Shape]:
     return buffer, index
 
 
-def _fits_one_block(node: Node) -> bool:
+def _fits_one_block(node: Node, is_inside: bool = False) -> bool:
     """A buffer that is chosen at run time could be any other, and barriers need to know."""
     if node.op is loops.for_:
-        return all(n.op in _DECLARATIONS or _fits_one_block(n) for n in inside(node))
+        sizes = (n.result.type.size for n in within([node]) if n.op is loops.alloc)
+        return late_symbols(node.attrs["body"]).isdisjoint(dims.symbols(*sizes)) and all(
+            n.op in (*_DECLARATIONS, loops.leave) or _fits_one_block(n, is_inside=True)
+            for n in inside(node)
+        )
     roots = (_root(operand)[0].node for operand in node.operands)
     is_chosen = any(root and root.op is loops.choose for root in roots)
-    return node.op is loops.kernel and "task" not in node.attrs and not is_chosen
+    is_small = node.op is loops.kernel and "task" not in node.attrs
+    return (is_small or (node.op is loops.read and is_inside)) and not is_chosen
 
 
 def _in_one_block(steps: Iterable[Node]) -> list[Node]:
@@ -88,7 +95,12 @@ def _in_one_block(steps: Iterable[Node]) -> list[Node]:
             nodes.append(with_body(step, _in_one_block(inside(step))))
         elif step.op is loops.kernel:
             nodes += rebuilt(opened(step), {}, in_root)
-        elif step.op is loops.alloc:
+        elif step.op is loops.read:
+            code = Code(step.location)
+            value = code.emit(loops.OPS["cast"], code.load(*_root(step.operands[0])), dtype=INDEX)
+            code.emit_all(loops.let, [value], step.attrs)
+            nodes += code.nodes
+        elif step.op in (loops.alloc, loops.leave):
             nodes.append(step)
     return nodes
 

@@ -1,22 +1,24 @@
 """A program at given sizes, as the flat list of steps that the host has to queue.
 
 Every argument of every step is one word: the address of a *base* plus a constant. A call has only
-to give the bases, and one NumPy expression then yields all the arguments.
+to give the bases, and one NumPy expression then yields all the arguments. Only a program whose data
+decide what is launched has its steps worked out one by one, during the call.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Launch, Loaded, Multiply, Step
-from nbtrace.backends.cuda.printer import ARRAY, Source, kernel_checks, kernel_symbols
+from nbtrace.backends.cuda.device import Launch, Loaded, Memory, Multiply, Step
+from nbtrace.backends.cuda.printer import ARRAY, Source, kernel_checks, kernel_symbols, needs_status
 from nbtrace.backends.cuda.products import for_blas
 from nbtrace.backends.layouts import layout_of
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Variable
 from nbtrace.ir.types import INDEX, Type
-from nbtrace.passes.buffer_planning import ARENA, bytes_needed
+from nbtrace.passes.buffer_planning import ARENA, HEAP, bytes_needed, late_symbols
 
 # The code of the first check that failed, or 0, and two details for its message.
 STATUS = Type(INDEX, (3,))
@@ -41,7 +43,10 @@ class Kernel:
     def __init__(self, node: Node, source: Source, loaded: Loaded, checks: Sequence[Node]) -> None:
         self.source, self.loaded, self.symbols = source, loaded, kernel_symbols(node)
         own = kernel_checks(node)
-        self.first_code = checks.index(own[0]) + 1 if own else None
+        self.needs_status, self.first_code = (
+            needs_status(node),
+            checks.index(own[0]) + 1 if own else 0,
+        )
 
 
 class Arguments:
@@ -92,15 +97,33 @@ class Plan:
         self.status_offset = self._size(bytes_needed(program, ARENA))
         buffers = [*program.inputs, *(node.result for node in tables)]
         self._places = {value: (base, 0) for base, value in enumerate(buffers, _FIRST_BUFFER)}
-        self._steps: list[tuple[Any, int, int]] = []
-        words: list[_Word] = []
-        for step, own in self._region(program):
-            self._steps.append((step, len(words), len(words) + len(own)))
-            words += own
-        self._bases, self._constants = np.array(words, np.int64).reshape(-1, 2).T.copy()
+        self._program, self.is_fixed = program, not late_symbols(program)
+        self._fixed = _packed(self._region(program) if self.is_fixed else ())
 
     def arguments(self) -> Arguments:
-        return Arguments(self._bases, self._constants, self._steps)
+        return Arguments(*self._fixed)
+
+    def stages(
+        self,
+        arena: int,
+        buffers: Sequence[int],
+        fetch: Callable[[int, Type], int],
+        allocate: Callable[[int], Memory],
+    ) -> Iterator[Any]:
+        """For a program that is not fixed. Each must be queued before the next is asked for."""
+        addresses, heap, own = [0, arena, *buffers], {}, copy.copy(self)
+        own._places, own._sizes = dict(self._places), dict(self._sizes)
+        for step, words in own._region(self._program):
+            if not isinstance(step, Node):
+                arguments = Arguments(*_packed([(step, words)]))
+                arguments.bind(arena, buffers)
+                yield from arguments.stages
+            elif step.op is loops.read:
+                (base, offset), symbol = words[0], dims.variable(step.attrs["symbol"])
+                own._sizes[symbol] = fetch(addresses[base] + offset, step.operands[0].type)
+            else:
+                heap[step] = allocate(own._size(step.result.type.nbytes))
+                own._places[step.result] = _ZERO, heap[step].address
 
     def _size(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else dims.evaluate(dim, self._sizes)
@@ -112,11 +135,16 @@ class Plan:
         base, start = self._places[buffer]
         return base, start + self._size(offset)
 
-    def _region(self, graph: Graph) -> Iterator[tuple[Any, list[_Word]]]:
+    def _region(self, graph: Graph) -> Generator[tuple[Any, list[_Word]], None, bool]:
+        """Steps, and the nodes that only a call can carry out. Returns whether a loop goes on."""
         unbound: Any = None
         for node in graph.nodes:
             attrs = node.attrs
-            if node.op is loops.alloc:
+            if node.op is loops.read or attrs.get("space") == HEAP:
+                yield node, [self._places[operand] for operand in node.operands]
+            elif node.op is loops.leave and self._size(attrs["nonnegative"]) < 0:
+                return False
+            elif node.op is loops.alloc:
                 self._places[node.result] = _ARENA, self._size(attrs["offset"])
             elif node.op is loops.subview:
                 offset = attrs["at"] * node.result.type.nbytes
@@ -127,7 +155,8 @@ class Plan:
             elif node.op is loops.for_:
                 for index in range(self._size(attrs["extent"])):
                     self._sizes[dims.variable(attrs["index"])] = index
-                    yield from self._region(attrs["body"])
+                    if not (yield from self._region(attrs["body"])):
+                        break
             elif node.op is loops.host:
                 step = HostCall(node, [*map(self._type, node.operands)], unbound)
                 yield step, [self._places[operand] for operand in node.operands]
@@ -136,6 +165,7 @@ class Plan:
             elif node.op is loops.kernel and (blocks := self._size(attrs["tasks"])):
                 kernel = self._kernels[node]
                 yield Launch(kernel.loaded, blocks, unbound, 0), self._words(node, kernel)
+        return True
 
     def _words(self, node: Node, kernel: Kernel) -> list[_Word]:
         words: list[_Word] = []
@@ -143,7 +173,7 @@ class Plan:
             place = self._places[buffer]
             words += _array(place, self._type(buffer)) if parameter.kind == ARRAY else [place]
         words += [(_ZERO, self._sizes[symbol]) for symbol in kernel.symbols]
-        if kernel.first_code:
+        if kernel.needs_status:
             words += [*_array((_ARENA, self.status_offset), STATUS), (_ZERO, kernel.first_code)]
         return words
 
@@ -166,6 +196,17 @@ class Plan:
             words=unbound,
         )
         return step, [*words, self._places[out]]
+
+
+def _packed(steps: Iterable[tuple[Any, list[_Word]]]) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+    """All words' bases and constants, and each step with the range of its own."""
+    words: list[_Word] = []
+    ranges = []
+    for step, own in steps:
+        ranges.append((step, len(words), len(words) + len(own)))
+        words += own
+    bases, constants = np.array(words, np.int64).reshape(-1, 2).T.copy()
+    return bases, constants, ranges
 
 
 def _array(data: _Word, type: Type) -> list[_Word]:

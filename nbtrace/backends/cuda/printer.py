@@ -18,7 +18,15 @@ import numpy as np
 
 from nbtrace.backends.cuda.code import SHARED, inside, is_private
 from nbtrace.backends.cuda.machine import Machine
-from nbtrace.backends.cuda.scalars import TYPES, Lines, has_atomic, literal, select, type_name
+from nbtrace.backends.cuda.scalars import (
+    REINTERPRETING,
+    TYPES,
+    Lines,
+    has_atomic,
+    literal,
+    select,
+    type_name,
+)
 from nbtrace.backends.nests import ACCESSES, within
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Factor, Variable
@@ -58,6 +66,10 @@ def kernel_symbols(kernel: Node) -> list[Variable]:
 
 def kernel_checks(kernel: Node) -> list[Node]:
     return [node for node in within([kernel]) if node.op is loops.check]
+
+
+def needs_status(kernel: Node) -> bool:
+    return any(node.op in (loops.check, loops.leave) for node in within([kernel]))
 
 
 def print_kernel(kernel: Node, machine: Machine) -> Source:
@@ -128,7 +140,7 @@ class _Printer:
         for number, symbol in enumerate(kernel_symbols(self._kernel)):
             name = self._factors[symbol] = f"n{number}"
             parameters[name] = Parameter(SIZE, INDEX)
-        if self._checks:
+        if needs_status(self._kernel):
             parameters |= {"status": Parameter(ARRAY, INDEX), "code": Parameter(SIZE, INDEX)}
         for name, register, index, count in [
             ("block", "blockIdx", attrs["task"], attrs["tasks"]),
@@ -224,6 +236,8 @@ class _Printer:
                     self._nodes(inside(node))
             elif node.op is loops.let:
                 self._bind(attrs["symbol"], operands[0], None)
+            elif node.op is loops.leave:
+                self._leave(attrs["nonnegative"])
             elif node.op is loops.sync:
                 out.add("cuda.syncthreads()")
             elif node.op is loops.check:
@@ -253,9 +267,19 @@ class _Printer:
         if node.op is loops.size:
             return out.named(f"int64({self._dim(node.attrs['value'])})")
         source = node.operands[-1].type.dtype
+        if node.op.name == "reinterpret":
+            return out.named(f"libdevice.{REINTERPRETING[dtype]}({operands[0]})")
         if node.op.name == "cast":
             return out.named(out.cast(operands[0], source, dtype))
         return out.named(out.apply(node.op.name, source, *operands))
+
+    def _leave(self, nonnegative: Dim) -> None:
+        """After a failed check the condition means nothing, and might hold for ever."""
+        out, fence = self._out, ["cuda.syncthreads()"] * bool(self._checks)
+        for line in [*fence, f"{(failed := out.fresh())} = status[0] != 0", *fence]:
+            out.add(line)
+        with out.block(f"if {failed} | ({self._dim(nonnegative)} < 0)"):
+            out.add("break")
 
     def _check(self, node: Node, holds: str, *details: str) -> None:
         claim = f"cuda.atomic.cas(status, 0, 0, code + {self._checks.index(node)})"

@@ -38,6 +38,15 @@ LIBDEVICE = {
 }
 
 
+# By the dtype that they give.
+REINTERPRETING: dict[DType, str] = {
+    np.dtype(np.int32): "float_as_int",
+    np.dtype(np.int64): "double_as_longlong",
+    np.dtype(np.float32): "int_as_float",
+    np.dtype(np.float64): "longlong_as_double",
+}
+
+
 def type_name(dtype: DType) -> str:
     return "bool_" if dtype == BOOL else dtype.name
 

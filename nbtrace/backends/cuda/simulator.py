@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from nbtrace.backends.cuda import adapter
 from nbtrace.backends.cuda.device import Device, Launch, Loaded, Step
 from nbtrace.backends.cuda.machine import SIMULATED
 from nbtrace.backends.cuda.printer import ARRAY, POINTER, Source
-from nbtrace.backends.cuda.scalars import LIBDEVICE, MATH, TYPES
+from nbtrace.backends.cuda.scalars import LIBDEVICE, MATH, REINTERPRETING, TYPES
 
 # The simulator's scheduler spins while it holds the GIL, so each barrier waits for a switch.
 _SWITCH_SECONDS = 2e-5
@@ -34,7 +35,8 @@ _NAMES = {
     "nan": math.nan,
     "math": SimpleNamespace(**{own: getattr(np, name, _erf) for name, own in MATH.items()}),
     "libdevice": SimpleNamespace(
-        **{own: getattr(np, name) for name, both in LIBDEVICE.items() for own in both}
+        **{own: getattr(np, name) for name, both in LIBDEVICE.items() for own in both},
+        **{own: operator.methodcaller("view", dtype) for dtype, own in REINTERPRETING.items()},
     ),
 }
 

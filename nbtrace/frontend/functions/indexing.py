@@ -1,7 +1,6 @@
 """`x[key]`: integers, slices, None and an ellipsis make a view, and index arrays gather from it."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.conversion import (
+    as_array,
     broadcast_shapes,
     form_of,
     lift,
@@ -23,13 +23,14 @@ from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.numbers import Size, as_dim
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import dims, guards
-from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.types import BOOL, INDEX
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.indexing import gather, out_of_bounds, wrap_index
-from nbtrace.ops.reductions import broadcast_to
+from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.shapes import reshaped, transposed
-from nbtrace.ops.slicing import slice_
+from nbtrace.ops.slicing import slice_, sliced
+from nbtrace.ops.sources import iota, size_as_array
 from nbtrace.runtime.exchange import is_foreign
 
 
@@ -48,7 +49,9 @@ def _entry(item: Any) -> Any:
         return item
     if type(item) in (int, Size) or (not isinstance(item, Tracer) and isinstance(item, np.integer)):
         return as_dim(item)
-    if isinstance(item, list | tuple | range) and not np.size(item):
+    if isinstance(item, list | tuple):
+        item = as_array(item) if len(item) else np.array(item, INDEX)
+    if isinstance(item, range):
         item = np.array(item, INDEX)
     if not isinstance(item, Tracer):
         item = wrap(lift(item)) if is_foreign(item) else np.asanyarray(item)
@@ -64,7 +67,9 @@ def _entry(item: Any) -> Any:
         )
     if dtype == BOOL and not item.ndim:
         raise unsupported("a single bool as an index cannot be traced.", "Use None, or a slice.")
-    return _Indices(lift(item), is_integer=form_of(item) in (Form.SCALAR, Form.WEAK))
+    return _Indices(
+        lift(item), is_integer=form_of(item) is not Form.ARRAY and not operand_shape(item)
+    )
 
 
 def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
@@ -139,74 +144,131 @@ def _entries(key: Any) -> list[Any]:
     return [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
-def _reader(entries: list[Any], shape: Shape) -> Callable[[Array], Array]:
-    """Check a key against a shape, and return the function that applies it."""
-    ranges: list[tuple[Dim, Dim, int]] = []
-    view_shape: list[Dim] = []
-    arrays: dict[int, Array] = {}  # by their axis in the view
-    for entry in _one_per_axis(entries, shape):
-        if entry is None:
-            view_shape.append(1)
-            continue
-        axis = len(ranges)
-        if isinstance(entry, _Indices):
-            arrays[len(view_shape)] = _checked(entry.value, shape[axis], axis)
-            entry = slice(None)
-        if isinstance(entry, slice):
-            ranges.append(_range(entry, shape[axis]))
-            view_shape.append(ranges[-1][1])
-        else:
-            ranges.append((_position(entry, shape[axis], axis), 1, 1))
+class Key:
+    """A key that has been checked against a shape.
 
-    def view(x: Array) -> Array:
-        if ranges != [(0, size, 1) for size in shape]:
-            starts, counts, steps = zip(*ranges, strict=True)
+    Attributes:
+        arrays: Its index arrays, by their axis in the view that the other entries make.
+        common: Their shape.
+        shape: Of what it selects.
+        gathered_axis: Where those arrays' axis is in what `indices` select.
+    """
+
+    def __init__(self, key: Any, shape: Shape) -> None:
+        self.entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+        self.is_view = all(e.is_integer for e in self.entries if isinstance(e, _Indices))
+        self.arrays: dict[int, Array] = {}
+        self.whole = shape
+        self._view_shape: list[Dim] = []
+        self._ranges: list[tuple[Dim, Dim, int]] = []
+        self._view_axes: list[int | None] = []  # for each axis, unless an integer takes it away
+        for entry in _one_per_axis(self.entries, shape):
+            if entry is None:
+                self._view_shape.append(1)
+                continue
+            axis = len(self._ranges)
+            if isinstance(entry, _Indices):
+                self.arrays[len(self._view_shape)] = _checked(entry.value, shape[axis], axis)
+                entry = slice(None)
+            self._view_axes.append(len(self._view_shape) if isinstance(entry, slice) else None)
+            if isinstance(entry, slice):
+                self._ranges.append(_range(entry, shape[axis]))
+                self._view_shape.append(self._ranges[-1][1])
+            else:
+                self._ranges.append((_position(entry, shape[axis], axis), 1, 1))
+        self.common = broadcast_shapes((), *map(shape_of, self.arrays.values()), error=IndexError)
+        self._others = [axis for axis in range(len(self._view_shape)) if axis not in self.arrays]
+        # The gathered axes stay first, unless the index arrays and integers stand together.
+        marks = "".join("i" if isinstance(e, _Indices | int | Expr) else "-" for e in self.entries)
+        self.place = 0 if "-" in marks.strip("-") else min(self.arrays, default=0)
+        rest = [self._view_shape[axis] for axis in self._others]
+        self.shape = (*rest[: self.place], *self.common, *rest[self.place :])
+        self.indexed_sizes = tuple(self._view_shape[axis] for axis in self.arrays)
+        self.gathered_axis = sum(axis in self._others[: self.place] for axis in self._view_axes)
+
+    def read(self, x: Array) -> Array:
+        if self.arrays and not self.common:  # whose gradient then goes straight to its place
+            return reshaped(gather(x, *self.indices()[0]), self.shape)
+        if self._ranges != [(0, size, 1) for size in self.whole]:
+            starts, counts, steps = zip(*self._ranges, strict=True)
             x = slice_(x, starts=starts, steps=steps, shape=counts)
-        return reshaped(x, view_shape)
+        x = reshaped(x, self._view_shape)
+        if not self.arrays:
+            return x
+        indices = (broadcast_to(index, self.common) for index in self.arrays.values())
+        x = gather(transposed(x, [*self.arrays, *self._others]), *indices)
+        count, rest = len(self.common), range(len(self.common), len(self.shape))
+        return transposed(x, [*rest[: self.place], *range(count), *rest[self.place :]])
 
-    if not arrays:
-        return view
-    common = broadcast_shapes(*map(shape_of, arrays.values()), error=IndexError)
-    others = [axis for axis in range(len(view_shape)) if axis not in arrays]
-    # The gathered axes stay first, unless the index arrays and integers stand together in the key.
-    marks = "".join(
-        "-" if e is None or e is Ellipsis or isinstance(e, slice) else "i" for e in entries
-    )
-    place = 0 if "-" in marks.strip("-") else min(arrays)
-    rest = range(len(common), len(common) + len(others))
+    def indices(self) -> tuple[list[Array], Shape]:
+        """An index array for each axis but the whole ones at the end, and what they select.
 
-    def gathered(x: Array) -> Array:
-        indices = (broadcast_to(index, common) for index in arrays.values())
-        x = gather(transposed(view(x), [*arrays, *others]), *indices)
-        return transposed(x, [*rest[:place], *range(len(common)), *rest[place:]])
+        That has one axis for all of the index arrays', and none for a `None`.
+        """
+        axes = list(range(len(self.whole)))
+        slices = [a for a in axes if self._view_axes[a] in self._others]
+        first = self.gathered_axis
+        sizes = [self._ranges[a][1] for a in slices]
+        shape = (*sizes[:first], *[dims.product(self.common)] * bool(self.common), *sizes[first:])
+        while axes[-1] in slices[first:] and self._ranges[axes[-1]] == (0, self.whole[axes[-1]], 1):
+            axes.pop()
+        leading = shape[: len(shape) - len(self.whole) + len(axes)]
 
-    return gathered
+        def index(axis: int) -> Array:
+            start, count, step = self._ranges[axis]
+            if (own := self.arrays.get(self._view_axes[axis])) is not None:  # type: ignore[arg-type]
+                if not self.common:
+                    return broadcast_to(own, leading)
+                along, own = first, reshaped(broadcast_to(own, self.common), (shape[first],))
+            elif axis in slices:
+                along = slices.index(axis) + (bool(self.common) and axis in slices[first:])
+                own = sliced(iota(shape=(self.whole[axis],)), 0, start, count, step)
+            else:
+                return broadcast_to(size_as_array(start), leading)
+            return spread(own, without(range(len(leading)), (along,)), leading)
+
+        return [*map(index, axes)], shape
 
 
 @implements(operator.getitem)
 def getitem(a: ArrayTracer, key: Any) -> Any:
-    entries = _entries(key)
-    read = _reader(entries, a.type.shape)
-    form = Form.ARRAY if any(entry is Ellipsis for entry in entries) else Form.SCALAR
-    if not all(entry.is_integer for entry in entries if isinstance(entry, _Indices)):
-        return wrap(read(lift(a)), form)
-    result = wrap_view(a, read, form)
+    own = Key(key, a.type.shape)
+    form = Form.ARRAY if any(entry is Ellipsis for entry in own.entries) else Form.SCALAR
+    if not own.is_view:
+        return wrap(own.read(lift(a)), form)
+    result = wrap_view(a, own.read, form)
     if isinstance(result, ArrayTracer):
         if form is Form.SCALAR and not result.ndim:
-            result.view = None  # an element is a copy, even as a Tensor
-        takes_rows = len(entries) == 1 and getattr(entries[0], "step", None) is None
+            result.viewing = None  # an element is a copy, even as a Tensor
+        takes_rows = len(own.entries) == 1 and getattr(own.entries[0], "step", None) is None
         result.is_contiguous = a.is_contiguous and takes_rows
     return result
 
 
-@implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
-    if axis is None:
-        a, axis = a.flatten(), 0
-    if not isinstance(indices, Tracer):
-        indices = np.asarray(indices, None if np.size(indices) else INDEX)
-    indices = wrap(lift(indices))
+def within(indices: Any, size: Any, mode: str) -> Any:
+    """Indices as `take`, `put` and `choose` bring them into range."""
+    if not isinstance(indices, Tracer) and not np.size(indices):
+        indices = np.asarray(indices, INDEX)
+    indices = as_array(indices)
     if indices.dtype.kind == "f":
         raise TypeError(located("indices must be integers"))
-    key = (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices.astype(INDEX),)
-    return wrap(_reader(_entries(key), operand_shape(a))(lift(a)))
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(located("mode must be one of 'clip', 'raise' or 'wrap'"))
+    indices = indices.astype(INDEX)
+    return (
+        indices
+        if mode == "raise"
+        else indices % size
+        if mode == "wrap"
+        else indices.clip(0, size - 1)
+    )
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
+    a = as_array(a)
+    if axis is None or not a.ndim:
+        a, axis = as_array(a.flatten()), axis or 0
+    axis = normalize_axis_index(axis, a.ndim)
+    key = (*[slice(None)] * axis, within(indices, a.shape[axis], mode))
+    return wrap(Key(key, a.type.shape).read(lift(a)))

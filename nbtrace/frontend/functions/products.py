@@ -2,15 +2,18 @@
 
 import itertools
 import re
+import string
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from nbtrace.core.errors import located, unsupported
+from nbtrace.core.errors import located
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import (
+    as_array,
     broadcast_shapes,
     lift,
     shown,
@@ -19,6 +22,7 @@ from nbtrace.frontend.conversion import (
     wrap_view,
 )
 from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.functions.composite import Arr, composite
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim
@@ -96,8 +100,8 @@ def _aligned(name: str, x: Array, y: Array, axis: int) -> None:
         raise ValueError(located(f"{name}: shapes {shapes} are not aligned"))
 
 
-@implements(np.matmul)
-def matmul(a: Any, b: Any, out: None = None) -> Any:
+@implements(np.matmul, np.linalg.matmul)
+def matmul(a: Any, b: Any) -> Any:
     x, y = lift(a), lift(b)
     left, right = len(shape_of(x)), len(shape_of(y))
     if not left or not right:
@@ -128,6 +132,13 @@ def outer(a: Any, b: Any, out: None = None) -> Any:
     return wrap(_sum_of_products([_Factor(x, "i"), _Factor(y, "j")], "ij"))
 
 
+@composite(np.linalg.outer)
+def outer_of_vectors(x1: Arr, x2: Arr) -> Any:
+    if x1.ndim != 1 or x2.ndim != 1:
+        raise ValueError(located("the operands of np.linalg.outer must be one-dimensional"))
+    return outer(x1, x2)
+
+
 def _parse(text: str, rank: int | None, widest: int = 0) -> list[Hashable]:
     """Letters label their axes, and negative numbers those of an ellipsis, from its end."""
     if not re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", text):
@@ -139,12 +150,24 @@ def _parse(text: str, rank: int | None, widest: int = 0) -> list[Hashable]:
     return [*before, *range(-count, 0), *after]
 
 
+def _from_lists(*items: Any) -> tuple[str, tuple[Any, ...]]:
+    """Of a call whose operands are each followed by a list of numbers for their axes."""
+
+    def text(labels: Sequence[Any]) -> str:
+        letters = string.ascii_uppercase + string.ascii_lowercase
+        return "".join("..." if label is Ellipsis else letters[label] for label in labels)
+
+    output = f"->{text(items[-1])}" if len(items) % 2 else ""
+    return ",".join(map(text, items[1::2])) + output, items[: len(items) - 1 : 2]
+
+
 @implements(np.einsum)
-def einsum(subscripts: Any, *operands: Any, out: None = None, optimize: Any = False) -> Any:
+def einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
     """`optimize` chooses an order of summation, which is the compiler's to choose in any case."""
     if not isinstance(subscripts, str):
-        cause = "np.einsum with lists of axes cannot be traced."
-        raise unsupported(cause, "Give the subscripts as a string, such as 'ij,jk->ik'.")
+        subscripts, operands = _from_lists(subscripts, *operands)
+    if dtype is not None:
+        operands = tuple(np.positive(as_array(x), dtype=dtype) for x in operands)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     if len(inputs.split(",")) != len(operands):
         raise ValueError(located("einsum needs subscripts for each operand"))
@@ -164,3 +187,105 @@ def einsum(subscripts: Any, *operands: Any, out: None = None, optimize: Any = Fa
             operands[0], lambda x: _sum_of_products([_Factor(x, own)], labels), Form.SCALAR
         )
     return wrap(_sum_of_products(factors, labels))
+
+
+@composite(np.tensordot, np.linalg.tensordot)
+def tensordot(a: Arr, b: Arr, axes: Any = 2) -> Any:
+    pairs = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    first, second = (
+        normalize_axis_tuple(own, x.ndim) for own, x in zip(pairs, (a, b), strict=True)
+    )
+    if [a.shape[axis] for axis in first] != [b.shape[axis] for axis in second]:
+        raise ValueError(located("shape-mismatch for sum"))
+    left = [*range(a.ndim)]
+    right = [
+        first[second.index(axis)] if axis in second else a.ndim + axis for axis in range(b.ndim)
+    ]
+    labels = [label for label in left + right if label not in first]
+    return wrap(
+        _sum_of_products([_Factor(a.value, left), _Factor(b.value, right)], labels), Form.ARRAY
+    )
+
+
+@composite(np.inner)
+def inner(a: Arr, b: Arr) -> Any:
+    return dot(a, b) if not (a.ndim and b.ndim) else tensordot(a, b, (-1, -1))[()]
+
+
+@composite(np.vdot)
+def vdot(a: Arr, b: Arr) -> Any:
+    return dot(a.ravel(), b.ravel())
+
+
+@composite(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Arr, x2: Arr, *, axis: int = -1) -> Any:
+    x1, x2 = (np.moveaxis(x, axis, -1) for x in (x1, x2))
+    return matmul(x1[..., None, :], x2[..., None])[..., 0, 0][()]
+
+
+def _at_least(name: str, *ranks: tuple[Any, int]) -> None:
+    if any(x.ndim < rank for x, rank in ranks):
+        raise ValueError(located(f"{name}: an operand does not have enough dimensions"))
+
+
+@composite(np.matvec)
+def matvec(x1: Arr, x2: Arr) -> Any:
+    _at_least("matvec", (x1, 2), (x2, 1))
+    return matmul(x1, x2[..., None])[..., 0]
+
+
+@composite(np.vecmat)
+def vecmat(x1: Arr, x2: Arr) -> Any:
+    _at_least("vecmat", (x1, 1), (x2, 2))
+    return matmul(x1[..., None, :], x2)[..., 0, :]
+
+
+@composite(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    arrays = [*map(as_array, arrays)]
+    if len(arrays) <= 2:
+        if len(arrays) < 2:
+            raise ValueError(located("Expecting at least two arrays."))
+        return dot(*arrays)
+    if any(x.ndim != 2 for x in arrays[1:-1]) or {arrays[0].ndim, arrays[-1].ndim} - {1, 2}:
+        raise np.linalg.LinAlgError(located("multi_dot needs matrices, or vectors at the ends"))
+    for x, y in itertools.pairwise(arrays):
+        _aligned("multi_dot", x.value, y.value, 0)
+    factors = [
+        _Factor(x.value, [i, i + 1][i == 0 and x.ndim == 1 :][: x.ndim])
+        for i, x in enumerate(arrays)
+    ]
+    labels = [0] * (arrays[0].ndim - 1) + [len(arrays)] * (arrays[-1].ndim - 1)
+    return wrap(_sum_of_products(factors, labels))
+
+
+@composite(np.kron)
+def kron(a: Arr, b: Arr) -> Any:
+    rank = max(a.ndim, b.ndim)
+    sizes = [*zip(*((1,) * (rank - x.ndim) + x.shape for x in (a, b)), strict=True)]
+    left = a.reshape([size for own, _ in sizes for size in (own, 1)])
+    right = b.reshape([size for _, own in sizes for size in (1, own)])
+    return (left * right).reshape([first * second for first, second in sizes])[()]
+
+
+@composite(np.cross)
+def cross(
+    a: Arr, b: Arr, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None
+) -> Any:
+    axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
+    _at_least("cross", (a, 1), (b, 1))
+    x, y = ([*np.moveaxis(own, along, 0)] for own, along in [(a, axisa), (b, axisb)])
+    if not {len(x), len(y)} <= {2, 3}:
+        raise ValueError(located("incompatible dimensions for cross product"))
+    last = x[0] * y[1] - x[1] * y[0]
+    if len(x) == len(y) == 2:
+        return last
+    x, y = ([*own, np.zeros_like(own[0])] for own in (x, y))
+    return np.stack([x[1] * y[2] - x[2] * y[1], x[2] * y[0] - x[0] * y[2], last], axisc)
+
+
+@composite(np.linalg.cross)
+def cross_in_space(x1: Arr, x2: Arr, *, axis: int = -1) -> Any:
+    if x1.shape[axis] != 3 or x2.shape[axis] != 3:
+        raise ValueError(located("np.linalg.cross needs vectors of three elements"))
+    return cross(x1, x2, axis=axis)

@@ -1,4 +1,4 @@
-"""Reductions, and the running sum."""
+"""Reductions, and running sums and products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,17 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.frontend.conversion import lift, supported_dtype, wrap
+from nbtrace.core.rules import Fold
+from nbtrace.frontend.conversion import as_array, lift, supported_dtype, wrap
 from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.numbers import python_size
 from nbtrace.ir import dims, guards
+from nbtrace.ir.loops import identity
 from nbtrace.ir.types import BOOL, INDEX, DType
 from nbtrace.ops import reductions
-from nbtrace.ops.cumulative import recurrence
+from nbtrace.ops.cumulative import products_up_to, recurrence
 from nbtrace.ops.elementwise import as_dtype
+from nbtrace.ops.elementwise import where as select
 from nbtrace.ops.reductions import Axes, kept_shape
 from nbtrace.ops.shapes import replaced, reshaped
 from nbtrace.ops.sources import filled, iota
@@ -44,30 +47,73 @@ def _accumulating(a: Any, dtype: Any) -> Array:
     return as_dtype(x, supported_dtype(default if dtype is None else dtype))
 
 
+def _only_where(primitive: Primitive, x: Array, axis: Any, where: Any) -> Array:
+    """With the elements that do not count replaced by ones that change nothing."""
+    if where is True:
+        return x
+    _axes(x, axis)  # for its errors, which come first
+    mask, type = as_array(where), type_of(x)
+    if mask.dtype != BOOL:
+        raise TypeError(located("`where` must hold bools"))
+    neutral = filled(type, identity(_combination(primitive).__name__, type.dtype))
+    return select(lift(np.broadcast_to(mask, [*map(python_size, type.shape)])), x, neutral)
+
+
+def _combination(primitive: Primitive) -> np.ufunc:
+    assert isinstance(primitive.lowering, Fold) and primitive.lowering.combine
+    return getattr(np, primitive.lowering.combine)
+
+
+def _onto(primitive: Primitive, result: Any, initial: Any) -> Any:
+    if initial is None:
+        return result
+    return _combination(primitive)(result, as_array(initial).astype(result.dtype))
+
+
 def _total(primitive: Primitive) -> Callable[..., Any]:
     def total(
-        a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
     ) -> Any:
-        return _reduce(primitive, _accumulating(a, dtype), axis, keepdims)
+        x = _only_where(primitive, _accumulating(a, dtype), axis, where)
+        return _onto(primitive, _reduce(primitive, x, axis, keepdims), initial)
 
     return total
 
 
 def _extreme(primitive: Primitive) -> Callable[..., Any]:
-    def extreme(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
-        x = lift(a)
-        if any(guards.equal(shape_of(x)[i], 0) for i in _axes(x, axis)):
-            raise ValueError(
-                located(f"zero-size array to reduction {primitive}, which has no identity")
-            )
-        return _reduce(primitive, x, axis, keepdims)
+    def extreme(
+        a: Any,
+        axis: Any = None,
+        out: None = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        x = _only_where(primitive, lift(a), axis, where)
+        is_empty = any(guards.equal(shape_of(x)[i], 0) for i in _axes(x, axis))
+        if initial is None and (is_empty or where is not True):
+            what = "zero-size array" if is_empty else "`where` without `initial`"
+            raise ValueError(located(f"{what} to reduction {primitive}, which has no identity"))
+        if is_empty:
+            shape = _reduce(reductions.sum_, x, axis, keepdims).shape
+            return wrap(lift(np.broadcast_to(as_array(initial).astype(a.dtype), shape)))
+        return _onto(primitive, _reduce(primitive, x, axis, keepdims), initial)
 
     return extreme
 
 
 def _logical(primitive: Primitive) -> Callable[..., Any]:
-    def logical(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
-        return _reduce(primitive, as_dtype(lift(a), BOOL), axis, keepdims)
+    def logical(
+        a: Any, axis: Any = None, out: None = None, keepdims: bool = False, *, where: Any = True
+    ) -> Any:
+        x = _only_where(primitive, as_dtype(lift(a), BOOL), axis, where)
+        return _reduce(primitive, x, axis, keepdims)
 
     return logical
 
@@ -105,16 +151,27 @@ def _averaging_dtype(a: Any, dtype: Any) -> DType:
     return supported_dtype(dtype)
 
 
-def _count(a: Any, axis: Any) -> Any:
+def _count(a: Any, axis: Any, where: Any, dtype: DType, keepdims: bool) -> Any:
+    if where is not True:
+        return sum_(np.broadcast_to(as_array(where), a.shape), axis, dtype, keepdims=keepdims)
     x = lift(a)
     return python_size(dims.product(shape_of(x)[i] for i in _axes(x, axis)))
 
 
 @implements(np.mean)
 def mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: None = None, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Any:
-    return sum_(a, axis, _averaging_dtype(a, dtype), keepdims=keepdims) / _count(a, axis)
+    dtype = _averaging_dtype(a, dtype)
+    axis = axis if axis is None else normalize_axis_tuple(axis, a.ndim)
+    total = sum_(a, axis, dtype, keepdims=keepdims, where=where)
+    return total / _count(a, axis, where, dtype, keepdims)
 
 
 @implements(np.var)
@@ -125,11 +182,15 @@ def var(
     out: None = None,
     ddof: Any = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: Any = None,
 ) -> Any:
     dtype = _averaging_dtype(a, dtype)
-    squares = np.square(np.subtract(a, mean(a, axis, dtype, keepdims=True)))
-    freedom = _count(a, axis) - ddof
-    return (sum_(squares, axis, dtype, keepdims=keepdims) / max(freedom, 0)).astype(dtype)
+    squares = np.square(np.subtract(a, mean(a, axis, dtype, keepdims=True, where=where)))
+    freedom = _count(a, axis, where, dtype, keepdims) - (ddof if correction is None else correction)
+    freedom = max(freedom, 0) if where is True else np.maximum(freedom, 0)
+    return (sum_(squares, axis, dtype, keepdims=keepdims, where=where) / freedom).astype(dtype)
 
 
 @implements(np.std)
@@ -140,16 +201,23 @@ def std(
     out: None = None,
     ddof: Any = 0,
     keepdims: bool = False,
+    *,
+    where: Any = True,
+    correction: Any = None,
 ) -> Any:
-    return np.sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+    return np.sqrt(var(a, axis, dtype, None, ddof, keepdims, where=where, correction=correction))
 
 
-@implements(np.cumsum)
-def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
-    x = _accumulating(a, dtype)
-    if axis is None or not shape_of(x):
-        x = reshaped(x, (type_of(x).size,))
-    axis = normalize_axis_index(axis or 0, len(shape_of(x)))
-    if guards.equal(shape_of(x)[axis], 0):
-        return wrap(x)
-    return wrap(recurrence(filled(type_of(x), 1), x, axis=axis))
+def _running(rule: Callable[[Array, int], Array]) -> Callable[..., Any]:
+    def running(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
+        x = _accumulating(a, dtype)
+        if axis is None or not shape_of(x):
+            x = reshaped(x, (type_of(x).size,))
+        axis = normalize_axis_index(axis or 0, len(shape_of(x)))
+        return wrap(x if guards.equal(shape_of(x)[axis], 0) else rule(x, axis))
+
+    return running
+
+
+implements(np.cumsum)(_running(lambda x, axis: recurrence(filled(type_of(x), 1), x, axis=axis)))
+implements(np.cumprod)(_running(products_up_to))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from nbtrace.core.errors import located
+from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import (
     broadcast_shapes,
@@ -21,9 +21,10 @@ from nbtrace.frontend.conversion import (
     supported_dtype,
     wrap,
     wrap_view,
+    writable,
 )
-from nbtrace.frontend.dispatch import implements
-from nbtrace.frontend.numbers import as_dim
+from nbtrace.frontend.dispatch import Fixed, implements
+from nbtrace.frontend.numbers import as_dim, python_size
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim, Shape
@@ -35,7 +36,11 @@ from nbtrace.ops.windows import windows
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
-implements(np.copy)(lambda a, order="K", subok=False: wrap(lift(a), Form.ARRAY))
+
+
+@implements(np.copy)
+def copy(a: Any, order: Fixed = "K", subok: Fixed = False) -> Any:
+    return wrap(lift(a), Form.ARRAY)
 
 
 @implements(np.result_type)
@@ -67,8 +72,16 @@ def _reshaped(a: Any, shape: Shape, certain: bool = True) -> Any:
     return result
 
 
+def _is_fortran(order: str) -> bool:
+    if order not in ("C", "F"):
+        raise unsupported(f"order={order!r} depends on an array's layout.", 'Use "C" or "F".')
+    return order == "F"
+
+
 @implements(np.reshape)
-def reshape(a: Any, shape: Any, order: str = "C") -> Any:
+def reshape(a: Any, shape: Any, order: str = "C", *, copy: Fixed = None) -> Any:
+    if _is_fortran(order):
+        return transpose(reshape(transpose(a), [*map(python_size, _sizes(shape)[::-1])]))
     x, wanted = lift(a), _sizes(shape)
     unknown = [axis for axis, size in enumerate(wanted) if not guards.at_least(size, 0)]
     if len(unknown) > 1:
@@ -89,6 +102,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
 
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
+    a = transpose(a) if _is_fortran(order) else a
     return _reshaped(a, (a.type.size,), certain=a.is_contiguous)
 
 
@@ -156,7 +170,7 @@ def _fits(shape: Shape, target: Shape) -> None:
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
+def broadcast_to(array: Any, shape: Any, subok: Fixed = False) -> Any:
     target = _nonnegative_sizes(shape)
     _fits(array.type.shape, target)
     return wrap_view(_as_array(array), lambda x: reductions.broadcast(x, shape=target))
@@ -188,7 +202,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
 
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(
-    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+    x: Any, window_shape: Any, axis: Any = None, *, subok: Fixed = False, writeable: Fixed = False
 ) -> Any:
     sizes = _nonnegative_sizes(window_shape)
     axes = (
@@ -227,7 +241,7 @@ def _join(parts: Sequence[Array], axis: int, dtype: Any) -> Any:
 
 @implements(np.concatenate)
 def concatenate(
-    arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind"
+    arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None, casting: Fixed = "same_kind"
 ) -> Any:
     if axis is not None:
         return _join([lift(array) for array in arrays], axis, dtype)
@@ -239,7 +253,7 @@ def concatenate(
 
 @implements(np.stack)
 def stack(
-    arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: str = "same_kind"
+    arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Fixed = "same_kind"
 ) -> Any:
     parts = [lift(array) for array in arrays]
     shape = shape_of(parts[0])
@@ -255,12 +269,12 @@ def _with_rank(array: Any, rank: int) -> Array:
 
 
 @implements(np.vstack)
-def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
+def vstack(tup: Any, *, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
     return _join([_with_rank(array, 2) for array in tup], 0, dtype)
 
 
 @implements(np.hstack)
-def hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
+def hstack(tup: Any, *, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
     parts = [_with_rank(array, 1) for array in tup]
     return _join(parts, 0 if len(shape_of(parts[0])) == 1 else 1, dtype)
 
@@ -270,25 +284,24 @@ def full_like(
     a: Any,
     fill_value: Any,
     dtype: Any = None,
-    order: str = "K",
-    subok: bool = True,
+    order: Fixed = "K",
+    subok: Fixed = True,
     shape: Any = None,
 ) -> Any:
     fill, sizes = operand(fill_value), a.type.shape if shape is None else _nonnegative_sizes(shape)
     _fits(operand_shape(fill), sizes)
-    return wrap(
-        converted(fill, supported_dtype(a.dtype if dtype is None else dtype), sizes), Form.ARRAY
-    )
+    value = converted(fill, supported_dtype(a.dtype if dtype is None else dtype), sizes)
+    return writable(wrap(value, Form.ARRAY))
 
 
 def _filled_like(value: int) -> Callable[..., Any]:
     def like(
-        a: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+        a: Any, dtype: Any = None, order: Fixed = "K", subok: Fixed = True, shape: Any = None
     ) -> Any:
         return full_like(a, value, dtype, shape=shape)
 
     return like
 
 
-implements(np.zeros_like)(_filled_like(0))
+implements(np.zeros_like, np.empty_like)(_filled_like(0))
 implements(np.ones_like)(_filled_like(1))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import TraceError, located, unsupported
+from nbtrace.core.errors import TraceError, located
 from nbtrace.core.primitive import Array, type_of
+from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.conversion import (
     broadcast_shapes,
     converted,
@@ -19,8 +20,9 @@ from nbtrace.frontend.conversion import (
     result_dtype,
     supported_dtype,
     wrap,
+    writable,
 )
-from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.dispatch import Fixed, implements
 from nbtrace.frontend.numbers import python_operator
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir.graph import Op
@@ -59,9 +61,9 @@ def _power(x: Array, y: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    if not type_of(x).is_float:
-        raise unsupported("np.reciprocal of integers cannot be traced.", "Write 1 / x or 1 // x.")
-    return ew.divide(filled(type_of(x), 1), x)
+    """Of an integer NumPy takes it as a float, and converts that back."""
+    floats = x if type_of(x).is_float else ew.as_dtype(x, np.dtype(float))
+    return ew.as_dtype(ew.divide(filled(type_of(floats), 1), floats), type_of(x).dtype)
 
 
 # An elementwise primitive that NumPy implements with a ufunc is that ufunc's traced version.
@@ -77,7 +79,8 @@ _OTHER_RULES: dict[Any, Rule] = {
     np.logical_or: _on_bools(ew.bitwise_or),
     np.logical_xor: _on_bools(ew.bitwise_xor),
     np.logical_not: _on_bools(ew.invert),
-    np.positive: lambda x: x,
+    **dict.fromkeys((np.positive, np.conjugate), lambda x: x),
+    np.divmod: lambda x, y: (ew.floor_divide(x, y), ew.remainder(x, y)),
     np.fabs: ew.absolute,
     np.power: _power,
     np.float_power: ew.power,
@@ -97,8 +100,9 @@ def _apply(ufunc: np.ufunc, rule: Rule, inputs: tuple[Any, ...], dtype: Any = No
         return wrap(filled(Type(BOOL, shape), ufunc is np.not_equal))
     operands = [operand(x) for x in inputs]
     shape = broadcast_shapes(*map(operand_shape, operands))
-    signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
-    resolved = ufunc.resolve_dtypes((*map(promotion_type, operands), None), signature=signature)
+    signature = (*[None] * ufunc.nin, *[None if dtype is None else np.dtype(dtype)] * ufunc.nout)
+    kinds = (*map(promotion_type, operands), *[None] * ufunc.nout)
+    resolved = ufunc.resolve_dtypes(kinds, signature=signature)
     if ufunc in _COMPARISONS and (exact := _compare_exactly(ufunc, operands, shape)) is not None:
         return exact
     dtypes = [supported_dtype(dtype) for dtype in resolved]
@@ -107,7 +111,8 @@ def _apply(ufunc: np.ufunc, rule: Rule, inputs: tuple[Any, ...], dtype: Any = No
         for exponent, op in [(2, ew.square), (0.5, ew.sqrt)]:
             if operands[1] == exponent:
                 return wrap(op(converted(operands[0], dtypes[0], shape)))
-    return wrap(rule(*(converted(x, d, shape) for x, d in zip(operands, dtypes, strict=False))))
+    results = rule(*(converted(x, d, shape) for x, d in zip(operands, dtypes, strict=False)))
+    return tuple(map(wrap, results)) if ufunc.nout > 1 else wrap(results)
 
 
 def _compare_exactly(ufunc: np.ufunc, operands: list[Any], shape: Any) -> Any:
@@ -127,28 +132,35 @@ def _compare_exactly(ufunc: np.ufunc, operands: list[Any], shape: Any) -> Any:
     return None
 
 
-def _register(key: Any, ufunc: Callable[[], np.ufunc], rule: Rule) -> None:
+def register(key: Any, rule: Rule) -> None:
+    """`rule` takes values in the dtypes that the ufunc computes in. SciPy's are given by name."""
+
     @implements(key)
-    def traced(
-        *inputs: Any,
-        dtype: Any = None,
-        out: None = None,
-        where: bool = True,
-        casting: str = "same_kind",
-    ) -> Any:
-        return _apply(ufunc(), rule, inputs, dtype)
+    def traced(*inputs: Any, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
+        is_named = isinstance(key, str)
+        ufunc = getattr(sys.modules["scipy.special"], key.rpartition(".")[2]) if is_named else key
+        return _apply(ufunc, rule, inputs, dtype)
+
+
+def on_arrays(function: Callable[..., Any]) -> Rule:
+    """A rule that is written with NumPy's functions."""
+
+    def rule(*values: Array) -> Any:
+        with np.errstate(all="ignore"):
+            results = function(*map(ArrayTracer, values))
+        return tuple(map(lift, results)) if isinstance(results, tuple) else lift(results)
+
+    return rule
 
 
 for _ufunc, _rule in (_RULES | _OTHER_RULES).items():
-    _register(_ufunc, lambda ufunc=_ufunc: ufunc, _rule)  # type: ignore[misc]
-_register("scipy.special.erf", lambda: sys.modules["scipy.special"].erf, ew.erf)
+    register(_ufunc, _rule)
 
 
 @implements(np.where)
 def where(condition: Any, *sides: Any) -> Any:
     if not sides:
-        cause = "the shape of np.where(condition) depends on the data, so it cannot be traced."
-        raise unsupported(cause, "Use np.where(condition, a, b), which keeps the shape.")
+        return np.nonzero(condition)
     if len(sides) != 2:
         raise ValueError(located("either both or neither of x and y should be given"))
     condition, x, y = map(operand, (condition, *sides))
@@ -182,11 +194,12 @@ def clip(
 
 
 @implements(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True, order: str = "K") -> Any:
+def astype(x: Any, dtype: Any, *, copy: bool = True, order: Fixed = "K") -> Any:
     dtype = supported_dtype(dtype)
     if not copy and dtype == x.dtype:
         return x
-    return wrap(ew.as_dtype(lift(x), dtype), Form.ARRAY if x.form is Form.ARRAY else Form.SCALAR)
+    form = Form.ARRAY if x.form is Form.ARRAY else Form.SCALAR
+    return writable(wrap(ew.as_dtype(lift(x), dtype), form))
 
 
 @implements(python_operator)

@@ -6,7 +6,10 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core import pytree
+from nbtrace.frontend.conversion import as_array
 from nbtrace.frontend.numbers import are_known_numbers
 from nbtrace.frontend.outside import draws
 from nbtrace.frontend.outside.mirrors import (
@@ -19,10 +22,13 @@ from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.source import HOOKS, converted_code
 from nbtrace.frontend.outside.variables import Globals, Variables
 from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.tracer import Tracer
 
 # These look at their caller's frame, or only print.
 _CALLED_DIRECTLY = (super, locals, globals, eval, exec, dir, print, isinstance, type, len, range)
 _CALL_THEIR_FIRST = (map, filter, functools.reduce, functools.partial)
+# These go to a tracer only if their first argument is one, though another may be.
+_ASK_THEIR_FIRST = (np.take, np.repeat)
 _ONLY_REPORT = ("logging", "warnings", "_warnings")
 
 
@@ -163,6 +169,9 @@ class Hooks(Variables):
             is_arithmetic = module == "math" or any(function is f for f in (float, int, round))
             if is_arithmetic and not kwargs and are_known_numbers(args):
                 return self.computed(function, args)
+            has_tracer = any(isinstance(x, Tracer) for x in (*args, *kwargs.values()))
+            if args and has_tracer and any(function is f for f in _ASK_THEIR_FIRST):
+                args = as_array(args[0]), *args[1:]
             if args and any(function is f for f in _CALL_THEIR_FIRST):
                 args = self.callee(args[0]), *args[1:]
             if module != "builtins":

@@ -20,7 +20,7 @@ from nbtrace.frontend.context import current_trace, eagerly
 from nbtrace.frontend.conversion import Packing, in_form, is_numeric, unpack
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value, dims, guards
-from nbtrace.ir.rewriting import attribute_symbols
+from nbtrace.ir.rewriting import attribute_symbols, bound_symbols
 from nbtrace.ops.effects import host_call
 
 
@@ -104,7 +104,7 @@ def _example(array: Array) -> np.ndarray:
         elif node is None or (node.regions and node.has_effect):
             known[value] = np.ones(shape, value.type.dtype)
         else:
-            for variable in attribute_symbols(tuple(node.attrs.values())):
+            for variable in attribute_symbols(tuple(node.attrs.values())) - bound_symbols(node):
                 guards.concrete(dims.from_variable(variable))
             with np.errstate(all="ignore"):
                 results = primitive_of(node.op).compute(

@@ -30,7 +30,7 @@ from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.watch import GENERATORS, Watch, cell_contents, is_users, same_contents
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import Value
+from nbtrace.ir import Value, dims
 from nbtrace.ir.types import DTYPE_NAMES, Type
 from nbtrace.runtime.exchange import foreign_type, is_foreign
 
@@ -276,7 +276,10 @@ class Mirrors:
         with eagerly():
             thing = self.examples[value]
             known = lift(thing) if isinstance(thing, Tracer) or is_foreign(thing) else thing
-            return np.asarray(on_host(known), value.type.dtype)
+            known = on_host(known)
+            if isinstance(known, Value):  # an entry of a batch
+                return np.ones([*map(dims.estimate, known.type.shape)], value.type.dtype)
+            return np.asarray(known, value.type.dtype)
 
     # Containers and objects
 

@@ -344,7 +344,7 @@ def _are_apart(written: int, *things: Any) -> bool:
         return False
     if not written:
         return True
-    roots = [x.root if isinstance(x, ArrayTracer) and x.view else x for x in things]
+    roots = [x.root if isinstance(x, ArrayTracer) and x.viewing else x for x in things]
     if any(map(operator.is_not, roots, things)):
         counts = Counter(map(id, roots))
         if any(counts[id(root)] > 1 for root in roots[:written]):

@@ -15,12 +15,14 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import LIBRARIES
+from nbtrace.core.errors import LIBRARIES, unsupported
 from nbtrace.core.pytree import typed_key
+from nbtrace.frontend.context import followed
 from nbtrace.frontend.outside.source import HOOKS
 from nbtrace.frontend.tracer import Tracer
 
@@ -334,3 +336,13 @@ def restore_generator(rng: Any, state: Any) -> bool:
     else:
         getattr(rng, "bit_generator", rng).state = state
     return True
+
+
+@contextmanager
+def traced_once(what: str, *functions: Any) -> Iterator[None]:
+    """Around code that runs once now, but any number of times in the program."""
+    watch = Watch([(what, followed(function)) for function in functions])
+    yield
+    if changed := watch.change() or watch.drawn_from():
+        cause = f"{what} changes `{changed}`, but it is traced only once."
+        raise unsupported(cause, "Return what changes, as a loop's carry or a branch's result.")

@@ -222,3 +222,31 @@ def test_products_through_cublas(blas, name, dtype):
     product = nt.trace(fn, backend="cuda", cuda_graph=True)
     for scale in (1, 2, 3):
         assert_same(product(operands[0] * scale, operands[1]), fn(operands[0] * scale, operands[1]))
+
+
+def test_branches_and_loops_whose_count_is_not_known(either_schedule):
+    def loss(x):
+        def shrink(y):
+            return nt.cond(y[0] > 0, lambda: np.sin(y) / 2, lambda: y * np.cos(x) / 2)
+
+        return np.sum(nt.while_loop(lambda y: abs(y).max() > 0.2, shrink, x) ** 2)
+
+    check(nt.vmap(nt.value_and_grad(loss)), normal(2, 90))
+
+
+def test_repeated_indices_keep_the_last_write(either_schedule):
+    def f(x, i):
+        y = x * 2
+        y[i] = x[: len(i)] ** 2
+        return np.sum(np.sin(y))
+
+    check(nt.value_and_grad(f), normal(300, 3), np.arange(200) * 7 % 50)
+
+
+def test_the_report_says_what_goes_through_the_host(gpu):
+    def loss(a):
+        return np.linalg.inv(a[:3, :3]).sum() + np.linalg.eigvalsh(a)[0] + np.sort(a.ravel())[3]
+
+    check(nt.value_and_grad(loss), normal(7, 7))
+    report = nt.inspect(loss, backend="cuda")(normal(7, 7))
+    assert str(report).endswith("== through the host: eigh, argsort")

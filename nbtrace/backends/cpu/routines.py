@@ -1,0 +1,33 @@
+"""Call LAPACK from the native code, once for each matrix of a stack."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbtrace.backends.cpu.assembler import I32, VOID, Register, Type
+from nbtrace.backends.cpu.frame import Frame
+from nbtrace.ir import Node
+from nbtrace.ops.lapack import address_of
+
+
+def emit_routine(frame: Frame, node: Node, pointers: Sequence[Register]) -> None:
+    """The code names the routine, and gets its address when it is loaded. So it can be cached."""
+    function, name = frame.function, f"scipy_{node.attrs['name']}"
+    function.module.imports[name] = address_of(node.attrs["name"])
+
+    def reference(argument: Any, number: Register) -> Register:
+        if isinstance(argument, tuple):
+            position, stride = argument
+            step = frame.scalar(stride * node.operands[position].type.dtype.itemsize)
+            return pointers[position].offset("i8", step * number)
+        if isinstance(argument, str):
+            value = function.constant(Type("i8"), ord(argument))
+        elif isinstance(argument, float):
+            value = function.constant(Type("double"), argument)
+        else:
+            value = frame.scalar(argument).convert("trunc", I32.scalar)
+        place = function.allocate(value.type)
+        place.store(value)
+        return place
+
+    with function.loop(0, frame.scalar(node.attrs["count"])) as number:
+        function.call(VOID, name, *(reference(x, number) for x in node.attrs["arguments"]))

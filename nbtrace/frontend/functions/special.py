@@ -1,0 +1,107 @@
+"""`scipy.special`. Its ufuncs are known by name, so that SciPy need not be imported."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Primitive
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.functions.ufuncs import on_arrays, register
+from nbtrace.ops import special
+from nbtrace.ops.elementwise import erf
+
+
+def _lifted(primitive: Primitive) -> Callable[[Any], Any]:
+    return lambda x: ArrayTracer(primitive(lift(x)))
+
+
+_gammaln, _erfc, _ndtri = map(_lifted, (special.gammaln, special.erfc, special.ndtri))
+
+
+def _expit(x: Any) -> Any:
+    """The exponential never overflows, so no derivative is inf / inf."""
+    small = np.exp(np.where(x < 0, x, -x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _log_expit(x: Any) -> Any:
+    return np.where(x < 0, x, 0) - np.log1p(np.exp(np.where(x < 0, x, -x)))
+
+
+def _logit(p: Any) -> Any:
+    centred = 2 * (p - 0.5)
+    return np.where(abs(centred) < 0.4, np.log1p(centred) - np.log1p(-centred), np.log(p / (1 - p)))
+
+
+def _times(logarithm: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+    """0 times anything but NaN is 0. Where the logarithm is finite, the product keeps its slope."""
+
+    def product(x: Any, y: Any) -> Any:
+        factor = logarithm(y)
+        return np.where((x == 0) & ~np.isfinite(factor) & ~np.isnan(y), 0, x * factor + 0.0)
+
+    return product
+
+
+def _betaln(a: Any, b: Any) -> Any:
+    """For a large argument, two of the three terms would cancel."""
+    small, large = np.where(a < b, a, b), np.where(a < b, b, a)
+    total, rest = a + b, special.stirling_rest
+    gap = small - (large - 0.5) * np.log1p(small / large) - small * np.log(total)
+    is_far = (large >= special.ASYMPTOTIC) & (small > 0) & np.isfinite(large)
+    gap = np.where(is_far, gap + rest(large) - rest(total), _gammaln(large) - _gammaln(total))
+    return np.where((small == 0) & (large >= 0), np.inf, _gammaln(small) + gap)
+
+
+def _entr(x: Any) -> Any:
+    return np.where(x < 0, -np.inf, np.where(x == 0, 0, -x * np.log(x)))
+
+
+def _with_logarithm(term: Callable[[Any, Any], Any], at_zero: Callable[[Any], Any]) -> Any:
+    def divergence(x: Any, y: Any) -> Any:
+        edge = np.where((x == 0) & (y >= 0), at_zero(y), np.inf)
+        edge = np.where(np.isnan(x) | np.isnan(y), np.nan, edge)
+        return np.where((x > 0) & (y > 0), x * np.log(x / y) + term(x, y), edge)
+
+    return divergence
+
+
+def _huber(delta: Any, r: Any) -> Any:
+    loss = np.where(abs(r) <= delta, 0.5 * r * r, delta * (abs(r) - 0.5 * delta))
+    return np.where(delta < 0, np.inf, loss)
+
+
+for _primitive in (
+    erf,
+    special.erfc,
+    special.erfcx,
+    special.erfinv,
+    special.log_ndtr,
+    special.ndtri,
+    special.gammaln,
+):
+    register(f"scipy.special.{_primitive.name}", _primitive)
+register("scipy.special.psi", special.digamma)
+
+for _name, _function in {
+    "ndtr": lambda x: 0.5 * _erfc(x * -math.sqrt(0.5)),
+    "erfcinv": lambda x: _ndtri(0.5 * x) * -math.sqrt(0.5),
+    "betaln": _betaln,
+    "expit": _expit,
+    "log_expit": _log_expit,
+    "logit": _logit,
+    "xlogy": _times(np.log),
+    "xlog1py": _times(np.log1p),
+    "entr": _entr,
+    "rel_entr": _with_logarithm(lambda x, y: 0, np.zeros_like),
+    "kl_div": _with_logarithm(lambda x, y: y - x, lambda y: y),
+    "huber": _huber,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+    "cbrt": np.cbrt,
+    "exp2": np.exp2,
+}.items():
+    register(f"scipy.special.{_name}", on_arrays(_function))

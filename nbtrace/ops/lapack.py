@@ -1,0 +1,76 @@
+"""`lapack`: call one of SciPy's LAPACK or BLAS routines for each matrix of a stack.
+
+The first operand is overwritten, and is the first result. The buffers are the results and then the
+other operands. Fortran takes every argument by reference, and each is given as a letter, a size, a
+float, or a pair of a buffer's position and the elements that it advances from matrix to matrix.
+"""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import Primitive, Sample
+from nbtrace.ir.types import Type
+from nbtrace.ops.sampling import Generator, draw
+
+INTEGER = np.dtype(np.int32)
+
+
+def has_lapack() -> bool:
+    return importlib.util.find_spec("scipy") is not None
+
+
+@functools.cache
+def address_of(routine: str) -> int:
+    """SciPy exports its routines to Cython modules, as capsules."""
+    modules = (importlib.import_module(f"scipy.linalg.cython_{x}") for x in ("lapack", "blas"))
+    capsule = next(m.__pyx_capi__[routine] for m in modules if routine in m.__pyx_capi__)
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    own = name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, own)
+
+
+def _call(
+    first: np.ndarray, *others: np.ndarray, routine: str, arguments: Any, count: int, made: Any
+) -> list[np.ndarray]:
+    results = [np.array(first, order="C"), *(np.zeros(shape, dtype) for dtype, shape in made)]
+    buffers = [x.reshape(-1) for x in (*results, *map(np.ascontiguousarray, others))]
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arguments))(address_of(routine))
+
+    def array(argument: Any, number: int) -> np.ndarray:
+        if isinstance(argument, tuple):
+            return buffers[argument[0]][number * argument[1] :]
+        return np.array(argument, {str: "S1", int: "i4", float: "f8"}[type(argument)])
+
+    for number in range(count):
+        arrays = [array(argument, number) for argument in arguments]
+        function(*(x.ctypes.data for x in arrays))
+    return results
+
+
+def _samples(rng: Generator) -> Iterator[Sample]:
+    arguments = (5, 5, (0, 25), 5, (1, 5), (2, 1))
+    made = ((INTEGER, (3, 5)), (INTEGER, (3,)))
+    yield (
+        [draw(rng, 3, 5, 5)],
+        {"routine": "dgetrf", "arguments": arguments, "count": 3, "made": made},
+    )
+
+
+# `made` has the dtype and the shape of each result but the first.
+lapack = Primitive(
+    "lapack",
+    infer=lambda first, *others, routine, arguments, count, made: [
+        first,
+        *(Type(*type) for type in made),
+    ],
+    evaluate=_call,
+    samples=_samples,
+    variadic=True,
+)

@@ -1,0 +1,97 @@
+"""Stacks of matrices with operators, so that the rules of linear algebra read like the maths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.products import matmul
+from nbtrace.ops.reductions import broadcast_to, sum_
+from nbtrace.ops.shapes import reshaped, transposed
+from nbtrace.ops.slicing import concatenate, sliced
+from nbtrace.ops.sources import filled, iota
+
+
+def _operator(primitive: Primitive, reflected: bool = False) -> Callable[[Matrix, Any], Matrix]:
+    return lambda self, other: apply(primitive, *((other, self) if reflected else (self, other)))
+
+
+class Matrix:
+    """Elementwise operators broadcast, and take Python numbers."""
+
+    batch: Shape
+    rows: Dim
+    columns: Dim
+
+    def __init__(self, value: Array) -> None:
+        self.value, self.shape = value, shape_of(value)
+        self.batch, self.rows, self.columns = self.shape[:-2], self.shape[-2], self.shape[-1]
+
+    @staticmethod
+    def row(vectors: Array) -> Matrix:
+        *batch, size = shape_of(vectors)
+        return Matrix(reshaped(vectors, (*batch, 1, size)))
+
+    @staticmethod
+    def scalar(numbers: Array) -> Matrix:
+        return Matrix(reshaped(numbers, (*shape_of(numbers), 1, 1)))
+
+    __add__, __sub__ = _operator(ew.add), _operator(ew.subtract)
+    __mul__, __truediv__ = _operator(ew.multiply), _operator(ew.divide)
+    __rtruediv__ = _operator(ew.divide, reflected=True)
+
+    def __neg__(self) -> Matrix:
+        return apply(ew.negative, self)
+
+    def __matmul__(self, other: Matrix) -> Matrix:
+        return Matrix(matmul(self.value, other.value, batch=len(self.batch), depth=1))
+
+    @property
+    def T(self) -> Matrix:
+        rank = len(self.batch)
+        return Matrix(transposed(self.value, (*range(rank), rank + 1, rank)))
+
+    def split(self, count: Dim) -> tuple[Matrix, Matrix]:
+        """The first columns, and the others."""
+        axis, rest = len(self.shape) - 1, self.columns - count
+        first = sliced(self.value, axis, 0, count)
+        return Matrix(first), Matrix(sliced(self.value, axis, count, rest))
+
+    def beside(self, other: Matrix) -> Matrix:
+        return Matrix(concatenate(self.value, other.value, axis=len(self.shape) - 1))
+
+    def total(self) -> Matrix:
+        return Matrix.scalar(sum_(self.value, axes=(len(self.batch), len(self.batch) + 1)))
+
+    def by_side(self, below: Any, on: Any, above: Any) -> Matrix:
+        """A matrix of this shape, with these numbers or entries about its diagonal."""
+        rows = Matrix(reshaped(iota(shape=(self.rows,)), (self.rows, 1)))
+        columns = Matrix(reshaped(iota(shape=(self.columns,)), (1, self.columns)))
+        zeros = Matrix(filled(type_of(self.value), 0))
+        below, on, above = (x if isinstance(x, Matrix) else zeros + x for x in (below, on, above))
+        rest = apply(ew.where, apply(ew.equal, rows, columns), on, above)
+        return apply(ew.where, apply(ew.less, columns, rows), below, rest)
+
+    def identity(self) -> Matrix:
+        return self.by_side(0, 1, 0)
+
+    def lower(self) -> Matrix:
+        return self.by_side(self, self, 0)
+
+
+def apply(primitive: Primitive, *operands: Any) -> Matrix:
+    """An elementwise op. Numbers take the dtype of the last matrix."""
+    matrices = [x for x in operands if isinstance(x, Matrix)]
+    rank = max(len(x.shape) for x in matrices)
+    padded = [(1,) * (rank - len(x.shape)) + x.shape for x in matrices]
+    shape: Shape = tuple(
+        next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True)
+    )
+    type = type_of(matrices[-1].value).with_shape(shape)
+    values = (
+        broadcast_to(x.value, shape) if isinstance(x, Matrix) else filled(type, x) for x in operands
+    )
+    return Matrix(primitive(*values))

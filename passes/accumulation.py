@@ -1,0 +1,168 @@
+"""Add an indexing gradient straight into its running total, through loops and branches too.
+
+    %0 = full 0.0
+    %1 = scatter_add %0, %dy, %i       →       %2 = scatter_add %total, %dy, %i
+    %2 = add %total, %1
+
+A loop that sums such terms from zero starts from the total instead, and a branch that gives one
+adds it itself. Reading one element then costs the backward a constant, however large the array is.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from nbtrace.control.cond import cond
+from nbtrace.control.repeat import LOOPS, sized
+from nbtrace.ir import Builder, Graph, Node, Value, dims, literal
+from nbtrace.ir.rewriting import map_regions
+from nbtrace.ops.elementwise import add
+from nbtrace.ops.indexing import scatter_add
+from nbtrace.ops.slicing import pad, slice_, update
+from nbtrace.passes.dead_data import prune
+
+# A term is sparse if it has this many places for each element. With more, many updates to one place
+# would each be rounded against the total.
+SPARSE = 8
+
+# A smaller array is as quickly added whole, which fuses.
+FEWEST_PLACES = 32
+
+
+def accumulation(graph: Graph) -> Graph:
+    if not any(node.op in (scatter_add, pad) for node in graph.walk()):
+        return graph
+    everything = [True] * len(graph.outputs)
+    return prune(_from_outside_in(prune(graph, everything)[0]), everything)[0]
+
+
+def _from_outside_in(graph: Graph) -> Graph:
+    return map_regions(_Sums(graph).rewritten(), _from_outside_in)
+
+
+class _Sums:
+    """The trees of additions in a graph, each known by its last result."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._uses = graph, graph.use_counts()
+
+    def terms(self, root: Value) -> list[Value]:
+        found, stack = [], [root]
+        while stack:
+            value = stack.pop()
+            if value.node and value.node.op is add and (value is root or self._uses[value] == 1):
+                stack += value.node.operands[::-1]
+            else:
+                found.append(value)
+        return found
+
+    def is_sparse(self, value: Value) -> bool:
+        node = value.node
+        if literal(value) == 0:
+            return True
+        if node is None or self._uses[value] != 1:
+            return False
+        if node.op is add:
+            return all(map(self.is_sparse, self.terms(value)))
+        if node.op in (scatter_add, pad):
+            places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
+            is_few = max(dims.estimate(part.type.size) * SPARSE, FEWEST_PLACES) <= places
+            return is_few and (node.op is pad or literal(node.operands[0]) == 0)
+        at = node.results.index(value)
+        if node.op in (cond, sized):
+            return all(_Sums(region).is_sparse(region.outputs[at]) for region in node.regions)
+        if node.op not in LOOPS or at >= node.attrs["carries"] or literal(node.operands[at]) != 0:
+            return False
+        body = node.attrs["body"]
+        inner, old, new = _Sums(body), body.inputs[at], body.outputs[at]
+        others = [term for term in inner.terms(new) if term is not old]
+        is_sum = inner._uses[old] == inner._uses[new] == 1 and old in inner.terms(new)
+        return is_sum and all(map(inner.is_sparse, others))
+
+    def _chosen(self) -> dict[Value, list[Value]]:
+        """The sums that have a sparse term. A few pads alone stay as they are, and fuse."""
+        adds = [node for node in self._graph.nodes if node.op is add]
+        inner = {x for node in adds for x in node.operands if self._uses[x] == 1}
+        sums = {n.result: self.terms(n.result) for n in adds if n.result not in inner}
+        return {
+            root: terms
+            for root, terms in sums.items()
+            if dims.estimate(root.type.size) >= FEWEST_PLACES
+            and any(map(self.is_sparse, terms))
+            and not all(term.node and term.node.op is pad for term in terms)
+        }
+
+    def rewritten(self) -> Graph:
+        """Each term joins its total where it is made, except that scatters and pads come last."""
+        sums, builder = self._chosen(), Builder()
+        if not sums:
+            return self._graph
+        values: dict[Value, Value] = {}
+        totals: dict[Value, Value] = {}
+        awaited, last = defaultdict(list), defaultdict(list)
+        for root, terms in sums.items():
+            for term in terms:
+                if term.node and not term.node.regions and self.is_sparse(term):
+                    last[root].append(term)
+                else:
+                    awaited[term].append(root)
+
+        def join(term: Value) -> None:
+            new = values.get(term, term)
+            for root in awaited[term]:
+                totals[root] = builder.emit(add, totals[root], new) if root in totals else new
+
+        for value in self._graph.inputs:
+            join(value)
+        for node in self._graph.nodes:
+            builder.location = node.location
+            sparse = (x for x in node.results if awaited[x] and self.is_sparse(x))
+            started = {awaited[x][0]: x for x in sparse if awaited[x][0] in totals}
+            if started:
+                starts = {node.results.index(x): totals.pop(root) for root, x in started.items()}
+                operands = [values.get(x, x) for x in node.operands]
+                results = _started_from(builder, node, operands, starts)
+                values.update(zip(node.results, results, strict=True))
+            elif node.op is add and node.result in sums:
+                total = totals.get(node.result) or values[last[node.result].pop()]
+                for term in last[node.result]:
+                    total = _added(builder, total, values[term])
+                values[node.result] = total
+            else:
+                builder.replay([node], values)
+            for result in node.results:
+                join(result)
+        outputs = [values.get(value, value) for value in self._graph.outputs]
+        return self._graph.replace(nodes=builder.nodes, outputs=outputs)
+
+
+def _added(builder: Builder, total: Value, term: Value) -> Value:
+    node = term.node
+    assert node
+    if node.op is scatter_add:
+        return builder.emit(scatter_add, total, *node.operands[1:])
+    if node.op is not pad:
+        return total
+    (part,), place = node.operands, {key: node.attrs[key] for key in ("starts", "steps")}
+    old = builder.emit(slice_, total, **place, shape=part.type.shape)
+    return builder.emit(update, total, builder.emit(add, old, part), **place)
+
+
+def _started_from(
+    builder: Builder, node: Node, operands: list[Value], totals: dict[int, Value]
+) -> Sequence[Value]:
+    """A loop or a branch with totals added to some of its results."""
+    if node.op in LOOPS:
+        return builder.emit_all(node.op, [totals.get(*x) for x in enumerate(operands)], node.attrs)
+
+    def adding(region: Graph) -> Graph:
+        own, inputs = Builder(), {at: Value(total.type) for at, total in totals.items()}
+        own.location = node.location
+        outputs = [
+            own.emit(add, inputs[at], output) if at in inputs else output
+            for at, output in enumerate(region.outputs)
+        ]
+        nodes = [*region.nodes, *own.nodes]
+        return Graph(region.name, [*region.inputs, *inputs.values()], nodes, outputs)
+
+    attrs = {k: adding(v) if isinstance(v, Graph) else v for k, v in node.attrs.items()}
+    return builder.emit_all(node.op, [*operands, *totals.values()], attrs)

@@ -1,0 +1,88 @@
+"""Replace the ops that no kernel can run whole: linear algebra and sorting.
+
+    %x = solve %a, %b      →      tiny:    elementwise ops, which fuse with their neighbours
+                                  large:   %lu = lapack dgetrf ...;  %x = lapack dgetrs ...
+                                  else:    %x = host_call ...
+
+The last is NumPy's own function. It serves long sorts, and large matrices on a GPU or without
+SciPy.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
+from nbtrace.core.staging import staged_into
+from nbtrace.ir import Builder, Graph, Node, Value, dims
+from nbtrace.ir.rewriting import map_regions, rewrite_level
+from nbtrace.ir.types import INDEX
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops import linalg
+from nbtrace.ops.effects import host_op
+from nbtrace.ops.lapack import has_lapack, lapack
+from nbtrace.ops.matrices import Matrix, apply
+from nbtrace.ops.reductions import sum_
+from nbtrace.ops.sorting import SHORT_SORT, argsort
+from nbtrace.ops.sources import iota
+from nbtrace.passes import lapack_calls, tiny_matrices
+from nbtrace.passes.dead_data import prune
+from nbtrace.passes.target import Target
+
+_WHOLE = (argsort, lapack, *linalg.LINEAR_ALGEBRA)
+
+
+def decompose(graph: Graph, target: Target) -> Graph:
+    if not any(node.op in _WHOLE for node in graph.walk()):
+        return graph
+    graph = prune(graph, [True] * len(graph.outputs))[0]
+    graph = map_regions(graph, lambda body: decompose(body, target))
+    uses = graph.use_counts()
+    pending = iter([[v in uses for v in n.results] for n in graph.nodes if n.op in _WHOLE])
+
+    def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
+        if node.op not in _WHOLE:
+            return None
+        own = Builder()  # so that the rule is not offered its own nodes
+        own.location, function = node.location, _replacement(node, next(pending), target)
+        results = function and staged_into(own, function, node.operands)
+        builder.nodes += own.nodes
+        return results
+
+    return rewrite_level(graph, rule)
+
+
+def _replacement(
+    node: Node, used: Sequence[bool], target: Target
+) -> Callable[..., Sequence[Array]] | None:
+    name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
+    size = shape[-1] if isinstance(shape[-1], int) else 0
+    is_native = target.calls_lapack and has_lapack()
+    if node.op is argsort and attrs["stable"] and 0 < size <= SHORT_SORT:
+        return _by_all_pairs
+    if node.op is lapack and is_native:
+        return None
+    if (
+        node.op in (linalg.solve, linalg.slogdet, linalg.cholesky)
+        and 0 < size <= tiny_matrices.LARGEST
+    ):
+        return functools.partial(getattr(tiny_matrices, name), **attrs)
+    has_elements = all(dims.is_nonnegative(size - 1) for size in shape[-2:])
+    if node.op in linalg.LINEAR_ALGEBRA and is_native and has_elements:
+        attrs |= {"used": used} if node.op in (linalg.eigh, linalg.svd) else {}
+        return functools.partial(getattr(lapack_calls, name), **attrs)
+    return functools.partial(host_op, op=primitive_of(node.op), attrs=tuple(attrs.items()))
+
+
+def _by_all_pairs(x: Array) -> list[Array]:
+    """An element's rank is the number of those that come before it."""
+    other, last = Matrix.row(x), (len(shape_of(x)),)
+    own, numbers = other.T, Matrix.row(iota(shape=shape_of(x)[-1:]))
+    is_less, is_tied = apply(ew.less, other, own), apply(ew.equal, other, own)
+    if type_of(x).is_float:
+        is_last, has_nan = apply(ew.isnan, own), apply(ew.isnan, other)
+        is_less = apply(ew.bitwise_or, is_less, apply(ew.less, has_nan, is_last))
+        is_tied = apply(ew.bitwise_or, is_tied, apply(ew.bitwise_and, has_nan, is_last))
+    is_earlier = apply(ew.bitwise_and, is_tied, apply(ew.less, numbers, numbers.T))
+    ranks = sum_(ew.as_dtype(apply(ew.bitwise_or, is_less, is_earlier).value, INDEX), axes=last)
+    chosen = apply(ew.where, apply(ew.equal, Matrix.row(ranks), numbers.T), numbers, 0)
+    return [sum_(chosen.value, axes=last)]

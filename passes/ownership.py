@@ -1,0 +1,86 @@
+"""Which nodes may work in the memory of an operand. This is part of `explicit_copies`.
+
+A write is a pure op, whose result is a changed copy. It needs no copy if nothing reads the old
+value afterwards. A loop or a branch is such a write too, if all that it does to a value is a chain
+of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from nbtrace.ir import Graph, Node, Value, dims
+from nbtrace.ir.rewriting import needed_nodes
+from nbtrace.ops.lapack import lapack
+from nbtrace.passes.statements import is_free, is_in_place, source_of
+
+# Views that outlive a write are copied in place of the whole, if they are so many times smaller.
+SMALL_VIEWS = 4
+
+
+def overwritten(node: Node) -> list[tuple[int, int]]:
+    """The positions of operands, each with that of the result which is computed in its memory."""
+    return (
+        [(0, 0)] if is_in_place(node) or node.op is lapack else list(node.attrs.get("in_place", ()))
+    )
+
+
+def reads_first(graph: Graph) -> Graph:
+    """Put off each write whose old value is still to be read, until its result is needed."""
+    last_read = {source_of(x): at for at, node in enumerate(graph.nodes) for x in node.operands}
+    nodes: list[Node] = []
+    waiting: list[Node] = []
+    for at, node in enumerate(graph.nodes):
+        is_early = any(last_read.get(node.operands[i], 0) > at for i, _ in overwritten(node))
+        follows = any(x.node in waiting for x in node.operands)
+        if not node.has_effect and (is_early or (follows and is_free(node))):
+            waiting.append(node)
+        elif follows:
+            due = needed_nodes(waiting, node.operands)
+            nodes += [*due, node]
+            waiting = [other for other in waiting if other not in due]
+        else:
+            nodes.append(node)
+    return graph.replace(nodes=nodes + waiting)
+
+
+class Lifetimes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        # For what is stored: where it is read, and as which view.
+        self._reads: dict[Value, list[tuple[int, Value]]] = defaultdict(list)
+        for position, node in enumerate(graph.nodes):
+            if not node.results or source_of(node.results[0]) is node.results[0]:
+                for operand in node.operands:
+                    self._reads[source_of(operand)].append((position, operand))
+        for output in graph.outputs:
+            self._reads[source_of(output)].append((len(graph.nodes), output))
+
+    def survivors(self, node: Node, operand: Value) -> list[Value] | None:
+        """The small views of an operand that must be copied before a node overwrites it.
+
+        None if it cannot be overwritten at all.
+        """
+        if source_of(operand) is not operand:
+            return None
+        later = [view for at, view in self._reads[operand] if at >= self._positions[node]]
+        later.remove(operand)
+        views = list(dict.fromkeys(later))
+        size = sum(dims.estimate(view.type.size) for view in views)
+        is_small = operand not in views and size * SMALL_VIEWS <= dims.estimate(operand.type.size)
+        return views if is_small or not views else None
+
+    def origin(self, output: int) -> Value | None:
+        """The input that an output is, after writes which could all be done in its memory."""
+        value = self._graph.outputs[output]
+        if value.node and self._graph.outputs.count(value) > 1:
+            return None
+        while node := value.node:
+            operand = next(self._continued(node, value), None)
+            if operand is None or self.survivors(node, operand) is None:
+                return None
+            value = operand
+        return value
+
+    def _continued(self, node: Node, result: Value) -> Iterator[Value]:
+        return (node.operands[i] for i, j in overwritten(node) if node.results[j] is result)

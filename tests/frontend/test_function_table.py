@@ -1,0 +1,140 @@
+"""Every traced function against NumPy or SciPy, on the table of samples."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from function_samples import SAMPLES, VARIANTS, VARIED
+from support import assert_same, check_forward_mode, normal
+
+import nbtrace as nt
+from nbtrace.core import pytree
+from nbtrace.frontend.dispatch import traced_names
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.fixture
+def traced(request):
+    backend = request.config.getoption("table_backend")
+    return lambda function: nt.trace(function, backend=backend, dynamic=False)
+
+
+def test_each_function_has_a_sample():
+    assert {sample.name for sample in SAMPLES} == {*traced_names()}
+
+
+def test_the_documented_table_is_current():
+    script = Path(__file__).parents[2] / "scripts/list_functions.py"
+    subprocess.run([sys.executable, script, "--check"], check=True)
+
+
+def arguments(sample, variant):
+    return [VARIANTS[variant](x) if name in VARIED else x for name, x in sample.operands.items()]
+
+
+def on_tensors(function):
+    def plain(x):
+        return x.numpy() if isinstance(x, nt.Tensor) else x
+
+    return lambda *args: pytree.tree_map(plain, function(*map(nt.tensor, args)))
+
+
+def as_arrays(tree):
+    return pytree.tree_map(np.asarray, tree)
+
+
+def outcome(function, args):
+    try:
+        return function(*args)
+    except (TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
+        return error
+
+
+def with_nans_of(got, expected):
+    """Beside a NaN, LAPACK's elimination leaves some meaningless numbers, where ours has NaN."""
+    leaves, structure = pytree.flatten(expected)
+    pairs = zip(pytree.flatten(got)[0], leaves, strict=True)
+    return pytree.unflatten(structure, [np.where(np.isnan(x), x, y)[()] for x, y in pairs])
+
+
+ELIMINATING = ("solve", "inv", "slogdet")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("sample", SAMPLES, ids=repr)
+def test_value_dtype_and_shape(sample, variant, traced):
+    """Where NumPy raises, so must the traced function, with an exception of that type."""
+    function, args = sample.function, arguments(sample, variant)
+    runs = [(on_tensors(function), as_arrays), (traced(function), lambda tree: tree)]
+    for run, converted in runs[: 1 if sample.is_eager else 2]:
+        got, expected = outcome(run, args), outcome(function, args)
+        if isinstance(expected, Exception):
+            assert isinstance(got, type(expected))
+            continue
+        if variant == "NaN" and sample.name.endswith(ELIMINATING):
+            expected = with_nans_of(got, expected)
+        assert_same(converted(got), converted(expected))
+
+
+def is_valid(sample, variant="float64"):
+    with np.errstate(all="ignore"):
+        return not isinstance(outcome(sample.function, arguments(sample, variant)), Exception)
+
+
+def test_numpy_accepts_each_sample_for_floats_or_for_integers():
+    assert [s for s in SAMPLES if not (is_valid(s) or is_valid(s, "integer"))] == []
+
+
+def float_results(function):
+    def floats(*args):
+        leaves = pytree.flatten(function(*args))[0]
+        return [x for x in leaves if getattr(x, "dtype", None) == "f8"]
+
+    return floats
+
+
+def has_derivatives(sample):
+    args = arguments(sample, "float64")
+    with np.errstate(all="ignore"):
+        has_results = is_valid(sample) and float_results(sample.function)(*args)
+    return has_results and any(x.dtype == "f8" for x in args)
+
+
+@pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
+def test_derivatives_to_second_order_in_both_modes(sample, traced):
+    function, args = float_results(sample.function), arguments(sample, "float64")
+    function = function if sample.is_eager else traced(function)
+    nt.check_grads(function, args, order=2)
+    check_forward_mode(function, args)
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if is_valid(s) and not s.is_eager], ids=repr)
+def test_vmap_matches_a_loop(sample, traced):
+    def function(*args):
+        return [x for x in pytree.flatten(sample.function(*args))[0] if not isinstance(x, str)]
+
+    entries = [
+        [x * scale if x.dtype == "f8" else x for x in arguments(sample, "float64")]
+        for scale in (1, 0.9)
+    ]
+    stacks = [*map(np.stack, zip(*entries, strict=True))]
+    expected = [*map(np.stack, zip(*(function(*entry) for entry in entries), strict=True))]
+    assert_same(traced(nt.vmap(function))(*stacks), expected)
+    for mapped in range(len(stacks)):
+        axes = [0 if i == mapped else None for i in range(len(stacks))]
+        mixed = [[*entries[0][:mapped], x, *entries[0][mapped + 1 :]] for x in stacks[mapped]]
+        expected = [*map(np.stack, zip(*(function(*entry) for entry in mixed), strict=True))]
+        args = [stacks[i] if i == mapped else x for i, x in enumerate(entries[0])]
+        assert_same(nt.trace(nt.vmap(function, axes), backend="numpy")(*args), expected)
+    if has_derivatives(sample):
+        floats = [i for i, x in enumerate(stacks) if x.dtype == "f8"]
+
+        def loss(*args):
+            return sum(np.sum(y * normal(*y.shape)) for y in float_results(function)(*args))
+
+        gradient = nt.grad(loss, floats)
+        expected = tuple(map(np.stack, zip(*(gradient(*entry) for entry in entries), strict=True)))
+        assert_same(traced(nt.vmap(gradient))(*stacks), expected)
