@@ -21,7 +21,8 @@ from nbtrace.ops import linalg
 from nbtrace.ops.effects import host_op
 from nbtrace.ops.lapack import has_lapack, lapack
 from nbtrace.ops.matrices import Matrix, apply
-from nbtrace.ops.reductions import sum_
+from nbtrace.ops.reductions import broadcast, sum_
+from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sources import iota
 from nbtrace.passes import lapack_calls, tiny_matrices
@@ -34,7 +35,7 @@ _WHOLE = (argsort, lapack, *linalg.LINEAR_ALGEBRA)
 def decompose(graph: Graph, target: Target) -> Graph:
     if not any(node.op in _WHOLE for node in graph.walk()):
         return graph
-    graph = prune(graph, [True] * len(graph.outputs))[0]
+    graph = prune(rewrite_level(graph, _with_known_triangle), [True] * len(graph.outputs))[0]
     graph = map_regions(graph, lambda body: decompose(body, target))
     uses = graph.use_counts()
     pending = iter([[v in uses for v in n.results] for n in graph.nodes if n.op in _WHOLE])
@@ -49,6 +50,23 @@ def decompose(graph: Graph, target: Target) -> Graph:
         return results
 
     return rewrite_level(graph, rule)
+
+
+def _with_known_triangle(builder: Builder, node: Node) -> Sequence[Value] | None:
+    """NumPy has no triangular solver, so its users give a Cholesky factor to the general one."""
+    if node.op is not linalg.solve or node.attrs["lower"]:
+        return None
+    (a, b), transposed = node.operands, node.attrs["transposed"]
+    *batch, rows, columns = range(len(a.type.shape))
+    while a.node and a.node.operands and a.node.operands[0].type == a.type:
+        if a.node.op is linalg.cholesky:
+            return builder.emit_all(node.op, (a, b), {"lower": True, "transposed": transposed})
+        if a.node.op is transpose and a.node.attrs["axes"] == (*batch, columns, rows):
+            transposed = not transposed
+        elif a.node.op is not broadcast:
+            break
+        a = a.node.operands[0]
+    return None
 
 
 def _replacement(

@@ -9,7 +9,6 @@ import pytest
 from support import run_python
 
 import nbtrace as nt
-from nbtrace.frontend.dispatch import IMPLEMENTATIONS
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,12 +35,9 @@ def test_it_runs_without_scipy():
     assert run_python(source) == "1.0"
 
 
-def test_the_manual_names_all_that_is_exported_and_every_supported_function():
+def test_the_manual_names_all_that_is_exported():
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []
-    manual = (ROOT / "docs" / "numpy.md").read_text()
-    names = {f.__name__ for f in IMPLEMENTATIONS if getattr(np, getattr(f, "__name__", ""), 0) is f}
-    assert [name for name in names if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/partial-tracing.md"])

@@ -129,8 +129,9 @@ def _entry(function: Any) -> Any:
     """A method has one entry for all the ufuncs that are traced, which takes the ufunc first."""
     entry = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
     owner = getattr(function, "__self__", None)
-    if entry is None and isinstance(owner, np.ufunc) and _entry(owner):
-        method = functools.partial(IMPLEMENTATIONS[getattr(np.ufunc, function.__name__)][0], owner)
+    is_method = entry is None and isinstance(owner, np.ufunc) and _entry(owner)
+    if is_method and (general := IMPLEMENTATIONS.get(getattr(np.ufunc, function.__name__))):
+        method = functools.partial(general[0], owner)
         return method, inspect.signature(method)
     return entry
 

@@ -40,6 +40,16 @@ def test_sizes_that_change_share_one_program():
     assert traced.stats.compiles == 1
 
 
+@pytest.mark.parametrize("size", [4, 9])
+def test_a_cholesky_factor_is_not_factorised_again(size):
+    def loss(a, y):
+        root = np.linalg.cholesky(a)
+        return np.sum(np.linalg.solve(root.T, np.linalg.solve(root, y)) ** 2)
+
+    check_gradient(loss, positive(size), normal(size))
+    assert "dgetrf" not in str(nt.inspect(nt.grad(loss))(positive(size), normal(size))["decompose"])
+
+
 def test_inline_elimination_pivots():
     a = np.array([[1e-20, 1, 0], [0, 0, 1], [1, 1, 1]])
     check(lambda a: (np.linalg.solve(a, np.arange(3.0)), np.linalg.slogdet(a)), a)

@@ -35,7 +35,7 @@ def _pairs(given: Any, rank: int) -> list[list[Any]]:
         return [own.get(axis, [0, 0]) for axis in range(rank)]
 
     def nested(x: Any) -> Any:
-        if type(x) in (list, tuple) or getattr(x, "ndim", 0):
+        if type(x) in (list, tuple) or getattr(x, "shape", ()) != ():
             return [nested(y) for y in x]
         leaves.append(x)
         return len(leaves) - 1

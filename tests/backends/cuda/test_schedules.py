@@ -249,4 +249,4 @@ def test_the_report_says_what_goes_through_the_host(gpu):
 
     check(nt.value_and_grad(loss), normal(7, 7))
     report = nt.inspect(loss, backend="cuda")(normal(7, 7))
-    assert str(report).endswith("== through the host: eigh, argsort")
+    assert str(report).endswith("== through the host: argsort, eigh")
