@@ -1,5 +1,7 @@
 """Programs that lead the schedule down each of its paths. The emulator also watches for races."""
 
+import re
+
 import numpy as np
 import pytest
 from support import assert_same, normal
@@ -249,4 +251,4 @@ def test_the_report_says_what_goes_through_the_host(gpu):
 
     check(nt.value_and_grad(loss), normal(7, 7))
     report = nt.inspect(loss, backend="cuda")(normal(7, 7))
-    assert str(report).endswith("== through the host: argsort, eigh")
+    assert re.search(r"== through the host: eigh \(.+:\d+\), argsort \(.+:\d+\)$", str(report))
