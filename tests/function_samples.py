@@ -66,7 +66,7 @@ np.bitwise_and np.bitwise_or np.bitwise_xor np.left_shift np.right_shift np.gcd 
     f(i, j); f(x, 3)
 np.invert np.bitwise_count:
     f(i); f(b); f(x)
-np.add np.multiply np.arctan2:
+np.add np.multiply np.copysign:
     f(x, y, out=x.astype(float)); f(x, 2, out=y.astype(float), where=b); f(x, y, dtype="f8")
     f(x, y, y.astype(float))
 np.modf:
