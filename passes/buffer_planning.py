@@ -13,7 +13,7 @@ whose size is read while the program runs is on the heap, and grows when it must
 
 from collections.abc import Iterable, Iterator
 
-from nbtrace.ir import Graph, Node, Value, dims, loops
+from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
 from nbtrace.ir.dims import Dim
 from nbtrace.passes.target import Target
 
@@ -27,10 +27,16 @@ def buffer_planning(graph: Graph, target: Target) -> Graph:
     places: dict[Node, dict[str, object]] = {}
     late = late_symbols(graph)
     for node in _between_kernels(graph):
-        if node.op is loops.alloc and not late.isdisjoint(dims.symbols(*node.result.type.shape)):
+        if node.op is loops.alloc and not late.isdisjoint(dims.symbols(most_bytes(node))):
             places[node] = {"space": HEAP}
     _plan(graph, ARENA, places, target)
     return _placed(graph, places, {})
+
+
+def most_bytes(alloc: Node) -> Dim:
+    """In any step of the loops around it."""
+    size = alloc.result.type.nbytes
+    return dims.maximum(bounds.highest(size), 0) if bounds.indices(size) else size
 
 
 def late_symbols(graph: Graph) -> frozenset[dims.Variable]:
@@ -54,7 +60,7 @@ def bytes_needed(graph: Graph, space: str) -> Dim:
     late = late_symbols(graph)
     for node in graph.walk():
         if node.op is loops.alloc and node.attrs["space"] == space:
-            end = node.attrs["offset"] + node.result.type.nbytes
+            end = node.attrs["offset"] + most_bytes(node)
             needed = dims.maximum(needed, end) if late.isdisjoint(dims.symbols(end)) else needed
     return dims.round_up(needed, ALIGNMENT)
 
@@ -68,7 +74,7 @@ class _Slots:
         self.free: list[int] = []
 
     def take(self, alloc: Node) -> None:
-        size = alloc.result.type.nbytes
+        size = most_bytes(alloc)
         # Among slots that fit equally well, the one freed last is the likeliest to be in cache.
         gaps = [(slot, self.sizes[slot] - size) for slot in reversed(self.free)]
         comparable = [(slot, gap) for slot, gap in gaps if isinstance(gap, int)]

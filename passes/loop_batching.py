@@ -13,17 +13,20 @@ costly functions of a few elements, which then fill vectors. All else is better 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrace.autodiff.batching import bind_batched
+from nbtrace.control.all_steps import follows_index, for_all_steps, reads_index
 from nbtrace.control.scan import scan, split
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims
+from nbtrace.ir.dims import Expr
+from nbtrace.ir.graph import Attrs
 from nbtrace.ir.rewriting import map_regions, needed_nodes, outline, rewrite_level
 from nbtrace.ops.elementwise import Elementwise, add
 from nbtrace.ops.products import each_product, matmul
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.shapes import barrier, reshape, transpose
+from nbtrace.ops.slicing import slice_
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.simplify import simplify
@@ -68,8 +71,14 @@ def _gains(node: Node) -> bool:
     return is_costly and dims.estimate(node.result.type.nbytes) <= FEW_BYTES
 
 
-def _can_batch(node: Node) -> bool:
+def _can_batch(node: Node, index: Expr | None) -> bool:
     """A write costs little only while it works in place, one step after another."""
+    if index is not None and reads_index(node, index):
+        return follows_index(node, index)
+    if index is not None and any(
+        index.symbols & dims.symbols(*x.type.shape) for x in node.operands
+    ):
+        return False
     primitive = primitive_of(node.op)
     is_plain = primitive.lowering is not None and not is_in_place(node)
     return is_plain and primitive.batching is not None and not node.has_effect
@@ -79,11 +88,11 @@ def _fits(values: Sequence[Value], length: dims.Dim) -> bool:
     return sum(dims.estimate(value.type.nbytes * length) for value in values) <= MOST_STACKED_BYTES
 
 
-def _dependents(body: Graph, roots: Sequence[Value]) -> set[Value]:
+def _dependents(body: Graph, roots: Sequence[Value], index: Expr | None = None) -> set[Value]:
     """The values that may differ from step to step if these do."""
     found = set(roots)
     for node in body.nodes:
-        if node.has_effect or not found.isdisjoint(node.operands):
+        if node.has_effect or not found.isdisjoint(node.operands) or reads_index(node, index):
             found.update(node.results)
     return found
 
@@ -91,19 +100,17 @@ def _dependents(body: Graph, roots: Sequence[Value]) -> set[Value]:
 class _AllSteps:
     """Binds a body's values for all steps at once, from those that are `known`."""
 
-    def __init__(self, body: Graph, varying: set[Value], known: dict[Value, Array]) -> None:
+    def __init__(
+        self, body: Graph, varying: set[Value], known: dict[Value, Array], loop: Attrs
+    ) -> None:
         self._nodes, self._varying, self._known = body.nodes, varying, known
+        self._steps = loop.get("index"), loop["length"]
 
     def stacked(self, value: Value) -> Array:
         for node in needed_nodes(self._nodes, [value], self._known):
             operands = [self._known[operand] for operand in node.operands]
             flags = [operand in self._varying for operand in node.operands]
-            with attributed_to(node.location):
-                primitive = primitive_of(node.op)
-                if any(flags):
-                    results = bind_batched(primitive, operands, flags, node.attrs)[0]
-                else:
-                    results = bind(primitive, operands, node.attrs)
+            results, _ = for_all_steps(node, operands, flags, *self._steps)
             self._known.update(zip(node.results, results, strict=True))
         return self._known[value]
 
@@ -124,8 +131,8 @@ def _hoist(
     builder: Builder, node: Node, *, body: Graph, carries: int, slices: int, **loop: Any
 ) -> Sequence[Value] | None:
     old, rows, fixed = split(body.inputs, carries, slices)
-    varying = _dependents(body, old + rows)
-    stuck = [v for n in body.nodes if not _can_batch(n) for v in n.results if v in varying]
+    varying = _dependents(body, old + rows, index := loop.get("index"))
+    stuck = [v for n in body.nodes if not _can_batch(n, index) for v in n.results if v in varying]
     ahead = varying - _dependents(body, old + stuck)
     moved = [n.result for n in body.nodes if ahead.issuperset(n.results) and len(n.results) == 1]
     moved = [value for value in moved if value.node and _gains(value.node)]
@@ -133,7 +140,7 @@ def _hoist(
         return None
 
     def before(*values: Array) -> list[Array]:
-        steps = _AllSteps(body, varying, dict(zip(rows + fixed, values, strict=True)))
+        steps = _AllSteps(body, varying, dict(zip(rows + fixed, values, strict=True)), loop)
         return [steps.stacked(value) for value in moved]
 
     initial, arrays, constants = split(node.operands, carries, slices)
@@ -148,22 +155,24 @@ def _sink(
     builder: Builder, node: Node, *, body: Graph, carries: int, slices: int, **loop: Any
 ) -> Sequence[Value] | None:
     old, rows, fixed = split(body.inputs, carries, slices)
-    varying, terms = _dependents(body, old + rows), _running_totals(body, carries)
+    varying = _dependents(body, old + rows, index := loop.get("index"))
+    terms = _running_totals(body, carries)
     ends = {position: value for position, value in enumerate(body.outputs) if position >= carries}
     ends |= terms
     # What the true carries need stays, and so does what leads to a node that cannot be batched.
     pinned = [value for i, value in enumerate(body.outputs) if i not in ends]
-    pinned += [v for n in body.nodes if not _can_batch(n) for v in n.results if v in varying]
+    pinned += [v for n in body.nodes if not _can_batch(n, index) for v in n.results if v in varying]
     free = set(body.nodes) - set(needed_nodes(body.nodes, pinned))
     seeds = [n.result for n in free if n.results and n.results[0] in varying and _gains(n)]
     leaving = _dependents(body.replace(nodes=[n for n in body.nodes if n in free]), seeds)
     ends = {position: value for position, value in ends.items() if value in leaving}
     if not ends:
         return None
-    saved = _frontier(body, [*ends.values()], leaving, varying - {*rows})
+    saved = _frontier(body, [*ends.values()], leaving, varying - {*rows}, index)
     linear = {_under_views(terms[position]) for position in ends if position in terms}
     products = [v for v in leaving - linear if v.node and v.node.op is matmul]
-    if not _fits(saved + products, loop["length"]):
+    is_ragged = index is not None and index.symbols & dims.symbols(*(x.type.size for x in saved))
+    if is_ragged or not _fits(saved + products, loop["length"]):
         return None
 
     # The totals that leave stay as carries which nothing reads, for `dead_data` to remove.
@@ -175,7 +184,7 @@ def _sink(
 
     def after(*values: Array) -> list[Array]:
         initial, rest = split(values, carries)
-        steps = _AllSteps(body, varying, dict(zip(rows + fixed + saved, rest, strict=True)))
+        steps = _AllSteps(body, varying, dict(zip(rows + fixed + saved, rest, strict=True)), loop)
         return [
             add(initial[i], steps.total(value)) if i in terms else steps.stacked(value)
             for i, value in ends.items()
@@ -199,13 +208,15 @@ def _running_totals(body: Graph, carries: int) -> dict[int, Value]:
 
 
 def _frontier(
-    body: Graph, ends: Sequence[Value], leaving: set[Value], inside: set[Value]
+    body: Graph, ends: Sequence[Value], leaving: set[Value], inside: set[Value], index: Expr | None
 ) -> list[Value]:
     """The values from `inside` the loop that it must stack. A view is taken again outside."""
     wanted, found = set(ends), []
     for node in reversed(body.nodes):
         for value in (result for result in node.results if result in wanted and result in inside):
-            if value in leaving or (is_free(node) and _can_batch(node)):
+            # But a few elements of an array that changes are stacked, and not the whole.
+            is_part = node.op is slice_ and reads_index(node, index) and node.operands[0] in inside
+            if value in leaving or (is_free(node) and _can_batch(node, index) and not is_part):
                 wanted.update(node.operands)
             else:
                 found.append(value)

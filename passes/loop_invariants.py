@@ -10,6 +10,7 @@ Views stay inside, where they cost nothing. `dead_data` removes what the body no
 
 from collections.abc import Iterator, Sequence
 
+from nbtrace.control.all_steps import reads_index
 from nbtrace.control.repeat import LOOPS, while_
 from nbtrace.ir import Builder, Graph, Node, Value, rewrite
 from nbtrace.ir.rewriting import needed_nodes, outline
@@ -35,6 +36,7 @@ def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
         # An inner `while` might never end, in a loop that is never entered.
         may_move = not inner.has_effect and all(n.op is not while_ for n in _within(inner))
         is_invariant = may_move and invariant.issuperset(inner.operands)
+        is_invariant = is_invariant and not reads_index(inner, node.attrs.get("index"))
         if is_invariant:
             invariant.update(inner.results)
         (moved if is_invariant and not is_free(inner) else staying).append(inner)

@@ -19,8 +19,8 @@ from nbtrace.control.cond import cond
 from nbtrace.control.repeat import LOOPS, sized, while_
 from nbtrace.control.scan import scan, split
 from nbtrace.core.primitive import primitive_of
-from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
-from nbtrace.ir.rewriting import free_symbols
+from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, loops
+from nbtrace.ir.rewriting import at_step, free_symbols
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import copy
@@ -189,11 +189,12 @@ class _Program:
         slices: int,
         length: dims.Dim,
         reverse: bool,
+        index: dims.Expr | None = None,
         **_: Any,
     ) -> None:
         initial, arrays, constants = split([*map(self._buffer, node.operands)], carries, slices)
         results = [*map(self._buffer, node.results)]
-        step, last = dims.symbol("t"), length - 1
+        step, last = bounds.loop_index(length), length - 1
         before, inner, after, never = (self._inner() for _ in range(4))
 
         def row(program: _Program, stack: Value, step: dims.Dim) -> Value:
@@ -232,7 +233,7 @@ class _Program:
                 inputs[i] = choose(-step, start, row(inner, results[stack], step - 1))
                 outputs[i] = outputs[stack]
                 after._copy(row(after, results[stack], last), final)
-        inner.graph(body, inputs, outputs)
+        inner.graph(at_step(body, index, last - step if reverse else step), inputs, outputs)
         for source, destination in copies:
             inner._copy(source, destination)
         before._loop(inner, step, length)
@@ -253,7 +254,7 @@ class _Program:
         inner.graph(body, [*results, *map(self._buffer, node.operands[carries:])], outputs)
         for output, final in zip(outputs, results, strict=True):
             inner._copy(output, final)
-        self._loop(inner, dims.symbol("t"), loops.FOR_EVER)
+        self._loop(inner, node.attrs.get("index", dims.symbol("t")), loops.FOR_EVER)
 
     def _decided(self, node: Node) -> None:
         """A branch is a loop of one step or none. A further loop is the scope of what was read."""

@@ -12,8 +12,10 @@ from nbtrace.control.scan import scan, scan_over, split
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage
+from nbtrace.ir import bounds
+from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Node, Value
-from nbtrace.ir.rewriting import Builder, outline, rewrite_level
+from nbtrace.ir.rewriting import Builder, at_step, outline, rewrite_level
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.fused import body_type
@@ -96,25 +98,37 @@ def in_segments(graph: Graph, steps: int) -> Graph:
     return rewrite_level(graph, rule)
 
 
-def _segmented(operands: Sequence[Array], steps: int, *, length: int, **loop: Any) -> list[Array]:
-    carries, reverse, name = loop["carries"], loop["reverse"], loop["body"].name
+def _segmented(
+    operands: Sequence[Array],
+    steps: int,
+    *,
+    body: Graph,
+    length: int,
+    index: Expr | None = None,
+    **loop: Any,
+) -> list[Array]:
+    carries, reverse, name = loop["carries"], loop["reverse"], body.name
     carry, arrays, constants = split(operands, carries, loop["slices"])
     steps = min(steps, length)
     count, rest = divmod(length, steps)
 
-    def segment(size: int) -> Any:
-        return lambda *xs: checkpointed(name, lambda *xs: scan(*xs, length=size, **loop), xs)
+    def segment(start: Dim, size: int) -> Any:
+        inner = bounds.loop_index(size)
+        attrs = {"body": at_step(body, index, start + inner), "length": size, "index": inner}
+        return lambda *xs: checkpointed(name, lambda *xs: scan(*xs, **attrs, **loop), xs)
 
     def whole_segments(carry: list[Array]) -> list[list[Array]]:
         parts = (sliced(x, 0, 0, count * steps) for x in arrays)
         blocks = [reshaped(x, (count, steps, *shape_of(x)[1:])) for x in parts]
-        outputs = scan_over(name, segment(steps), carry, blocks, constants, count, reverse)
+        outer = bounds.loop_index(count)
+        step = segment(outer * steps, steps)
+        outputs = scan_over(name, step, carry, blocks, constants, count, reverse, index=outer)
         carry, stacks = split(outputs, carries)
         return [carry, [reshaped(y, (count * steps, *shape_of(y)[2:])) for y in stacks]]
 
     def remainder(carry: list[Array]) -> list[list[Array]]:
         tails = (sliced(x, 0, count * steps, rest) for x in arrays)
-        return split(segment(rest)(*carry, *tails, *constants), carries)
+        return split(segment(count * steps, rest)(*carry, *tails, *constants), carries)
 
     direction, pieces = -1 if reverse else 1, []
     for run in [whole_segments, remainder][: 2 if rest else 1][::direction]:

@@ -11,6 +11,7 @@ from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size, map_
 from nbtrace.autodiff.forward import with_tangents
 from nbtrace.autodiff.joint import differentiate, influenced_outputs
 from nbtrace.autodiff.reverse import or_zeros, spread
+from nbtrace.control.predication import guarded, selected
 from nbtrace.control.scan import each_in_turn, split
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
@@ -18,9 +19,8 @@ from nbtrace.core.staging import evaluate_graph, replay, stage_like
 from nbtrace.ir.graph import Graph
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import BOOL, Type
-from nbtrace.ops.elementwise import exp, invert, multiply, sin, stop_gradient, where
+from nbtrace.ops.elementwise import exp, invert, multiply, sin
 from nbtrace.ops.fused import body_type
-from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sampling import Generator, draw
 
 Branch = Callable[..., Sequence[Array]]
@@ -124,14 +124,11 @@ def _batch(flags: Sequence[bool], *operands: Array, then: Graph, otherwise: Grap
 def _selected(choice: Array, *inputs: Array, graphs: Sequence[Graph]) -> list[Array]:
     """Run both branches. Whatever gradient the one that is not taken has, even NaN, is dropped."""
 
-    def chosen(condition: Array, x: Array, y: Array) -> Array:
-        return where(broadcast_to(condition, shape_of(x)), x, y)
-
     first, second = (
-        replay(graph, [chosen(is_taken, x, stop_gradient(x)) for x in inputs])
+        replay(graph, [guarded(is_taken, x) for x in inputs])
         for graph, is_taken in zip(graphs, (choice, invert(choice)), strict=True)
     )
-    return [chosen(choice, x, y) for x, y in zip(first, second, strict=True)]
+    return [selected(choice, x, y) for x, y in zip(first, second, strict=True)]
 
 
 def _samples(rng: Generator) -> Iterator[Sample]:

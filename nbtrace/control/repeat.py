@@ -1,11 +1,12 @@
 """`while`, which runs a body until its first carry is false, and `sized`, for its derivative.
 
-A `while` has the operands and the body of a `scan` that reads and stacks nothing. Its backward
+A `while` has the operands, the body and the `index` of a `scan` that reads and stacks nothing. Its backward
 needs stacks of a length that is known only at run time. So the forward counts its steps, and the
 backward differentiates a `scan` of that length, inside a `sized` region, which binds a symbol to a
 value.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -32,7 +33,7 @@ from nbtrace.ir import dims
 from nbtrace.ir.dims import Expr
 from nbtrace.ir.graph import Graph, Value
 from nbtrace.ir.loops import require
-from nbtrace.ir.rewriting import rewrite, substitute_sizes
+from nbtrace.ir.rewriting import at_step, rewrite, substitute_sizes
 from nbtrace.ir.types import BOOL, INDEX, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import add, less, multiply, sin
@@ -50,10 +51,12 @@ def _while_type(*operands: Type, body: Graph, carries: int, **_: Any) -> list[Ty
     return final
 
 
-def _while(*operands: np.ndarray, body: Graph, carries: int, **_: Any) -> list[np.ndarray]:
-    carry, constants = split(operands, carries)
+def _while(
+    *operands: np.ndarray, body: Graph, carries: int, index: Expr | None = None, **_: Any
+) -> list[np.ndarray]:
+    (carry, constants), steps = split(operands, carries), itertools.count()
     while carry[0]:
-        carry = evaluate_graph(body, [*carry, *constants])
+        carry = evaluate_graph(at_step(body, index, next(steps)), [*carry, *constants])
     return carry
 
 
@@ -66,7 +69,7 @@ def _repeatable(body: Graph) -> Graph:
 
 
 def _linearize_while(
-    operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, carries: int
+    operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, carries: int, **indexed: Expr
 ) -> Linearized:
     def counting(*values: Array) -> list[Array]:
         carry, (count,), constants = split(values, carries, 1)
@@ -75,11 +78,11 @@ def _linearize_while(
     initial, constants = split(operands, carries)
     values = [*initial, filled(Type(INDEX), 0), *constants]
     counted = stage_like(body.name, counting, values)
-    *results, steps = while_(*values, body=counted, carries=carries + 1)
+    *results, steps = while_(*values, body=counted, carries=carries + 1, **indexed)
 
     def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
         length, step = dims.symbol("steps"), _repeatable(body)
-        loop = {"carries": carries, "slices": 0, "length": length, "reverse": False}
+        loop = {"carries": carries, "slices": 0, "length": length, "reverse": False, **indexed}
         again = stage_like(body.name, lambda *xs: scan(*xs, body=step, **loop), operands)
         return _pull_through(steps, operands, needed, cotangents, symbol=length, body=again)
 
@@ -87,22 +90,29 @@ def _linearize_while(
 
 
 def _push_while(
-    operands: Sequence[Array], tangents: Sequence[Array | None], *, body: Graph, carries: int
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    body: Graph,
+    carries: int,
+    **indexed: Expr,
 ) -> Pushed:
     def loop(*values: Array, body: Graph, carries: int, slices: int) -> list[Array]:
-        return while_(*values, body=body, carries=carries)
+        return while_(*values, body=body, carries=carries, **indexed)
 
     return push_loop(loop, operands, tangents, body, carries, 0)
 
 
-def _batch_while(flags: Sequence[bool], *operands: Array, body: Graph, carries: int) -> Mapped:
+def _batch_while(
+    flags: Sequence[bool], *operands: Array, body: Graph, carries: int, **indexed: Expr
+) -> Mapped:
     """Entries that may stop at different steps run one after another."""
     size = batch_size(operands, flags)
     batched, wanted, has_axis = batched_body(body, carries, flags, size)
     if has_axis[0]:
-        return each_in_turn(while_, operands, flags, {"body": body, "carries": carries})
+        return each_in_turn(while_, operands, flags, {"body": body, "carries": carries, **indexed})
     values = all_batched(operands, flags, size, wanted)
-    return while_(*values, body=batched, carries=carries), has_axis
+    return while_(*values, body=batched, carries=carries, **indexed), has_axis
 
 
 def _while_samples(rng: Generator) -> Iterator[Sample]:
@@ -117,6 +127,7 @@ def _while_samples(rng: Generator) -> Iterator[Sample]:
 
 while_: Primitive = Primitive(
     "while",
+    binds=("index",),
     infer=_while_type,
     evaluate=_while,
     derivative=Custom(_linearize_while, _push_while),

@@ -2,6 +2,9 @@
 
 Its operands are the initial carries, the arrays to slice and the loop's constants. The body takes
 the same with slices for the arrays, and returns the new carries and then the values to stack.
+
+A scan may bind a symbol as its `index`, which is the position of the step's slices. Sizes inside the
+body may depend on that, but not those of its inputs and outputs.
 """
 
 import functools
@@ -18,14 +21,18 @@ from nbtrace.autodiff.joint import differentiate, influenced_outputs, influencin
 from nbtrace.autodiff.reverse import or_zeros, spread
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
-from nbtrace.core.staging import evaluate_graph, replay, stage
-from nbtrace.ir.dims import Dim
+from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
+from nbtrace.ir import bounds, dims
+from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
+from nbtrace.ir.rewriting import Builder, at_step
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
+from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sampling import Generator, draw
-from nbtrace.ops.shapes import transposed
+from nbtrace.ops.shapes import reshaped, transposed
+from nbtrace.ops.slicing import pad, slice_, sliced, update
 
 T = TypeVar("T")
 
@@ -59,13 +66,15 @@ def _scan(
     slices: int,
     length: int,
     reverse: bool,
+    index: Expr | None = None,
     **_: Any,
 ) -> list[np.ndarray]:
     carry, arrays, constants = split(operands, carries, slices)
     types: list[Any] = [value.type for value in body.outputs[carries:]]
     stacks = [np.empty((length, *type.shape), type.dtype) for type in types]
     for step in range(length)[:: -1 if reverse else 1]:
-        outputs = evaluate_graph(body, [*carry, *(x[step, ...] for x in arrays), *constants])
+        operands = (*carry, *(x[step, ...] for x in arrays), *constants)
+        outputs = evaluate_graph(at_step(body, index, step), operands)
         carry, rows = split(outputs, carries)
         for stack, row in zip(stacks, rows, strict=True):
             stack[step] = row
@@ -85,6 +94,26 @@ def varying_carries(body: Graph, carries: int, flags: Sequence[bool]) -> list[bo
     return settle(active, lambda active: influenced_outputs(body, active + others))
 
 
+def _at_largest(body: Graph, index: Expr | None) -> Graph:
+    """The rows of a stack are alike, so an output whose size follows the index is given room."""
+    builder, outputs = Builder(), list(body.outputs)
+    for position, output in enumerate(outputs):
+        shape = output.type.shape
+        if index is not None and dims.variable(index) in dims.symbols(*shape):
+            builder.location = output.node and output.node.location
+            room = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
+            outputs[position] = builder.emit(pad, output, **_corner(shape), shape=room)
+    return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)
+
+
+def _corner(shape: Shape) -> dict[str, Shape]:
+    return {"starts": (0,) * len(shape), "steps": (1,) * len(shape)}
+
+
+def _part(x: Array, shape: Shape) -> Array:
+    return x if shape_of(x) == shape else slice_(x, **_corner(shape), shape=shape)
+
+
 def _linearize(
     operands: Sequence[Array],
     needed: Sequence[bool],
@@ -94,6 +123,7 @@ def _linearize(
     slices: int,
     length: Dim,
     reverse: bool,
+    **indexed: Expr,
 ) -> Linearized:
     """The forward loop also stacks what each step saves, for a backward loop to read."""
     active, others = varying_carries(body, carries, needed), list(needed[carries:])
@@ -107,8 +137,9 @@ def _linearize(
     count = len(body.outputs)
     kept = [step.saved[position].value for position in stacked]
     forward = step.forward.replace(outputs=[*step.forward.outputs[:count], *kept])
+    forward = _at_largest(forward, indexed.get("index"))
     loop = {"carries": carries, "slices": slices, "length": length, "reverse": reverse}
-    results, stacks = split(scan(*operands, body=forward, **loop), count)
+    results, stacks = split(scan(*operands, body=forward, **loop, **indexed), count)
 
     def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
         given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
@@ -133,6 +164,7 @@ def _linearize(
 
         def backward_step(*values: Array) -> list[Array]:
             flow, totals, rows, rest = split(values, len(flows), len(sums), len(saved))
+            rows[: len(kept)] = [_part(x, v.type.shape) for x, v in zip(rows, kept, strict=False)]
             gradients = spread(replay(backward, [*rows, *flow, *rest]), has_gradient)
             of_carry, of_slice, of_constant = split(gradients, carries, slices)
             return [
@@ -144,7 +176,14 @@ def _linearize(
         arrays = [*saved, *compress(cotangents[carries:], by_row)]
         constants = [operands[position] for position in fixed]
         pulled = scan_over(
-            backward.name, backward_step, flows + sums, arrays, constants, length, not reverse
+            backward.name,
+            backward_step,
+            flows + sums,
+            arrays,
+            constants,
+            length,
+            not reverse,
+            **indexed,
         )
         of_initial, of_constants, of_arrays = split(pulled, len(flows), len(sums))
         return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
@@ -237,6 +276,13 @@ def each_in_turn(
     return results, [True] * len(results)
 
 
+def forward_substitution(i: Expr, x: Array, a: Array) -> list[Array]:
+    """A step for samples, with sizes that follow the index."""
+    row = reshaped(slice_(a, starts=(i, 0), steps=(1, 1), shape=(1, i)), (i,))
+    total = sum_(sin(multiply(sin(row), sliced(x, 0, 0, i))), axes=(0,))
+    return [update(x, add(sliced(x, 0, i, 1), reshaped(total, (1,))), starts=(i,), steps=(1,))]
+
+
 def _samples(rng: Generator) -> Iterator[Sample]:
     def step(carry: Array, other: Array, x: Array, weight: Array) -> list[Array]:
         return [sin(add(multiply(other, weight), x)), carry, multiply(carry, x)]
@@ -246,10 +292,17 @@ def _samples(rng: Generator) -> Iterator[Sample]:
         operands = [draw(rng, width), draw(rng, width), draw(rng, length, width), draw(rng, width)]
         loop = {"carries": 2, "slices": 1, "length": length, "reverse": reverse}
         yield [operand / 3 for operand in operands], {"body": body, **loop}
+    index, operands = bounds.loop_index(6), [draw(rng, 6) / 3, draw(rng, 6, 6) / 3]
+    body = stage_like("substitute", functools.partial(forward_substitution, index), operands)
+    yield (
+        operands,
+        {"body": body, "carries": 1, "slices": 0, "length": 6, "reverse": False, "index": index},
+    )
 
 
 scan: Primitive = Primitive(
     "scan",
+    binds=("index",),
     infer=_scan_type,
     evaluate=_scan,
     derivative=Custom(_linearize, _push),
@@ -267,9 +320,10 @@ def scan_over(
     constants: Sequence[Array],
     length: Dim,
     reverse: bool,
+    **indexed: Expr,
 ) -> list[Array]:
     """Stage `step` and bind a scan of it. What it captures joins the constants."""
     types = [*map(type_of, initial), *(slice_type(type_of(x)) for x in arrays)]
     body, captured = stage(name, step, [Value(t) for t in [*types, *map(type_of, constants)]])
     loop = {"carries": len(initial), "slices": len(arrays), "length": length, "reverse": reverse}
-    return scan(*initial, *arrays, *constants, *captured, body=body, **loop)
+    return scan(*initial, *arrays, *constants, *captured, body=body, **loop, **indexed)

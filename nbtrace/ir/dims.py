@@ -22,13 +22,13 @@ NOMINAL_SIZE = 256
 class Variable:
     """The identity of a symbol. Its value is never below `least`, if that is given.
 
-    Cost models take it to be `typical`.
+    Cost models take it to be `typical`. A loop's index has a `most`, which `bounds` reads.
     """
 
-    __slots__ = ("least", "name", "order", "typical")
+    __slots__ = ("least", "most", "name", "order", "typical")
 
-    def __init__(self, name: str, least: int | None, typical: int) -> None:
-        self.name, self.least, self.typical = name, least, typical
+    def __init__(self, name: str, least: int | None, typical: int, most: Dim | None = None) -> None:
+        self.name, self.least, self.typical, self.most = name, least, typical, most
         self.order = (0, next(_serials))
 
 
@@ -121,11 +121,11 @@ Shape = tuple[Dim, ...]
 
 def symbol(name: str, least: int | None = 0, seen: int = 0) -> Expr:
     """A new symbol. Its name is only for printing, and a value that was `seen` for estimates."""
-    return _from_factor(Variable(name, least, max(seen, NOMINAL_SIZE)))
+    return from_factor(Variable(name, least, max(seen, NOMINAL_SIZE)))
 
 
 def from_variable(variable: Variable) -> Expr:
-    return _from_factor(variable)
+    return from_factor(variable)
 
 
 def variable(dim: Expr) -> Variable:
@@ -170,7 +170,7 @@ def round_up(a: Dim, multiple: int) -> Dim:
 def maximum(a: Dim, b: Dim) -> Dim:
     if is_nonnegative(a - b):
         return a
-    return b if is_nonnegative(b - a) else _from_factor(Call("max", a, b))
+    return b if is_nonnegative(b - a) else from_factor(Call("max", a, b))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -213,7 +213,7 @@ def fold(dim: Dim, lookup: Callable[[Variable], Any], calls: Mapping[str, Any]) 
 def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     if not isinstance(dim, Expr) or dim.symbols.isdisjoint(values):
         return dim
-    return fold(dim, lambda v: values[v] if v in values else _from_factor(v), _CALLS)
+    return fold(dim, lambda v: values[v] if v in values else from_factor(v), _CALLS)
 
 
 def evaluate(dim: Dim, values: Mapping[Variable, int]) -> int:
@@ -295,7 +295,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
         return _from_terms(whole)
     if isinstance(remainder, int) and isinstance(b, int):
         return _from_terms(whole) + remainder // b
-    return _from_terms(whole) + _from_factor(Call("//", remainder, b))
+    return _from_terms(whole) + from_factor(Call("//", remainder, b))
 
 
 _CALLS = {"//": _floor_divide, "max": maximum}
@@ -310,7 +310,7 @@ def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _from_factor(factor: Factor) -> Expr:
+def from_factor(factor: Factor) -> Expr:
     return Expr({(factor,): 1})
 
 

@@ -4,6 +4,9 @@ Every comparison goes through `holds`. An answer that is not evident is taken fr
 the call being traced, and becomes a guard that later calls must pass. An equality that merely
 happens to hold is stronger than a guard: it removes a symbol, and the trace starts again. So
 within a finished graph, two sizes that must agree are the same expression.
+
+A loop's index has no one value to guard. A question about it is answered only if the answer is the
+same in every step.
 """
 
 from collections.abc import Mapping
@@ -11,7 +14,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from nbtrace.ir import dims
+from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Variable
 from nbtrace.ir.scopes import setting
 
@@ -46,6 +49,10 @@ class Restart(BaseException):
         self.replacements = replacements
 
 
+class Undecided(BaseException):
+    """Python needs something that differs from step to step. Whoever stages the loop catches it."""
+
+
 class Assumptions:
     """The sizes of the call being traced, and the guards recorded so far."""
 
@@ -68,6 +75,10 @@ def holds(dim: Dim, relation: str) -> bool:
         return condition.test({})
     if condition.is_evident() or condition.negated().is_evident():
         return condition.is_evident()
+    if bounds.indices(dim):
+        if (decided := decide(dim, relation)) is None:
+            raise Undecided
+        return decided
     assumptions = _current.get()
     answer = condition.test(assumptions.sizes)
     guard = condition if answer else condition.negated()
@@ -75,6 +86,29 @@ def holds(dim: Dim, relation: str) -> bool:
         raise Restart(_solve(dim, assumptions.sizes))
     assumptions.guards[guard] = None
     return answer
+
+
+def surely(dim: Dim) -> bool:
+    """Whether `dim >= 0` in every step of the loops around it. False means unknown."""
+    least = bounds.lowest(dim)
+    return current_value(least) >= 0 and holds(least, ">=")
+
+
+def decide(dim: Dim, relation: str) -> bool | None:
+    """As `holds`, but None where the answer may differ from step to step."""
+    if not bounds.indices(dim):
+        return holds(dim, relation)
+    if relation == ">=":
+        return True if surely(dim) else False if surely(-dim - 1) else None
+    return relation == "!=" if surely(dim - 1) or surely(-dim - 1) else None
+
+
+def larger(a: Dim, b: Dim) -> Dim:
+    return a if surely(a - b) else b if surely(b - a) else dims.maximum(a, b)
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    return -larger(-a, -b)
 
 
 def equal(a: Dim, b: Dim) -> bool:
@@ -87,6 +121,7 @@ def at_least(a: Dim, b: Dim) -> bool:
 
 def current_value(dim: Dim) -> int:
     """The value in the call being traced. It is for messages: nothing is guarded."""
+    dim = bounds.highest(dim)
     return dim if isinstance(dim, int) else dims.evaluate(dim, _current.get().sizes)
 
 
@@ -94,6 +129,8 @@ def concrete(dim: Dim) -> int:
     """The value as an int, which makes its symbols static."""
     if isinstance(dim, int):
         return dim
+    if bounds.indices(dim):
+        raise Undecided
     raise Restart(_fix(dim, _current.get().sizes))
 
 

@@ -168,6 +168,11 @@ def substitute_sizes(graph: Graph, sizes: Mapping[Variable, Dim]) -> Graph:
     return Graph(graph.name, inputs, builder.nodes, [values[v] for v in graph.outputs])
 
 
+def at_step(body: Graph, index: Expr | None, step: Dim) -> Graph:
+    """A loop's body with a value for its index, if it has one."""
+    return body if index is None else substitute_sizes(body, {dims.variable(index): step})
+
+
 def attribute_symbols(attr: Any) -> frozenset[Variable]:
     """The symbols in an attribute that is not a region."""
     if isinstance(attr, tuple):

@@ -17,7 +17,7 @@ from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.backends.failures import failure
 from nbtrace.core.specialised import Source, as_tuple
-from nbtrace.ir import Graph, Node, dims, loops
+from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.types import native
 from nbtrace.passes.buffer_planning import ALIGNMENT, ARENA, SCRATCH, bytes_needed
 from nbtrace.passes.pipeline import Pass, given
@@ -113,7 +113,9 @@ class Executable:
         packing = (
             products.scratch_bytes(n, machine) for n in program.walk() if n.op is loops.product
         )
-        scratch = functools.reduce(dims.maximum, packing, bytes_needed(program, SCRATCH))
+        scratch = functools.reduce(
+            dims.maximum, map(bounds.highest, packing), bytes_needed(program, SCRATCH)
+        )
         self._bytes = bytes_needed(program, ARENA), dims.round_up(scratch, ALIGNMENT)
 
     def with_sizes(self, sizes: Mapping[dims.Variable, int]) -> Callable[..., Sequence[np.ndarray]]:

@@ -1,0 +1,95 @@
+"""Run both sides of a short branch, and select. That leaves straight code, which can be vectorised.
+
+    if x[t] < 0:              →       h[t] = np.where(x[t] < 0, h[t] + y, h[t])
+        h[t] += y
+
+A side that is not taken changes nothing and raises nothing, and its gradient is dropped where its
+values come in, even if it is NaN.
+"""
+
+from collections.abc import Sequence
+
+from nbtrace.core.errors import attributed_to
+from nbtrace.core.primitive import Array, bind, primitive_of, shape_of, type_of
+from nbtrace.ir import dims
+from nbtrace.ir.graph import Graph, Node, Value
+from nbtrace.ops.effects import check
+from nbtrace.ops.elementwise import Elementwise, bitwise_or, invert, stop_gradient, where
+from nbtrace.ops.reductions import broadcast_to
+from nbtrace.ops.slicing import slice_, update
+
+# The most elements of a value, and the most work in units of an addition, of a short side.
+FEW_ELEMENTS, LITTLE_WORK = 8, 200
+COSTLY = 30
+
+
+def selected(condition: Array, if_true: Array, if_false: Array) -> Array:
+    return where(broadcast_to(condition, shape_of(if_true)), if_true, if_false)
+
+
+def guarded(condition: Array, x: Array) -> Array:
+    """The same values, with no gradient unless the condition holds."""
+    return selected(condition, x, stop_gradient(x)) if type_of(x).is_float else x
+
+
+def _is_small(value: Value) -> bool:
+    return dims.estimate(value.type.size) <= FEW_ELEMENTS
+
+
+def _written(graph: Graph, output: Value) -> int | None:
+    """The position of the input that a large output is, after some small updates."""
+    while output.node and output.node.op is update:
+        output = output.node.operands[0]
+    return None if output.node else graph.inputs.index(output)
+
+
+def _work(node: Node) -> int:
+    small = node.operands[1:] if node.op is update else node.results
+    read = node.operands[node.op in (slice_, update) :]
+    is_safe = primitive_of(node.op).lowering and (node.op is check or not node.has_effect)
+    if not is_safe or not all(map(_is_small, (*small, *read))):
+        return LITTLE_WORK + 1
+    is_costly = isinstance(node.op, Elementwise) and not node.op.is_cheap
+    return dims.estimate(small[0].type.size) * (COSTLY if is_costly else 1)
+
+
+def is_short(then: Graph, otherwise: Graph) -> bool:
+    """The graphs have the same inputs, and no dead nodes."""
+    if any(sum(map(_work, graph.nodes)) > LITTLE_WORK for graph in (then, otherwise)):
+        return False
+    first, second = (
+        [_written(graph, output) for output in graph.outputs if not _is_small(output)]
+        for graph in (then, otherwise)
+    )
+    return first == second and None not in first and len(set(first)) == len(first)
+
+
+def predicated(
+    choice: Array, operands: Sequence[Array], then: Graph, otherwise: Graph
+) -> list[Array]:
+    """The results of the `cond`."""
+    operands, first = list(operands), _under(choice, then, operands)
+    for output, value in zip(then.outputs, first, strict=True):
+        if not _is_small(output):  # where the other side runs, this one has written nothing
+            operands[_written(then, output) or 0] = value
+    second = _under(invert(choice), otherwise, operands)
+    triples = zip(then.outputs, first, second, strict=True)
+    return [selected(choice, x, y) if _is_small(output) else y for output, x, y in triples]
+
+
+def _under(is_taken: Array, graph: Graph, operands: Sequence[Array]) -> list[Array]:
+    values = dict(zip(graph.inputs, operands, strict=True))
+    for value in {x: None for node in graph.nodes for x in node.operands if x.node is None}:
+        values[value] = guarded(is_taken, values[value]) if _is_small(value) else values[value]
+    for node in graph.nodes:
+        given = [values[operand] for operand in node.operands]
+        with attributed_to(node.location):
+            if node.op is check:
+                given = [bitwise_or(given[0], broadcast_to(invert(is_taken), shape_of(given[0])))]
+            elif node.op is update and not _is_small(node.result):
+                old = slice_(given[0], **node.attrs, shape=shape_of(given[1]))
+                given[1] = selected(is_taken, given[1], old)
+            (result,) = bind(primitive_of(node.op), given, node.attrs)
+            enters = node.op is slice_ and not _is_small(node.operands[0])
+            values[node.result] = guarded(is_taken, result) if enters else result
+    return [values[output] for output in graph.outputs]
