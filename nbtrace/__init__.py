@@ -10,6 +10,7 @@ from nbtrace.frontend.gradient_check import check_grads
 from nbtrace.frontend.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.manager import GradManager, no_grad
 from nbtrace.frontend.mapping import vmap
+from nbtrace.frontend.registry import register
 from nbtrace.frontend.tensor import Tensor, parameters
 from nbtrace.frontend.tracing import partial_trace, trace
 from nbtrace.frontend.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
@@ -43,6 +44,7 @@ __all__ = [
     "parameters",
     "partial_trace",
     "passes",
+    "register",
     "scan",
     "set_num_threads",
     "stop_gradient",

@@ -5,7 +5,7 @@ reach all that it reads of that from the saved values, by recomputing; so the sa
 between the inputs and those reads, and the best are a minimum cut.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import Fold
 from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
-from nbtrace.ir.rewriting import Builder, needed_nodes, outline
+from nbtrace.ir.rewriting import Builder, live_nodes, needed_nodes, outline
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
@@ -100,7 +100,7 @@ def split(
     cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs)
 
     results = [*outputs, *(value for value in cut if value not in inputs and value not in outputs)]
-    forward = Graph(graph.name, inputs, _with_effects(early, results), results)
+    forward = Graph(graph.name, inputs, live_nodes(early, results), results)
     nodes = [*needed_nodes(early, reads, cut), *late]
     used = {*gradients, *(operand for node in nodes for operand in node.operands)}
     # A value that stands twice among the forward's inputs and outputs is read at its first place.
@@ -129,7 +129,7 @@ def _phases(
             late_values.update(node.results)
         else:
             early.append(node)
-    late = _with_effects(late, gradients)
+    late = live_nodes(late, gradients)
     return early, late, {*gradients, *(v for node in late for v in node.operands)} - late_values
 
 
@@ -161,12 +161,6 @@ def _reason(value: Value, outputs: Sequence[Value]) -> str:
     if value.node is None or value in outputs:
         return f"{'a result' if value.node else 'an input'} that the backward reads"
     return _ban(value.node) or "the least data from which the backward can recompute what it reads"
-
-
-def _with_effects(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
-    effects = [node for node in nodes if node.has_effect]
-    kept = {*effects, *needed_nodes(nodes, [*outputs, *(v for n in effects for v in n.operands)])}
-    return [node for node in nodes if node in kept]
 
 
 def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[Graph, list[bool]]:

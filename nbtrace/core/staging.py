@@ -1,6 +1,7 @@
 """From Python code to a graph, and from a graph back to `bind` calls."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.ir.graph import Attrs, Graph, Value
-from nbtrace.ir.rewriting import Builder
+from nbtrace.ir.rewriting import Builder, attribute_symbols
 
 
 class Stage(Interpreter):
@@ -62,6 +63,26 @@ class Stage(Interpreter):
             results = list(self.builder.emit_all(primitive, values, attrs))
         self._own.update(results)
         return results
+
+
+class Folding(Interpreter):
+    """Computes at once what is bound on ndarrays alone, and passes on the rest."""
+
+    parent: Interpreter
+
+    def __init__(self) -> None:
+        self.nest_in(current_interpreter())
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        is_known = all(type(operand) is np.ndarray for operand in operands)
+        if is_known and primitive.lowering and not attribute_symbols(tuple(attrs.values())):
+            return primitive.compute(operands, attrs)
+        return self.parent.apply(primitive, operands, attrs)
+
+
+def folding() -> AbstractContextManager[Interpreter]:
+    current = current_interpreter()
+    return interpreting(current if type(current) is Folding else Folding())
 
 
 def stage(
@@ -114,7 +135,8 @@ def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.nda
         try:
             results = primitive_of(node.op).compute([values[v] for v in node.operands], node.attrs)
         except Exception as error:
-            if node.op.effect and primitive_of(node.op).lowering and node.location:  # a check
+            is_check = node.op.effect and primitive_of(node.op).lowering
+            if is_check and node.location and isinstance(node.attrs.get("error", type), type):
                 error.args = (f"{node.location}: {error}",)
             raise
         values.update(zip(node.results, results, strict=True))

@@ -8,7 +8,8 @@ changed, and writing it sends the new value back through the function's inverse.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +24,10 @@ from nbtrace.core.primitive import (
     shape_of,
     type_of,
 )
-from nbtrace.core.staging import replay, stage
+from nbtrace.core.staging import folding, replay, stage
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.frontend.numbers import python_size
+from nbtrace.frontend.regions import Region, can_write
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value, guards
 from nbtrace.ir.rewriting import needed_nodes
@@ -70,6 +72,7 @@ class ArrayTracer(Tracer):
     """
     Attributes:
         is_contiguous: Whether it is certain to be in row-major order.
+        maybe_same: The arrays that it is on some paths through the program, but not on all.
         protected_as: What it is, if that is something that must not be written.
     """
 
@@ -79,6 +82,7 @@ class ArrayTracer(Tracer):
     _writes = 0
     _is_in_doubt = False
     _exports: Collection[Array] = ()
+    maybe_same: Sequence[ArrayTracer] = ()
 
     def __init__(self, value: Array, form: Form = Form.ARRAY) -> None:
         super().__init__(value)
@@ -106,6 +110,24 @@ class ArrayTracer(Tracer):
             chain.append(view.base)
         return chain[::-1]
 
+    chain = property(_chain)
+    is_in_doubt = property(lambda self: self._is_in_doubt)
+    was_written = property(lambda self: self._writes > 0)
+
+    def may_be(self, other: ArrayTracer) -> None:
+        if other is not self and not any(other is known for known in self.maybe_same):
+            self.maybe_same, other.maybe_same = [*self.maybe_same, other], [*other.maybe_same, self]
+
+    @property
+    def is_constant(self) -> bool:
+        if type(self) is not ArrayTracer or type(self.root._value) is not np.ndarray:
+            return False
+        return type(self.value) is np.ndarray
+
+    def _check_alive(self) -> None:
+        if type(self._value) is not np.ndarray:
+            super()._check_alive()
+
     @property
     def root(self) -> ArrayTracer:
         return self._chain()[0]
@@ -119,14 +141,17 @@ class ArrayTracer(Tracer):
             assert array.viewing
             array._is_in_doubt |= not array.viewing.certain and array._writes != root._writes
             if settled(array._seen) is not value:
-                seen, value = value, array.viewing.read(value)
-                if array.interpreter is current_interpreter():
+                with folding() if type(value) is np.ndarray else nullcontext():
+                    seen, value = value, array.viewing.read(value)
+                if array.interpreter is current_interpreter() or type(value) is np.ndarray:
                     array._seen, array._value = seen, value
             else:
                 array._value = value = settled(array._value)
         if any(array._is_in_doubt for array in (root, *views)):
-            cause = "this array may share memory with a reshaped one, and one of them was written."
-            raise unsupported(cause, "Reshape a copy, or reshape after the write.")
+            cause = "this array may share memory with another, and one of them was written."
+            raise unsupported(
+                cause, "Copy what a reshape, a loop or a branch gives, before the write."
+            )
         return value
 
     def hold(self, value: Array) -> None:
@@ -138,8 +163,8 @@ class ArrayTracer(Tracer):
 
     def write(self, value: Array) -> None:
         chain = self._chain()
-        root = chain[0]
-        if root.interpreter.scope is not current_interpreter().scope:
+        root, scope = chain[0], current_interpreter().scope
+        if not can_write(scope, root.interpreter.scope):
             cause = "a loop's step, a branch or a mapped function cannot write to an outer array."
             raise unsupported(cause, _REBIND)
         for array in reversed(chain[1:]):
@@ -148,8 +173,12 @@ class ArrayTracer(Tracer):
                 root._is_in_doubt, array.viewing, root = True, None, array
                 break
             value = _written_back(array.viewing.read, array.viewing.base.value, value)
-        if chain[0].protected_as:
-            raise unsupported(f"a write to {chain[0].protected_as} cannot be traced.", _REBIND)
+        for owner in (chain[0], *chain[0].maybe_same):
+            if owner.protected_as:
+                raise unsupported(f"a write to {owner.protected_as} cannot be traced.", _REBIND)
+            owner._is_in_doubt |= owner is not chain[0]
+        if isinstance(scope, Region) and scope is not root.interpreter.scope:
+            scope.journal.setdefault(id(root), (root, root._value))
         root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
         for array in chain:
             array._was_written()

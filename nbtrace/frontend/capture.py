@@ -15,13 +15,13 @@ from nbtrace.core.primitive import CPU, CUDA, Array, device_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.arguments import Arguments, parameter_names
 from nbtrace.frontend.arrays import ArrayTracer
-from nbtrace.frontend.context import tracing
+from nbtrace.frontend.context import name_of, tracing
 from nbtrace.frontend.conversion import Packing, form_of, supported_dtype
 from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import Number
-from nbtrace.frontend.outside.mirrors import BY_VALUE, Choices, Known
+from nbtrace.frontend.outside.mirrors import BY_VALUE, Again, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
-from nbtrace.frontend.outside.state import Again, Outside, Store
+from nbtrace.frontend.outside.state import Outside, Store
 from nbtrace.frontend.outside.watch import Watch
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Graph, Value, dims, guards
@@ -121,7 +121,7 @@ def capture(
         for number, shape in enumerate(arguments.shapes)
     ]
     sizes = {dims.variable(symbol): size for size, symbol in by_size.items()}
-    first_guards = None
+    first_guards = first_error = None
     while True:
         attempt = _Attempt(fn, arguments, choices, options)
         replacements: Mapping[Variable, Dim] = {}
@@ -134,18 +134,21 @@ def capture(
         except Exception as error:
             # Either the function needs real numbers, or it has a fault that it will show again.
             first_guards = first_guards or attempt.reads.replay(())
+            choices.loops.clear()
             if sizes:
                 replacements = sizes
             elif attempt.has_varying_numbers:
                 choices.numbers_may_vary = False
-            elif isinstance(error, TraceError):
-                raise Refused(error, first_guards) from None
             elif choices.frozen and isinstance(error, ValueError) and "read-only" in str(error):
                 # An array that the function writes to cannot be a constant.
                 choices.unfreezable |= choices.frozen
                 choices.frozen.clear()
+            elif not choices.is_literal:
+                first_error, choices.is_literal = error, True
+            elif isinstance(first_error := first_error or error, TraceError):
+                raise Refused(first_error, first_guards) from None
             else:
-                raise
+                raise first_error from first_error.__cause__
         shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in shapes]
         sizes = {variable: size for variable, size in sizes.items() if variable not in replacements}
 
@@ -259,10 +262,6 @@ def _input_tracer(outside: Outside, slot: int, value: Value) -> Any:
     if not outside.is_alias(slot):
         outside.known[id(leaf)] = Known(leaf, slot, outside.holder(slot, value))
     return outside.known[id(leaf)].view
-
-
-def name_of(fn: Any) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def _definition(fn: Any) -> Location | None:

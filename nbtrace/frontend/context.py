@@ -5,12 +5,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
-from nbtrace.core.primitive import EVALUATE, interpreting
+from nbtrace.core.primitive import EVALUATE, current_interpreter, interpreting
+from nbtrace.frontend.dispatch import IMPLEMENTATIONS
 from nbtrace.ir.scopes import setting
 
 # An `outside.Outside`, which lies above the classes that ask for it.
 _trace: ContextVar[Any] = ContextVar("trace", default=None)
 current_trace = _trace.get
+
+# While the exception of a staged `raise` is made: the tracers in its text, with their formats.
+formatted_later: ContextVar[list[tuple[Any, str]] | None] = ContextVar("texts", default=None)
 
 
 def tracing(trace: Any) -> AbstractContextManager[Any]:
@@ -25,9 +29,17 @@ def eagerly() -> Iterator[None]:
 
 
 def followed(function: Any) -> Any:
-    """A user's callable as a trace must call it, so that its outside reads and stores are seen."""
-    trace = _trace.get()
-    return function if trace is None else trace.callee(function)
+    """A user's callable with its source converted. A trace then sees its outside reads and stores.
+
+    This is also the key in the dispatch table of how that is done without a trace.
+    """
+    if trace := _trace.get():
+        return trace.callee(function)
+    return function if current_interpreter() is EVALUATE else IMPLEMENTATIONS[followed][0](function)
+
+
+def name_of(fn: Any) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def without_stores(region: str) -> AbstractContextManager[None]:

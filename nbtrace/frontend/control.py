@@ -13,8 +13,7 @@ from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, innermost, is_concrete, is_staging, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.branches import truth
-from nbtrace.frontend.capture import name_of
-from nbtrace.frontend.context import followed, without_stores
+from nbtrace.frontend.context import followed, name_of, without_stores
 from nbtrace.frontend.conversion import (
     Packing,
     describe,

@@ -17,9 +17,11 @@ from nbtrace.core.primitive import (
     shape_of,
     type_of,
 )
+from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
-from nbtrace.frontend.dispatch import tensor_device
+from nbtrace.frontend.dispatch import tensor_device, tracers_among
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
+from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tensor import Tensor, placed
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import guards
@@ -54,10 +56,16 @@ def plain_array(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def _holds_tracers(x: Any) -> bool:
+    return type(x) in (list, tuple) and any(True for _ in tracers_among(x))
+
+
 def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
     if isinstance(x, Tracer):
         return x.value
+    if _holds_tracers(x):
+        return as_array(x).value
     if type(x) is not np.ndarray and is_foreign(x):
         return borrowed(x).copy()
     array = plain_array(x)
@@ -83,7 +91,8 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     if form is Form.TENSOR or (form is not Form.WEAK and device):
         return Tensor(moved(value, device) if device == CUDA else value)
     form = Form.ARRAY if shape_of(value) else form
-    if isinstance(value, np.ndarray) and not is_staging():
+    is_cell = form is Form.ARRAY and type(interpreter) is Folding
+    if isinstance(value, np.ndarray) and not (is_staging() or is_cell):
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
     return Number(value) if form is Form.WEAK else ArrayTracer(value, form)
 
@@ -124,7 +133,9 @@ def wrap_view(
 
 def operand(x: Any) -> Any:
     """A tracer, a Python number or a plain array: something that `promotion_type` takes."""
-    return x if isinstance(x, Tracer) or type(x) in PYTHON_NUMBERS else lift(x)
+    if isinstance(x, Tracer) or type(x) in PYTHON_NUMBERS:
+        return x
+    return as_array(x) if _holds_tracers(x) else lift(x)
 
 
 def promotion_type(x: Any) -> Any:
@@ -198,9 +209,19 @@ def as_array(x: Any) -> Any:
     """As `np.asarray`, but a stand-in in any case: so it takes traced indices and assignments."""
     if isinstance(x, ArrayTracer):
         return x
-    if type(x) in (list, tuple) and any(isinstance(y, Tracer) for y in pytree.flatten(x)[0]):
-        return as_array(np.stack([as_array(item) for item in x]))
+    if _holds_tracers(x):
+        return as_array(_stacked(x))
     return ArrayTracer(lift(x), Form.ARRAY if form_of(x) is Form.ARRAY else Form.SCALAR)
+
+
+def _stacked(items: Sequence[Any]) -> Any:
+    """What a compiled loop has appended is one array already, or one for each entry of its tuples."""
+    last = items[-1]
+    if type(last) in (list, tuple) and any(type(x) is Row for x in tracers_among(last)):
+        return np.stack([as_array(column) for column in zip(*items, strict=True)], 1)
+    if type(last) is not Row and type(items[len(items) // 2]) is not Row:
+        return np.stack([as_array(item) for item in items])
+    return np.concatenate([x if is_run else as_array(x)[None] for x, is_run in blocks(items)])
 
 
 def writable(x: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Annotated, Any, TypeVar
 
@@ -23,6 +23,10 @@ Fixed = Annotated[Any, "fixed"]
 IMPLEMENTATIONS: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 
 
+# For each function that a user has registered: gives its stand-in, unless that is running.
+REGISTERED: dict[Any, Callable[[], Callable[..., Any] | None]] = {}
+
+
 def implements(*functions: Any) -> Callable[[F], F]:
     """Register a traced version. A function of an optional package is given by its full name."""
 
@@ -38,6 +42,10 @@ def unimplemented(function: Any, args: Any, kwargs: Any, cause: str, way_out: st
     """The key in the table of what is done with a call that has no traced version."""
 
 
+def on_constants(function: Any, args: Any, kwargs: Any, traced: Callable[[], Any]) -> Any:
+    """The key in the table of what is done with a call in which all stand-ins are constants."""
+
+
 def into(out: Any, result: Any, where: Any = True) -> Any:
     """The key in the table of what is done with a result, if the call has `out=`."""
 
@@ -49,7 +57,7 @@ def full_name(function: Any) -> str:
     name = getattr(owner, "__name__", "") if function.__name__ == "__get__" else function.__name__
     if getattr(function, "__objclass__", None) is np.ufunc:
         return f"np.ufunc.{name}"
-    if hasattr(owner or function, "__objclass__"):
+    if hasattr(function if owner is None else owner, "__objclass__"):
         return f"the attribute `{name}` of an array"
     is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
     if is_scipys and getattr(np, name, None) is not function:
@@ -91,18 +99,42 @@ def device_among(items: Iterable[Any], device: str | None = None) -> str | None:
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     token = tensor_device.set(device_among([*args, *kwargs.values()]) or tensor_device.get())
     try:
-        entry = _entry(function)
-        if entry and isinstance(function, np.ufunc) and not kwargs:
-            return entry[0](*args)
-        try:
-            given = _bound(function, args, kwargs)
-        except _Refusal as refusal:
-            cause, way_out = refusal.args
-        else:
-            return _call(function, entry[0], given, kwargs)
-        return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, cause, way_out)
+        if not tensor_device.get() and all(x.is_constant for x in tracers_among((args, kwargs))):
+            traced = functools.partial(_traced, function, args, kwargs)
+            return IMPLEMENTATIONS[on_constants][0](function, args, kwargs, traced)
+        stand_in = REGISTERED[function]() if function in REGISTERED else None
+        return stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
     finally:
         tensor_device.reset(token)
+
+
+def tracers_among(things: Iterable[Any]) -> Iterator[Any]:
+    """In lists, tuples, dicts and slices too."""
+    for thing in things:
+        kind = type(thing)
+        if hasattr(kind, "is_settled"):
+            yield thing
+        elif kind is slice:
+            yield from tracers_among((thing.start, thing.stop, thing.step))
+        elif issubclass(kind, list | tuple | dict):
+            yield from tracers_among(thing.values() if isinstance(thing, dict) else thing)
+
+
+def is_traced(function: Any) -> bool:
+    return hasattr(function, "__name__") and bool(type(function).__hash__ and _entry(function))
+
+
+def _traced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    entry = _entry(function)
+    if entry and isinstance(function, np.ufunc) and not kwargs:
+        return entry[0](*args)
+    try:
+        given = _bound(function, args, kwargs)
+    except _Refusal as refusal:
+        cause, way_out = refusal.args
+    else:
+        return _call(function, entry[0], given, kwargs)
+    return IMPLEMENTATIONS[unimplemented][0](function, args, kwargs, cause, way_out)
 
 
 def _call(

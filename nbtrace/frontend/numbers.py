@@ -11,7 +11,7 @@ from nbtrace.core.primitive import Array
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import dims, guards
+from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops.sources import size_as_array
@@ -68,6 +68,10 @@ class Number(Tracer):
     def is_known(self) -> bool:
         """Whether `concrete` will give its value while tracing."""
         return self.slot is not None
+
+    @property
+    def is_settled(self) -> bool:
+        return self.is_known or super().is_settled
 
     def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
         self._check_alive()
@@ -140,6 +144,8 @@ _ON_DIMS: dict[Any, Callable[..., Any]] = {
     **{op: op for op in (operator.add, operator.sub, operator.mul, operator.neg)},
     **{op: _divides(op) for op in (operator.floordiv, operator.mod)},
     operator.pow: _power,
+    operator.pos: lambda a: a,
+    abs: lambda a: guards.larger(a, -a),
     operator.eq: guards.equal,
     operator.ne: lambda a, b: not guards.equal(a, b),
     operator.le: lambda a, b: guards.at_least(b, a),
@@ -150,10 +156,15 @@ _ON_DIMS: dict[Any, Callable[..., Any]] = {
 class Size(Number):
     """A symbolic size, as `x.shape[0]` gives it.
 
-    Comparing it records a guard, and whatever needs its value makes it static.
+    Comparing it records a guard, and whatever needs its value makes it static. So does a loop's
+    index, as far as the answer is the same in every step. Any other is computed at run time.
     """
 
-    type, is_known = Type(INDEX), True
+    type = Type(INDEX)
+
+    @property
+    def is_known(self) -> bool:
+        return not bounds.indices(self.dim)
 
     def __init__(self, dim: dims.Expr) -> None:
         super().__init__(None)
@@ -171,9 +182,12 @@ class Size(Number):
     def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
         if python is operator.truediv or not all(type(x) in (int, bool, Size) for x in operands):
             return super()._operate(ufunc, python, *operands)
-        if python in _ON_DIMS:
-            return python_size(_ON_DIMS[python](*map(as_dim, operands)))
-        return python(*map(int, operands))
+        try:
+            if python in _ON_DIMS:
+                return python_size(_ON_DIMS[python](*map(as_dim, operands)))
+            return python(*map(int, operands))
+        except guards.Undecided:
+            return super()._operate(ufunc, python, *operands)
 
     def __bool__(self) -> bool:
         return not guards.equal(self.dim, 0)

@@ -26,7 +26,8 @@ from nbtrace.core.primitive import (
     settled,
     type_of,
 )
-from nbtrace.frontend.context import current_trace
+from nbtrace.core.staging import Folding
+from nbtrace.frontend.context import current_trace, formatted_later
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
@@ -63,7 +64,21 @@ class Tracer:
     slot: int | None = None
 
     def __init__(self, value: Array) -> None:
-        self._value, self.interpreter = value, current_interpreter()
+        current = current_interpreter()
+        self._value, self.interpreter = (
+            value,
+            current.parent if type(current) is Folding else current,
+        )
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it stands for a plain array, to which nothing traced has been written yet."""
+        return False
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether Python can have its value."""
+        return is_concrete(innermost(self.value))
 
     @property
     def value(self) -> Array:
@@ -81,11 +96,21 @@ class Tracer:
             raise leaked_tracer()
 
     def __repr__(self) -> str:
+        if self.is_constant:
+            return repr(self.value)
+        if formatted_later.get() is not None:
+            return Tracer.__format__(self, "")
         known = on_host(self._value)
         return f"Tracer({known if isinstance(known, np.ndarray) else format_type(self.type)})"
 
+    def __str__(self) -> str:
+        return str(self.value) if self.is_constant else repr(self)
+
     def __format__(self, spec: str) -> str:
-        known = on_host(self._value)
+        if (texts := formatted_later.get()) is not None:
+            texts.append((self, spec))
+            return f"\0{len(texts) - 1}\0"
+        known = on_host(self.value if self.is_constant else self._value)
         return format(known, spec) if isinstance(known, np.ndarray) else repr(self)
 
     # What needs the value
@@ -113,7 +138,7 @@ class Tracer:
         raise unsupported(f"{use} needs a value that is not known {when}.", way_out)
 
     def __bool__(self) -> bool:
-        way_out = "Use np.where(condition, a, b), np.maximum or nt.cond, or pass a Python bool."
+        way_out = "Use np.where or nt.cond; `if` is compiled only in functions with a source file."
         return bool(self.concrete("a branch on this array", way_out))
 
     def __int__(self) -> int:

@@ -12,14 +12,17 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unp
 import numpy as np
 
 import nbtrace.frontend.functions  # noqa: F401  (fills the dispatch table)
+import nbtrace.frontend.scipy  # noqa: F401
 from nbtrace.core import pytree
 from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError, unsupported
 from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
-from nbtrace.frontend.capture import Refused, name_of
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.capture import Refused
 from nbtrace.frontend.checking import checked
-from nbtrace.frontend.context import current_trace, followed
+from nbtrace.frontend.context import current_trace, followed, name_of
 from nbtrace.frontend.conversion import in_form, tensor, wrap
+from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
 from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
@@ -211,13 +214,18 @@ class Traced(Generic[P, R]):
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         if any(map(is_foreign, pytree.flatten((args, kwargs))[0])):
             args, kwargs = pytree.tree_map(_as_own, (args, kwargs))
-        result = self.__wrapped__(*args, **kwargs)
+        result = followed(self.__wrapped__)(*args, **kwargs)
         leaves = pytree.flatten((result, args, kwargs))[0]
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         if device is None:
             return result
         return pytree.tree_map(
-            lambda x: tensor(x, None, device) if _is_plain_array(x) else x, result
+            lambda x: (
+                tensor(x, None, device)
+                if _is_plain_array(x) or type(x) in (ArrayTracer, Number)
+                else x
+            ),
+            result,
         )
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.arguments import Arguments
-from nbtrace.frontend.capture import Axis, Capture, Refused, capture, name_of
+from nbtrace.frontend.capture import Axis, Capture, Refused, capture
+from nbtrace.frontend.context import name_of
 from nbtrace.frontend.outside.mirrors import Choices
 from nbtrace.frontend.outside.reads import Replay, Slots
 from nbtrace.frontend.shortcut import Shortcut

@@ -135,6 +135,13 @@ def needed_nodes(
     return kept[::-1]
 
 
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
+    """Those that `outputs` need, and those with effects and what these need."""
+    effects = [node for node in nodes if node.has_effect]
+    kept = {*effects, *needed_nodes(nodes, [*outputs, *(v for n in effects for v in n.operands)])}
+    return [node for node in nodes if node in kept]
+
+
 def outline(
     name: str, inputs: Sequence[Value], nodes: Iterable[Node], outputs: Iterable[Value]
 ) -> Graph:

@@ -6,6 +6,7 @@ from nbtrace.frontend.functions import (  # noqa: F401
     bits,
     calculus,
     elementary,
+    incomplete,
     indexing,
     linalg,
     others,

@@ -22,7 +22,7 @@ from nbtrace.frontend.conversion import (
 from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.numbers import Size, as_dim
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import dims, guards
+from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.types import BOOL, INDEX
 from nbtrace.ops.elementwise import as_dtype
@@ -83,24 +83,41 @@ def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
         if bound is None:
             return default
         position = as_dim(bound)
-        if guards.at_least(position, 0):
-            return position if guards.at_least(high, position) else high
-        return position + size if guards.at_least(position + size, low) else low
+        if (is_forward := guards.decide(position, ">=")) is None:
+            position += size * dims.minimum(dims.maximum(-position, 0), 1)
+            return dims.minimum(dims.maximum(position, low), high)
+        if is_forward:
+            return position if _at_least(high, position) else _smaller(position, high)
+        return (
+            position + size
+            if _at_least(position + size, low)
+            else -_smaller(-position - size, -low)
+        )
 
     start = clamped(part.start, low if step > 0 else high)
     stop = clamped(part.stop, high if step > 0 else low)
     span = stop - start if step > 0 else start - stop
-    if span == 0 or not guards.at_least(span, 0):
+    if span == 0 or (has_elements := guards.decide(span, ">=")) is False:
         return 0, 0, 1
-    return start, dims.ceil_divide(span, abs(step)), step
+    return start, dims.ceil_divide(span if has_elements else dims.maximum(span, 0), abs(step)), step
 
 
-def _position(index: Dim, size: Dim, axis: int) -> Dim:
-    position = index if guards.at_least(index, 0) else index + size
-    if not (guards.at_least(position, 0) and guards.at_least(size - 1, position)):
-        numbers = map(guards.current_value, (index, size))
-        raise IndexError(located(out_of_bounds(axis).format(*numbers)))
-    return position
+def _at_least(a: Dim, b: Dim) -> bool:
+    return bool(guards.decide(a - b, ">="))
+
+
+def _smaller(a: Dim, b: Dim) -> Dim:
+    return b if _at_least(a, b) else dims.minimum(a, b)
+
+
+def _position(index: Dim, size: Dim, axis: int) -> Dim | None:
+    """None if only each step of a loop can tell."""
+    position = index + size if guards.decide(index, ">=") is False else index
+    if _at_least(position, 0) and _at_least(size - 1, position):
+        return position
+    if bounds.indices(position, size):
+        return None
+    raise IndexError(located(out_of_bounds(axis).format(*map(guards.current_value, (index, size)))))
 
 
 def _checked(indices: Array, size: Dim, axis: int) -> Array:
@@ -167,6 +184,9 @@ class Key:
                 self._view_shape.append(1)
                 continue
             axis = len(self._ranges)
+            if isinstance(entry, int | Expr):
+                position = _position(entry, shape[axis], axis)
+                entry = _Indices(size_as_array(entry)) if position is None else position
             if isinstance(entry, _Indices):
                 self.arrays[len(self._view_shape)] = _checked(entry.value, shape[axis], axis)
                 entry = slice(None)
@@ -175,7 +195,7 @@ class Key:
                 self._ranges.append(_range(entry, shape[axis]))
                 self._view_shape.append(self._ranges[-1][1])
             else:
-                self._ranges.append((_position(entry, shape[axis], axis), 1, 1))
+                self._ranges.append((entry, 1, 1))
         self.common = broadcast_shapes((), *map(shape_of, self.arrays.values()), error=IndexError)
         self._others = [axis for axis in range(len(self._view_shape)) if axis not in self.arrays]
         # The gathered axes stay first, unless the index arrays and integers stand together.

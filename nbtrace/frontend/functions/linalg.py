@@ -51,7 +51,7 @@ def _factors(primitive: Primitive, a: Any, message: str, **attrs: bool) -> list[
     return _checked(primitive(_doubles(a), **attrs), _dtype(a), message)
 
 
-def _eye(a: Any) -> Any:
+def identities(a: Any) -> Any:
     """An identity matrix for each of a stack."""
     return np.broadcast_to(
         (arange(a.shape[-1]) == arange(a.shape[-1])[:, None]).astype(a.dtype), a.shape
@@ -60,6 +60,10 @@ def _eye(a: Any) -> Any:
 
 @composite(np.linalg.solve)
 def solve(a: Arr, b: Arr) -> Any:
+    return solved(a, b, lower=False, transposed=False)
+
+
+def solved(a: Any, b: Any, **how: bool) -> Any:
     a, sides = _matrices(a), b[:, None] if b.ndim == 1 else b
     if sides.ndim < 2 or a.shape[-1] != sides.shape[-2]:
         raise ValueError(located(f"solve: the shapes {a.shape} and {b.shape} do not fit"))
@@ -68,14 +72,14 @@ def solve(a: Arr, b: Arr) -> Any:
     )
     own = np.broadcast_to(a, batch[len(batch) + 2 - a.ndim :] + a.shape[-2:])
     sides = np.broadcast_to(sides, batch + sides.shape[-2:])
-    results = linalg.solve_each(_doubles(own), _doubles(sides), lower=False, transposed=False)
+    results = linalg.solve_each(_doubles(own), _doubles(sides), **how)
     (x,) = _checked(results, _dtype(a, b), "Singular matrix")
     return x[..., 0] if b.ndim == 1 else x
 
 
 @composite(np.linalg.inv)
 def inv(a: Arr) -> Any:
-    return solve(_matrices(a), _eye(a))
+    return solve(_matrices(a), identities(a))
 
 
 @composite(np.linalg.slogdet)
@@ -200,7 +204,7 @@ def matrix_power(a: Arr, n: Any) -> Any:
         raise TypeError(located("exponent must be an integer"))
     a = _matrices(a)
     if n == 0:
-        return _eye(a)
+        return identities(a)
     result = a = inv(a) if n < 0 else a
     for bit in bin(abs(int(n)))[3:]:
         result = result @ result @ a if bit == "1" else result @ result
@@ -302,7 +306,7 @@ def cond(x: Arr, p: Any = None) -> Any:
         ratio = (values[..., 0] / values[..., -1]) if p != -2 else values[..., -1] / values[..., 0]
     else:
         inverse, failed = linalg.solve(
-            _doubles(x), _doubles(_eye(x)), lower=False, transposed=False
+            _doubles(x), _doubles(identities(x)), lower=False, transposed=False
         )
         ratio = matrix_norm(x, ord=p) * matrix_norm(ArrayTracer(inverse), ord=p).astype(_dtype(x))
         ratio = np.where(ArrayTracer(failed), np.nan, ratio)

@@ -17,6 +17,7 @@ from nbtrace.ir.loops import identity
 from nbtrace.ir.types import BOOL, INDEX, DType
 from nbtrace.ops import reductions
 from nbtrace.ops.cumulative import products_up_to, recurrence
+from nbtrace.ops.effects import check
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.elementwise import where as select
 from nbtrace.ops.reductions import Axes, kept_shape
@@ -96,7 +97,10 @@ def _extreme(primitive: Primitive) -> Callable[..., Any]:
         where: Any = True,
     ) -> Any:
         x = _only_where(primitive, lift(a), axis, where)
-        is_empty = any(guards.equal(shape_of(x)[i], 0) for i in _axes(x, axis))
+        count = dims.product(shape_of(x)[i] for i in _axes(x, axis))
+        if (is_empty := guards.decide(count, "==")) is None and initial is None:
+            message = f"zero-size array to reduction {primitive}, which has no identity"
+            check(lift(python_size(count) != 0), error=ValueError, message=message)
         if initial is None and (is_empty or where is not True):
             what = "zero-size array" if is_empty else "`where` without `initial`"
             raise ValueError(located(f"{what} to reduction {primitive}, which has no identity"))
@@ -214,7 +218,7 @@ def _running(rule: Callable[[Array, int], Array]) -> Callable[..., Any]:
         if axis is None or not shape_of(x):
             x = reshaped(x, (type_of(x).size,))
         axis = normalize_axis_index(axis or 0, len(shape_of(x)))
-        return wrap(x if guards.equal(shape_of(x)[axis], 0) else rule(x, axis))
+        return wrap(x if guards.decide(shape_of(x)[axis], "==") else rule(x, axis))
 
     return running
 

@@ -1,6 +1,6 @@
 """Functions that reshape, reorder, join and fill arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import (
+    as_array,
     broadcast_shapes,
     converted,
     lift,
@@ -25,8 +26,9 @@ from nbtrace.frontend.conversion import (
 )
 from nbtrace.frontend.dispatch import Fixed, implements
 from nbtrace.frontend.numbers import as_dim, python_size
+from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import dims, guards
+from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ops import reductions, slicing
 from nbtrace.ops.elementwise import as_dtype
@@ -192,6 +194,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         size, amount = shape_of(x)[along], shifts[which]
         if guards.equal(size, 0):
             continue
+        if bounds.indices(amount):
+            amount %= size
         if not guards.at_least(amount, 0):
             amount += size
         if not (guards.at_least(amount, 0) and guards.at_least(size, amount)):
@@ -239,12 +243,28 @@ def _join(parts: Sequence[Array], axis: int, dtype: Any) -> Any:
     return wrap(slicing.concatenate(*(as_dtype(part, dtype) for part in parts), axis=axis))
 
 
+def _in_blocks(arrays: Any, axis: int, rank: int = 0) -> Iterator[Array]:
+    """Each array with at least that rank. Those that a compiled loop has appended come as one."""
+    for block, is_run in blocks(list(arrays)):
+        x = lift(block)
+        own = shape_of(x)[is_run:]
+        own = (1,) * (rank - len(own)) + own
+        if is_run and own:
+            count, at = shape_of(x)[0], normalize_axis_index(axis, len(own))
+            order = (*range(1, at + 1), 0, *range(at + 1, len(own) + 1))
+            x, own = (
+                transposed(reshaped(x, (count, *own)), order),
+                replaced(own, at, count * own[at]),
+            )
+        yield reshaped(x, own) if own or not is_run else lift(block[0])
+
+
 @implements(np.concatenate)
 def concatenate(
     arrays: Any, axis: Any = 0, out: None = None, *, dtype: Any = None, casting: Fixed = "same_kind"
 ) -> Any:
     if axis is not None:
-        return _join([lift(array) for array in arrays], axis, dtype)
+        return _join([*_in_blocks(arrays, axis)], axis, dtype)
     operands = [operand(array) for array in arrays]
     common = supported_dtype(result_dtype(*operands))
     parts = [converted(x, common, operand_shape(x)) for x in operands]
@@ -255,6 +275,8 @@ def concatenate(
 def stack(
     arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Fixed = "same_kind"
 ) -> Any:
+    if any(type(array) is Row for array in arrays) and dtype is None:
+        return moveaxis(as_array(list(arrays)), 0, axis).copy()
     parts = [lift(array) for array in arrays]
     shape = shape_of(parts[0])
     if not all(same_shape(shape_of(part), shape) for part in parts):
@@ -263,20 +285,15 @@ def stack(
     return _join([reshaped(part, (*shape[:axis], 1, *shape[axis:])) for part in parts], axis, dtype)
 
 
-def _with_rank(array: Any, rank: int) -> Array:
-    x = lift(array)
-    return reshaped(x, (1,) * (rank - len(shape_of(x))) + shape_of(x))
-
-
 @implements(np.vstack)
 def vstack(tup: Any, *, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
-    return _join([_with_rank(array, 2) for array in tup], 0, dtype)
+    return _join([*_in_blocks(tup, 0, 2)], 0, dtype)
 
 
 @implements(np.hstack)
 def hstack(tup: Any, *, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
-    parts = [_with_rank(array, 1) for array in tup]
-    return _join(parts, 0 if len(shape_of(parts[0])) == 1 else 1, dtype)
+    axis = int(as_array(tup[0]).ndim > 1)
+    return _join([*_in_blocks(tup, axis, 1)], axis, dtype)
 
 
 @implements(np.full_like)

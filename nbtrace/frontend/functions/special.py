@@ -7,27 +7,31 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Primitive
-from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.functions.composite import array_of
 from nbtrace.frontend.functions.ufuncs import on_arrays, register
-from nbtrace.ops import special
-from nbtrace.ops.elementwise import erf
+from nbtrace.ops import elementwise, special
 
 
 def _lifted(primitive: Primitive) -> Callable[[Any], Any]:
-    return lambda x: ArrayTracer(primitive(lift(x)))
+    return lambda x: array_of(primitive(lift(x)))
 
 
-_gammaln, _erfc, _ndtri = map(_lifted, (special.gammaln, special.erfc, special.ndtri))
+gammaln, _erfc, _ndtri = map(_lifted, (special.gammaln, special.erfc, special.ndtri))
+erf, log_ndtr = map(_lifted, (elementwise.erf, special.log_ndtr))
 
 
-def _expit(x: Any) -> Any:
+def ndtr(x: Any) -> Any:
+    return 0.5 * _erfc(x * -math.sqrt(0.5))
+
+
+def expit(x: Any) -> Any:
     """The exponential never overflows, so no derivative is inf / inf."""
     small = np.exp(np.where(x < 0, x, -x))
     return np.where(x < 0, small, 1) / (1 + small)
 
 
-def _log_expit(x: Any) -> Any:
+def log_expit(x: Any) -> Any:
     return np.where(x < 0, x, 0) - np.log1p(np.exp(np.where(x < 0, x, -x)))
 
 
@@ -46,14 +50,17 @@ def _times(logarithm: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
     return product
 
 
-def _betaln(a: Any, b: Any) -> Any:
+xlogy, xlog1py = _times(np.log), _times(np.log1p)
+
+
+def betaln(a: Any, b: Any) -> Any:
     """For a large argument, two of the three terms would cancel."""
     small, large = np.where(a < b, a, b), np.where(a < b, b, a)
     total, rest = a + b, special.stirling_rest
     gap = small - (large - 0.5) * np.log1p(small / large) - small * np.log(total)
     is_far = (large >= special.ASYMPTOTIC) & (small > 0) & np.isfinite(large)
-    gap = np.where(is_far, gap + rest(large) - rest(total), _gammaln(large) - _gammaln(total))
-    return np.where((small == 0) & (large >= 0), np.inf, _gammaln(small) + gap)
+    gap = np.where(is_far, gap + rest(large) - rest(total), gammaln(large) - gammaln(total))
+    return np.where((small == 0) & (large >= 0), np.inf, gammaln(small) + gap)
 
 
 def _entr(x: Any) -> Any:
@@ -75,7 +82,7 @@ def _huber(delta: Any, r: Any) -> Any:
 
 
 for _primitive in (
-    erf,
+    elementwise.erf,
     special.erfc,
     special.erfcx,
     special.erfinv,
@@ -87,14 +94,14 @@ for _primitive in (
 register("scipy.special.psi", special.digamma)
 
 for _name, _function in {
-    "ndtr": lambda x: 0.5 * _erfc(x * -math.sqrt(0.5)),
+    "ndtr": ndtr,
     "erfcinv": lambda x: _ndtri(0.5 * x) * -math.sqrt(0.5),
-    "betaln": _betaln,
-    "expit": _expit,
-    "log_expit": _log_expit,
+    "betaln": betaln,
+    "expit": expit,
+    "log_expit": log_expit,
     "logit": _logit,
-    "xlogy": _times(np.log),
-    "xlog1py": _times(np.log1p),
+    "xlogy": xlogy,
+    "xlog1py": xlog1py,
     "entr": _entr,
     "rel_entr": _with_logarithm(lambda x, y: 0, np.zeros_like),
     "kl_div": _with_logarithm(lambda x, y: y - x, lambda y: y),

@@ -6,34 +6,23 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from nbtrace.core import pytree
-from nbtrace.frontend.conversion import as_array
-from nbtrace.frontend.numbers import are_known_numbers
 from nbtrace.frontend.outside import draws
 from nbtrace.frontend.outside.mirrors import (
     Choices,
-    is_ours,
     is_plain_object,
-    wraps_users_function,
 )
 from nbtrace.frontend.outside.reads import Reads
-from nbtrace.frontend.outside.source import HOOKS, converted_code
+from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.variables import Globals, Variables
-from nbtrace.frontend.outside.watch import cell_contents, is_users
-from nbtrace.frontend.tracer import Tracer
-
-# These look at their caller's frame, or only print.
-_CALLED_DIRECTLY = (super, locals, globals, eval, exec, dir, print, isinstance, type, len, range)
-_CALL_THEIR_FIRST = (map, filter, functools.reduce, functools.partial)
-# These go to a tracer only if their first argument is one, though another may be.
-_ASK_THEIR_FIRST = (np.take, np.repeat)
-_ONLY_REPORT = ("logging", "warnings", "_warnings")
+from nbtrace.frontend.python.callees import Callees
+from nbtrace.frontend.python.converter import HOOKS
 
 
-class Hooks(Variables):
-    """What converted code knows as its hooks: `of` and `callee`."""
+class Hooks(Callees, Variables):
+    """What converted code knows as its hooks, during a trace."""
+
+    of = Variables.of
 
     def __init__(self, reads: Reads, choices: Choices) -> None:
         super().__init__(reads, choices)
@@ -46,41 +35,23 @@ class Hooks(Variables):
         if id(function) in self.known:
             function = self.known[id(function)].view
         kind = type(function)
-        if any(function is direct for direct in _CALLED_DIRECTLY):
-            return function
-        if kind is types.BuiltinFunctionType and function.__self__ is builtins:
-            reflection = getattr(self, f"_builtin_{function.__name__}", None)
-            return reflection or self._foreign(function)
+        is_builtin = kind is types.BuiltinFunctionType and function.__self__ is builtins
+        if is_builtin and (reflection := getattr(self, f"_builtin_{function.__name__}", None)):
+            return reflection
         if function is object.__setattr__:
             return self._store
         if kind is types.MethodWrapperType and function.__name__ == "__setattr__":
             return functools.partial(self._store, function.__self__)
         if drawing := draws.replacement(self, function):
             return drawing
-        if kind is types.MethodType:
-            owner = self.known.get(id(function.__self__))
-            return types.MethodType(
-                self.callee(function.__func__), owner.view if owner else function.__self__
-            )
-        if kind is functools.partial:
-            return kind(self.callee(function.func), *function.args, **function.keywords)
-        if is_ours(function):
-            return function
-        if kind is types.FunctionType and is_users(function.__globals__.get("__name__")):
-            return self._converted(function)
-        if wraps_users_function(function):
-            return self._rewrapped(function)
-        if (
-            isinstance(function, type)
-            and is_users(function.__module__)
-            and kind.__call__ is type.__call__
-        ):
-            return functools.partial(self._instantiate, function)
-        if is_users(kind.__module__) and isinstance(
-            self._class_member(kind, "__call__"), types.FunctionType
-        ):
-            return types.MethodType(self.callee(self.get(kind, "__call__")), function)
-        return self._foreign(function) if callable(function) else function
+        return super().callee(function)
+
+    def _receiver(self, thing: Any) -> Any:
+        return self.known[id(thing)].view if id(thing) in self.known else thing
+
+    def _call_of(self, kind: type) -> Any:
+        is_defined = isinstance(self._class_member(kind, "__call__"), types.FunctionType)
+        return self.get(kind, "__call__") if is_defined else None
 
     def _converted(self, function: types.FunctionType) -> Callable[..., Any]:
         if isinstance(function.__globals__, Globals):
@@ -91,19 +62,6 @@ class Hooks(Variables):
                 self._with_code(function, code) if code else self._watched(function)
             )
         return self._functions[function]
-
-    def _rewrapped(self, wrapper: types.FunctionType) -> types.FunctionType:
-        """A library's decorator, around the converted function."""
-        inner = wrapper.__wrapped__  # type: ignore[attr-defined]
-        cells = tuple(
-            types.CellType(self.callee(inner)) if cell_contents(cell) is inner else cell
-            for cell in wrapper.__closure__ or ()
-        )
-        new = types.FunctionType(
-            wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, cells
-        )
-        new.__kwdefaults__ = wrapper.__kwdefaults__
-        return new
 
     def _with_code(self, function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
         self.names.update(function.__code__.co_names)
@@ -144,42 +102,9 @@ class Hooks(Variables):
         leaves = pytree.flatten(things)[0]
         return [x for x in leaves if self.is_outside(x) and is_plain_object(type(x))]
 
-    def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kind.__new__ is not object.__new__:
-            return kind(*args, **kwargs)
-        instance = object.__new__(kind)
-        initialise = kind.__init__
-        if hasattr(kind, "__dataclass_fields__") or not isinstance(initialise, types.FunctionType):
-            initialise(instance, *args, **kwargs)  # generated code, which only stores its arguments
-            return instance
-        self.callee(initialise)(instance, *args, **kwargs)
-        return instance
-
-    def _foreign(self, function: Any) -> Callable[..., Any]:
-        """A library may call the functions, and read the outside objects, that it is given."""
-        owner = getattr(function, "__self__", None)
-        module = getattr(function, "__module__", None) or type(owner).__module__
-        if type(owner) in (list, dict, set, tuple, str) or str(module).startswith(_ONLY_REPORT):
-            return function
-
-        def argument(x: Any) -> Any:
-            return self.callee(x) if type(x) in (types.FunctionType, types.MethodType) else x
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            is_arithmetic = module == "math" or any(function is f for f in (float, int, round))
-            if is_arithmetic and not kwargs and are_known_numbers(args):
-                return self.computed(function, args)
-            has_tracer = any(isinstance(x, Tracer) for x in (*args, *kwargs.values()))
-            if args and has_tracer and any(function is f for f in _ASK_THEIR_FIRST):
-                args = as_array(args[0]), *args[1:]
-            if args and any(function is f for f in _CALL_THEIR_FIRST):
-                args = self.callee(args[0]), *args[1:]
-            if module != "builtins":
-                for thing in self._outside_objects([*args, *kwargs.values()]):
-                    self.hand_over(self.slot_of(thing))
-            return function(*map(argument, args), **{k: argument(v) for k, v in kwargs.items()})
-
-        return run
+    def _hand_over(self, things: list[Any]) -> None:
+        for thing in self._outside_objects(things):
+            self.hand_over(self.slot_of(thing))
 
     _builtin_getattr, _builtin_setattr = Variables.attribute, Variables.set_attribute
 

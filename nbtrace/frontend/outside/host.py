@@ -19,8 +19,8 @@ from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import current_trace, eagerly
 from nbtrace.frontend.conversion import Packing, in_form, is_numeric, unpack
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import Value, dims, guards
-from nbtrace.ir.rewriting import attribute_symbols, bound_symbols
+from nbtrace.ir import Graph, Value, dims, guards
+from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ops.effects import host_call
 
 
@@ -99,12 +99,17 @@ def _example(array: Array) -> np.ndarray:
     known: dict[Value, np.ndarray] = {}
     for value in ancestry([array], stop=given.__contains__):
         node, shape = value.node, tuple(map(guards.concrete, value.type.shape))
+        own = free_symbols(Graph("", (), [node] if node else [], ()))
         if value in given:
             known[value] = trace.example(value)
-        elif node is None or (node.regions and node.has_effect):
+        elif (
+            node is None
+            or (node.regions and node.has_effect)
+            or any(x.most is not None for x in own)
+        ):
             known[value] = np.ones(shape, value.type.dtype)
         else:
-            for variable in attribute_symbols(tuple(node.attrs.values())) - bound_symbols(node):
+            for variable in own:
                 guards.concrete(dims.from_variable(variable))
             with np.errstate(all="ignore"):
                 results = primitive_of(node.op).compute(

@@ -27,7 +27,14 @@ from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
 from nbtrace.frontend.outside.reads import Reads
-from nbtrace.frontend.outside.watch import GENERATORS, Watch, cell_contents, is_users, same_contents
+from nbtrace.frontend.outside.watch import (
+    GENERATORS,
+    Watch,
+    cell_contents,
+    is_jitted,
+    is_users,
+    same_contents,
+)
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value, dims
@@ -57,6 +64,13 @@ class Choices:
     frozen: set[str] = dataclasses.field(default_factory=set)  # arrays whose values Python needs
     numbers_may_vary: bool = True
     capture_as_const: bool = False
+    # How each loop that could not be staged is treated, beside the loops around it.
+    loops: dict[Any, tuple[int, tuple[Any, ...]]] = dataclasses.field(default_factory=dict)
+    is_literal: bool = False  # the last resort: loops unroll, and NumPy's arrays stay plain
+
+
+class Again(BaseException):
+    """The choices have changed, so trace again. User code must not catch it, hence its base."""
 
 
 class Known(NamedTuple):
@@ -112,9 +126,14 @@ class Mirrors:
         self.asks_for_cuda = False  # whether a traced function that it calls does
         self._stand_ins: dict[int, Tensor] = {}
         self._entered: set[int] = set()
+        self.pinned_slots: set[int] = set()
 
     def is_outside(self, thing: Any) -> bool:
         return id(thing) in self.known and self.known[id(thing)].view is thing
+
+    def is_outside_object(self, thing: Any) -> bool:
+        """Whether it is the real one, and no mirror."""
+        return id(thing) in self.known
 
     def slot_of(self, thing: Any, label: str = "") -> int:
         """Of an object that is known, or that is from now on known by its identity."""
@@ -173,6 +192,7 @@ class Mirrors:
     def pinned(self, slot: int) -> Any:
         """A slot's value, which later calls must share."""
         key = pytree.typed_key(self.reads.values[slot])
+        self.pinned_slots.add(slot)
         self.reads.guard(slot, lambda now: pytree.typed_key(now) == key, self.reads.values[slot])
         return self.reads.values[slot]
 
@@ -212,7 +232,8 @@ class Mirrors:
         ]
         label = next(self.reads.labels[x.slot] for x in operands if isinstance(x, Number))  # type: ignore[index]
         slot = self.reads.add(label, function, *sources)  # type: ignore[arg-type]
-        if type(self.reads.values[slot]) not in PYTHON_NUMBERS:
+        is_fixed = all(x.slot in self.pinned_slots for x in operands if isinstance(x, Number))
+        if is_fixed or type(self.reads.values[slot]) not in PYTHON_NUMBERS:
             return self.pinned(slot)
         self._guard_type(slot)
         with interpreting(self.stage):
@@ -382,7 +403,7 @@ def _may_hide_state(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         is_followed = is_users(thing.__globals__.get("__name__")) or wraps_users_function(thing)
         return bool(thing.__closure__) and not is_followed
-    return not isinstance(thing, CODE)
+    return not (isinstance(thing, CODE) or is_jitted(thing))
 
 
 def _is_container(thing: Any) -> bool:

@@ -1,6 +1,4 @@
-"""Convert a function's source, so that its attribute accesses and calls go through the trace.
-
-    self.w @ helper(x)         →       hooks.of(self).w @ hooks.callee(helper)(x)
+"""Find a function's source, and compile it anew as `python.converter` rewrites it.
 
 Globals and closure variables need no conversion: the new function is given mirrors of them. The
 code keeps its file and line numbers, so tracebacks show the user's own lines.
@@ -14,49 +12,31 @@ import dis
 import functools
 import itertools
 import linecache
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-# The closure variable through which converted code reaches the trace.
-HOOKS = "__nbtrace__"
+from nbtrace.frontend.python.converter import ADDED, HOOKS, converted
 
 _Function = ast.FunctionDef | ast.Lambda
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
-
-
-class _Converter(ast.NodeTransformer):
-    def _hooked(self, hook: str, node: ast.expr) -> ast.expr:
-        function = ast.Attribute(ast.Name(HOOKS, ast.Load()), hook, ast.Load())
-        return ast.copy_location(ast.Call(function, [node], []), node)
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        node.value = self._hooked("of", self.visit(node.value))
-        return node
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        node.func = self._hooked("callee", node.func)
-        return node
-
-    def visit_match_case(self, node: ast.match_case) -> ast.AST:
-        """A pattern's dotted names must stay as they are."""
-        node.guard = node.guard and self.visit(node.guard)
-        node.body = [self.visit(statement) for statement in node.body]
-        return node
 
 
 def converted_code(function: types.FunctionType) -> types.CodeType | None:
     """None if there is no source, or if it is no longer that of the code that is running."""
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    return _convert(code, code.co_filename, code.co_qualname, text) if text else None
+    is_rewritten = "@pytest_ar" in function.__globals__
+    return _convert(code, code.co_filename, code.co_qualname, text, is_rewritten) if text else None
 
 
 @functools.lru_cache(4096)
-def _convert(code: types.CodeType, file: str, name: str, text: str) -> types.CodeType | None:
+def _convert(
+    code: types.CodeType, file: str, name: str, text: str, is_rewritten: bool
+) -> types.CodeType | None:
     flags = code.co_flags & _FUTURE_FLAGS
-    tree, compiled = _parse(file, text, flags)
+    tree, compiled = _parse(file, text, flags, is_rewritten)
     same_place = (
         c for c in compiled if (c.co_name, c.co_firstlineno) == (code.co_name, code.co_firstlineno)
     )
@@ -70,7 +50,7 @@ def _convert(code: types.CodeType, file: str, name: str, text: str) -> types.Cod
     if isinstance(node, ast.FunctionDef):
         # A name of its own would make a call of itself refer to the new function, unconverted.
         node.decorator_list, node.name = [], _CONVERTED
-    node = _Converter().visit(node)
+    node = converted(node)
     # Inside a function its free variables stay free, and inside its class `__x` is mangled.
     parameters = ", ".join([HOOKS, *code.co_freevars])
     outer: Any = ast.parse(f"class {_class_name(name)}:\n def enclosing({parameters}): pass")
@@ -79,7 +59,21 @@ def _convert(code: types.CodeType, file: str, name: str, text: str) -> types.Cod
     new = next(c for c in _nested(module) if c.co_name in (_CONVERTED, "<lambda>"))
     if not set(new.co_freevars) <= {HOOKS, *code.co_freevars}:
         return None
-    return new.replace(co_name=code.co_name, co_qualname=name)
+    return _named(new, code.co_name, name)
+
+
+def _named(code: types.CodeType, name: str, qualified: str) -> types.CodeType:
+    """In a traceback, the functions that conversion adds go by the name of the user's."""
+
+    def inner(constant: Any) -> Any:
+        if not isinstance(constant, types.CodeType):
+            return constant
+        if constant.co_name.startswith(ADDED):
+            return _named(constant, name, qualified)
+        return _named(constant, constant.co_name, f"{qualified}.<locals>.{constant.co_name}")
+
+    constants = tuple(map(inner, code.co_consts))
+    return code.replace(co_name=name, co_qualname=qualified, co_consts=constants)
 
 
 _CONVERTED = "__converted__"
@@ -94,11 +88,16 @@ def _class_name(qualified: str) -> str:
 
 
 @functools.lru_cache(64)
-def _parse(file: str, text: str, flags: int) -> tuple[ast.Module | None, list[types.CodeType]]:
+def _parse(
+    file: str, text: str, flags: int, is_rewritten: bool
+) -> tuple[ast.Module | None, list[types.CodeType]]:
+    """The tree, and the code that Python makes of it. In a test, pytest has rewritten the asserts."""
     try:
-        tree = ast.parse(text, file)
+        tree = running = ast.parse(text, file)
+        if is_rewritten and (pytest := sys.modules.get("_pytest.assertion.rewrite")):
+            pytest.rewrite_asserts(running := ast.parse(text, file), text.encode(), file)
         flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        return tree, list(_nested(compile(tree, file, "exec", flags, dont_inherit=True)))
+        return tree, list(_nested(compile(running, file, "exec", flags, dont_inherit=True)))
     except (SyntaxError, ValueError):
         return None, []
 

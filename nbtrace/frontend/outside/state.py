@@ -24,6 +24,7 @@ from nbtrace.frontend.outside.mirrors import (
     CODE,
     MISSING,
     NUMBERS,
+    Again,
     Choices,
     child_label,
     is_plain_object,
@@ -38,6 +39,7 @@ from nbtrace.frontend.outside.watch import (
     generator_state,
     restore_generator,
 )
+from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value
@@ -47,10 +49,6 @@ from nbtrace.runtime.compiler import Options
 from nbtrace.runtime.exchange import is_foreign
 
 _KEEP_OUTSIDE = "Return the value, and store it outside the function."
-
-
-class Again(BaseException):
-    """The choices have changed, so trace again. User code must not catch it, hence its base."""
 
 
 class Store(NamedTuple):
@@ -159,6 +157,17 @@ class Outside(Hooks):
                 cause = f"{region} stores to `{store.label}`, which cannot be compiled."
                 raise unsupported(cause, "Return the value from it, and store it afterwards.")
 
+    def holders(self) -> Iterator[tuple[Any, str, Any]]:
+        """All that holds outside state for this trace, with a name and with what it first held."""
+        yield self.stored, "", self.first_read
+        yield from ((namespace, "", namespace.first) for namespace in self.namespaces.values())
+        for slot, cell, first in self.cells.values():
+            yield cell, self.reads.labels[slot], {"cell_contents": first}
+        for slot, mirror, keys, items in self.containers:
+            if not isinstance(mirror, tuple | frozenset):
+                first = items if keys is None else dict(zip(keys, items, strict=True))
+                yield mirror, self.reads.labels[slot], first
+
     # The end of the trace
 
     def undo(self) -> None:
@@ -198,6 +207,7 @@ class Outside(Hooks):
             ):
                 slots.append(leaf)
             else:
+                available(leaf)
                 verb = "returns" if is_result else "stores"
                 raise unsupported(
                     f"this function {verb} a {type(leaf).__name__}, which cannot be compiled.",

@@ -23,7 +23,7 @@ import numpy as np
 from nbtrace.core.errors import LIBRARIES, unsupported
 from nbtrace.core.pytree import typed_key
 from nbtrace.frontend.context import followed
-from nbtrace.frontend.outside.source import HOOKS
+from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.tracer import Tracer
 
 _FOREIGN = LIBRARIES | sys.stdlib_module_names | {"numba", "pandas", "sklearn", "torch", "jax"}
@@ -50,6 +50,11 @@ _MISSING = object()
 
 def is_users(module: object) -> bool:
     return str(module).partition(".")[0] not in _FOREIGN
+
+
+def is_jitted(thing: Any) -> bool:
+    """Whether it is a function under `numba.njit`."""
+    return type(thing).__module__.startswith("numba.") and hasattr(thing, "py_func")
 
 
 def _code_names(code: types.CodeType) -> Iterator[str]:

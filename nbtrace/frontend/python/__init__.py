@@ -1,0 +1,1 @@
+"""Python as people write it: statements, builtins and calls, as converted code reaches them."""

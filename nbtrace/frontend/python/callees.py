@@ -1,0 +1,155 @@
+"""What converted code calls in place of a function: the user's are converted in turn."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from nbtrace.frontend import constants
+from nbtrace.frontend.constants import has_traced
+from nbtrace.frontend.context import followed
+from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.outside.mirrors import is_ours, wraps_users_function
+from nbtrace.frontend.outside.source import converted_code
+from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.python import libraries, runtime
+from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.registry import stand_in_for
+
+Function = Callable[..., Any]
+
+# These look at their caller's frame, or only print.
+_CALLED_DIRECTLY = (super, locals, globals, eval, exec, dir, print, type)
+_CALL_THEIR_FIRST = (map, filter, functools.reduce, functools.partial)
+_ONLY_REPORT = ("logging", "warnings", "_warnings")
+
+
+class Callees:
+    """The hooks of eager code, which reads and stores outside state as ever. A trace adds to them."""
+
+    py = runtime
+
+    def of(self, thing: Any) -> Any:
+        return thing
+
+    def callee(self, function: Any) -> Any:
+        if any(function is direct for direct in _CALLED_DIRECTLY) or is_ours(function):
+            return function
+        if stand_in := stand_in_for(function):
+            return functools.partial(self._either, stand_in, function)
+        return self._own(function)
+
+    def _either(self, stand_in: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (stand_in if has_traced(args, kwargs) else self._own(function))(*args, **kwargs)
+
+    def _own(self, function: Any) -> Any:
+        kind = type(function)
+        if replacement := libraries.replacement(function, self.callee):
+            return replacement
+        if kind is types.MethodType and (
+            is_ours(function.__func__) or _is_users(function.__func__)
+        ):
+            return types.MethodType(
+                self.callee(function.__func__), self._receiver(function.__self__)
+            )
+        if kind is functools.partial:
+            return kind(self.callee(function.func), *function.args, **function.keywords)
+        if kind is types.FunctionType and is_users(function.__globals__.get("__name__")):
+            return self._converted(function)
+        if wraps_users_function(function):
+            return self._rewrapped(function)
+        if (
+            isinstance(function, type)
+            and is_users(function.__module__)
+            and kind.__call__ is type.__call__
+        ):
+            return functools.partial(self._instantiate, function)
+        if is_users(kind.__module__) and isinstance(
+            call := self._call_of(kind), types.FunctionType
+        ):
+            return types.MethodType(self.callee(call), function)
+        return self._foreign(function) if callable(function) else function
+
+    def _receiver(self, thing: Any) -> Any:
+        return thing
+
+    def _call_of(self, kind: type) -> Any:
+        return getattr(kind, "__call__", None)  # noqa: B004
+
+    def _converted(self, function: types.FunctionType) -> Function:
+        own = function.__code__
+        if HOOKS in own.co_freevars or (code := converted_code(function)) is None:
+            return function
+        cells = dict(zip(own.co_freevars, function.__closure__ or (), strict=True))
+        closure = tuple(
+            types.CellType(self) if name == HOOKS else cells[name] for name in code.co_freevars
+        )
+        new = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+        new.__kwdefaults__ = function.__kwdefaults__
+        return new
+
+    def _rewrapped(self, wrapper: types.FunctionType) -> types.FunctionType:
+        """A library's decorator, around the converted function."""
+        inner = wrapper.__wrapped__  # type: ignore[attr-defined]
+        cells = tuple(
+            types.CellType(self.callee(inner)) if cell_contents(cell) is inner else cell
+            for cell in wrapper.__closure__ or ()
+        )
+        new = types.FunctionType(
+            wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, cells
+        )
+        new.__kwdefaults__ = wrapper.__kwdefaults__
+        return new
+
+    def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kind.__new__ is not object.__new__ or kind.__init__ is object.__init__:
+            return kind(*args, **kwargs)
+        instance = object.__new__(kind)
+        initialise = kind.__init__
+        if hasattr(kind, "__dataclass_fields__") or not isinstance(initialise, types.FunctionType):
+            initialise(instance, *args, **kwargs)  # generated code, which only stores its arguments
+            return instance
+        self.callee(initialise)(instance, *args, **kwargs)
+        return instance
+
+    def _foreign(self, function: Any) -> Function:
+        """A library may call the functions that it is given."""
+        owner = getattr(function, "__self__", None)
+        module = str(getattr(function, "__module__", None) or type(owner).__module__)
+        if type(owner) in (list, dict, set, tuple, str) or module.startswith(_ONLY_REPORT):
+            return function
+
+        def argument(x: Any) -> Any:
+            return self.callee(x) if type(x) in (types.FunctionType, types.MethodType) else x
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if args and any(function is f for f in _CALL_THEIR_FIRST):
+                args = self.callee(args[0]), *args[1:]
+            if module != "builtins":
+                self._hand_over([owner, *args, *kwargs.values()])
+            arguments = tuple(map(argument, args)), {k: argument(v) for k, v in kwargs.items()}
+            return libraries.call(function, *arguments)
+
+        return run
+
+    def _hand_over(self, things: list[Any]) -> None:
+        """A library may read these."""
+
+
+def _is_users(function: Any) -> bool:
+    return is_users(getattr(function, "__module__", None))
+
+
+_EAGER = Callees()
+
+
+@implements(followed)
+def eagerly_followed(function: Any) -> Function:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with constants.leaving_plain_arrays() as kept:
+            kept.append(
+                constants.mapped(constants.released, _EAGER.callee(function)(*args, **kwargs))
+            )
+        return kept[0]
+
+    return _EAGER.callee(function) if constants.is_tracking() else run

@@ -1,0 +1,360 @@
+"""Stage a Python loop as one node. What its body changes is found by tracing it, until that is all.
+
+The first trace starts from the values before the loop. Each further one starts from unknown values
+in all that has changed so far, and the last becomes the body.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtrace.control.independent import Independence
+from nbtrace.control.repeat import while_
+from nbtrace.control.scan import scan
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import Array, interpreting, type_of
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.dispatch import tracers_among
+from nbtrace.frontend.numbers import python_size
+from nbtrace.frontend.outside.mirrors import MISSING
+from nbtrace.frontend.python import exits, joining
+from nbtrace.frontend.python.exits import DONE, NEXT, Exit
+from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
+from nbtrace.frontend.python.state import Changes, Place, Snapshot
+from nbtrace.frontend.python.unavailable import Unavailable
+from nbtrace.frontend.regions import Region
+from nbtrace.frontend.rows import Row
+from nbtrace.frontend.tracer import Form
+from nbtrace.ir import Graph, Value, dims, guards
+from nbtrace.ir.dims import Dim, Expr
+from nbtrace.ir.rewriting import free_symbols
+from nbtrace.ir.types import Type
+from nbtrace.ops.effects import host_call
+from nbtrace.ops.sources import filled
+
+# So many of the last items of a list that a loop appends to can be read in that loop.
+READABLE_ITEMS = 2
+
+_STEADY = "Give it, before the loop, the structure, shape and dtype that it has in the loop."
+
+
+@dataclass
+class _Variable:
+    """
+    Attributes:
+        layout: None if it cannot be carried at all.
+        absent: If its value before the loop is none that can be carried: what it is in its place.
+    """
+
+    first: Any
+    layout: Layout | None = None
+    absent: Any = None
+
+    def take(self, label: str, thing: Any, index: Expr | None) -> bool:
+        """Make room for its value at the end of a step. Returns whether that changes the start."""
+        before = self.layout, self.absent
+        if self.absent is None:
+            try:
+                self.layout = _checked(self.layout or joining.layout_of(self.first), thing, index)
+            except Mismatch as mismatch:
+                cause = "`{}` is {} before a step of the loop, and {} after it."
+                self.absent = Unavailable(cause.format(label, *mismatch.args), _STEADY)
+        if self.absent is not None:
+            try:
+                self.layout = _checked(joining.layout_of(thing, all_vary=True), thing, index)
+            except Mismatch:
+                self.layout = None
+            return before[1] is None
+        assert self.layout
+        return not before[0] or not all(map(joining.is_same, before[0].leaves, self.layout.leaves))
+
+
+def _checked(layout: Layout, thing: Any, index: Expr | None) -> Layout:
+    if is_unbound(thing):
+        raise Mismatch("assigned", "not on every path")
+    layout = joining.joined(layout, thing)
+    sizes = dims.symbols(*(size for slot in layout.slots for size in slot.type.shape))
+    if index is not None and index.symbols <= sizes:
+        raise Mismatch("of one size", "of another")
+    return layout
+
+
+class Loop:
+    """`step` gives None, or an exit that is `NEXT` where the loop goes on."""
+
+    def __init__(
+        self,
+        name: str,
+        step: Callable[[], Exit | None],
+        reach: Iterable[Any],
+        index: Expr | None = None,
+        count: Dim = 0,
+    ) -> None:
+        self._name, self._step, self._index, self._count = name, step, index, count
+        self._snapshot = Snapshot(reach)
+        self._variables: dict[Any, _Variable] = {}  # by place, or by the identity of a list
+        self._arrays: dict[int, ArrayTracer] = {}
+        self._lists: dict[int, list[Any]] = {}
+        self._at_start, self._at_end = Aliases(), Aliases()
+
+    def trace(self) -> None:
+        while not self._attempt():
+            self._region.is_active = False
+
+    def _attempt(self) -> bool:
+        """Returns whether this trace holds for every step."""
+        self._region = region = Region(self._snapshot.iterators)
+        lists = {key: list(items) for key, items in self._lists.items()}
+        with interpreting(region):
+            starts, known = self._begin(), self._progress()
+            lengths = {key: len(items) for key, items in self._lists.items()}
+            inner = self._snapshot.renewed()
+            exit = self._step()
+            changes = inner.changes(region)
+            is_final = self._take(changes, lists) and known == self._progress()
+            if is_final:
+                self._end(exit, {k: v[lengths[k] :] for k, v in self._lists.items()}, starts)
+                is_final = known == self._progress()
+        changes.set(is_new=False)
+        for key, items in self._lists.items():
+            items[:] = lists[key]
+        for key, variable in self._variables.items():
+            if isinstance(key, Place) and key.get() is not variable.first:
+                key.put(variable.first)
+        return is_final
+
+    def _progress(self) -> tuple[int, ...]:
+        doubts = sum(array.is_in_doubt for array in self._at_start.outer.values())
+        return len(self._arrays), len(self._at_start), doubts
+
+    def _input(self, type: Type) -> Value:
+        self._region.add_input(value := Value(type))
+        return value
+
+    def _begin(self) -> dict[Hashable, Any]:
+        """Put unknown values in all that changes. Returns the arrays among them."""
+        self._array_inputs = [self._input(array.type) for array in self._arrays.values()]
+        for (key, array), value in zip(self._arrays.items(), self._array_inputs, strict=True):
+            self._region.journal[key] = array, array.value
+            array.hold(value)
+        starts: dict[Hashable, Any] = {}
+        for key, variable in self._variables.items():
+            thing = variable.absent
+            if thing is None and (layout := variable.layout):
+                thing = layout.built([self._input(slot.type) for slot in layout.slots])
+                starts |= joining.by_slot(key, layout, thing)
+            if isinstance(key, Place):
+                key.put(thing)
+            else:
+                cause = "a list that a compiled loop appends to is read in that loop."
+                hidden = Unavailable(
+                    cause, f"Read only its last {READABLE_ITEMS} items, as in x[-1]."
+                )
+                self._lists[key][:] = [hidden, *(thing if type(thing) is tuple else ())]
+        self._at_start.note(self._slotted(lambda key, own: own.first, self._early()), None)
+        self._at_start.link(starts)
+        return starts
+
+    def _early(self) -> dict[Any, _Variable]:
+        return {key: own for key, own in self._variables.items() if own.absent is None}
+
+    def _carried(self) -> dict[Any, _Variable]:
+        """In the order of the carries."""
+        late = {key: own for key, own in self._variables.items() if own.layout}
+        return self._early() | late
+
+    @staticmethod
+    def _slotted(thing: Callable[[Any, _Variable], Any], variables: Any) -> dict[Hashable, Any]:
+        own = (joining.by_slot(k, v.layout, thing(k, v)) for k, v in variables.items())
+        return {key: leaf for leaves in own for key, leaf in leaves.items()}
+
+    def _now(self, key: Any, variable: _Variable) -> Any:
+        if isinstance(key, Place):
+            return key.get()
+        return tuple(self._lists[key][len(self._lists[key]) - len(variable.first) :])
+
+    def _take(self, changes: Changes, lists: dict[int, list[Any]]) -> bool:
+        """Returns whether the step has changed nothing that was not foreseen.
+
+        `lists` gets what each list that turns out to grow held before.
+        """
+        # An array that a variable holds only at first is written in later steps under that name.
+        firsts = [old for place, (old, _) in changes.places.items() if place not in self._variables]
+        replaced = {id(x.root) for x in tracers_among(firsts) if isinstance(x, ArrayTracer)}
+        self._arrays |= {key: own[0] for key, own in changes.arrays.items() if key not in replaced}
+        for place, (old, _) in changes.places.items():
+            if id(place.holder) in self._lists or id(place.holder) in changes.appended:
+                cause = f"a compiled loop both appends to a list and changes `{place.label}`."
+                raise unsupported(cause, "Fill an array in its place.")
+            self._variables.setdefault(place, _Variable(old))
+        for key, (items, added) in changes.appended.items():
+            before = tuple(items[: -len(added)][-READABLE_ITEMS:])
+            lists.setdefault(key, items[: -len(added)])
+            self._lists[key] = items
+            self._variables.setdefault(key, _Variable(before))
+        is_foreseen = replaced.isdisjoint(changes.arrays)
+        for key, own in self._variables.items():
+            if own.absent is None and is_unbound(own.first):
+                own.absent = exits.unassigned(key) if own.first is MISSING else own.first
+            label = key.label if isinstance(key, Place) else "the end of a list"
+            is_foreseen &= not own.take(label, self._now(key, own), self._index)
+        return is_foreseen
+
+    def _end(self, exit: Exit | None, added: dict[int, list[Any]], starts: Any) -> None:
+        """Collect the outputs of a step."""
+        self._exit, carried = exit, self._carried()
+        ends = self._slotted(self._now, carried)
+        self._outputs = [array.value for array in self._arrays.values()]
+        for key, own in carried.items():
+            assert own.layout
+            self._outputs += own.layout.values(self._now(key, own))
+        self._returned = joining.layout_of(exit and exit.value, all_vary=True)
+        if exit:
+            if any(added.values()):
+                cause = "a list grows in a loop that values may end, so its length depends on them."
+                raise unsupported(
+                    cause, "Fill an array of the greatest length, or use partial_trace."
+                )
+            if not is_unbound(exit.value):
+                _checked(self._returned, exit.value, None)
+                self._outputs += self._returned.values(exit.value)
+                ends |= joining.by_slot("value", self._returned, exit.value)
+            goes = exit.code == NEXT
+            if self._index is not None:
+                goes = goes & (python_size(self._index) + 1 < python_size(self._count))
+            self._outputs += [lift(exit.code), lift(goes)]
+        self._rows = {key: self._row_layout(items) for key, items in added.items() if items}
+        for key, (layout, _) in self._rows.items():
+            for number, item in enumerate(added[key]):
+                self._outputs += layout.values(item)
+                ends |= joining.by_slot(("row", key, number), layout, item)
+        for aliases in (self._at_start, self._at_end):
+            aliases.note(ends, self._region)
+        self._refuse_writes_to_items(starts)
+
+    def _row_layout(self, items: list[Any]) -> tuple[Layout, int]:
+        layout = joining.layout_of(items[0], all_vary=True)
+        try:
+            for item in items:
+                layout = _checked(layout, item, self._index)
+        except Mismatch:
+            cause = "a compiled loop appends items of different shapes or dtypes to a list."
+            raise unsupported(cause, "Use a list for each kind.") from None
+        return layout, len(items)
+
+    def _refuse_writes_to_items(self, starts: dict[Hashable, Any]) -> None:
+        def is_item(key: Any) -> bool:
+            return type(key[0]) is tuple
+
+        written = [
+            starts[b].was_written for a, b in self._at_end.pairs if is_item(a) and b in starts
+        ]
+        written += [key[1] in self._arrays for key in self._at_end.outer if is_item(key[0])]
+        if any(written):
+            cause = "a loop appends an array to a list, and later writes to that same array."
+            raise unsupported(cause, "Append a copy.")
+
+    def close(self, goes: Any) -> bool:
+        """`goes` is whether there is a first step. Returns whether the loop reads only constants."""
+        self._goes, region = goes, self._region
+        late = [own.layout for own in self._carried().values() if own.absent is not None]
+        late += [self._returned] * bool(self._exit and not is_unbound(self._exit.value))
+        types = [slot.type for layout in late if layout for slot in layout.slots]
+        types += [type_of(value) for value in self._outputs[-2:]] if self._exit else []
+        self._late = [self._input(type).type for type in types]
+        self._body, self._captured = region.closed(self._name, self._outputs)
+        firsts = self._slotted(lambda key, own: own.first, self._early()).values()
+        is_known = all(getattr(x, "is_constant", True) for x in (*firsts, *self._arrays.values()))
+        symbols = {*free_symbols(self._body)} - dims.symbols(0 if self._index is None else self._index)
+        is_alone = all(n.op is not host_call and not n.regions for n in self._body.nodes)
+        return is_known and is_alone and not self._captured and not symbols
+
+    def run(self) -> Exit | None:
+        """Bind the loop, and put its results in their places."""
+        initial = [array.value for array in self._arrays.values()]
+        for own in self._early().values():
+            assert own.layout
+            initial += own.layout.values(own.first)
+        initial += [filled(type, 0) for type in self._late]
+        results = iter(self._bound(initial))
+        written = [(next(results), array) for array in self._arrays.values()]
+        things = {
+            key: own.layout.built(results) for key, own in self._carried().items() if own.layout
+        }
+        for (value, array), old, new in zip(
+            written, self._array_inputs, self._body.outputs, strict=False
+        ):
+            if new is not old:
+                array.write(value)
+        ends, value, code = self._slotted(lambda key, _: things[key], self._carried()), None, NEXT
+        if self._exit:
+            value = self._exit.value
+            if not is_unbound(value):
+                value = self._returned.built(results)
+                ends |= joining.by_slot("value", self._returned, value)
+            code = ArrayTracer(next(results), Form.SCALAR)
+        for key, (layout, each) in self._rows.items():
+            ends |= self._extend(key, layout, each, results)
+        (self._at_end if self._goes is True else self._at_start).link(ends)
+        return self._leave(things, code, value)
+
+    def _bound(self, initial: list[Array]) -> Sequence[Array]:
+        body, count = self._body, len(initial)
+        indexed = {} if self._index is None else {"index": self._index}
+        if self._exit is None:
+            assert self._index is not None
+            length = guards.larger(self._count, 0)
+            independence = Independence(body, count, self._index, length)
+            if independence.holds():
+                return independence.widened([*initial, *self._captured])
+            loop = {"carries": count, "slices": 0, "length": length, "reverse": False}
+            return scan(*initial, *self._captured, body=body, **loop, **indexed)
+        # A `while` has its condition first.
+        order = [count - 1, *range(count - 1)]
+        if self._index is None:
+            initial[-2] = lift(np.where(self._goes, NEXT, DONE))
+        initial[-1] = lift(self._goes)
+        inputs = [*(body.inputs[i] for i in order), *body.inputs[count:]]
+        body = Graph(body.name, inputs, body.nodes, [body.outputs[i] for i in order])
+        operands = (initial[i] for i in order)
+        return while_(*operands, *self._captured, body=body, carries=count, **indexed)[1:]
+
+    def _extend(self, key: int, layout: Layout, each: int, results: Any) -> dict[Hashable, Any]:
+        """The list gets all its items, which cost nothing until one is used on its own."""
+        count = max(guards.concrete(self._count), 0)
+        parts = [[ArrayTracer(next(results)) for _ in layout.slots] for _ in range(each)]
+        stacks = [
+            np.stack(own, 1).reshape(count * each, *own[0].shape[1:]).copy() if each > 1 else own[0]
+            for own in zip(*parts, strict=True)
+        ]
+        rows = iter(
+            [Row.all_of(x, slot.form) for x, slot in zip(stacks, layout.slots, strict=True)]
+        )
+        columns = [
+            next(rows) if type(x) is joining.Slot else [x] * (count * each) for x in layout.leaves
+        ]
+        items = zip(*columns, strict=True)
+        is_bare = layout.structure is None
+        self._lists[key] += (
+            columns[0] if is_bare else [pytree.unflatten(layout.structure, x) for x in items]
+        )
+        return {(("row", key, n), i): x for n in range(each) for i, x in enumerate(stacks)}
+
+    def _leave(self, things: dict[Any, Any], code: Any, value: Any) -> Exit | None:
+        exit = self._exit or exits.certain(NEXT)
+        without_steps = (
+            frozenset() if self._goes is True else {DONE if self._index is None else NEXT}
+        )
+        codes = (exit.codes - {NEXT} if self._index is None else exit.codes) | without_steps
+        codes = codes or frozenset({DONE})  # it ends only by raising
+        unbound = {}
+        for key, own in self._variables.items():
+            if isinstance(key, Place):
+                key.put(things.get(key, own.absent))
+                lacking = without_steps if own.absent is not None else ()
+                unbound[key] = exit.unbound.get(key, frozenset()).union(lacking)
+        return exits.settled(Exit(code, codes, value, unbound))

@@ -1,0 +1,114 @@
+"""Calls of code that is not the user's: find what stands in for it, or give it plain arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from nbtrace.frontend import constants
+from nbtrace.frontend.constants import has_traced, mapped
+from nbtrace.frontend.context import current_trace
+from nbtrace.frontend.conversion import as_array
+from nbtrace.frontend.dispatch import dispatch, is_traced, tracers_among
+from nbtrace.frontend.numbers import are_known_numbers
+from nbtrace.frontend.outside.watch import is_jitted, same_contents
+from nbtrace.frontend.python import iterables, numeric
+from nbtrace.frontend.python.creation import CONSTRUCTORS
+from nbtrace.frontend.python.state import refuse_outer_iterators
+from nbtrace.frontend.python.unavailable import available, is_growing
+from nbtrace.frontend.registry import stand_in_for
+from nbtrace.ir.scopes import setting
+
+Function = Callable[..., Any]
+
+# Their first argument is not one array, is weakly typed, or is written.
+_FIRST_AS_IT_IS = {
+    *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
+    *(np.einsum, np.select, np.linalg.multi_dot, np.result_type, np.linspace, np.logspace),
+    *(np.isclose, np.allclose, np.copyto, np.put, np.putmask, np.put_along_axis, np.fill_diagonal),
+}
+_WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")
+
+
+def _lookup(table: dict[Any, Function], function: Any) -> Function | None:
+    return table.get(function) if type(function).__hash__ else None
+
+
+def replacement(function: Any, follow: Callable[[Any], Function]) -> Function | None:
+    """For the builtins and numba's functions. `follow` converts a user's function."""
+    if own := _lookup(numeric.ALWAYS, function):
+        return functools.partial(_builtin, own)
+    if function is numba.prange:
+        return iterables.range_
+    return functools.partial(_jitted, function, follow) if is_jitted(function) else None
+
+
+def _builtin(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    refuse_outer_iterators(args)
+    return function(*args, **kwargs)
+
+
+def _jitted(
+    dispatcher: Any, follow: Callable[[Any], Function], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not has_traced(args, kwargs):
+        return _on_plain_arrays(dispatcher, args, kwargs, adopts=True)
+    with setting(numeric.in_numba, True):
+        return follow(dispatcher.py_func)(*args, **kwargs)
+
+
+def call(function: Any, args: Any, kwargs: Any) -> Any:
+    """Call a library's function, or what stands in for it."""
+    refuse_outer_iterators(args)
+    for growing in filter(is_growing, args):
+        available(growing)
+    tracers, trace = list(tracers_among((args, kwargs))), current_trace()
+    is_any_traced = not all(tracer.is_constant for tracer in tracers)
+    if is_any_traced and (own := stand_in_for(function)):
+        return own(*args, **kwargs)
+    if is_any_traced and (own := _lookup(numeric.ON_TRACED, function)):
+        if trace and not kwargs and are_known_numbers(args):
+            return trace.computed(function, args)
+        return own(*args, **kwargs)
+    if tracers and (own := _lookup(CONSTRUCTORS, function)):
+        return own(*args, **kwargs)
+    owner = getattr(function, "__self__", function)
+    if is_any_traced and type(owner) is np.ndarray and function.__name__ not in _WRITING_METHODS:
+        return getattr(as_array(owner), function.__name__)(*args, **kwargs)
+    if is_any_traced and is_traced(function):
+        is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(
+            owner, np.ufunc
+        )
+        return dispatch(
+            function, (as_array(args[0]), *args[1:]) if args and is_one_array else args, kwargs
+        )
+    module = str(getattr(function, "__module__", None) or type(owner).__module__)
+    asks_arguments = isinstance(owner, np.ufunc | type(np.sum))
+    if module == "builtins" or (tracers and asks_arguments):
+        return function(*args, **kwargs)
+    is_numpys = module.partition(".")[0] in ("numpy", "scipy", "copy")
+    return _on_plain_arrays(np.zeros if function is np.empty else function, args, kwargs, is_numpys)
+
+
+def _on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool) -> Any:
+    """It gets copies of constants, and what it writes to them is written back."""
+    copies: dict[int, tuple[Any, Any]] = {}
+    given = [x for x in [getattr(function, "__self__", None)] if type(x) is np.ndarray]
+
+    def plain(x: Any) -> Any:
+        if type(x) is np.ndarray:
+            given.append(x)
+        if constants.is_stand_in(x) and id(x) not in copies:
+            copies[id(x)] = x, constants.released(x)
+        return copies[id(x)][1] if id(x) in copies else x
+
+    result = function(*mapped(plain, args), **mapped(plain, kwargs))
+    for stand_in, copy in copies.values():
+        if type(copy) is np.ndarray and not same_contents(copy, np.asarray(stand_in.value)):
+            stand_in[...] = copy
+    originals = {id(copy): x for x, copy in copies.values() if type(copy) is np.ndarray}
+    result = mapped(lambda x: originals.get(id(x), x), result) if originals else result
+    given += [copy for _, copy in copies.values()]
+    return constants.adopted_unless_shared(result, given) if adopts else result

@@ -1,0 +1,237 @@
+"""`for` and `while`: decide whether a loop is staged as one node, or runs in Python while tracing.
+
+A loop that cannot be staged starts the trace again, first with its first step apart, which often
+settles its variables' types, and then unrolled if it is short enough for that.
+"""
+
+import itertools
+import logging
+import traceback
+from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from nbtrace.core.errors import (
+    LIBRARIES,
+    attributed_to,
+    surfacing_refusals,
+    unsupported,
+    user_location,
+)
+from nbtrace.core.primitive import current_interpreter, is_staging
+from nbtrace.core.staging import Stage
+from nbtrace.frontend.context import current_trace
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.numbers import Number, python_size
+from nbtrace.frontend.outside.mirrors import Again
+from nbtrace.frontend.python import exits, iterables
+from nbtrace.frontend.python.branching import Block, if_, proceed, truth
+from nbtrace.frontend.python.carrying import Loop
+from nbtrace.frontend.python.exits import BREAK, CONTINUE, DONE, LEFT, NEXT, Exit, relabelled
+from nbtrace.frontend.python.iterables import Counted
+from nbtrace.frontend.python.state import refuse_outer_iterators
+from nbtrace.frontend.python.unavailable import available
+from nbtrace.frontend.tracer import Tracer
+from nbtrace.ir import bounds, guards
+from nbtrace.ir.graph import Location
+from nbtrace.ir.scopes import setting
+
+# A loop of so few steps is unrolled, as long as that makes no more than so many copies of its body.
+SHORT_LOOP, MOST_COPIES = 6, 36
+
+# The most steps of a loop that is unrolled because it cannot be staged, and the most nodes of all.
+MOST_UNROLLED, MOST_NODES = 512, 50_000
+
+# A loop that reads only constants runs while tracing, so that its results are constants too.
+MOST_CONSTANT_STEPS = 2048
+
+STAGED, PEELED, UNROLLED = range(3)
+
+_logger = logging.getLogger("nbtrace")
+_copies: ContextVar[int] = ContextVar("copies", default=1)
+_around: ContextVar[tuple[Hashable, ...]] = ContextVar("around", default=())
+
+Body = Callable[[Any], Exit | None]
+
+
+def _staged_nodes() -> int:
+    stage = current_interpreter().stage
+    return len(stage.builder.nodes) if isinstance(stage, Stage) else 0
+
+
+def _treatment(key: Hashable) -> int:
+    """Without a trace to start again, only a loop that must be is staged."""
+    trace = current_trace()
+    if trace is None or trace.choices.is_literal:
+        return UNROLLED
+    return trace.choices.loops.get(key, (STAGED,))[0]
+
+
+def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | None]) -> Any:
+    """If staging fails and `retreat` knows another treatment, trace again with that."""
+    try:
+        with surfacing_refusals(), setting(_around, (*_around.get(), key)):
+            return run()
+    except (Exception, guards.Undecided) as error:
+        if (trace := current_trace()) and (treatment := retreat()) is not None:
+            how = "with its first step apart" if treatment == PEELED else "unrolled"
+            _logger.info("tracing the loop at %s again, %s: %r", user_location(), how, error)
+            # Inner loops may have failed only for this one's sake.
+            kept = {k: v for k, v in trace.choices.loops.items() if key not in v[1]}
+            trace.choices.loops = kept | {key: (treatment, _around.get())}
+            raise Again from None
+        if isinstance(error, Exception):
+            raise
+        frames = traceback.walk_tb(error.__traceback__)
+        own = [
+            (f, n) for f, n in frames if f.f_globals["__name__"].partition(".")[0] not in LIBRARIES
+        ]
+        with attributed_to(Location(own[-1][0].f_code.co_filename, own[-1][1]) if own else None):
+            cause = "this needs a Python int, or a shape, that changes in each step of a long loop."
+            raise unsupported(
+                cause, "Index arrays, not Python objects; or use partial_trace."
+            ) from None
+
+
+def _finished(exit: Exit | None, otherwise: Block | None) -> Exit | None:
+    exit = relabelled(relabelled(exit, BREAK, LEFT), DONE, NEXT)
+    return relabelled(proceed(exit, otherwise), LEFT, NEXT)
+
+
+def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) -> Exit | None:
+    exit, steps = None, 0
+    for item in items:
+        before = _staged_nodes()
+        exit = proceed(exit, lambda item=item: step(item), [reach, item]) if exit else step(item)
+        if exit and NEXT not in exit.codes:
+            break
+        steps += (after := _staged_nodes()) > before
+        if (steps > MOST_UNROLLED and (exit or not is_bounded)) or (
+            after > MOST_NODES and after > before
+        ):
+            cause = "this loop cannot be compiled as a loop, and is too long to unroll."
+            raise unsupported(cause, "Loop over a range or an array, or use partial_trace.")
+    return exit
+
+
+def for_(items: Any, body: Body, otherwise: Block | None) -> Exit | None:
+    def step(item: Any) -> Exit | None:
+        return relabelled(body(item), CONTINUE, NEXT)
+
+    refuse_outer_iterators([available(items)])
+    if not (is_staging() or type(items) is iterables.Range) or not (
+        own := iterables.counted(items)
+    ):
+        return _finished(_unrolled(items, step, body, is_bounded=True), otherwise)
+    if type(items) is iterables.Wrapped:
+        items.exhaust()
+    if isinstance(own.count, Tracer):
+        key = body.__code__, "bounds"
+        if _treatment(key) == STAGED or not own.count.is_known:
+            exit = _attempt(
+                key, lambda: _until(own, step, body), lambda: PEELED if own.count.is_known else None
+            )
+            return _finished(exit, otherwise)
+        own = own._replace(count=int(own.count))
+    return _finished(_counted(own, step, body), otherwise)
+
+
+def _until(items: Counted, step: Body, body: Body) -> Exit | None:
+    """A loop whose count is a value."""
+    position = [0]
+
+    def advance() -> Exit | None:
+        item, position[0] = items.item(position[0]), position[0] + 1
+        return step(item)
+
+    def test() -> Any:
+        return position[0] < Number(lift(items.count))
+
+    return _repeated(truth(test()), test, advance, [body, position], body.__name__)
+
+
+def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
+    count, copies = items.count, _copies.get()
+    key = body.__code__, guards.current_value(count)
+    treatment, is_certain = _treatment(key), guards.decide(count - 1, ">=")
+    is_short = isinstance(count, int) and count <= SHORT_LOOP and count * copies <= MOST_COPIES
+    if is_certain is False:
+        return None
+
+    def in_python(count: int) -> Exit | None:
+        with setting(_copies, copies * count), setting(_around, (*_around.get(), key)):
+            return _unrolled(map(items.item, range(count)), step, body, is_bounded=False)
+
+    if is_short or (treatment == UNROLLED and not bounds.indices(count)):
+        return in_python(guards.concrete(count))
+    first = int(treatment == PEELED)
+
+    def rest() -> Exit | None:
+        goes, index = guards.decide(count - first - 1, ">="), bounds.loop_index(count - first)
+        if goes is False:
+            return None
+        name, number = body.__name__, index + first
+        loop = Loop(
+            name, lambda: step(items.item(python_size(number))), [body], index, count - first
+        )
+        loop.trace()
+        is_constant = loop.close(goes or python_size(count) > first)
+        if (
+            is_constant
+            and not first
+            and isinstance(count, int)
+            and count * copies <= MOST_CONSTANT_STEPS
+        ):
+            return in_python(count)
+        return loop.run()
+
+    def retreat() -> int | None:
+        if treatment == STAGED and is_certain:
+            return PEELED
+        return UNROLLED if not bounds.indices(count) and key[1] <= MOST_UNROLLED else None
+
+    return _attempt(key, lambda: proceed(in_python(1) if first else None, rest, [body]), retreat)
+
+
+def while_(test: Callable[[], Any], body: Block, otherwise: Block | None) -> Exit | None:
+    """Steps run in Python until one has staged something, or the test depends on values."""
+
+    def step() -> Exit | None:
+        return relabelled(body(), CONTINUE, NEXT)
+
+    key, reach = body.__code__, [test, body]
+    allowed = 0 if _treatment(key) == STAGED else MOST_UNROLLED
+    for _ in itertools.count():
+        goes, before = truth(test()), _staged_nodes()
+        if goes is not True or allowed < 0:
+            break
+        if exit := step():
+            if NEXT in exit.codes:
+                exit = proceed(
+                    exit, lambda: _repeated(truth(test()), test, step, reach, body.__name__), reach
+                )
+            return _finished(exit, otherwise)
+        allowed -= _staged_nodes() > before
+
+    def retreat() -> int | None:
+        return UNROLLED if goes is True and _treatment(key) == STAGED else None
+
+    exit = _attempt(key, lambda: _repeated(goes, test, step, reach, body.__name__), retreat)
+    return _finished(exit, otherwise)
+
+
+def _repeated(
+    goes: Any, test: Callable[[], Any], step: Block, reach: list[Any], name: str
+) -> Exit | None:
+    """One `while` node. `goes` is the truth of the test before its first step."""
+    if goes is False:
+        return exits.certain(DONE)
+
+    def tested() -> Exit:
+        exit = proceed(step(), lambda: if_(test(), None, lambda: exits.certain(DONE)), reach)
+        return exit or exits.certain(NEXT)
+
+    loop = Loop(name, tested, reach)
+    loop.trace()
+    loop.close(goes)
+    return loop.run()

@@ -1,0 +1,214 @@
+"""The builtins and `math`, on traced numbers. Their results are Python numbers, as ever."""
+
+import builtins
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import located
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.constants import has_traced
+from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
+from nbtrace.frontend.functions.composite import array_of, forbid
+from nbtrace.frontend.numbers import Size, as_dim, python_size
+from nbtrace.frontend.python import iterables
+from nbtrace.frontend.python.branching import truth
+from nbtrace.frontend.python.unavailable import available
+from nbtrace.frontend.rows import Row
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.ir import guards
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops import special
+
+# Code that numba compiles gives NaN where `math` would raise.
+in_numba: ContextVar[bool] = ContextVar("in_numba", default=False)
+
+
+def _scalar(x: Any) -> Any:
+    if (x := as_array(x)).ndim:
+        raise TypeError(located("only 0-dimensional arrays can be converted to Python scalars"))
+    return x
+
+
+def _weak(x: Any) -> Any:
+    return wrap(lift(x), Form.WEAK)
+
+
+def _float(x: Any) -> Any:
+    return _weak(_scalar(x).astype(float))
+
+
+def _whole(rounding: np.ufunc, python: Callable[[Any], int]) -> Callable[[Any], Any]:
+    def whole(x: Any) -> Any:
+        if type(x) is Size:
+            return x
+        if x.is_settled:
+            return python(x.concrete("", "").item())
+        if (x := _scalar(x)).dtype.kind == "f":
+            forbid(np.isnan(x), ValueError, "cannot convert float NaN to integer")
+            forbid(
+                abs(x) >= 2.0**63, OverflowError, "cannot convert so large a float to an integer"
+            )
+            x = rounding(x)
+        return _weak(x.astype(int))
+
+    return whole
+
+
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if ndigits is None:
+        return _whole(np.rint, round)(number)
+    return wrap(lift(np.round(_scalar(number), ndigits)), form_of(number))
+
+
+def _as_rows(items: Any) -> Any:
+    """An array or a list that a loop has filled, which need not be run through one by one."""
+    is_filled = type(items) is list and any(type(x) is Row for x in items[-1:])
+    return as_array(items) if is_filled or (isinstance(items, ArrayTracer) and items.ndim) else None
+
+
+def _extreme(builtin: Any, ufunc: np.ufunc, of_dims: Any) -> Callable[..., Any]:
+    """A NaN wins only if it comes first, as in Python. A tie is shared, as by `np.maximum`."""
+
+    def pair(a: Any, b: Any) -> Any:
+        if not has_traced(a, b):
+            return builtin(a, b)
+        if {type(a), type(b)} <= {int, Size}:
+            return python_size(of_dims(as_dim(a), as_dim(b)))
+        if all(not isinstance(x, Tracer) or x.slot is not None for x in (a, b)):
+            return builtin(a, b)
+        if any(isinstance(x, list | tuple) or np.ndim(x) for x in (a, b)):
+            return builtin(a, b)
+        is_weak, result = form_of(a) is form_of(b) is Form.WEAK, ufunc(a, b)
+        if has_traced(b) and b.type.is_float:
+            result = np.where(np.isnan(b), a, result)[()]
+        return _weak(result) if is_weak else result
+
+    def extreme(*args: Any, **options: Any) -> Any:
+        items = available(args[0]) if len(args) == 1 else args
+        if (rows := _as_rows(items)) is not None and rows.ndim == 1 and not options:
+            best = getattr(np, f"nan{builtin.__name__}")(rows)
+            return np.where(np.isnan(rows[0]), rows[0], best)[()]
+        if not args or "key" in options or not (items := list(items)):
+            return builtin(*args, **options)
+        return functools.reduce(pair, items)
+
+    return extreme
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    rows = _as_rows(available(iterable))
+    if rows is None or rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool:
+        return sum(iterable, start)
+    return start + rows.sum(0)
+
+
+def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
+    def logical(iterable: Any) -> Any:
+        if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
+            return truth(reduction(rows))
+        unknown = []
+        for choice in map(truth, iterable):
+            if choice is decisive:
+                return decisive
+            unknown += [] if type(choice) is bool else [choice]
+        return truth(reduction(as_array(unknown))) if unknown else not decisive
+
+    return logical
+
+
+def _len(x: Any) -> Any:
+    return x.shape[0] if isinstance(available(x), ArrayTracer) and x.ndim else len(x)
+
+
+def _maths(
+    function: Callable[..., Any], at_pole: type[Exception] | None = None
+) -> Callable[..., Any]:
+    """With `at_pole`, it raises that for an infinite result, and ValueError outside its domain."""
+
+    def traced(*args: Any) -> Any:
+        numbers = [_scalar(x).astype(float) for x in args]
+        with np.errstate(all="ignore"):
+            result = function(*numbers)
+        if at_pole and not in_numba.get():
+            all_numbers = functools.reduce(np.logical_and, [~np.isnan(x) for x in numbers])
+            all_finite = functools.reduce(np.logical_and, map(np.isfinite, numbers))
+            forbid(all_numbers & np.isnan(result), ValueError, "math domain error")
+            message = "math domain error" if at_pole is ValueError else "math range error"
+            forbid(all_finite & np.isinf(result), at_pole, message)
+        return _weak(result)
+
+    return traced
+
+
+def _primitive(op: Any) -> Callable[[Any], Any]:
+    return lambda x: array_of(op(lift(x)))
+
+
+def _gamma(x: Any) -> Any:
+    size = np.exp(_primitive(special.gammaln)(x))
+    return np.where(
+        (x <= 0) & (x == np.floor(x)), np.nan, np.where((x < 0) & (x % 2 > 1), -size, size)
+    )
+
+
+def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    gap = np.abs(a - b)
+    margin = np.maximum(rel_tol * np.maximum(np.abs(a), np.abs(b)), abs_tol)
+    return _weak((a == b) | (np.isfinite(gap) & (gap <= margin)))
+
+
+_TOTAL = "atan atan2 asinh tanh fabs copysign degrees radians cbrt isnan isinf isfinite"
+_PARTIAL = "sqrt log2 log10 log1p sin cos tan asin acos acosh atanh fmod"
+_GROWING = "exp exp2 expm1 sinh cosh"
+
+# What stands in for each of these where an argument is traced.
+ON_TRACED: dict[Any, Callable[..., Any]] = {
+    **{getattr(math, name): _maths(getattr(np, name)) for name in _TOTAL.split()},
+    **{getattr(math, name): _maths(getattr(np, name), ValueError) for name in _PARTIAL.split()},
+    **{getattr(math, name): _maths(getattr(np, name), OverflowError) for name in _GROWING.split()},
+    math.log: _maths(lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x), ValueError),
+    math.pow: _maths(np.power, OverflowError),
+    math.hypot: _maths(lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0]))),
+    math.erf: _maths(_primitive(ew.erf)),
+    math.erfc: _maths(_primitive(special.erfc)),
+    math.lgamma: _maths(_primitive(special.gammaln), ValueError),
+    math.gamma: _maths(_gamma, OverflowError),
+    math.dist: lambda p, q: _weak(np.linalg.norm(as_array(p).astype(float) - as_array(q))),
+    math.isclose: _isclose,
+    math.floor: _whole(np.floor, math.floor),
+    math.ceil: _whole(np.ceil, math.ceil),
+    math.trunc: _whole(np.trunc, math.trunc),
+    builtins.int: _whole(np.trunc, int),
+    builtins.float: _float,
+    builtins.bool: truth,
+    builtins.round: _round,
+}
+
+# These decide for themselves, since an iterator may hold anything.
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    builtins.len: _len,
+    builtins.sum: _sum,
+    builtins.max: _extreme(max, np.maximum, guards.larger),
+    builtins.min: _extreme(min, np.minimum, guards.smaller),
+    builtins.any: _logical(np.any, decisive=True),
+    builtins.all: _logical(np.all, decisive=False),
+    builtins.isinstance: lambda x, kinds: isinstance(x if type(x) is list else available(x), kinds),
+    builtins.range: iterables.range_,
+    builtins.enumerate: iterables.enumerate_,
+    builtins.reversed: iterables.reversed_,
+    builtins.zip: iterables.zip_,
+    itertools.product: iterables.product,
+    itertools.count: iterables.count,
+    np.ndindex: iterables.ndindex,
+    math.fsum: lambda items: _float(_sum(x)) if has_traced(x := _listed(items)) else math.fsum(x),
+}
+
+
+def _listed(items: Any) -> Any:
+    return items if isinstance(items, ArrayTracer) else list(items)

@@ -1,0 +1,25 @@
+"""What converted code knows as `hooks.py`."""
+
+# ruff: noqa: F401
+
+from nbtrace.frontend.constants import adopted
+from nbtrace.frontend.python import exits
+from nbtrace.frontend.python.branching import (
+    and_,
+    block,
+    chain,
+    either,
+    if_,
+    not_,
+    or_,
+    proceed,
+    result,
+    returns,
+    truth,
+)
+from nbtrace.frontend.python.looping import for_, while_
+from nbtrace.frontend.python.raising import exception, try_
+from nbtrace.frontend.python.subscripts import indexable
+from nbtrace.frontend.python.unavailable import available
+
+BREAKS, CONTINUES = exits.certain(exits.BREAK), exits.certain(exits.CONTINUE)

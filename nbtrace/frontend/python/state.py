@@ -1,0 +1,217 @@
+"""All that a block could change, so that its changes can be found, taken back and made again.
+
+A block is traced once, whether it will run never or many times. So each place that it changes must
+become a result of the branch or a carry of the loop. Places are variables, and the entries of the
+containers and objects that those lead to. Arrays note their own writes, in the `Region`.
+"""
+
+import copy
+import operator
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import Array, current_interpreter, interpreting
+from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.context import current_trace
+from nbtrace.frontend.outside.mirrors import MISSING, is_ours, is_plain_object
+from nbtrace.frontend.outside.watch import cell_contents
+from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.regions import Region
+
+
+@dataclass(frozen=True)
+class Place:
+    """An entry of a dict or a list, an attribute, or what a cell holds."""
+
+    holder: Any = field(compare=False)
+    key: Any
+    label: str = field(compare=False)
+    identity: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "identity", id(self.holder))
+
+    def get(self) -> Any:
+        if isinstance(self.holder, types.CellType):
+            return cell_contents(self.holder, MISSING)
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.key, MISSING)
+        is_list = isinstance(self.holder, list)
+        return self.holder[self.key] if is_list else getattr(self.holder, self.key, MISSING)
+
+    def put(self, value: Any) -> None:
+        if isinstance(self.holder, dict | list):
+            if value is MISSING:
+                del self.holder[self.key]
+            else:
+                self.holder[self.key] = value
+        elif value is MISSING:
+            object.__delattr__(self.holder, self.key)
+        else:
+            object.__setattr__(self.holder, self.key, value)
+
+
+def _entries(holder: Any) -> Any:
+    """A shallow copy: a dict by the places' keys, unless it is a sequence."""
+    if isinstance(holder, types.CellType):
+        return {"cell_contents": cell_contents(holder, MISSING)}
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, np.ndarray):
+        return [holder.tobytes()]
+    if isinstance(holder, list | set | deque):
+        return list(holder)
+    members = (pair for base in type(holder).__mro__ for pair in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+    return {name: getattr(holder, name, MISSING) for name in slots} | getattr(
+        holder, "__dict__", {}
+    )
+
+
+@dataclass
+class Changes:
+    """Each place and each array with its old and its new contents, and what lists have gained."""
+
+    places: dict[Place, tuple[Any, Any]] = field(default_factory=dict)
+    arrays: dict[int, tuple[ArrayTracer, Array, Array]] = field(default_factory=dict)
+    appended: dict[int, tuple[list[Any], list[Any]]] = field(default_factory=dict)
+
+    def set(self, is_new: bool) -> None:
+        for place, contents in self.places.items():
+            if place.get() is not contents[is_new]:
+                place.put(contents[is_new])
+        for array, *values in self.arrays.values():
+            array.hold(values[is_new])
+
+    @contextmanager
+    def made(self, region: Region) -> Iterator[None]:
+        self.set(is_new=True)
+        with interpreting(region):
+            yield
+        self.set(is_new=False)
+
+
+class Snapshot:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._trace, self.iterators = current_trace(), set[int]()
+        self._holders: dict[int, tuple[Any, str, Any]] = {}
+        stack = [(root, "") for root in roots] + [x[:2] for x in self._outside()]
+        seen: dict[int, Any] = {}
+        while stack:
+            thing, label = stack.pop()
+            if id(thing) not in seen:
+                seen[id(thing)] = thing
+                stack += self._enter(thing, label)
+
+    def _outside(self) -> list[tuple[Any, str, Any]]:
+        return list(self._trace.holders()) if self._trace else []
+
+    def _enter(self, thing: Any, label: str) -> Iterable[tuple[Any, str]]:
+        kind = type(thing)
+        if kind is types.FunctionType:
+            cells = zip(thing.__closure__ or (), thing.__code__.co_freevars, strict=True)
+            is_converted = HOOKS in thing.__code__.co_freevars or not self._trace
+            is_converted |= type(thing.__globals__) is not dict
+            return (
+                ()
+                if is_ours(thing) or not is_converted
+                else [cell for cell in cells if cell[1] != HOOKS]
+            )
+        if kind is types.MethodType:
+            return [(thing.__self__, label), (thing.__func__, label)]
+        if kind is types.BuiltinMethodType:
+            return [(thing.__self__, label)]
+        if issubclass(kind, tuple):
+            return [(item, label) for item in thing]
+        if issubclass(kind, Iterator):
+            self.iterators.add(id(thing))
+        is_outside = self._trace and self._trace.is_outside_object(thing)
+        is_object = is_plain_object(kind) and not issubclass(kind, type) and not is_outside
+        is_array = kind is np.ndarray and thing.flags.writeable
+        if not (
+            is_object or is_array or issubclass(kind, dict | list | set | deque | types.CellType)
+        ):
+            return ()
+        entries = _entries(thing)
+        self._holders[id(thing)] = thing, label, entries
+        is_keyed = isinstance(entries, dict)
+        items = [x for key, x in entries.items() if key != "__builtins__"] if is_keyed else entries
+        return [(x, label) for x in items if type(x) not in (int, float) and not _is_array(x)]
+
+    def renewed(self) -> "Snapshot":
+        """Of the same holders, as they are now."""
+        new, holders = copy.copy(self), [*self._outside(), *self._holders.values()]
+        new._holders = {id(x): (x, label, _entries(x)) for x, label, _ in holders}
+        return new
+
+    def changes(self, region: Region) -> Changes:
+        """A trace may have met further outside variables since, of which it knows the first values."""
+        found, holders = Changes(), dict(self._holders)
+        for holder, label, first in self._outside():
+            before = holders.get(id(holder), (None, None, first))[2]
+            holders[id(holder)] = (
+                holder,
+                label,
+                first | before if isinstance(first, dict) else before,
+            )
+        for holder, label, before in holders.values():
+            now = _entries(holder)
+            if isinstance(now, dict):
+                for key in before | now:
+                    old, new = before.get(key, MISSING), now.get(key, MISSING)
+                    if old is not new and (key in now or not _is_unread(holder, self._trace)):
+                        found.places[Place(holder, key, _label(holder, label, key))] = old, new
+            elif not _is_same(holder, before, now):
+                _note_list(found, holder, label, before, now)
+        found.arrays = {key: (x, old, x.value) for key, (x, old) in region.journal.items()}
+        return found
+
+
+def _is_array(x: Any) -> bool:
+    return issubclass(type(x), ArrayTracer)
+
+
+def _is_unread(holder: Any, trace: Any) -> bool:
+    """An outside attribute that was read has a first value, but no entry until it is stored."""
+    return bool(trace) and holder is trace.stored
+
+
+def _is_same(holder: Any, before: list[Any], now: list[Any]) -> bool:
+    compare = operator.eq if isinstance(holder, np.ndarray) else operator.is_
+    return len(before) == len(now) and all(map(compare, before, now))
+
+
+def _label(holder: Any, label: str, key: Any) -> str:
+    if isinstance(holder, types.CellType):
+        return label
+    if not label:
+        return key if isinstance(key, str) else key[-1]
+    return f"{label}[{key!r}]" if isinstance(holder, dict | list) else f"{label}.{key}"
+
+
+def _note_list(found: Changes, holder: Any, label: str, before: Any, now: Any) -> None:
+    if not isinstance(holder, list) or len(now) < len(before):
+        cause = f"`{label}`, a {type(holder).__name__}, is changed in a compiled loop or branch."
+        raise unsupported(
+            cause, "Use an array that the function makes itself, or append to a list."
+        )
+    for position, (old, new) in enumerate(zip(before, now, strict=False)):
+        if old is not new:
+            found.places[Place(holder, position, _label(holder, label, position))] = old, new
+    if len(now) > len(before):
+        found.appended[id(holder)] = holder, now[len(before) :]
+
+
+def refuse_outer_iterators(things: Iterable[Any]) -> None:
+    """Tracing would advance one once, however often the block runs."""
+    if isinstance(region := current_interpreter().scope, Region):
+        if any(id(thing) in region.iterators for thing in things):
+            cause = "an iterator that was made outside a compiled loop or branch is advanced in it."
+            raise unsupported(cause, "Index an array in its place.")

@@ -1,0 +1,86 @@
+"""`x[key]` where x is no stand-in, but the key or what is stored may be traced."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported
+from nbtrace.frontend.constants import has_traced
+from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
+from nbtrace.frontend.python.unavailable import available, is_growing
+from nbtrace.frontend.tracer import Form, Tracer
+
+_JOINERS = (type(np.r_), type(np.c_))
+
+
+def indexable(x: Any) -> Any:
+    return _Subscripted(x) if type(x) in (list, tuple, np.ndarray, *_JOINERS) else x
+
+
+class _Subscripted:
+    __slots__ = ("_items",)
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __getitem__(self, key: Any) -> Any:
+        items = self._items
+        if type(items) in _JOINERS:
+            return _joined(items, key) if has_traced(key) else items[key]
+        if type(items) is np.ndarray:
+            if not has_traced(key):
+                return items[key]
+            table = as_array(items)
+            table.protected_as = "a plain array at a traced index"
+            return table[key]
+        if is_growing(items):
+            ends = (key.start, key.stop or -1) if isinstance(key, slice) else (key,)
+            if not all(type(end) is int and -len(items) < end < 0 for end in ends):
+                available(items)
+        if isinstance(key, Tracer) and not key.is_settled and _are_alike(items):
+            element = as_array(items)[key]
+            if form_of(items[0]) is Form.WEAK:
+                return wrap(lift(element), Form.WEAK)
+            element.root.protected_as = "a list's item at a traced index"
+            for item in items if form_of(items[0]) is not Form.SCALAR else ():
+                if isinstance(item, Tracer):
+                    element.root.may_be(item.root)
+            return element
+        return items[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(self._items) is np.ndarray and (has_traced(key) or has_traced(value)):
+            parts = [x for x in (value, key) if isinstance(x, Tracer)]
+            if not parts or any(x.carries_gradient or not x.is_settled for x in parts):
+                cause = (
+                    "what is traced cannot be stored in a plain array from outside the function."
+                )
+                raise unsupported(cause, "Store it in a copy, or in an array from np.zeros.")
+        available(self._items)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del available(self._items)[key]
+
+
+def _are_alike(items: Any) -> bool:
+    """Whether they are numbers or arrays of one type, and so can be one array."""
+
+    def kind(x: Any) -> Any:
+        if isinstance(x, Tracer):
+            return x.form, x.type.dtype, x.type.shape
+        is_numeric = isinstance(x, int | float | np.number | np.ndarray)
+        return (form_of(x), np.result_type(x), np.shape(x)) if is_numeric else None
+
+    return bool(items) and kind(items[0]) is not None and len({*map(kind, items)}) == 1
+
+
+def _joined(joiner: Any, key: Any) -> Any:
+    parts = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, str) for part in parts):
+        raise unsupported(
+            "np.r_ and np.c_ cannot be traced with a directive.", "Use np.concatenate."
+        )
+    parts = tuple(np.r_[x] if isinstance(x, slice) else x for x in parts)
+    dtype = np.result_type(*(x if form_of(x) is Form.WEAK else as_array(x) for x in parts))
+    arrays = [np.atleast_1d(as_array(part).astype(dtype)) for part in parts]
+    return np.concatenate(arrays) if joiner is np.r_ else np.column_stack(arrays)

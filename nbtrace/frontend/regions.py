@@ -1,0 +1,39 @@
+"""The stage of a Python branch or loop, in which outer arrays may be written."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from nbtrace.core.primitive import Array, Interpreter, interpreting
+from nbtrace.core.staging import Stage
+from nbtrace.ir import Graph, Value
+from nbtrace.ir.rewriting import live_nodes
+
+
+class Region(Stage):
+    """
+    Attributes:
+        journal: By identity, the outer arrays that were written, with the values that they had.
+        iterators: The identities of the outer iterators that the block can reach.
+    """
+
+    def __init__(self, iterators: Collection[int]) -> None:
+        super().__init__([])
+        self.journal: dict[int, tuple[Any, Array]] = {}
+        self.iterators = iterators
+
+    def closed(self, name: str, outputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
+        """The graph without dead nodes, and the outer values that its last inputs stand for."""
+        with interpreting(self):
+            results = [*map(self.lift, outputs)]
+        self.is_active, nodes = False, live_nodes(self.builder.nodes, results)
+        used: set[Value] = {*results, *(operand for node in nodes for operand in node.operands)}
+        captured = {outer: inner for outer, inner in self.captured.items() if inner in used}
+        return Graph(name, [*self.inputs, *captured.values()], nodes, results), [*captured]
+
+
+def can_write(scope: Interpreter | None, home: Interpreter | None) -> bool:
+    """Whether only regions lie between the current scope and that in which an array was made."""
+    while isinstance(scope, Region) and scope is not home:
+        assert scope.parent
+        scope = scope.parent.scope
+    return scope is home

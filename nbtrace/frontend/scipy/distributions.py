@@ -1,0 +1,286 @@
+"""The common distributions of `scipy.stats`, called directly or frozen.
+
+Each is given in its standard form. As in SciPy, parameters that are out of range give NaN.
+"""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported
+from nbtrace.frontend.conversion import as_array
+from nbtrace.frontend.functions import special
+from nbtrace.frontend.functions.incomplete import beta_tails, gamma_tails
+from nbtrace.frontend.functions.special import betaln, gammaln, log_expit, xlog1py, xlogy
+from nbtrace.frontend.registry import FINDERS
+from nbtrace.frontend.scipy.linalg import cholesky, solve_triangular
+
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+class Family(NamedTuple):
+    """
+    Attributes:
+        log_density: Of the variable and the shape parameters, which it names as SciPy does.
+        tails: Of the same: the probabilities of no more than the variable, and of more.
+        support: Of the shape parameters.
+        accepts: Of the shape parameters. By default they must be positive.
+    """
+
+    log_density: Callable[..., Any]
+    tails: Callable[..., tuple[Any, Any]]
+    support: Callable[..., tuple[Any, Any]] = lambda *shapes: (-np.inf, np.inf)
+    accepts: Callable[..., Any] = lambda *shapes: functools.reduce(np.minimum, shapes, 1) > 0
+    is_discrete: bool = False
+
+
+def _positive(*shapes: Any) -> tuple[float, float]:
+    return 0, np.inf
+
+
+def _by_hazard(hazard: Any) -> tuple[Any, Any]:
+    return -np.expm1(-hazard), np.exp(-hazard)
+
+
+def _symmetric(cdf: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, Any]]:
+    return lambda x: (cdf(x), cdf(-x))
+
+
+def _student_tails(x: Any, df: Any) -> tuple[Any, Any]:
+    """At 0 the beta function's slope is infinite, so the density gives it."""
+    total = df + x * x
+    half = beta_tails(df / 2, np.full_like(df, 0.5), df / total, x * x / total)[0] / 2
+    half = np.where(x == 0, 0.5 - x * np.exp(_student(x, df)), half)
+    return np.where(x < 0, half, 1 - half), np.where(x < 0, 1 - half, half)
+
+
+def _student(x: Any, df: Any) -> Any:
+    return -betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(x * x / df)
+
+
+def _binomial(k: Any, n: Any, p: Any) -> Any:
+    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k, -p)
+
+
+def _is_share(p: Any) -> Any:
+    return (p >= 0) & (p <= 1)
+
+
+FAMILIES = {
+    "norm": Family(lambda x: -x * x / 2 - _LOG_ROOT_TAU, _symmetric(special.ndtr)),
+    "t": Family(_student, _student_tails),
+    "cauchy": Family(
+        lambda x: -np.log1p(x * x) - math.log(math.pi),
+        _symmetric(lambda x: np.arctan2(1, -x) / np.pi),
+    ),
+    "laplace": Family(
+        lambda x: -abs(x) - math.log(2),
+        _symmetric(lambda x: np.where(x < 0, np.exp(x) / 2, 1 - np.exp(-x) / 2)),
+    ),
+    "logistic": Family(lambda x: log_expit(x) + log_expit(-x), _symmetric(special.expit)),
+    "gumbel_r": Family(lambda x: -x - np.exp(-x), lambda x: _by_hazard(np.exp(-x))[::-1]),
+    "uniform": Family(lambda x: np.zeros_like(x), lambda x: (x, 1 - x), lambda: (0, 1)),
+    "expon": Family(lambda x: -x, _by_hazard, _positive),
+    "halfnorm": Family(
+        lambda x: math.log(2) - x * x / 2 - _LOG_ROOT_TAU,
+        lambda x: (special.erf(x / math.sqrt(2)), 2 * special.ndtr(-x)),
+        _positive,
+    ),
+    "lognorm": Family(
+        lambda x, s: np.where(
+            x == 0, -np.inf, -((np.log(x) / s) ** 2) / 2 - np.log(s * x) - _LOG_ROOT_TAU
+        ),
+        lambda x, s: _symmetric(special.ndtr)(np.log(x) / s),
+        _positive,
+    ),
+    "gamma": Family(
+        lambda x, a: xlogy(a - 1, x) - x - gammaln(a), lambda x, a: gamma_tails(a, x), _positive
+    ),
+    "invgamma": Family(
+        lambda x, a: np.where(x == 0, -np.inf, -(a + 1) * np.log(x) - 1 / x - gammaln(a)),
+        lambda x, a: gamma_tails(a, 1 / x)[::-1],
+        _positive,
+    ),
+    "chi2": Family(
+        lambda x, df: xlogy(df / 2 - 1, x / 2) - x / 2 - gammaln(df / 2) - math.log(2),
+        lambda x, df: gamma_tails(df / 2, x / 2),
+        _positive,
+    ),
+    "weibull_min": Family(
+        lambda x, c: np.log(c) + xlogy(c - 1, x) - x**c, lambda x, c: _by_hazard(x**c), _positive
+    ),
+    "pareto": Family(
+        lambda x, b: np.log(b) - (b + 1) * np.log(x),
+        lambda x, b: _by_hazard(b * np.log(x)),
+        lambda b: (1, np.inf),
+    ),
+    "beta": Family(
+        lambda x, a, b: xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b),
+        lambda x, a, b: beta_tails(a, b, x, 1 - x),
+        lambda a, b: (0, 1),
+    ),
+    "poisson": Family(
+        lambda k, mu: xlogy(k, mu) - mu - gammaln(k + 1),
+        lambda k, mu: gamma_tails(k + 1, mu)[::-1],
+        _positive,
+        lambda mu: mu >= 0,
+        is_discrete=True,
+    ),
+    "bernoulli": Family(
+        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p),
+        lambda k, p: (1 - p, p),
+        lambda p: (0, 1),
+        _is_share,
+        is_discrete=True,
+    ),
+    "binom": Family(
+        _binomial,
+        lambda k, n, p: beta_tails(n - k, k + 1, 1 - p, p),
+        lambda n, p: (0, n),
+        lambda n, p: (n >= 0) & (n == np.floor(n)) & _is_share(p),
+        is_discrete=True,
+    ),
+    "nbinom": Family(
+        lambda k, n, p: (
+            gammaln(n + k) - gammaln(n) - gammaln(k + 1) + n * np.log(p) + xlog1py(k, -p)
+        ),
+        lambda k, n, p: beta_tails(n, k + 1, p, 1 - p),
+        _positive,
+        lambda n, p: (n > 0) & (p > 0) & (p <= 1),
+        is_discrete=True,
+    ),
+    "geom": Family(
+        lambda k, p: xlog1py(k - 1, -p) + np.log(p),
+        lambda k, p: _by_hazard(-k * np.log1p(-p)),
+        lambda p: (1, np.inf),
+        lambda p: (p > 0) & (p <= 1),
+        is_discrete=True,
+    ),
+}
+
+
+def _doubles(x: Any) -> Any:
+    return as_array(as_array(x).astype(float))
+
+
+class Frozen:
+    """A distribution with its parameters, some of which may be traced."""
+
+    def __init__(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._name, self._family = name, (family := FAMILIES[name])
+        names = [*inspect.signature(family.log_density).parameters]
+        kind, defaults = inspect.Parameter.POSITIONAL_OR_KEYWORD, {"loc": 0, "scale": 1}
+        options = [*defaults.items()][: 2 - family.is_discrete]
+        parameters = [inspect.Parameter(name, kind) for name in names[1:]]
+        parameters += [inspect.Parameter(name, kind, default=x) for name, x in options]
+        given = defaults | inspect.Signature(parameters).bind(*args, **kwargs).arguments
+        self._loc, self._scale, *self._shapes = (
+            _doubles(given[x]) for x in (*defaults, *names[1:])
+        )
+
+    def _finished(self, result: Any, x: Any) -> Any:
+        is_valid = self._family.accepts(*self._shapes) & (self._scale > 0) & ~np.isnan(x)
+        # A product, so that the gradient is NaN too.
+        return (result * np.where(is_valid, 1, np.nan))[()]
+
+    def _log_density(self, x: Any) -> Any:
+        family, x = self._family, (_doubles(x) - self._loc) / self._scale
+        low, high = family.support(*self._shapes)
+        is_outside = (x < low) | (x > high) | (family.is_discrete & (x != np.floor(x)))
+        inside = family.log_density(x, *self._shapes) - np.log(self._scale)
+        return self._finished(np.where(is_outside, -np.inf, inside), x)
+
+    def _tail(self, x: Any, is_upper: bool) -> Any:
+        family, x = self._family, (_doubles(x) - self._loc) / self._scale
+        low, high = family.support(*self._shapes)
+        x = np.floor(x) if family.is_discrete else x
+        is_below = x < low if family.is_discrete else x <= low
+        inside = family.tails(as_array(x), *self._shapes)[is_upper]
+        return self._finished(
+            np.where(is_below, 1.0 * is_upper, np.where(x >= high, 1.0 - is_upper, inside)), x
+        )
+
+    def _log_tail(self, x: Any, is_upper: bool) -> Any:
+        if self._name != "norm":
+            return np.log(self._tail(x, is_upper))
+        x = (_doubles(x) - self._loc) / self._scale
+        return self._finished(special.log_ndtr(-x if is_upper else x), x)
+
+    def __getattr__(self, method: str) -> Callable[[Any], Any]:
+        density = "pmf" if self._family.is_discrete else "pdf"
+        methods: dict[str, Callable[[Any], Any]] = {
+            f"log{density}": self._log_density,
+            density: lambda x: np.exp(self._log_density(x)),
+            **{
+                name: functools.partial(self._tail, is_upper=name == "sf") for name in ("cdf", "sf")
+            },
+            "logcdf": functools.partial(self._log_tail, is_upper=False),
+            "logsf": functools.partial(self._log_tail, is_upper=True),
+        }
+        if method.startswith("_"):
+            raise AttributeError(method)
+        if method not in methods:
+            cause = f"scipy.stats.{self._name}.{method} cannot be traced."
+            raise unsupported(cause, f"Use {', '.join(methods)}; or give it with nt.register.")
+        return np.errstate(all="ignore")(methods[method])
+
+
+class MultivariateNormal:
+    def __init__(self, mean: Any = None, cov: Any = 1) -> None:
+        cov = _doubles(cov)
+        self._mean = np.atleast_1d(_doubles(np.zeros(cov.shape[:1] or 1) if mean is None else mean))
+        cov = cov if cov.ndim == 2 else np.diag(np.broadcast_to(cov, self._mean.shape))
+        self._root = cholesky(cov, lower=True)
+
+    def logpdf(self, x: Any) -> Any:
+        x, size = _doubles(x), self._mean.shape[0]
+        offsets = (x[..., None] if x.ndim < 2 and size == 1 else x) - self._mean
+        whitened = solve_triangular(
+            self._root, offsets.reshape(-1, size).T, lower=True, check_finite=False
+        )
+        squares = np.square(whitened).sum(0).reshape(offsets.shape[:-1])
+        return np.squeeze(-squares / 2 - np.log(np.diag(self._root)).sum() - size * _LOG_ROOT_TAU)[
+            ()
+        ]
+
+    def pdf(self, x: Any) -> Any:
+        return np.exp(self.logpdf(x))
+
+
+def _maker(distribution: Any) -> Callable[..., Any] | None:
+    """What makes the stand-in for a frozen distribution of this kind."""
+    stats = sys.modules["scipy.stats"]
+    if distribution is stats.multivariate_normal:
+        return MultivariateNormal
+    name = getattr(distribution, "name", None)
+    is_known = name in FAMILIES and type(distribution) is type(getattr(stats, name or ""))
+    return functools.partial(Frozen, name) if is_known else None
+
+
+def _find(function: Any) -> Callable[..., Any] | None:
+    owner = getattr(function, "__self__", function) if inspect.ismethod(function) else function
+    if not type(owner).__module__.startswith("scipy.stats."):
+        return None
+    if owner is function:
+        return _maker(owner)
+    method = function.__name__
+    if make := _maker(owner):
+        return lambda *args, **kwargs: _unfrozen(make, method, *args, **kwargs)
+    if hasattr(owner, "dist") and (make := _maker(owner.dist)):
+        return lambda x: getattr(make(*owner.args, **owner.kwds), method)(x)
+    if type(owner).__name__ == "multivariate_normal_frozen":
+        return lambda x: getattr(MultivariateNormal(owner.mean, owner.cov), method)(x)
+    return None
+
+
+def _unfrozen(make: Callable[..., Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
+    x, *parameters = args or [kwargs.pop("x", kwargs.pop("k", None))]
+    return getattr(make(*parameters, **kwargs), method)(x)
+
+
+FINDERS.append(_find)

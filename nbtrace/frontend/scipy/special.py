@@ -1,0 +1,47 @@
+"""`scipy.special`'s sums of exponentials."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrace.frontend.conversion import as_array
+from nbtrace.frontend.functions.composite import floats
+from nbtrace.frontend.registry import register_name
+from nbtrace.frontend.transforms import stop_gradient
+
+
+def _shift(x: Any, axis: Any) -> Any:
+    top = np.max(stop_gradient(x), axis, keepdims=True, initial=-np.inf)
+    return np.where(np.isfinite(top), top, 0)
+
+
+@register_name("scipy.special.logsumexp")
+def logsumexp(
+    a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    """Where all terms are zero, so is the gradient."""
+    a = np.atleast_1d(floats(as_array(a)))
+    if b is not None:
+        a, b = np.broadcast_arrays(a, b if isinstance(b, int | float) else as_array(b))
+    shift = _shift(a if b is None else np.where(b == 0, -np.inf, a), axis)
+    terms = np.exp(a - shift)
+    if b is not None:
+        terms = np.where((b == 0) & ~np.isfinite(terms), 0, b * terms)
+    total = terms.sum(axis, keepdims=True)
+    result = np.where(total == 0, -np.inf, np.log(abs(total) if return_sign else total) + shift)
+    result, sign = (x if keepdims else np.squeeze(x, axis)[()] for x in (result, np.sign(total)))
+    return (result, sign) if return_sign else result
+
+
+@register_name("scipy.special.softmax")
+def softmax(x: Any, axis: Any = None) -> Any:
+    x = as_array(x)
+    terms = np.exp(x - np.max(stop_gradient(x), axis, keepdims=True))
+    return terms / terms.sum(axis, keepdims=True)
+
+
+@register_name("scipy.special.log_softmax")
+def log_softmax(x: Any, axis: Any = None) -> Any:
+    x = floats(as_array(x))
+    shifted = x - _shift(x, axis)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
