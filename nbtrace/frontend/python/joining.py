@@ -146,7 +146,8 @@ class Aliases:
         for key, root in roots.items():
             for other in (root, *root.maybe_same):
                 self.pairs.update((key, own) for own in owners.get(id(other), ()) if own != key)
-                if inside is None or other.interpreter.scope is not inside:
+                scope = other.interpreter.scope
+                if scope is None or (scope.is_active and scope is not inside):
                     self.outer[key, id(other)] = other
 
     def link(self, arrays: Mapping[Hashable, Any]) -> None:
