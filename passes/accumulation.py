@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from nbtrace.control.cond import cond
 from nbtrace.control.repeat import LOOPS, sized
-from nbtrace.ir import Builder, Graph, Node, Value, dims, literal
+from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
 from nbtrace.ir.rewriting import map_regions
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
@@ -66,6 +66,7 @@ class _Sums:
         if node.op in (scatter_add, pad):
             places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
             is_few = max(dims.estimate(part.type.size) * SPARSE, FEWEST_PLACES) <= places
+            is_few |= node.op is pad and bool(bounds.indices(*node.attrs["starts"], part.type.size))
             return is_few and (node.op is pad or literal(node.operands[0]) == 0)
         at = node.results.index(value)
         if node.op in (cond, sized):
@@ -124,7 +125,7 @@ class _Sums:
                 values.update(zip(node.results, results, strict=True))
             elif node.op is add and node.result in sums:
                 total = totals.get(node.result) or values[last[node.result].pop()]
-                for term in last[node.result]:
+                for term in sorted(last[node.result], key=lambda x: not _refills(total, values[x])):
                     total = _added(builder, total, values[term])
                 values[node.result] = total
             else:
@@ -135,6 +136,15 @@ class _Sums:
         return self._graph.replace(nodes=builder.nodes, outputs=outputs)
 
 
+def _refills(total: Value, term: Value) -> bool:
+    """The gradient of `a[i] += x` clears that part, and then adds to the same part."""
+    cleared, node = total.node, term.node
+    if not (cleared and node and cleared.op is update and node.op is pad):
+        return False
+    zeros, is_there = cleared.operands[1], cleared.attrs.items() <= node.attrs.items()
+    return is_there and literal(zeros) == 0 and zeros.type == node.operands[0].type
+
+
 def _added(builder: Builder, total: Value, term: Value) -> Value:
     node = term.node
     assert node
@@ -143,6 +153,12 @@ def _added(builder: Builder, total: Value, term: Value) -> Value:
     if node.op is not pad:
         return total
     (part,), place = node.operands, {key: node.attrs[key] for key in ("starts", "steps")}
+    if total.node and _refills(total, term):
+        base, read = total.node.operands[0], part.node
+        is_unchanged = read and read.op is slice_ and read.operands[0] is base
+        if read and is_unchanged and all(read.attrs[key] == place[key] for key in place):
+            return base
+        return builder.emit(update, base, part, **place)
     old = builder.emit(slice_, total, **place, shape=part.type.shape)
     return builder.emit(update, total, builder.emit(add, old, part), **place)
 

@@ -14,6 +14,7 @@ from nbtrace.passes.correlations import correlations
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.decompose import decompose
 from nbtrace.passes.explicit_copies import explicit_copies
+from nbtrace.passes.forwarding import forwarding
 from nbtrace.passes.fusion import fusion
 from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
@@ -52,6 +53,7 @@ def default_pipeline() -> list[Pass]:
         dead_data,
         accumulation,
         loop_batching,
+        forwarding,
     ]
 
 

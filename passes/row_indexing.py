@@ -6,12 +6,15 @@
 Its gradient, a scatter with one update in each row, becomes a comparison with the columns' numbers.
 """
 
+from functools import partial
+
 import numpy as np
 
 from nbtrace.core.primitive import Array
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Shape
+from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add, as_dtype, equal, where
 from nbtrace.ops.indexing import gather, scatter_add, wrap_index
 from nbtrace.ops.reductions import spread, without
@@ -21,12 +24,13 @@ from nbtrace.passes.statements import source_of, through_views
 
 
 def row_indexing(graph: Graph) -> Graph:
-    return (
-        rewrite(graph, _rule) if any(n.op in (gather, scatter_add) for n in graph.walk()) else graph
-    )
+    if not any(node.op in (gather, scatter_add) for node in graph.walk()):
+        return graph
+    inner = map_regions(graph, lambda region: rewrite(region, partial(_rule, in_region=True)))
+    return rewrite_level(inner, partial(_rule, in_region=False))
 
 
-def _rule(builder: Builder, node: Node) -> Value | None:
+def _rule(builder: Builder, node: Node, in_region: bool) -> Value | None:
     if node.op is wrap_index:
         (index,) = node.operands
         axis = _counted_axis(index)
@@ -36,7 +40,7 @@ def _rule(builder: Builder, node: Node) -> Value | None:
         x, *indices = node.operands
         counting = [_as_iota(builder, index) for index in indices]
         return None if counting == indices else builder.emit(gather, x, *counting)
-    return _one_per_row(builder, node) if node.op is scatter_add else None
+    return _one_per_row(builder, node, in_region) if node.op is scatter_add else None
 
 
 def _counted_axis(index: Value) -> int | None:
@@ -66,7 +70,7 @@ def _as_iota(builder: Builder, index: Value) -> Value:
     return staged_into(builder, lambda: [_counting(axis, index.type.shape)], [])[0]
 
 
-def _one_per_row(builder: Builder, node: Node) -> Value | None:
+def _one_per_row(builder: Builder, node: Node, in_region: bool) -> Value | None:
     base, updates, *indices = node.operands
     shape, axes = base.type.shape, [_counted_axis(index) for index in indices]
     has_rows = bool(indices[0].type.shape) or dims.estimate(base.type.size) < FEWEST_PLACES
@@ -77,6 +81,8 @@ def _one_per_row(builder: Builder, node: Node) -> Value | None:
     if not in_order or updates.type.shape != without(shape, (column,)):
         return None
     size = shape[column]
+    if in_region and dims.estimate(size) >= FEWEST_PLACES:  # a step must not cost a whole row
+        return None
     # Narrower numbers take fewer vectors to compare.
     dtype = np.dtype(np.int32 if isinstance(size, int) and size < 2**31 else np.int64)
 

@@ -51,10 +51,10 @@ def _eliminate(rows: list[list[Matrix]]) -> list[Matrix]:
             for j in range(k, len(rows[k])):
                 pair = rows[k][j], rows[i][j]
                 rows[k][j], rows[i][j] = (apply(ew.where, swap, *x) for x in (pair[::-1], pair))
-        # As LAPACK does, pass over a column of zeros.
-        pivot = apply(ew.where, apply(ew.equal, rows[k][k], 0), 1, rows[k][k])
+        # As LAPACK does, pass over a column of zeros, and multiply by the reciprocal.
+        inverse = 1 / apply(ew.where, apply(ew.equal, rows[k][k], 0), 1, rows[k][k])
         for i in range(k + 1, len(rows)):
-            factor = rows[i][k] / pivot
+            factor = rows[i][k] * inverse
             for j in range(k + 1, len(rows[k])):
                 rows[i][j] -= factor * rows[k][j]
     return swaps

@@ -98,6 +98,12 @@ scipy.special.entr scipy.special.log1p:
 scipy.special.betaln scipy.special.xlogy scipy.special.xlog1py scipy.special.rel_entr
 scipy.special.kl_div:
     f(abs(x), p); f(p * 40, abs(y))
+scipy.special.gammainc scipy.special.gammaincc:
+    f(abs(y) + 1, 9 * p); f(j, 3 * abs(x))
+scipy.special.betainc:
+    f(abs(x) + 1, j, p)
+scipy.special.betaln:
+    f(np.where(b, np.inf, -3), i * 1.0)[0]
 scipy.special.huber:
     f(p, x)
 
@@ -129,7 +135,7 @@ np.select:
 np.choose:
     f(abs(i) % 3, [x, y, 2]); f(i, [x, y], mode="wrap"); f(i, [x, y], mode="clip")
 np.unwrap:
-    f(5 * x); f(9 * x, axis=0, period=4)
+    f(5 * x); f(9 * x, axis=0, period=4); f(j, period=4); f((i * 10).astype("i1"))
 
 np.sum np.prod np.mean np.var np.std np.nansum np.nanprod np.nanmean np.nanvar np.nanstd:
     f(x); f(t, (0, 2), keepdims=True); f(x, 0, "f8"); f(x, 1, where=b | (i > 1))
@@ -260,6 +266,7 @@ np.pad:
     f(x, (1, 2), "edge"); f(x, (2, 9), "reflect"); f(x, (5, 1), "symmetric"); f(x, (7, 2), "wrap")
     f(x, 2, "linear_ramp", end_values=(1, -2)); f(x, 1, "maximum"); f(x, 1, "minimum")
     f(x, (1, 2), "mean", stat_length=2); f(x, 1, "median"); f(x, 1, "empty")[1:-1, 1:-1]
+    f(b, 1, "mean"); f(b, 1, "reflect", reflect_type="odd")
     f(x, (2, 9), "reflect", reflect_type="odd"); f(v, (7, 2), "symmetric", reflect_type="odd")
 
 np.copyto:
@@ -279,6 +286,7 @@ np.ediff1d:
     f(x); f(v, w, w)
 np.gradient:
     f(x); f(v, 0.5, edge_order=2); f(x, u.cumsum(), axis=1, edge_order=2); f(v, knots)
+    f(v, np.arange(5.0))
 np.trapezoid:
     f(x); f(x, u); f(x, y, axis=0); f(v, dx=u[0])
 np.interp:
@@ -342,9 +350,9 @@ np.linalg.svd:
 np.linalg.svdvals np.linalg.pinv:
     f(t); f(x.T); f(big)
 np.linalg.pinv:
-    f(x, 1e-5); f(x, rtol=None)
+    f(x, 1e-5); f(x, rtol=None); f(x.T, 0.6)
 np.linalg.lstsq:
-    f(x.T, u); f(x, m); f(long.T, long.T[::-1], 1e-6)[0]
+    f(x.T, u); f(x, m); f(x, m, 0.6)[0]; f(long.T, long.T[::-1], 1e-6)[0]
 np.linalg.matrix_power:
     f(m, 0); f(ms, 5); f(m, -2)
 np.linalg.tensorinv:

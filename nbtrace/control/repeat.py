@@ -141,7 +141,7 @@ LOOPS = (scan, while_)
 # sized
 
 
-def _sized_type(count: Type, *operands: Type, symbol: Expr, body: Graph) -> list[Type]:
+def _sized_type(count: Type, *operands: Type, symbol: Expr, body: Graph, **_: Any) -> list[Type]:
     results = body_type(*operands, body=body)
     sizes = dims.symbols(*(size for type in results for size in type.shape))
     require(
@@ -150,7 +150,9 @@ def _sized_type(count: Type, *operands: Type, symbol: Expr, body: Graph) -> list
     return results
 
 
-def _sized(count: np.ndarray, *operands: np.ndarray, symbol: Expr, body: Graph) -> list[np.ndarray]:
+def _sized(
+    count: np.ndarray, *operands: np.ndarray, symbol: Expr, body: Graph, **_: Any
+) -> list[np.ndarray]:
     return evaluate_graph(substitute_sizes(body, {dims.variable(symbol): int(count)}), operands)
 
 

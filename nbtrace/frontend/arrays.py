@@ -283,9 +283,17 @@ class ArrayTracer(Tracer):
     choose, diagonal, nonzero, put = map(_method, (np.choose, np.diagonal, np.nonzero, np.put))
     repeat, round, trace = map(_method, (np.repeat, np.round, np.trace))
     searchsorted = _method(np.searchsorted)
-    conj = conjugate = _method(np.conjugate)
     T, real, imag = (property(_method(f)) for f in (np.transpose, np.real, np.imag))
     mT = property(_method(np.matrix_transpose))
+
+    def conjugate(self) -> Any:
+        return self
+
+    conj = conjugate
+
+    @property
+    def flat(self) -> Any:
+        return _Flat(self)
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), kwargs)
@@ -332,6 +340,26 @@ class ArrayTracer(Tracer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.copy()
+
+
+class _Flat:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __len__(self) -> int:
+        return self._array.size
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array.flatten()[key]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        self._array.put(ArrayTracer(np.arange(len(self)))[key], values)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self._array, dtype).flatten()
 
 
 _SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "real", "imag", "data"})

@@ -49,7 +49,9 @@ def cond(
     """
     choice = truth(pred)
     if isinstance(choice, bool):
-        return released(followed(if_true if choice else if_false)(*own_copies(operands)))
+        return released(
+            own_copies(followed(if_true if choice else if_false)(*own_copies(operands)))
+        )
     values, given = unpack(operands, is_array)
     results: list[Any] = []
 

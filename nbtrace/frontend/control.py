@@ -58,7 +58,7 @@ def scan(
     carry, rows, layout = init, [], pytree.flatten(init)[1]
     for i in range(guards.concrete(count))[:: -1 if reverse else 1]:
         x = pytree.unflatten(structure, [None if leaf is None else leaf[i] for leaf in leaves])
-        carry, y = _pair(step(own_copies(carry), x))
+        carry, y = _pair(followed(step)(*own_copies((carry, x))))
         carry = _in_order(layout, carry)
         rows.append(own_copies(y))
     y_structure = pytree.flatten(rows[0])[1]
@@ -66,7 +66,7 @@ def scan(
     if any(column is None for column in columns):
         raise TypeError(located("each step of a scan must return a `y` of the same structure"))
     stacks = pytree.unflatten(y_structure, map(_stacked, zip(*columns, strict=True)))
-    return released(carry), stacks
+    return released(own_copies(carry)), stacks
 
 
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
@@ -77,9 +77,9 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     """
     carry, layout = init, pytree.flatten(init)[1]
     while (goes := truth(followed(test)(carry))) is True and not is_staging():
-        carry = _in_order(layout, body(own_copies(carry)))
+        carry = _in_order(layout, followed(body)(own_copies(carry)))
     if goes is False:
-        return released(carry)
+        return released(own_copies(carry))
 
     def step(both: tuple[Any, Any], _: None) -> tuple[Any, None]:
         with traced_once("a loop's body", test, body):
@@ -183,7 +183,7 @@ def _staged(
 
     def body(*values: Array) -> list[Array]:
         carry = carry_packing.rebuild(values[: len(initial)])
-        x = x_packing.rebuild(values[len(initial) :], "a scan's `xs`")
+        x = x_packing.rebuild(values[len(initial) :])
         with traced_once("a loop's step", step), without_stores("a loop's step"):
             carry, y = _pair(followed(step)(carry, x))
         leaves = values_like(carry_packing, carry)

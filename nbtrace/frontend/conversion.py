@@ -11,6 +11,7 @@ from nbtrace.core.errors import DeviceError, located, unsupported
 from nbtrace.core.primitive import (
     CUDA,
     Array,
+    Wrapper,
     current_interpreter,
     is_staging,
     settled,
@@ -88,7 +89,8 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     interpreter = current_interpreter()
     value = interpreter.stopped(value) if isinstance(interpreter, NoGrad) else settled(value)
     device = tensor_device.get()
-    if form is Form.TENSOR or (form is not Form.WEAK and device):
+    is_recorded = isinstance(value, Wrapper) and not interpreter.is_transform  # by a manager
+    if form is Form.TENSOR or (form is not Form.WEAK and (device or is_recorded)):
         return Tensor(moved(value, device) if device == CUDA else value)
     form = Form.ARRAY if shape_of(value) else form
     is_cell = form is Form.ARRAY and type(interpreter) is Folding

@@ -19,6 +19,7 @@ from nbtrace.core.primitive import (
     set_interpreter,
     shape_of,
 )
+from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Stateful, current_trace, followed
 from nbtrace.frontend.conversion import describe, is_numeric, lift, same_shape, shown
 from nbtrace.frontend.tensor import Tensor
@@ -243,7 +244,7 @@ class _Pending:
     """A backward pass that has all it needs but the cotangents."""
 
     def __init__(self, recording: Recording, state: _State, ys: Any) -> None:
-        if not all(isinstance(y, Tensor) for y in ys):
+        if not all(isinstance(y, ArrayTracer) for y in ys):
             raise TypeError(located("backward needs a Tensor, or a list of them."))
         if (trace := current_trace()) and trace.options.memory_budget is not None:
             cause = "memory_budget cannot be applied to a manager's backward inside the function."

@@ -7,6 +7,7 @@ from nbtrace.core.primitive import Array, Interpreter, interpreting
 from nbtrace.core.staging import Stage
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.rewriting import live_nodes
+from nbtrace.ops.nested_parts import with_single_parts
 
 
 class Region(Stage):
@@ -25,7 +26,11 @@ class Region(Stage):
         """The graph without dead nodes, and the outer values that its last inputs stand for."""
         with interpreting(self):
             results = [*map(self.lift, outputs)]
-        self.is_active, nodes = False, live_nodes(self.builder.nodes, results)
+        self.is_active, graph = (
+            False,
+            with_single_parts(Graph(name, (), self.builder.nodes, results)),
+        )
+        nodes, results = live_nodes(graph.nodes, graph.outputs), list(graph.outputs)
         used: set[Value] = {*results, *(operand for node in nodes for operand in node.operands)}
         captured = {outer: inner for outer, inner in self.captured.items() if inner in used}
         return Graph(name, [*self.inputs, *captured.values()], nodes, results), [*captured]

@@ -204,9 +204,10 @@ order = elementwise(
 )
 
 
-def _by_order(code: Term, below: float, tied: float, above: float) -> Term:
-    """A NaN is not hidden."""
-    rest = where(equal(code, TIED), tied, np.nan)
+def _by_order(
+    code: Term, below: float, tied: float, above: float, unordered: float = np.nan
+) -> Term:
+    rest = where(equal(code, TIED), tied, unordered)
     return where(equal(code, BELOW), below, where(equal(code, ABOVE), above, rest))
 
 
@@ -243,14 +244,30 @@ trunc = elementwise("trunc", np.trunc)
 rint: Elementwise = elementwise("rint", np.rint)
 
 
-def _shares(x: Term, y: Term) -> tuple[Term, Term]:
+def _shares(x: Term, y: Term, unordered: float = np.nan) -> tuple[Term, Term]:
     """The partials of `maximum(x, y)`. A tie is shared."""
-    first = _by_order(order(x, y), 0, 0.5, 1)
+    first = _by_order(order(x, y), 0, 0.5, 1, unordered)
     return first, 1 - first
 
 
 maximum = elementwise("maximum", np.maximum, ANY, partials=lambda x, y, z: _shares(x, y))
 minimum = elementwise("minimum", np.minimum, ANY, partials=lambda x, y, z: _shares(y, x))
+
+# Python's `max` and `min`, in which a NaN wins only if it comes first. Each is one instruction.
+larger = elementwise(
+    "larger",
+    lambda x, y: np.where(x < y, y, x),
+    ANY,
+    partials=lambda x, y, z: _shares(x, y, unordered=1),
+    formula=lambda x, y: where(x < y, y, x),
+)
+smaller = elementwise(
+    "smaller",
+    lambda x, y: np.where(y < x, y, x),
+    ANY,
+    partials=lambda x, y, z: _shares(y, x, unordered=1),
+    formula=lambda x, y: where(y < x, y, x),
+)
 
 # Powers and logarithms
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.special
 from support import CONFIGURATIONS, assert_same, check, check_gradient, normal
 
 import nbtrace as nt
@@ -131,11 +132,12 @@ def test_gradients_that_do_not_exist(wrap):
         assert isinstance(error.value, TypeError)
 
 
-@pytest.mark.parametrize("convert", [float, np.asarray, lambda x: x.item()])
+@pytest.mark.parametrize("convert", [np.i0, scipy.special.i1, lambda x: x.item()])
 def test_a_gradient_is_never_dropped_silently(convert):
+    two = np.float64(2)
     with pytest.raises(nt.TraceError, match="stop_gradient"):
-        nt.grad(lambda x: x * convert(x))(np.float64(2))
-    assert nt.grad(lambda x: x * convert(nt.stop_gradient(x)))(np.float64(2)) == 2
+        nt.grad(lambda x: x * convert(x))(two)
+    assert nt.grad(lambda x: x * convert(nt.stop_gradient(x)))(two) == convert(two)
 
 
 def test_check_grads_fails_on_a_wrong_derivative_of_either_order():

@@ -104,6 +104,14 @@ def test_transforms_of_tensors_stay_on_the_tape():
     assert_same(w.grad.numpy(), np.array([30.0, 60]))
 
 
+def test_what_follows_from_a_captured_tensor_is_a_tensor():
+    w = nt.tensor([0.5, 0.25])
+    gm = nt.GradManager().attach([w])
+    with gm:
+        gm.backward(nt.hvp(lambda x: np.sum((w * x) ** 2))(np.ones(2), np.array([1.0, 2])).sum())
+    assert_same(w.grad.numpy(), np.array([2.0, 2]))
+
+
 class Cube(nt.Function):
     def forward(self, x):
         self.slope = 3 * x**2
@@ -190,7 +198,7 @@ RNG = np.random.default_rng(0)
         (lambda x: nt.vmap(np.add)(x, 1.0), ValueError, "no axes"),
         (lambda x: nt.vmap(np.add, (0,))(x, x), ValueError, "structure"),
         (lambda x: nt.vmap(np.sin, out_axes=None)(x), ValueError, "differs"),
-        (lambda x: nt.vmap(lambda v: v if v[0] > 0 else -v)(x), nt.TraceError, "a branch"),
+        (lambda x: nt.vmap(lambda v: v if v[0] > 0 else v[1:])(x), nt.TraceError, "one path"),
         (lambda x: nt.vmap(lambda v: v[v > 0])(x), nt.TraceError, "depends on the data"),
         (lambda x: nt.vmap(lambda v: v.fill(0))(x), nt.TraceError, "is mapped"),
         (lambda x: nt.jvp(np.sin, (x,), (x.T,)), ValueError, "tangent"),

@@ -140,6 +140,25 @@ def test_under_vmap_each_entry_takes_its_own_path(program, axes):
     assert_same(outside(*args), tuple(totals))
 
 
+def test_results_and_rows_are_copies_eagerly_as_when_compiled():
+    def overwrite(carry, row):
+        row[0] = 7
+        return carry, row
+
+    def f(x):
+        chosen = nt.cond(x[0, 0] > 0, lambda: x, lambda: x)
+        first, second = nt.fori_loop(0, 2, lambda i, both: (both[0], both[0]), (x, x))
+        chosen[0] = first[0] = 9
+        return x * 1, second, nt.scan(overwrite, 0.0, x)[1][:, 1:]
+
+    for run in (f, nt.trace(f)):
+        assert_same(run(np.ones((2, 2))), (np.ones((2, 2)), np.ones((2, 2)), np.ones((2, 1))))
+
+
+def test_the_gradient_of_a_while_loop_that_indexes_a_long_array():
+    check_gradient(lambda x, w: np.sum(writing(nt, x, w) * w), normal(64), normal(64, seed=1))
+
+
 def test_only_the_branch_that_is_taken_runs(capsys):
     def f(x, i):
         def taken():

@@ -79,7 +79,7 @@ def test_an_array_whose_values_python_needs_is_a_guarded_constant():
     matrix, mask = np.eye(3), np.array([True, False, True])
 
     def f(v):
-        return (np.linalg.inv(matrix + 1) @ v)[mask] * (2 if matrix[0, 0] > 1 else 1)
+        return (np.linalg.inv(matrix + 1) @ v)[mask] * np.ones(int(matrix[0, 0])).sum()
 
     assert follows(f, lambda: matrix.__setitem__((0, 0), 3), lambda: mask.fill(True)) == 3
 
@@ -307,7 +307,7 @@ def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
         if log is not None:
             log.append(counter.t)
             return result
-        return result if result.sum() > 0 else -result
+        return result[result > 0]
 
     traced, plain, compiled, log = nt.partial_trace(step), Counter(), Counter(), []
     with warnings.catch_warnings(record=True) as caught:
@@ -441,15 +441,15 @@ def test_an_attribute_of_a_function():
     follows(scaled, lambda: setattr(scaled, "factor", 3.0))
 
 
-def test_a_branch_on_a_captured_array_that_is_also_written_falls_back():
+def test_an_index_from_a_captured_array_that_is_also_written_falls_back():
     counts = np.zeros(1)
 
     @nt.partial_trace
     def f(v):
         counts[0] += 1
-        return v if counts[0] > 1 else -v
+        return [v, -v, v, "unlike the others"][int(counts[0])]
 
-    with pytest.warns(nt.FallbackWarning, match="a branch"):
+    with pytest.warns(nt.FallbackWarning, match="a plain index"):
         assert_same([f(V), f(V), counts], [-V, V, np.full(1, 2.0)])
 
 

@@ -77,5 +77,5 @@ def test_sizes_that_must_agree_become_one():
 
 
 def test_code_that_needs_an_int_gets_a_program_per_size():
-    assert compiles(lambda x: x / len(x), lengths(5, 6, 5)) == 2
+    assert compiles(lambda x: x / len(list(x)), lengths(5, 6, 5)) == 2
     assert compiles(lambda x: x * x.shape[0].bit_length(), lengths(5, 9)) == 2

@@ -1,5 +1,6 @@
 """`trace`: arguments, results, variants and counters."""
 
+import array
 import dataclasses
 import inspect
 import itertools
@@ -125,10 +126,11 @@ def test_a_refusal_that_is_caught_or_replaced_still_surfaces():
         except Exception:
             return 0.0
 
+    plain = array.array("d", [0])
+
     def stores(x):
-        plain = np.zeros(3)
         plain[0] = x[0]
-        return plain.sum()
+        return plain[0]
 
     for f in (nt.trace(swallows), nt.trace(stores), nt.grad(stores)):
         with pytest.raises(nt.TraceError, match=r"test_tracing.py:\d+"):

@@ -42,6 +42,9 @@ STATEMENTS = [
     "np.fill_diagonal(v[1:], v[0])",
     "v[0], v[1] = v[1].copy(), v[0].copy()",
     "v[0, :2] = [v[1, 1], 3]",
+    "r = np.diff(v.conj(), 0); r[0] = r[1] ** 2",
+    "r = np.linalg.matrix_power(v[:, :6], 1); r[0] = r[1] ** 2",
+    "v.flat[::9] = v[0, :2] ** 2; r = np.nan_to_num(v, copy=False); r *= 2",
 ]
 
 
@@ -154,6 +157,11 @@ def reading_in_a_loop(i, a):
     return a
 
 
+def in_columns(i, a):
+    a[:, i] = np.sin(a[:, i - 1])
+    return a
+
+
 def elements_touched(node):
     """How many loads and stores a step of a loop makes, from the extents in its loop IR."""
     inner = sum(elements_touched(n) for region in node.regions for n in region.nodes)
@@ -163,11 +171,12 @@ def elements_touched(node):
 
 
 @pytest.mark.parametrize(
-    "body", [recurrence, guarded, in_pairs, reading_in_a_branch, reading_in_a_loop]
+    "body", [recurrence, guarded, in_pairs, reading_in_a_branch, reading_in_a_loop, in_columns]
 )
 def test_one_element_writes_in_a_loop_cost_a_constant_each_in_both_directions(body):
     def loss(x):
-        return np.sum(nt.fori_loop(2, len(x), body, x) ** 2)
+        start = np.stack([x, x * x]) if body is in_columns else x
+        return np.sum(nt.fori_loop(2, len(x), body, start) ** 2)
 
     check_gradient(loss, normal(40))
 

@@ -145,7 +145,7 @@ def block(arrays: Any) -> Any:
 
 
 @composite(np.meshgrid)
-def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: Any, copy: Fixed = True, sparse: bool = False, indexing: str = "xy") -> Any:
     if indexing not in ("xy", "ij"):
         raise ValueError(located("Valid values for `indexing` are 'xy' and 'ij'."))
     axes = list(range(len(xi)))

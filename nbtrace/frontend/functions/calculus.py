@@ -8,13 +8,21 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from nbtrace.core.errors import located
 from nbtrace.frontend.conversion import as_array, operand, result_dtype
-from nbtrace.frontend.functions.composite import Arr, along, arange, composite, floats, known
+from nbtrace.frontend.functions.composite import (
+    Arr,
+    Itself,
+    along,
+    arange,
+    composite,
+    floats,
+    known,
+)
 
 
 @composite(np.diff)
 def diff(a: Arr, n: int = 1, axis: int = -1, prepend: Arr = None, append: Arr = None) -> Any:
     if n == 0:
-        return a
+        return Itself(a)
     if n < 0 or not a.ndim:
         raise ValueError(located("diff needs an order that is not negative, and an axis"))
     axis = normalize_axis_index(axis, a.ndim)
@@ -83,9 +91,11 @@ def _slope(f: Any, spacing: Any, edge_order: int) -> Any:
             raise ValueError(located("the distances must be a scalar, or match their axis"))
         steps = np.diff(floats(as_array(spacing)))
         rises = np.diff(f) / steps
-        inner = (rises[..., :-1] * steps[1:] + rises[..., 1:] * steps[:-1]) / (
-            steps[:-1] + steps[1:]
-        )
+        left, right, both = steps[:-1], steps[1:], steps[:-1] + steps[1:]
+        inner = f[..., 2:] * (left / right / both) - f[..., :-2] * (right / left / both)
+        middle = f[..., 1:-1] * ((right - left) / (left * right))
+        # With even steps, NumPy does not read the point itself.
+        inner = inner + np.where((steps == steps[0]).all() & ~np.isfinite(middle), 0, middle)
     first, last = rises[..., :1], rises[..., -1:]
     if edge_order == 2:
         first = first - (rises[..., 1:2] - first) * (steps[0] / (steps[0] + steps[1]))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -25,6 +25,12 @@ Arr = Annotated[Any, "array"]
 Definition = Callable[..., Any]
 
 
+class Itself(NamedTuple):
+    """A definition's result, where NumPy gives its very argument back."""
+
+    array: Any
+
+
 def composite(*functions: Any, view: bool = False) -> Callable[[Definition], Definition]:
     """Unless the function gives a `view`, its results share memory with nothing.
 
@@ -44,6 +50,8 @@ def composite(*functions: Any, view: bool = False) -> Callable[[Definition], Def
             args = (*map(given, names, args), *args[len(names) :])
             with np.errstate(all="ignore"):
                 result = definition(*args, **{k: given(k, v) for k, v in kwargs.items()})
+            if type(result) is Itself:
+                return result.array
             return result if view else pytree.tree_map(_fresh, result)
 
         return implements(*functions)(traced)
@@ -95,7 +103,7 @@ def known(x: Any, what: str, way_out: str = "Pass it as Python numbers.") -> Any
 
 def forbid(fault: Any, error: type[Exception], message: str) -> None:
     """Raise at each call in which any element is true."""
-    if isinstance(fault, Tracer):
+    if isinstance(fault, Tracer) and not fault.is_settled:
         check(lift(~fault), error=error, message=message)
     elif np.any(fault):
         raise error(located(message))

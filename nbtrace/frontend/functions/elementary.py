@@ -6,8 +6,8 @@ import numpy as np
 
 from nbtrace.core.errors import located
 from nbtrace.frontend.conversion import as_array, lift, operand, result_dtype, wrap
-from nbtrace.frontend.dispatch import Fixed, implements
-from nbtrace.frontend.functions.composite import Arr, composite, floats, forbid
+from nbtrace.frontend.dispatch import implements
+from nbtrace.frontend.functions.composite import Arr, Itself, composite, forbid
 from nbtrace.frontend.functions.indexing import within
 from nbtrace.frontend.tracer import Form
 from nbtrace.ops.elementwise import replaced_unless
@@ -63,9 +63,12 @@ def sinc(x: Arr) -> Any:
 
 @composite(np.nan_to_num)
 def nan_to_num(
-    x: Arr, copy: Fixed = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+    x: Arr, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     """A gradient that is NaN stays NaN: the factor of 0 is not hidden, as `where` would hide it."""
+    if not copy and x.form is not Form.SCALAR:
+        x[...] = nan_to_num(x, True, nan, posinf, neginf)
+        return Itself(x) if x.ndim else x[()]
     if x.dtype.kind != "f":
         return x[()]
     limits = np.finfo(x.dtype)
@@ -131,11 +134,11 @@ def choose(a: Arr, choices: Any, out: None = None, mode: str = "raise") -> Any:
 @composite(np.unwrap)
 def unwrap(p: Arr, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
     is_whole = p.dtype.kind != "f" and isinstance(period, int)
-    p = np.moveaxis(p if is_whole else floats(p), axis, -1)
+    p = np.moveaxis(p, axis, -1)
     steps, half = np.diff(p), period // 2 if is_whole else period / 2
     wrapped = (steps + half) % period - half
     if not is_whole or period % 2 == 0:
         wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
     is_jump = ~(abs(steps) < (period / 2 if discont is None else discont))
     rest = p[..., 1:] + np.where(is_jump, wrapped - steps, 0).cumsum(-1)
-    return np.moveaxis(np.concatenate([p[..., :1], rest], -1), -1, axis)
+    return np.moveaxis(np.concatenate([p[..., :1], rest], -1).astype(wrapped.dtype), -1, axis)

@@ -11,11 +11,12 @@ from numpy.linalg import LinAlgError
 from nbtrace.core.errors import TraceError, located
 from nbtrace.core.primitive import Array, Primitive, innermost, is_concrete
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.branches import cond as branch
 from nbtrace.frontend.conversion import as_array, broadcast_shapes, lift, wrap
 from nbtrace.frontend.dispatch import Fixed
-from nbtrace.frontend.functions.composite import Arr, arange, composite, floats, forbid
+from nbtrace.frontend.functions.composite import Arr, Itself, arange, composite, floats, forbid
 from nbtrace.frontend.numbers import python_size
-from nbtrace.frontend.tracer import Form
+from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.transforms import stop_gradient
 from nbtrace.ir.types import DType
 from nbtrace.ops import linalg
@@ -23,6 +24,10 @@ from nbtrace.ops import linalg
 # NumPy's named tuples, which it does not export.
 _FACTORISING: Any = (np.linalg.slogdet, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
 _Slogdet, _Eigh, _Qr, _Svd = (type(function(np.ones((1, 1)))) for function in _FACTORISING)
+
+
+# Beside the largest singular value, one of this share or less is as good as zero.
+ROUNDING = 1e-11
 
 
 def _dtype(*arrays: Any) -> DType:
@@ -154,10 +159,24 @@ def pinv(a: Arr, rcond: Any = None, hermitian: Fixed = False, *, rtol: Any = 1e-
         return np.zeros_like(a.mT)
     if rtol is None:
         rtol = max(a.shape[-2:]) * np.finfo(a.dtype).eps
-    cutoff = np.broadcast_to(as_array(rtol if rcond is None else rcond), a.shape[:-2])
-    return _checked(linalg.pinv(_doubles(a), _doubles(cutoff)), _dtype(a), "SVD did not converge")[
-        0
-    ]
+    rcond, dtype = rtol if rcond is None else rcond, _dtype(a)
+    cutoff = np.broadcast_to(as_array(rcond), a.shape[:-2])
+    if isinstance(rcond, Tracer) or np.any(np.greater(rcond, ROUNDING)):
+        a = _truncated(a.astype(float), cutoff[..., None])
+    return _checked(linalg.pinv(_doubles(a), _doubles(cutoff)), dtype, "SVD did not converge")[0]
+
+
+def _truncated(a: Any, cutoff: Any) -> Any:
+    """`pinv`'s derivative takes the singular values that it drops to be zero, so make them so."""
+
+    def dropped(values: Any) -> Any:
+        return (values <= cutoff * values[..., :1]) & (values > ROUNDING * values[..., :1])
+
+    def without(a: Any) -> Any:
+        u, values, vt = svd(a, full_matrices=False)
+        return a - (u * np.where(dropped(values), values, 0)[..., None, :]) @ vt
+
+    return branch(dropped(svdvals(stop_gradient(a))).any(), without, lambda a: a, a)
 
 
 class _IfFullRank(ArrayTracer):
@@ -187,7 +206,7 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     dtype, (rows, columns), matrix = _dtype(a, b), a.shape, a.astype(float)
     if rcond is None:
         rcond = np.finfo(float).eps * max(rows, columns)
-    rcond = np.where(as_array(rcond) < 0, np.finfo(float).eps / 2, rcond)
+    rcond = np.where(rcond < 0, np.finfo(float).eps / 2, rcond)
     x, values = pinv(matrix, rcond) @ b, svdvals(matrix)
     rank = as_array((values > rcond * values[:1]).sum(dtype=np.int32))
     residuals: Any = np.atleast_1d(np.square(b - matrix @ x).sum(0)).astype(dtype)
@@ -203,8 +222,8 @@ def matrix_power(a: Arr, n: Any) -> Any:
     if not isinstance(n, int | np.integer):
         raise TypeError(located("exponent must be an integer"))
     a = _matrices(a)
-    if n == 0:
-        return identities(a)
+    if n in (0, 1):
+        return Itself(a) if n else identities(a)
     result = a = inv(a) if n < 0 else a
     for bit in bin(abs(int(n)))[3:]:
         result = result @ result @ a if bit == "1" else result @ result

@@ -31,7 +31,12 @@ def _call_plainly(function: Any, args: Any, kwargs: Any, cause: str, way_out: st
     ):
         raise unsupported(cause, way_out)
     args, kwargs = pytree.tree_map(_read_only, (args, dict(kwargs)))
-    result = function(*args, **kwargs)
+    try:
+        result = function(*args, **kwargs)
+    except ValueError as error:
+        if "read-only" in str(error):
+            raise unsupported(cause, way_out) from None
+        raise
     if carries_gradient and not all(map(_is_discrete, pytree.flatten(result)[0])):
         raise unsupported(cause, way_out)
     return (

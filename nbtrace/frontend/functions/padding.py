@@ -97,7 +97,7 @@ def _reflected_through_edge(array: Any, axis: int, width: int, skips_edge: bool)
     size = len(rows := np.moveaxis(array, axis, 0))
     first = int(skips_edge and size > 1)
     while len(rows) < size + width:
-        rows = np.concatenate([2 * rows[:1] - rows[first:size][::-1], rows])
+        rows = np.concatenate([2 * rows[:1] - rows[first:size][::-1], rows]).astype(array.dtype)
     return np.moveaxis(rows[-size - width : -size], 0, axis)
 
 
@@ -113,5 +113,5 @@ def _before(array: Any, axis: int, width: Any, mode: str, setting: Any) -> Any:
     edge = along(array, axis, slice(1 if mode == "edge" else setting))
     if mode != "edge":
         edge = _STATISTICS[mode](edge, axis, keepdims=True)
-        edge = np.rint(edge) if edge.dtype.kind != array.dtype.kind else edge
+        edge = np.rint(edge) if array.dtype.kind in "iu" else edge
     return np.broadcast_to(edge.astype(array.dtype), shape)

@@ -7,7 +7,7 @@ import numpy as np
 from nbtrace.core.errors import located
 from nbtrace.frontend.conversion import as_array
 from nbtrace.frontend.dispatch import Fixed
-from nbtrace.frontend.functions.composite import Arr, composite, known
+from nbtrace.frontend.functions.composite import Arr, Itself, composite, known
 
 
 @composite(np.polyval)
@@ -56,6 +56,8 @@ def polyfit(
 def polyder(p: Arr, m: int = 1) -> Any:
     if m < 0:
         raise ValueError(located("the order of a derivative must not be negative"))
+    if m == 0:
+        return Itself(p)
     for _ in range(m):
         p = np.arange(len(p) - 1, 0, -1) * p[:-1]
     return p

@@ -60,7 +60,8 @@ def betaln(a: Any, b: Any) -> Any:
     gap = small - (large - 0.5) * np.log1p(small / large) - small * np.log(total)
     is_far = (large >= special.ASYMPTOTIC) & (small > 0) & np.isfinite(large)
     gap = np.where(is_far, gap + rest(large) - rest(total), gammaln(large) - gammaln(total))
-    return np.where((small == 0) & (large >= 0), np.inf, gammaln(small) + gap)
+    result = np.where((small > 0) & (large == np.inf), -np.inf, gammaln(small) + gap)
+    return np.where(((a == 0) | (b == 0)) & ~np.isnan(total), np.inf, result)
 
 
 def _entr(x: Any) -> Any:

@@ -177,7 +177,7 @@ def cov(
     x = np.concatenate(
         [p if rowvar or own.ndim == 1 else p.T for p, own in zip(parts, given, strict=True)]
     )
-    if x.shape[0] == 0:
+    if m.ndim == 2 and m.shape[0 if rowvar else 1] == 0:
         return np.zeros((0, 0))
     ddof, weights = int(not bias) if ddof is None else ddof, None
     for own in (x.astype(float) for x in (fweights, aweights) if x is not None):

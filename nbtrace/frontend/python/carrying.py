@@ -47,12 +47,14 @@ class _Variable:
     """
     Attributes:
         layout: None if it cannot be carried at all.
+        initial: As `first`, in arrays that the loop's writes do not reach.
         absent: If its value before the loop is none that can be carried: what it is in its place.
     """
 
     first: Any
     layout: Layout | None = None
     absent: Any = None
+    initial: Any = MISSING
 
     def take(self, label: str, thing: Any, index: Expr | None) -> bool:
         """Make room for its value at the end of a step. Returns whether that changes the start."""
@@ -81,6 +83,10 @@ def _checked(layout: Layout, thing: Any, index: Expr | None) -> Layout:
     if index is not None and index.symbols <= sizes:
         raise Mismatch("of one size", "of another")
     return layout
+
+
+def _detached(leaf: Any) -> Any:
+    return ArrayTracer(leaf.value, leaf.form) if issubclass(type(leaf), ArrayTracer) else leaf
 
 
 class Loop:
@@ -125,6 +131,8 @@ class Loop:
         for key, variable in self._variables.items():
             if isinstance(key, Place) and key.get() is not variable.first:
                 key.put(variable.first)
+            if variable.initial is MISSING and variable.absent is None:
+                variable.initial = pytree.tree_map(_detached, variable.first)
         return is_final
 
     def _progress(self) -> tuple[int, ...]:
@@ -267,18 +275,24 @@ class Loop:
         types += [type_of(value) for value in self._outputs[-2:]] if self._exit else []
         self._late = [self._input(type).type for type in types]
         self._body, self._captured = region.closed(self._name, self._outputs)
-        firsts = self._slotted(lambda key, own: own.first, self._early()).values()
+        firsts = self._slotted(lambda key, own: own.initial, self._early()).values()
         is_known = all(getattr(x, "is_constant", True) for x in (*firsts, *self._arrays.values()))
-        symbols = {*free_symbols(self._body)} - dims.symbols(0 if self._index is None else self._index)
+        symbols = {*free_symbols(self._body)} - dims.symbols(
+            0 if self._index is None else self._index
+        )
         is_alone = all(n.op is not host_call and not n.regions for n in self._body.nodes)
         return is_known and is_alone and not self._captured and not symbols
+
+    @property
+    def nodes(self) -> int:
+        return sum(1 for _ in self._body.walk())
 
     def run(self) -> Exit | None:
         """Bind the loop, and put its results in their places."""
         initial = [array.value for array in self._arrays.values()]
         for own in self._early().values():
             assert own.layout
-            initial += own.layout.values(own.first)
+            initial += own.layout.values(own.initial)
         initial += [filled(type, 0) for type in self._late]
         results = iter(self._bound(initial))
         written = [(next(results), array) for array in self._arrays.values()]

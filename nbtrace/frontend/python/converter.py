@@ -119,6 +119,12 @@ class _Expressions(ast.NodeTransformer):
         node.targets, node.value = [*map(self.visit, node.targets)], self.value(node.value)
         return node
 
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(target := node.target, ast.Subscript):
+            target.value = _hook("py.updatable", target, target.value)
+        return node
+
     def visit_Raise(self, node: ast.Raise) -> ast.AST:
         can_wait = node.exc and self._can_wait(node.exc)
         self.generic_visit(node)

@@ -66,7 +66,9 @@ def arange_(*args: Any, dtype: Any = None) -> Any:
         raise ZeroDivisionError(located("division by zero"))
     span = as_dim(stop - start) * (1 if step > 0 else -1)
     count = guards.larger(dims.ceil_divide(span, abs(step)), 0)
-    return _new((arange(python_size(count)) * step + start).astype(dtype or int))
+    numbers = arange(python_size(count))
+    numbers = numbers if step == 1 else numbers * step
+    return _new((numbers if as_dim(start) == 0 else numbers + start).astype(dtype or int))
 
 
 def _scalar_type(kind: Any) -> Callable[[Any], Any]:

@@ -78,9 +78,7 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
     if is_any_traced and type(owner) is np.ndarray and function.__name__ not in _WRITING_METHODS:
         return getattr(as_array(owner), function.__name__)(*args, **kwargs)
     if is_any_traced and is_traced(function):
-        is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(
-            owner, np.ufunc
-        )
+        is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(owner, np.ufunc)
         return dispatch(
             function, (as_array(args[0]), *args[1:]) if args and is_one_array else args, kwargs
         )

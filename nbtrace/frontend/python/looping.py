@@ -6,6 +6,7 @@ settles its variables' types, and then unrolled if it is short enough for that.
 
 import itertools
 import logging
+import math
 import traceback
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
@@ -38,6 +39,9 @@ from nbtrace.ir.scopes import setting
 
 # A loop of so few steps is unrolled, as long as that makes no more than so many copies of its body.
 SHORT_LOOP, MOST_COPIES = 6, 36
+
+# So is one of a few more steps, if that makes only so many nodes, which can then fuse.
+SMALL_LOOP, FEW_NODES = 16, 96
 
 # The most steps of a loop that is unrolled because it cannot be staged, and the most nodes of all.
 MOST_UNROLLED, MOST_NODES = 512, 50_000
@@ -176,13 +180,10 @@ def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
         )
         loop.trace()
         is_constant = loop.close(goes or python_size(count) > first)
-        if (
-            is_constant
-            and not first
-            and isinstance(count, int)
-            and count * copies <= MOST_CONSTANT_STEPS
-        ):
-            return in_python(count)
+        steps = count * copies if isinstance(count, int) and not first else math.inf
+        is_small = steps <= SMALL_LOOP and steps * loop.nodes <= FEW_NODES
+        if is_small or (is_constant and steps <= MOST_CONSTANT_STEPS):
+            return in_python(guards.concrete(count))
         return loop.run()
 
     def retreat() -> int | None:

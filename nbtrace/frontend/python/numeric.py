@@ -13,7 +13,15 @@ import numpy as np
 from nbtrace.core.errors import located
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import has_traced
-from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
+from nbtrace.frontend.conversion import (
+    as_array,
+    converted,
+    form_of,
+    lift,
+    operand,
+    result_dtype,
+    wrap,
+)
 from nbtrace.frontend.functions.composite import array_of, forbid
 from nbtrace.frontend.numbers import Size, as_dim, python_size
 from nbtrace.frontend.python import iterables
@@ -72,8 +80,8 @@ def _as_rows(items: Any) -> Any:
     return as_array(items) if is_filled or (isinstance(items, ArrayTracer) and items.ndim) else None
 
 
-def _extreme(builtin: Any, ufunc: np.ufunc, of_dims: Any) -> Callable[..., Any]:
-    """A NaN wins only if it comes first, as in Python. A tie is shared, as by `np.maximum`."""
+def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., Any]:
+    """A tie shares the gradient, as in `np.maximum`."""
 
     def pair(a: Any, b: Any) -> Any:
         if not has_traced(a, b):
@@ -84,10 +92,9 @@ def _extreme(builtin: Any, ufunc: np.ufunc, of_dims: Any) -> Callable[..., Any]:
             return builtin(a, b)
         if any(isinstance(x, list | tuple) or np.ndim(x) for x in (a, b)):
             return builtin(a, b)
-        is_weak, result = form_of(a) is form_of(b) is Form.WEAK, ufunc(a, b)
-        if has_traced(b) and b.type.is_float:
-            result = np.where(np.isnan(b), a, result)[()]
-        return _weak(result) if is_weak else result
+        is_weak, dtype = form_of(a) is form_of(b) is Form.WEAK, result_dtype(a, b)
+        result = op(*(converted(operand(x), dtype, ()) for x in (a, b)))
+        return wrap(result, Form.WEAK if is_weak else Form.SCALAR)
 
     def extreme(*args: Any, **options: Any) -> Any:
         items = available(args[0]) if len(args) == 1 else args
@@ -194,8 +201,8 @@ ON_TRACED: dict[Any, Callable[..., Any]] = {
 ALWAYS: dict[Any, Callable[..., Any]] = {
     builtins.len: _len,
     builtins.sum: _sum,
-    builtins.max: _extreme(max, np.maximum, guards.larger),
-    builtins.min: _extreme(min, np.minimum, guards.smaller),
+    builtins.max: _extreme(max, ew.larger, guards.larger),
+    builtins.min: _extreme(min, ew.smaller, guards.smaller),
     builtins.any: _logical(np.any, decisive=True),
     builtins.all: _logical(np.all, decisive=False),
     builtins.isinstance: lambda x, kinds: isinstance(x if type(x) is list else available(x), kinds),

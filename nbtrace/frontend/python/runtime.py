@@ -19,7 +19,7 @@ from nbtrace.frontend.python.branching import (
 )
 from nbtrace.frontend.python.looping import for_, while_
 from nbtrace.frontend.python.raising import exception, try_
-from nbtrace.frontend.python.subscripts import indexable
+from nbtrace.frontend.python.subscripts import indexable, updatable
 from nbtrace.frontend.python.unavailable import available
 
 BREAKS, CONTINUES = exits.certain(exits.BREAK), exits.certain(exits.CONTINUE)

@@ -1,10 +1,13 @@
 """`x[key]` where x is no stand-in, but the key or what is stored may be traced."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import has_traced
 from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
 from nbtrace.frontend.python.unavailable import available, is_growing
@@ -60,6 +63,41 @@ class _Subscripted:
 
     def __delitem__(self, key: Any) -> None:
         del available(self._items)[key]
+
+
+def updatable(x: Any) -> Any:
+    """In `x[key] += y` and its kin."""
+    return _Updated(x) if issubclass(type(x), ArrayTracer) else x
+
+
+class _Updated:
+    """`x[mask] += scalar` needs no array of the selected elements, whose shape would not be known."""
+
+    def __init__(self, array: Any, mask: Any = None) -> None:
+        self._array, self._mask = array, mask
+
+    def __getitem__(self, key: Any) -> Any:
+        is_mask = issubclass(type(key), ArrayTracer) and key.dtype == bool and not key.is_settled
+        if is_mask and key.ndim and key.shape == self._array.shape[: key.ndim]:
+            return _Updated(self._array, key)
+        return self._array[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if value is not None:
+            self._array[key] = value
+
+    def _update(self, other: Any, operation: Any) -> None:
+        array, mask = self._array, self._mask
+        if np.ndim(other) > array.ndim - mask.ndim:
+            array[mask] = operation(array[mask], other)
+        else:
+            mask = mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
+            array[...] = np.where(mask, operation(array.copy(), other), array)
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+    _method = functools.partialmethod(_Updated._update, operation=getattr(operator, f"i{_name}"))
+    setattr(_Updated, f"__i{_name}__", _method)
 
 
 def _are_alike(items: Any) -> bool:

@@ -1,0 +1,71 @@
+"""Make one part of a part of a part, so that `a[i][j]` is read and written as `a[i, j]` is."""
+
+from typing import NamedTuple
+
+from nbtrace.ir import Builder, Graph, Node, Value
+from nbtrace.ir.dims import Shape
+from nbtrace.ir.rewriting import rewrite_level
+from nbtrace.ops.shapes import reshape
+from nbtrace.ops.slicing import slice_, update
+
+
+class _Part(NamedTuple):
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+
+def _part_of(node: Node) -> _Part:
+    shape = (node.result if node.op is slice_ else node.operands[1]).type.shape
+    return _Part(node.attrs["starts"], node.attrs["steps"], shape)
+
+
+def _under_reshapes(value: Value) -> Value:
+    while value.node and value.node.op is reshape:
+        (value,) = value.node.operands
+    return value
+
+
+def _composed(outer: _Part, seen_as: Shape, inner: _Part) -> _Part | None:
+    """The inner part is of the outer one, which may have gained or lost axes of one element."""
+    axes, own = ([a for a, size in enumerate(x) if size != 1] for x in (outer.shape, seen_as))
+    if [outer.shape[a] for a in axes] != [seen_as[a] for a in own] or 0 in inner.shape:
+        return None
+    if any(inner.shape[a] != 1 for a in range(len(seen_as)) if a not in own):
+        return None
+    starts, steps, shape = map(list, outer)
+    for axis, other in zip(axes, own, strict=True):
+        starts[axis] += steps[axis] * inner.starts[other]
+        steps[axis], shape[axis] = steps[axis] * inner.steps[other], inner.shape[other]
+    return _Part(tuple(starts), tuple(steps), tuple(shape))
+
+
+def _within_slice(node: Node) -> tuple[Node, _Part | None] | None:
+    """For a slice or an update of a slice: that one, and the part of its operand."""
+    seen = node.operands[0]
+    outer = _under_reshapes(seen).node
+    if outer is None or outer.op is not slice_:
+        return None
+    return outer, _composed(_part_of(outer), seen.type.shape, _part_of(node))
+
+
+def _rule(builder: Builder, node: Node) -> Value | None:
+    if node.op is slice_ and (found := _within_slice(node)) and found[1]:
+        part = builder.emit(slice_, found[0].operands[0], **found[1]._asdict())
+        return builder.emit(reshape, part, shape=node.result.type.shape)
+    inner = _under_reshapes(node.operands[1]).node if node.op is update else None
+    if inner is None or inner.op is not update or not (found := _within_slice(inner)):
+        return None
+    read, whole = found
+    if (
+        whole is None
+        or read.operands[0] is not node.operands[0]
+        or _part_of(read) != _part_of(node)
+    ):
+        return None
+    part = builder.emit(reshape, inner.operands[1], shape=whole.shape)
+    return builder.emit(update, node.operands[0], part, starts=whole.starts, steps=whole.steps)
+
+
+def with_single_parts(graph: Graph) -> Graph:
+    return rewrite_level(graph, _rule)
