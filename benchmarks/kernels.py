@@ -1,4 +1,4 @@
-"""Scalar loops, as they are written for numba. KERNELS[name]() gives a function and its arguments."""
+"""Scalar loops, as written for numba. KERNELS[name]() gives a function and its arguments."""
 
 import numpy as np
 

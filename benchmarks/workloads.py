@@ -233,9 +233,9 @@ def transformer(xp, batch=8, length=128, width=256, heads=4):
 
     def loss(params, x, mask):
         g1, b1, w_qkv, w_out, g2, b2, w_up, w_down = params
-        qkv = (layer_norm(xp, x, g1, b1) @ w_qkv).reshape(batch, length, 3, heads, -1)
+        qkv = (layer_norm(xp, x, g1, b1) @ w_qkv).reshape(*x.shape[:2], 3, heads, -1)
         mixed = attend(*(xp.swapaxes(qkv[:, :, j], 1, 2) for j in range(3)), mask)
-        x = x + xp.swapaxes(mixed, 1, 2).reshape(batch, length, width) @ w_out
+        x = x + xp.swapaxes(mixed, 1, 2).reshape(x.shape) @ w_out
         x = x + gelu(xp, layer_norm(xp, x, g2, b2) @ w_up) @ w_down
         return xp.mean(x * x)
 
@@ -259,7 +259,7 @@ def convnet(xp, batch=32):
 
     def loss(params, x, target):
         w1, w2, w3 = params
-        return cross_entropy(xp, block(block(x, w1), w2).reshape(batch, -1) @ w3, target)
+        return cross_entropy(xp, block(block(x, w1), w2).reshape(x.shape[0], -1) @ w3, target)
 
     params = normal(0, "f4", (3, 3, 3, 32), (3, 3, 32, 64), (7 * 7 * 64, 10), scale=0.1)
     return loss, params, [*normal(1, "f4", (batch, 34, 34, 3)), labels(batch, 10)]

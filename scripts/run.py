@@ -25,6 +25,7 @@ TASKS = {
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
     "benchmark-gpu": ("bench,cublas", ["python benchmarks/gpu.py"]),
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
+    "benchmark-python": ("bench", ["python benchmarks/python.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
     "benchmark-transforms": ("bench", ["python benchmarks/transforms.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),

@@ -1,4 +1,4 @@
-"""Objective functions in many styles, as people write them. Each takes a vector of eight numbers."""
+"""Objective functions in many styles. Each takes a vector of eight numbers."""
 
 import itertools
 import math

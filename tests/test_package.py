@@ -40,7 +40,9 @@ def test_the_manual_names_all_that_is_exported():
     assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/partial-tracing.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/python.md", "docs/partial-tracing.md"]
+)
 def test_code_blocks_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))

@@ -30,7 +30,7 @@ def _slopes(starts: Shape, index: Variable) -> dict[int, int] | None:
 
 
 def walked_axis(node: Node, index: Variable) -> tuple[int, int] | None:
-    """For a slice or an update that moves along one axis and is one element thick: that, and how."""
+    """The one axis along which a slice or an update of one element moves, and its stride."""
     shape = node.attrs.get("shape") if node.op is slice_ else node.operands[1].type.shape
     (axis, slope), *others = (_slopes(node.attrs["starts"], index) or {0: 0}).items()
     return (axis, slope) if slope and not others and shape and shape[axis] == 1 else None

@@ -1,9 +1,9 @@
 """`while`, which runs a body until its first carry is false, and `sized`, for its derivative.
 
-A `while` has the operands, the body and the `index` of a `scan` that reads and stacks nothing. Its backward
-needs stacks of a length that is known only at run time. So the forward counts its steps, and the
-backward differentiates a `scan` of that length, inside a `sized` region, which binds a symbol to a
-value.
+A `while` has the operands, the body and the `index` of a `scan` that reads and stacks nothing. Its
+backward needs stacks of a length that is known only at run time. So the forward counts its steps,
+and the backward differentiates a `scan` of that length, inside a `sized` region, which binds a
+symbol to a value.
 """
 
 import itertools

@@ -3,8 +3,8 @@
 Its operands are the initial carries, the arrays to slice and the loop's constants. The body takes
 the same with slices for the arrays, and returns the new carries and then the values to stack.
 
-A scan may bind a symbol as its `index`, which is the position of the step's slices. Sizes inside the
-body may depend on that, but not those of its inputs and outputs.
+A scan may bind a symbol as its `index`, which is the position of the step's slices. Sizes inside
+the body may depend on that, but not those of its inputs and outputs.
 """
 
 import functools
@@ -100,7 +100,7 @@ def _at_largest(body: Graph, index: Expr | None) -> Graph:
     for position, output in enumerate(outputs):
         shape = output.type.shape
         if index is not None and dims.variable(index) in dims.symbols(*shape):
-            builder.location = output.node and output.node.location
+            builder.location = output.node.location if output.node else None
             room = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
             outputs[position] = builder.emit(pad, output, **_corner(shape), shape=room)
     return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)

@@ -1,7 +1,7 @@
-"""Arrays that converted code makes with NumPy, as stand-ins: so traced values can be stored in them.
+"""The arrays that converted code makes are stand-ins, so traced values can be stored in them.
 
-Until one is, such an array is a constant. What is computed from constants alone is computed at once,
-by NumPy itself, and so can still decide a shape or go to any library.
+Until one is, such an array is a constant. What is computed from constants alone is computed at
+once, by NumPy itself, and so can still decide a shape or go to any library.
 """
 
 import gc

@@ -217,7 +217,7 @@ def as_array(x: Any) -> Any:
 
 
 def _stacked(items: Sequence[Any]) -> Any:
-    """What a compiled loop has appended is one array already, or one for each entry of its tuples."""
+    """What a compiled loop has appended is one array already, or one for each entry."""
     last = items[-1]
     if type(last) in (list, tuple) and any(type(x) is Row for x in tracers_among(last)):
         return np.stack([as_array(column) for column in zip(*items, strict=True)], 1)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Annotated, Any, TypeVar
 
@@ -121,7 +121,9 @@ def tracers_among(things: Iterable[Any]) -> Iterator[Any]:
 
 
 def is_traced(function: Any) -> bool:
-    return hasattr(function, "__name__") and bool(type(function).__hash__ and _entry(function))
+    return (
+        hasattr(function, "__name__") and isinstance(function, Hashable) and bool(_entry(function))
+    )
 
 
 def _traced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
+from nbtrace.frontend.context import followed
 from nbtrace.frontend.conversion import is_numeric
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.transforms import vjp
@@ -34,7 +35,7 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], order: int = 1) -> 
     def flat(*values: Any) -> list[Any]:
         given = dict(zip(varied, values, strict=True))
         arguments = pytree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        return list(filter(_is_float, pytree.flatten(fn(*arguments))[0]))
+        return list(filter(_is_float, pytree.flatten(followed(fn)(*arguments))[0]))
 
     names = list(pytree.leaf_names(structure, "args"))
     rng = np.random.default_rng(0)

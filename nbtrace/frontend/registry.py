@@ -40,7 +40,7 @@ def register(foreign: Any) -> Callable[[F], F]:
     return decorate
 
 
-def register_name(name: str) -> Callable[[F], F]:
+def register_name(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `register`, for a function of a package that may never be imported."""
     module, _, own = name.rpartition(".")
     return lambda stand_in: _BY_NAME.setdefault(own, {}).setdefault(module, stand_in)

@@ -154,15 +154,15 @@ class Tracer:
 
     def __float__(self) -> float:
         way_out = (
-            "Keep it as an array: use np.* in place of math.*, and np.stack in place of a store "
-            "into a plain array."
+            "For foreign code, use nt.register or nt.Function. In a function without a source "
+            "file, use np.* in place of math.*."
         )
         return float(self.concrete("conversion to a Python number", way_out, keeps_gradient=True))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         way_out = (
-            "Drop np.asarray, convert with astype, and join a list with np.stack. To index a plain "
-            "array with it, pass that array as an argument."
+            "For foreign code, use nt.register or nt.Function. In a function without a source "
+            "file, drop np.asarray, join a list with np.stack, and pass tables as arguments."
         )
         return np.array(self.concrete("conversion to a plain array", way_out, True), dtype)
 

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unp
 
 import numpy as np
 
-import nbtrace.frontend.functions  # noqa: F401  (fills the dispatch table)
+import nbtrace.frontend.functions
 import nbtrace.frontend.scipy  # noqa: F401
 from nbtrace.core import pytree
 from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError, unsupported

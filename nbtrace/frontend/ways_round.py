@@ -25,9 +25,7 @@ def way_round(name: str, supported: Iterable[str]) -> str:
     for start, advice in _KNOWN.items():
         if name == start or name.startswith(f"{start}."):
             return advice
-    general = (
-        "Write it with the supported functions, compute it outside, or wrap it in nt.Function."
-    )
+    general = "Give it a stand-in with nt.register, compute it outside, or wrap it in nt.Function."
     names = {known.rpartition(".")[2]: known for known in supported}
     nearest = difflib.get_close_matches(name.rpartition(".")[2], names, 1, 0.75)
     return f"The nearest that is traced is {names[nearest[0]]}. {general}" if nearest else general

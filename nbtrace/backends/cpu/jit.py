@@ -7,6 +7,7 @@ the vectors already explicit, that takes several times as long and gives code th
 
 import functools
 import hashlib
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -15,22 +16,27 @@ from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
-import numba
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
 from nbtrace.backends import disk_cache
 from nbtrace.backends.cpu.assembler import Module
 
-if hasattr(os, "register_at_fork"):
-    # A child forked in the middle of another thread's compile would inherit a held lock.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+
+@functools.cache
+def _numba() -> Any:
+    """It is imported when it is first needed: that takes a while, and imports SciPy."""
+    numba = importlib.import_module("numba")
+    if hasattr(os, "register_at_fork"):
+        # A child forked in the middle of another thread's compile would inherit a held lock.
+        lock = numba.core.compiler_lock.global_compiler_lock
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return numba
+
+
+def _compiler_lock() -> Any:
+    return _numba().core.compiler_lock.global_compiler_lock
 
 
 @dataclass(frozen=True)
@@ -67,8 +73,8 @@ class Machine:
 
 @functools.cache
 def host() -> Machine:
-    with global_compiler_lock:
-        return Machine(*cpu_target.target_context.codegen().magic_tuple())
+    with _compiler_lock():
+        return Machine(*_numba().core.registry.cpu_target.target_context.codegen().magic_tuple())
 
 
 # numba's own machine uses the large code model, which spends an instruction and a register on the
@@ -110,7 +116,7 @@ def _optimise(text: str, machine: Machine) -> Any:
 
 def listings(module: Module, machine: Machine) -> tuple[str, str]:
     """The optimised LLVM IR and the assembly of a module."""
-    with global_compiler_lock:
+    with _compiler_lock():
         optimised = _optimise(str(module), machine)
         return str(optimised), _target_machine(machine).emit_assembly(optimised)
 
@@ -134,7 +140,7 @@ def load(module: Module) -> Loaded:
     text = str(module)
     decisive = host(), llvmlite.__version__, llvm.llvm_version_info, _OPTIONS, text
     key = hashlib.sha256(repr(decisive).encode()).hexdigest()
-    with global_compiler_lock:
+    with _compiler_lock():
         if key not in _loaded:
             code = stored = disk_cache.read(key)
             if code is None:
@@ -150,22 +156,23 @@ def load(module: Module) -> Loaded:
         return _loaded[key]
 
 
-@intrinsic
 def _call_address(typing_context: Any, address: Any, first: Any, second: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(64)
         callee = builder.inttoptr(arguments[0], ir.FunctionType(word, [word, word]).as_pointer())
         return builder.call(callee, arguments[1:])
 
-    return numba.int64(numba.int64, numba.int64, numba.int64), generate
+    word = _numba().int64
+    return word(word, word, word), generate
 
 
 @functools.cache
 def entry() -> Callable[[int, int, int], int]:
     """`entry()(address, a, b)` calls the `i64 (ptr, ptr)` function there, without the GIL."""
+    call_address = _numba().extending.intrinsic(_call_address)
 
-    @numba.njit("int64(int64, int64, int64)", nogil=True, no_cfunc_wrapper=True)
+    @_numba().njit("int64(int64, int64, int64)", nogil=True, no_cfunc_wrapper=True)
     def enter(address: int, first: int, second: int) -> int:
-        return _call_address(address, first, second)
+        return call_address(address, first, second)
 
     return enter.overloads[enter.signatures[0]].entry_point

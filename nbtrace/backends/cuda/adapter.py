@@ -12,8 +12,6 @@ import linecache
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
-
 from nbtrace.backends import disk_cache
 from nbtrace.backends.cuda.printer import ARRAY, IMPORTS, POINTER, Source
 from nbtrace.core.errors import DeviceError, located
@@ -30,7 +28,7 @@ class Ptx(NamedTuple):
 
 
 def is_simulated() -> bool:
-    return bool(numba.config.ENABLE_CUDASIM)
+    return bool(importlib.import_module("numba").config.ENABLE_CUDASIM)
 
 
 def require_extra() -> None:
@@ -70,7 +68,8 @@ def to_ptx(source: Source, capability: tuple[int, int] = DEFAULT_CAPABILITY) -> 
     key = hashlib.sha256(repr((source, IMPORTS, capability, _versions())).encode()).hexdigest()
     if stored := disk_cache.read(key):
         return Ptx(stored.decode(), is_from_disk=True)
-    cuda, types = _numba_cuda(), numba.types
+    cuda, numba = _numba_cuda(), importlib.import_module("numba")
+    types = numba.types
     kinds = {POINTER: types.CPointer, ARRAY: lambda element: element[::1]}
     signature = tuple(
         kinds.get(kind, lambda element: element)(numba.from_dtype(dtype))

@@ -1,7 +1,8 @@
 """The regularised incomplete gamma and beta functions, as series and continued fractions.
 
-Their derivatives by the parameters are those of the iteration. At whole numbers a fraction's value is
-exact long before its derivative is, so the number of steps follows from the parameters' size alone.
+Their derivatives by the parameters are those of the iteration. At whole numbers a fraction's value
+is exact long before its derivative is, so the number of steps follows from the parameters' size
+alone.
 """
 
 from typing import Any

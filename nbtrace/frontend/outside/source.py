@@ -91,7 +91,7 @@ def _class_name(qualified: str) -> str:
 def _parse(
     file: str, text: str, flags: int, is_rewritten: bool
 ) -> tuple[ast.Module | None, list[types.CodeType]]:
-    """The tree, and the code that Python makes of it. In a test, pytest has rewritten the asserts."""
+    """The tree, and its code. In a test module, pytest has rewritten the asserts."""
     try:
         tree = running = ast.parse(text, file)
         if is_rewritten and (pytest := sys.modules.get("_pytest.assertion.rewrite")):

@@ -14,7 +14,7 @@ from nbtrace.frontend.outside.mirrors import MISSING
 from nbtrace.frontend.python import exits, joining
 from nbtrace.frontend.python.exits import NEXT, RETURN, Exit
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
-from nbtrace.frontend.python.raising import Raiser, raise_if, raiser_of
+from nbtrace.frontend.python.raising import Raiser, note_escape, raise_if, raiser_of
 from nbtrace.frontend.python.state import Changes, Place, Snapshot
 from nbtrace.frontend.python.unavailable import Unavailable, available
 from nbtrace.frontend.regions import Region
@@ -136,6 +136,7 @@ class _Side(NamedTuple):
                 exit: Any = block() or exits.certain(NEXT)
             except Exception as error:
                 if (exit := raiser_of(error)) is None:
+                    note_escape(error)
                     raise
             changes = snapshot.changes(region)
         if changes.appended:

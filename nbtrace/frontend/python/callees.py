@@ -25,7 +25,7 @@ _ONLY_REPORT = ("logging", "warnings", "_warnings")
 
 
 class Callees:
-    """The hooks of eager code, which reads and stores outside state as ever. A trace adds to them."""
+    """The hooks of eager code, which reads and stores as ever. A trace adds to them."""
 
     py = runtime
 

@@ -267,7 +267,7 @@ class Loop:
             raise unsupported(cause, "Append a copy.")
 
     def close(self, goes: Any) -> bool:
-        """`goes` is whether there is a first step. Returns whether the loop reads only constants."""
+        """`goes` is whether there is a first step. Returns whether it reads only constants."""
         self._goes, region = goes, self._region
         late = [own.layout for own in self._carried().values() if own.absent is not None]
         late += [self._returned] * bool(self._exit and not is_unbound(self._exit.value))
@@ -304,7 +304,8 @@ class Loop:
         ):
             if new is not old:
                 array.write(value)
-        ends, value, code = self._slotted(lambda key, _: things[key], self._carried()), None, NEXT
+        ends, value = self._slotted(lambda key, _: things[key], self._carried()), None
+        code: Any = NEXT
         if self._exit:
             value = self._exit.value
             if not is_unbound(value):
@@ -341,7 +342,7 @@ class Loop:
         """The list gets all its items, which cost nothing until one is used on its own."""
         count = max(guards.concrete(self._count), 0)
         parts = [[ArrayTracer(next(results)) for _ in layout.slots] for _ in range(each)]
-        stacks = [
+        stacks: list[Any] = [
             np.stack(own, 1).reshape(count * each, *own[0].shape[1:]).copy() if each > 1 else own[0]
             for own in zip(*parts, strict=True)
         ]

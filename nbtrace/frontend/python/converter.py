@@ -255,8 +255,9 @@ class _Statements:
                     _at(ast.If(fails, [_at(ast.Raise(error), node)], []), node), False
                 )
             case ast.If(test, then, otherwise):
-                blocks = [self._definition(side) if side else [] for side in (then, otherwise)]
-                yield from self._called("py.if_", node, leaves, expressions.test(test), *blocks)
+                yield from self._called(
+                    "py.if_", node, leaves, expressions.test(test), then, otherwise
+                )
             case ast.While(test, body, otherwise):
                 head = self._declarations(scoping.assigned([test]))
                 condition = self._named(

@@ -14,6 +14,7 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import as_array, lift
 from nbtrace.frontend.numbers import Number, Size, as_dim, python_size
+from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir import dims, guards, loops
@@ -30,7 +31,7 @@ class Counted(NamedTuple):
 
 def _integer(x: Any) -> Any:
     """An int, a `Size`, or another `Number`."""
-    if not isinstance(x, Tracer) or x.is_constant or not is_staging() and x.is_settled:
+    if not isinstance(x, Tracer) or x.is_constant or (not is_staging() and x.is_settled):
         return operator.index(x)
     if x.type.is_float or x.type.shape:
         raise TypeError(
@@ -79,7 +80,8 @@ class Wrapped:
     """An iterator that is made only when its first item is asked for."""
 
     def __init__(self, make: Callable[[], Iterator[Any]], counted: Counted) -> None:
-        self._make, self._iterator = make, None
+        self._make = make
+        self._iterator: Any = None
         self.counted: Counted | None = counted
 
     def __iter__(self) -> "Wrapped":
@@ -91,7 +93,8 @@ class Wrapped:
         return next(self._iterator)
 
     def exhaust(self) -> None:
-        self._iterator, self.counted = iter(()), None
+        cause = "an iterator is used again after a compiled loop has run through it."
+        self._iterator, self.counted = iter(Unavailable(cause, "Make another.").refuse, None), None
 
 
 def counted(items: Any) -> Counted | None:
@@ -123,7 +126,8 @@ def _wrapper(function: Any) -> Callable[[Callable[..., Counted | None]], Callabl
 
     def decorate(rule: Callable[..., Counted | None]) -> Callable[..., Any]:
         def make(*args: Any, **kwargs: Any) -> Any:
-            own = rule(*args, **kwargs) if is_staging() else None
+            trace = current_trace()
+            own = rule(*args, **kwargs) if trace and not trace.choices.is_literal else None
             return (
                 Wrapped(lambda: function(*args, **kwargs), own)
                 if own

@@ -1,4 +1,4 @@
-"""One type for the values that a variable has on different paths, and which of them share memory."""
+"""One type for a variable's values on different paths, and which of them share memory."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence

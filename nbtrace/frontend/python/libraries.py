@@ -1,10 +1,10 @@
 """Calls of code that is not the user's: find what stands in for it, or give it plain arrays."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import numba
 import numpy as np
 
 from nbtrace.frontend import constants
@@ -33,14 +33,14 @@ _WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")
 
 
 def _lookup(table: dict[Any, Function], function: Any) -> Function | None:
-    return table.get(function) if type(function).__hash__ else None
+    return table.get(function) if isinstance(function, Hashable) else None
 
 
 def replacement(function: Any, follow: Callable[[Any], Function]) -> Function | None:
     """For the builtins and numba's functions. `follow` converts a user's function."""
     if own := _lookup(numeric.ALWAYS, function):
         return functools.partial(_builtin, own)
-    if function is numba.prange:
+    if function is getattr(sys.modules.get("numba"), "prange", range):
         return iterables.range_
     return functools.partial(_jitted, function, follow) if is_jitted(function) else None
 

@@ -4,6 +4,7 @@ A loop that cannot be staged starts the trace again, first with its first step a
 settles its variables' types, and then unrolled if it is short enough for that.
 """
 
+import functools
 import itertools
 import logging
 import math
@@ -30,9 +31,9 @@ from nbtrace.frontend.python.branching import Block, if_, proceed, truth
 from nbtrace.frontend.python.carrying import Loop
 from nbtrace.frontend.python.exits import BREAK, CONTINUE, DONE, LEFT, NEXT, Exit, relabelled
 from nbtrace.frontend.python.iterables import Counted
+from nbtrace.frontend.python.raising import note_escape
 from nbtrace.frontend.python.state import refuse_outer_iterators
 from nbtrace.frontend.python.unavailable import available
-from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir import bounds, guards
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
@@ -85,6 +86,7 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
             trace.choices.loops = kept | {key: (treatment, _around.get())}
             raise Again from None
         if isinstance(error, Exception):
+            note_escape(error)
             raise
         frames = traceback.walk_tb(error.__traceback__)
         own = [
@@ -106,7 +108,7 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
     exit, steps = None, 0
     for item in items:
         before = _staged_nodes()
-        exit = proceed(exit, lambda item=item: step(item), [reach, item]) if exit else step(item)
+        exit = proceed(exit, functools.partial(step, item), [reach, item]) if exit else step(item)
         if exit and NEXT not in exit.codes:
             break
         steps += (after := _staged_nodes()) > before
@@ -123,26 +125,20 @@ def for_(items: Any, body: Body, otherwise: Block | None) -> Exit | None:
         return relabelled(body(item), CONTINUE, NEXT)
 
     refuse_outer_iterators([available(items)])
-    if not (is_staging() or type(items) is iterables.Range) or not (
-        own := iterables.counted(items)
-    ):
+    own = iterables.counted(items) if is_staging() or type(items) is iterables.Range else None
+    if own is None:
         return _finished(_unrolled(items, step, body, is_bounded=True), otherwise)
     if type(items) is iterables.Wrapped:
         items.exhaust()
-    if isinstance(own.count, Tracer):
-        key = body.__code__, "bounds"
-        if _treatment(key) == STAGED or not own.count.is_known:
-            exit = _attempt(
-                key, lambda: _until(own, step, body), lambda: PEELED if own.count.is_known else None
-            )
-            return _finished(exit, otherwise)
-        own = own._replace(count=int(own.count))
-    return _finished(_counted(own, step, body), otherwise)
+    run = _until if isinstance(own.count, Number) else _counted
+    return _finished(run(own, step, body), otherwise)
 
 
 def _until(items: Counted, step: Body, body: Body) -> Exit | None:
-    """A loop whose count is a value."""
-    position = [0]
+    """A loop whose count is a value. If that fails, one that each call knows is made static."""
+    key, position = (body.__code__, "count"), [0]
+    if items.count.is_known and _treatment(key) != STAGED:
+        return _counted(items._replace(count=int(items.count)), step, body)
 
     def advance() -> Exit | None:
         item, position[0] = items.item(position[0]), position[0] + 1
@@ -151,7 +147,10 @@ def _until(items: Counted, step: Body, body: Body) -> Exit | None:
     def test() -> Any:
         return position[0] < Number(lift(items.count))
 
-    return _repeated(truth(test()), test, advance, [body, position], body.__name__)
+    def run() -> Exit | None:
+        return _repeated(truth(test()), test, advance, [body, position], body.__name__)
+
+    return _attempt(key, run, lambda: UNROLLED if items.count.is_known else None)
 
 
 def _counted(items: Counted, step: Body, body: Body) -> Exit | None:

@@ -110,7 +110,7 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     rows = _as_rows(available(iterable))
-    if rows is None or rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool:
+    if rows is None or (rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool):
         return sum(iterable, start)
     return start + rows.sum(0)
 

@@ -20,7 +20,10 @@ from nbtrace.ops.effects import check, host_call
 from nbtrace.ops.elementwise import invert, stop_gradient
 from nbtrace.ops.indexing import wrap_index
 
-_MARK = "_nbtrace_raiser"
+# Attributes of an exception: its `Raiser`; and that it has left a block which might not run.
+_MARK, _ESCAPED = "_nbtrace_raiser", "_nbtrace_escaped"
+
+_TEST_FIRST = "Test for that case with `if`, or use partial_trace."
 
 
 class Raiser:
@@ -58,7 +61,7 @@ class Raiser:
 
 
 def exception(make: Callable[[], Any]) -> Any:
-    """What a `raise` statement raises. In a region it is marked as the program's, not the trace's."""
+    """What a `raise` statement raises. In a region it is marked as the program's own."""
     if not isinstance(current_interpreter().scope, Region):
         return make()
     texts: list[tuple[Tracer, str]] = []
@@ -75,6 +78,10 @@ def raiser_of(error: Exception) -> Raiser | None:
     if _MARK not in vars(error) and isinstance(error, ArithmeticError | IndexError):
         return Raiser(error, [])
     return vars(error).get(_MARK)
+
+
+def note_escape(error: Exception) -> None:
+    vars(error)[_ESCAPED] = True
 
 
 def raise_if(condition: Array, raiser: Raiser, side: Region) -> None:
@@ -98,11 +105,16 @@ def try_(body: Callable[[], Any], caught: Callable[[], Any]) -> Any:
     first = len(stage.builder.nodes)
     try:
         return body()
+    except Exception as error:
+        if _ESCAPED in vars(error) and isinstance(error, caught()):
+            cause = f"this `try` catches {type(error).__name__}, which only some paths raise."
+            raise unsupported(cause, _TEST_FIRST) from None
+        raise
     finally:
         for node in Graph("", (), stage.builder.nodes[first:], ()).walk():
             if (kind := _raised_by(node)) and kind is not TraceError and issubclass(kind, caught()):
                 cause = f"this `try` catches {kind.__name__}, which may be raised at run time."
-                raise unsupported(cause, "Test for that case with `if`, or use partial_trace.")
+                raise unsupported(cause, _TEST_FIRST)
 
 
 def _raised_by(node: Node) -> type | None:

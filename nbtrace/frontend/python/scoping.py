@@ -32,10 +32,8 @@ def assigned(roots: Iterable[ast.AST]) -> set[str]:
                 names.add(other or name.partition(".")[0])
             case ast.MatchMapping(rest=str(name)):
                 names.add(name)
-            case ast.stmt(name=str(name)) | ast.ExceptHandler(name=str(name)):
-                names.add(name)
-            case ast.pattern(name=str(name)):
-                names.add(name)
+            case ast.stmt() | ast.ExceptHandler() | ast.pattern():
+                names.update(filter(None, [getattr(node, "name", None)]))
     return names
 
 

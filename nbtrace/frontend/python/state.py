@@ -152,7 +152,7 @@ class Snapshot:
         return new
 
     def changes(self, region: Region) -> Changes:
-        """A trace may have met further outside variables since, of which it knows the first values."""
+        """A trace may have met further outside variables since, and knows their first values."""
         found, holders = Changes(), dict(self._holders)
         for holder, label, first in self._outside():
             before = holders.get(id(holder), (None, None, first))[2]
@@ -191,7 +191,7 @@ def _is_same(holder: Any, before: list[Any], now: list[Any]) -> bool:
 def _label(holder: Any, label: str, key: Any) -> str:
     if isinstance(holder, types.CellType):
         return label
-    if not label:
+    if not label and isinstance(key, str | tuple):
         return key if isinstance(key, str) else key[-1]
     return f"{label}[{key!r}]" if isinstance(holder, dict | list) else f"{label}.{key}"
 
@@ -211,7 +211,7 @@ def _note_list(found: Changes, holder: Any, label: str, before: Any, now: Any) -
 
 def refuse_outer_iterators(things: Iterable[Any]) -> None:
     """Tracing would advance one once, however often the block runs."""
-    if isinstance(region := current_interpreter().scope, Region):
-        if any(id(thing) in region.iterators for thing in things):
-            cause = "an iterator that was made outside a compiled loop or branch is advanced in it."
-            raise unsupported(cause, "Index an array in its place.")
+    region = current_interpreter().scope
+    if isinstance(region, Region) and any(id(thing) in region.iterators for thing in things):
+        cause = "an iterator that was made outside a compiled loop or branch is advanced in it."
+        raise unsupported(cause, "Index an array in its place.")

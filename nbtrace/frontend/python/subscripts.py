@@ -46,7 +46,7 @@ class _Subscripted:
                 return wrap(lift(element), Form.WEAK)
             element.root.protected_as = "a list's item at a traced index"
             for item in items if form_of(items[0]) is not Form.SCALAR else ():
-                if isinstance(item, Tracer):
+                if isinstance(item, ArrayTracer):
                     element.root.may_be(item.root)
             return element
         return items[key]
@@ -71,7 +71,7 @@ def updatable(x: Any) -> Any:
 
 
 class _Updated:
-    """`x[mask] += scalar` needs no array of the selected elements, whose shape would not be known."""
+    """`x[mask] += scalar` needs no array of the selected elements, whose shape is not known."""
 
     def __init__(self, array: Any, mask: Any = None) -> None:
         self._array, self._mask = array, mask

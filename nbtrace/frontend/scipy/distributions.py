@@ -257,20 +257,20 @@ def _maker(distribution: Any) -> Callable[..., Any] | None:
     stats = sys.modules["scipy.stats"]
     if distribution is stats.multivariate_normal:
         return MultivariateNormal
-    name = getattr(distribution, "name", None)
-    is_known = name in FAMILIES and type(distribution) is type(getattr(stats, name or ""))
+    name = getattr(distribution, "name", "")
+    is_known = name in FAMILIES and type(distribution) is type(getattr(stats, name))
     return functools.partial(Frozen, name) if is_known else None
 
 
 def _find(function: Any) -> Callable[..., Any] | None:
-    owner = getattr(function, "__self__", function) if inspect.ismethod(function) else function
+    owner: Any = getattr(function, "__self__", function) if inspect.ismethod(function) else function
     if not type(owner).__module__.startswith("scipy.stats."):
         return None
     if owner is function:
         return _maker(owner)
     method = function.__name__
     if make := _maker(owner):
-        return lambda *args, **kwargs: _unfrozen(make, method, *args, **kwargs)
+        return functools.partial(_unfrozen, make, method)
     if hasattr(owner, "dist") and (make := _maker(owner.dist)):
         return lambda x: getattr(make(*owner.args, **owner.kwds), method)(x)
     if type(owner).__name__ == "multivariate_normal_frozen":

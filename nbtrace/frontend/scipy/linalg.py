@@ -1,4 +1,4 @@
-"""`scipy.linalg`. Nothing is overwritten, which its `overwrite_*` options allow but do not promise."""
+"""`scipy.linalg`. Nothing is overwritten, which `overwrite_*` allows but does not promise."""
 
 import math
 from typing import Any

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from kernels import KERNELS
 from support import assert_same, normal
 
 import nbtrace as nt
@@ -252,3 +253,11 @@ def test_the_report_says_what_goes_through_the_host(gpu):
     check(nt.value_and_grad(loss), normal(7, 7))
     report = nt.inspect(loss, backend="cuda")(normal(7, 7))
     assert re.search(r"== through the host: eigh \(.+:\d+\), argsort \(.+:\d+\)$", str(report))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_python_loops_whose_sizes_follow_their_index(either_schedule, name):
+    function, args = KERNELS[name](18)
+    check(nt.value_and_grad(function), *args)
+    if name == "triangular_solve":
+        check(function, *args, dynamic=True)

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import pytest
 from kernels import KERNELS
+from programs import PROGRAMS as BENCHMARKED
 from python_programs import PROGRAMS
 from support import assert_same, check_forward_mode
 
@@ -29,6 +30,16 @@ def test_value_and_gradient(program, caplog):
         for point in (POINT, POINT[::-1].copy()):
             assert_gradient(program, [point], *compiled(point))
     assert compiled.stats.traces == 1 and "unrolled" not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_the_benchmarks_programs(name):
+    function, args = BENCHMARKED[name]()
+    compiled = nt.partial_trace(nt.value_and_grad(function))
+    for run in (compiled, nt.value_and_grad(function)):
+        assert_gradient(function, args, *run(*args))
+    assert compiled.stats.fallbacks == (name == "mixed_model")
 
 
 @pytest.mark.parametrize("name", KERNELS)

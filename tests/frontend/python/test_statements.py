@@ -1,0 +1,422 @@
+"""Converted statements against Python's own, on inputs that take each path."""
+
+import importlib.util
+import logging
+import math
+import traceback
+
+import numba
+import numpy as np
+import pytest
+from support import assert_same, check_gradient, normal, run_python
+
+import nbtrace as nt
+
+INPUTS = [normal(24), -normal(24), abs(normal(24, seed=1)), -abs(normal(24, seed=2))]
+CASES, REFUSED = [], []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def refused(message):
+    return lambda function: REFUSED.append((function, message)) or function
+
+
+@case
+def early_returns(x):
+    if x[0] > 0 and not x[1] > 0:
+        return x * 2, 1.5
+    if -1 < x[2] < 0.1 or x[3] > 1:
+        y = np.sqrt(abs(x))
+        if y[0] > 1:
+            return y, y[1]
+    return (x if x[4] > 0 else -x), x[5] or x[6]
+
+
+@case
+def jumps_in_nested_loops(x):
+    total = 0
+    for i in range(len(x)):
+        if x[i] < -1:
+            continue
+        for j in range(i, 0, -2):
+            if x[j] > 1.2:
+                break
+            total += x[i] * x[j]
+        else:
+            total *= 0.9
+        if total > 9:
+            found = x[i]
+            break
+    else:
+        found = -x[0]
+    return total + found
+
+
+@case
+def undefined_where_not_taken(x):
+    y = np.zeros(24)
+    for i in range(24):
+        if x[i] > 0:
+            y[i] += math.log(x[i]) + math.sqrt(x[i])
+        elif i + 30 < len(x):
+            y[i] = x[i + 30]
+    return y
+
+
+@case
+def dependent_steps_are_not_widened(x):
+    a, b, c, d = x.copy(), x.copy(), x.copy(), np.outer(x, x)
+    for i in range(1, 24):
+        a[i] = a[i - 1] * x[i]
+    for i in range(23):
+        b[i + 1] += np.sin(b[3])
+    for i in range(24):
+        c[i] = c[23 - i] * 2
+    for i in range(24):
+        for j in range(24):
+            d[i, j] = d[j, i] / 2
+    return a, b, c, d
+
+
+@case
+def slices_that_follow_the_index(x):
+    y = np.zeros(24)
+    for i in range(24):
+        y[i] = x[i - 3 : i].sum() + x[i : i + 5].max() + x[i::-2].mean() + x[-i] + x[i // 2]
+    return y
+
+
+@case
+def closures_and_containers(x):
+    state, pair, calls = {"total": 0.0}, [1.0, x[0]], 0
+
+    def add(term):
+        nonlocal calls
+        calls += 1
+        state["total"] += term / calls
+
+    for value in x:
+        if value > 0:
+            add(value * pair[0])
+            pair[0], pair[1] = pair[1], value
+    return state["total"], pair[0] + pair[1], calls * x[0]
+
+
+@case
+def lists_of_rows(x):
+    rows, scalars = [x[:2]], []
+    for value in x:
+        rows.append(rows[-1] * value + 1)
+        scalars += [value, value * 2]
+    joined = np.stack(rows, 1), np.concatenate(rows), np.vstack(rows), np.hstack(scalars)
+    return joined, len(scalars) * rows[7], sum(scalars), max(scalars), np.convolve(scalars, [1, 2])
+
+
+@case
+def a_count_that_is_a_value(x):
+    total = x[0]
+    for i in range((x > 0).sum(), len(x), 2):
+        total = total * x[i] + 1
+    return total
+
+
+@case
+def constants_stay_constants(x):
+    sizes = np.zeros(30, int)
+    for i in range(30):
+        sizes[i] = i % 3
+    phases = np.exp(1j * np.linspace(0, 1, sizes[:9].sum()))
+    return x[: len(phases)] * phases.real
+
+
+@case
+def views_see_writes_in_loops_and_branches(x):
+    a = np.zeros((3, 24))
+    row, alias = a[1], a
+    for i in range(24):
+        if x[i] > 0:
+            row[i] = x[i] + a[1, i - 1]
+        alias[2][i] = row[i] ** 2
+    return a, row * 1
+
+
+@case
+def handlers_and_contexts(x):
+    for i in range(24):
+        try:
+            with np.errstate(all="ignore"):
+                if x[i] > 1:
+                    return x[i] * 2
+        except KeyError:
+            factor = 9
+        else:
+            factor = 0.5
+        finally:
+            x = x * 1.01
+        x = x + factor / 9
+    return x[0]
+
+
+@pytest.mark.parametrize("function", CASES)
+def test_every_path_in_one_program(function, caplog):
+    compiled = nt.trace(function)
+    with caplog.at_level(logging.INFO, "nbtrace"):
+        for x in INPUTS:
+            got, expected = (
+                nt.core.pytree.tree_map(np.asarray, f(x)) for f in (compiled, function)
+            )
+            assert_same(got, expected)
+    assert compiled.stats.traces == 1 and "unrolled" not in caplog.text
+
+    def loss(x):
+        return sum(np.sum(np.sin(y)) for y in nt.core.pytree.flatten(function(x))[0])
+
+    check_gradient(loss, INPUTS[0])
+    expected = np.stack([nt.grad(loss)(x) for x in INPUTS])
+    assert_same(nt.trace(nt.vmap(nt.grad(loss)))(np.stack(INPUTS)), expected)
+
+
+def test_independent_steps_leave_no_loop():
+    def f(a, x):
+        y, total = np.empty(len(x)), 0
+        for i in range(len(x)):
+            y[i] = 0
+            for j in range(len(x)):
+                y[i] += a[i][j] * x[j] if x[j] > 0 else 0
+            total += x[i] ** 2
+        return total + np.sum(np.sin(y))
+
+    def g(a, x):
+        b = a.copy()
+        for i in range(len(x)):
+            for j in range(len(x)):
+                if x[j] > 0:
+                    b[i, j] *= x[i] * x[j]
+        return np.sum(np.sin(b))
+
+    for function in (f, g):
+        check_gradient(function, normal(20, 20), normal(20))
+    graph = nt.inspect(nt.grad(g))(normal(20, 20), normal(20))["traced"].graph
+    assert not any(node.regions for node in graph.nodes)
+
+
+@refused("`y` is float64 of shape")
+def shapes_differ_between_branches(x):
+    y = x[:3]
+    if x[1] > 0:
+        y = x[:4]
+    return y.sum()
+
+
+@refused("before a step of the loop")
+def an_array_grows(x):
+    for _ in range(600):
+        x = np.append(x, x[-1] / 2)
+    return x.sum()
+
+
+@refused("only on some of the paths")
+def assigned_on_one_path(x):
+    if x[0] != 0:
+        y = x * x
+    return y.sum() if y is not None else 0
+
+
+@refused("a list grows in a branch")
+def a_list_grows_in_a_branch(x):
+    kept = []
+    for value in x:
+        if value > 0:
+            kept.append(value)
+    return sum(kept)
+
+
+@refused("a branch on this array")
+def a_yield_under_a_condition(x):
+    def positive():
+        for value in x:
+            if value > 0:
+                yield value
+
+    return sum(positive())
+
+
+@refused("catches ValueError")
+def a_try_around_a_run_time_error(x):
+    try:
+        return math.sqrt(x[0]) + math.sqrt(-x[0])
+    except ValueError:
+        return x[1] ** 2
+
+
+@refused("which only some paths raise")
+def a_try_around_a_branch_that_fails(x):
+    try:
+        return {}["absent"] if x[0] > 9 else x[1] ** 2
+    except KeyError:
+        return x[2]
+
+
+@refused("may share memory")
+def a_write_through_a_possible_alias(x):
+    a, b = x * 1, x * 2
+    chosen = a if x[0] > 0 else b
+    chosen[0] = 0
+    return np.sum(a * b)
+
+
+@refused("appends an array")
+def an_item_is_written_later(x):
+    rows, y = [], x * 1
+    for _ in range(600):
+        y *= 0.999
+        rows.append(y)
+    return np.sum(np.array(rows))
+
+
+@refused("an iterator")
+def an_iterator_advances_in_a_branch(x):
+    weights, total = iter([1, 2, 3]), x[0]
+    if x[1] > 0:
+        total = total + next(weights)
+    return total * next(weights)
+
+
+@pytest.mark.parametrize(("function", "message"), REFUSED)
+def test_what_cannot_compile_says_why_and_falls_back(function, message):
+    with pytest.raises(nt.TraceError, match=rf"test_statements.py:\d+: .*{message}.*\n.+"):
+        nt.trace(function)(INPUTS[0])
+    nt.check_grads(function, [INPUTS[0]])
+    with pytest.warns(nt.FallbackWarning):
+        got = nt.partial_trace(nt.value_and_grad(function))(INPUTS[0])
+    np.testing.assert_allclose(got[0], function(INPUTS[0]))
+    assert_same(got[1], nt.grad(function)(INPUTS[0]))
+    t = nt.tensor(INPUTS[0])
+    with nt.GradManager().attach(t) as gm, pytest.warns(nt.FallbackWarning):
+        gm.backward(nt.partial_trace(function)(t))
+    assert_same(t.grad.numpy(), got[1])
+
+
+class Diverged(Exception):
+    def __init__(self, step, size):
+        super().__init__(f"diverged at step {step}: {size:.1f}")
+        self.size = size
+
+
+@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+def test_the_users_exceptions_are_raised_with_that_calls_values(backend):
+    def f(x):
+        assert x[0] != 0, "a zero"
+        for step in range(40):
+            x = x * x[0]
+            if x[1] > 100:
+                raise Diverged(step, x[1])
+        return math.acos(x[2])
+
+    compiled = nt.trace(f, backend=backend)
+    for x in ([0, 1, 0], [1, 200, 0], [1.5, 3, 0], [1, 1, 2]):
+        with pytest.raises((AssertionError, Diverged, ValueError)) as expected:
+            f(np.array(x, float))
+        with pytest.raises(expected.type) as got:
+            compiled(np.array(x, float))
+        assert str(expected.value).splitlines()[0] in str(got.value)
+        assert vars(expected.value).items() <= vars(got.value).items()
+    assert compiled(np.array([1.0, 1, 1])) == 0 and compiled.stats.traces == 1
+
+
+def test_a_traceback_shows_the_users_lines_and_names():
+    def f(x):
+        for _ in range(1000):
+            if x[0] > 0:
+                x = x @ np.ones(7)
+        return x
+
+    with pytest.raises(ValueError, match="not aligned") as error:
+        nt.trace(f)(np.ones(3))
+    own = [frame for frame in traceback.extract_tb(error.tb) if frame.filename == __file__]
+    assert (own[-1].name, own[-1].line) == ("f", "x = x @ np.ones(7)")
+
+
+def test_outside_state_changes_in_loops_and_branches():
+    class Meter:
+        total, peaks = 0.0, np.zeros(24)
+
+        def read(self, x):
+            for i, value in enumerate(x):
+                if value > 0:
+                    self.total += value
+                    self.peaks[i] = max(self.peaks[i], value)
+
+    plain, compiled, read = Meter(), Meter(), nt.trace(Meter.read)
+    plain.peaks, compiled.peaks = np.zeros(24), np.zeros(24)
+    for x in INPUTS:
+        plain.read(x)
+        read(compiled, x)
+    assert_same((compiled.total, compiled.peaks), (plain.total, plain.peaks))
+
+
+def test_an_eager_gradient_leaves_plain_arrays_outside():
+    cache = {}
+
+    def f(x):
+        return np.sum(cache.setdefault("weights", np.arange(3.0) * 2) * x)
+
+    assert_same([nt.grad(f)(np.ones(3)) for _ in range(2)], [np.array([0.0, 2, 4])] * 2)
+    assert type(cache["weights"]) is np.ndarray
+
+
+def test_an_int_that_changes_counts_a_loop_at_run_time():
+    @nt.trace
+    @nt.grad
+    def f(rate, steps):
+        y = 1.0
+        for _ in range(steps):
+            y *= rate
+        return y
+
+    for steps in range(50):
+        assert f(1.01, steps) == pytest.approx(steps * 1.01 ** (steps - 1))
+    assert f.stats.compiles == 2
+
+
+def test_a_memory_budget_cuts_an_indexed_loop_into_segments():
+    def f(x):
+        y = x
+        for i in range(100):
+            y = np.sin(y * x[i])
+        return y.sum()
+
+    x = normal(100) + 1
+    assert_same(nt.grad(nt.trace(f, memory_budget=20_000))(x), nt.grad(f)(x))
+
+
+def test_numba_runs_its_own_code_on_constants_and_gives_nan_outside_a_domain():
+    root = numba.njit(lambda x: math.sqrt(x))
+    assert np.isnan(nt.trace(lambda x: root(x) + root(4.0))(np.float64(-1)))
+    assert len(root.signatures) == 1
+
+
+def test_an_edited_file_is_not_compiled_in_place_of_the_running_code(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text("def f(x):\n    return x * 2 if x > 0 else x\n")
+    spec = importlib.util.spec_from_file_location("model", path)
+    spec.loader.exec_module(model := importlib.util.module_from_spec(spec))
+    path.write_text("def f(x):\n    return x * 3 if x > 0 else x\n")
+    assert nt.grad(model.f)(np.float64(1)) == 2
+    with pytest.raises(nt.TraceError, match="source file"):
+        nt.trace(model.f)(np.float64(1))
+
+
+def test_a_notebooks_cell():
+    source = """
+        import linecache, numpy as np, nbtrace as nt
+        cell = "def f(x):\\n    while x < 9:\\n        x = x * 2\\n    return x\\n"
+        linecache.cache["<cell 1>"] = len(cell), None, cell.splitlines(True), "<cell 1>"
+        exec(compile(cell, "<cell 1>", "exec"))
+        print(nt.trace(nt.grad(f))(np.float64(1)))
+    """
+    assert run_python(source) == "16.0"
