@@ -21,14 +21,15 @@ from workloads import WORKLOADS
 
 import nbtrace as nt
 
-# Sizes with ten times the work, at which the data stays in one level of the caches.
+# Sizes with ten times the work, at which the data stays in one level of the caches. For programs
+# that are bound by memory that is the second level, since the size of the third varies most.
 TENFOLD = {
-    "bias_gelu": ({"rows": 128}, {"rows": 1280}),
-    "layernorm": ({"rows": 160}, {"rows": 1600}),
-    "softmax_xent": ({"rows": 200}, {"rows": 2000}),
+    "bias_gelu": ({"rows": 10}, {"rows": 100}),
+    "layernorm": ({"rows": 12}, {"rows": 120}),
+    "softmax_xent": ({"rows": 12}, {"rows": 120}),
     "black_scholes": ({"n": 30_000}, {"n": 300_000}),
     "nbody": ({"n": 1000}, {"n": 3162}),
-    "heat": ({"n": 128, "steps": 10}, {"n": 128, "steps": 100}),
+    "heat": ({"n": 48, "steps": 6}, {"n": 48, "steps": 60}),
     "gmm": ({"n": 10_000}, {"n": 100_000}),
     "pendulum": ({"steps": 500}, {"steps": 5000}),
     "mlp": ({"batch": 128}, {"batch": 1280}),

@@ -46,7 +46,8 @@ def test_the_manual_names_all_that_is_exported():
 def test_code_blocks_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    assert "== fusion" in run_python("import page", cwd=tmp_path)
+    printed = run_python("import page", cwd=tmp_path)
+    assert ("== fusion" in printed) == ("nt.inspect" in "".join(blocks))
 
 
 def run_example(name):

@@ -61,7 +61,7 @@ def _method(function: Any) -> Callable[..., Any]:
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: ArrayTracer, other: Any) -> Any:
-        if self.form is Form.SCALAR:
+        if self.is_scalar:
             return NotImplemented  # scalars are immutable: Python rebinds the name instead
         return dispatch(assign, (self, function(self, other)), {})
 
@@ -109,6 +109,10 @@ class ArrayTracer(Tracer):
         while view := chain[-1].viewing:
             chain.append(view.base)
         return chain[::-1]
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.form is Form.SCALAR
 
     chain = property(_chain)
     is_in_doubt = property(lambda self: self._is_in_doubt)

@@ -16,6 +16,9 @@ current_trace = _trace.get
 # While the exception of a staged `raise` is made: the tracers in its text, with their formats.
 formatted_later: ContextVar[list[tuple[Any, str]] | None] = ContextVar("texts", default=None)
 
+# Whether text is being made only for a print or a log message.
+only_reporting: ContextVar[bool] = ContextVar("only_reporting", default=False)
+
 
 def tracing(trace: Any) -> AbstractContextManager[Any]:
     return setting(_trace, trace)

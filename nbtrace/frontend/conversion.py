@@ -91,7 +91,7 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     device = tensor_device.get()
     is_recorded = isinstance(value, Wrapper) and not interpreter.is_transform  # by a manager
     if form is Form.TENSOR or (form is not Form.WEAK and (device or is_recorded)):
-        return Tensor(moved(value, device) if device == CUDA else value)
+        return Tensor(moved(value, device) if device == CUDA else value, form is Form.SCALAR)
     form = Form.ARRAY if shape_of(value) else form
     is_cell = form is Form.ARRAY and type(interpreter) is Folding
     if isinstance(value, np.ndarray) and not (is_staging() or is_cell):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array
-from nbtrace.frontend.context import current_trace
+from nbtrace.core.primitive import Array, current_interpreter
+from nbtrace.frontend.context import current_trace, formatted_later, only_reporting
 from nbtrace.frontend.dispatch import dispatch
+from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
@@ -107,7 +108,16 @@ class Number(Tracer):
         )
 
     def __repr__(self) -> str:
-        return f"{self}" if self.is_known else super().__repr__()
+        if self.is_known:
+            return f"{self}"
+        is_shown = only_reporting.get() or formatted_later.get() is not None
+        if (
+            not is_shown
+            and isinstance(current_interpreter().scope, Region)
+            and isinstance(self, int)
+        ):
+            self.concrete("text that is made of this int", "Index a list or an array with it.")
+        return super().__repr__()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):
@@ -182,6 +192,8 @@ class Size(Number):
     def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
         if python is operator.truediv or not all(type(x) in (int, bool, Size) for x in operands):
             return super()._operate(ufunc, python, *operands)
+        if python is operator.pow and not guards.decide(as_dim(operands[1]), ">="):
+            return (operands[0] * 1.0) ** operands[1]  # as a negative exponent gives a float
         try:
             if python in _ON_DIMS:
                 return python_size(_ON_DIMS[python](*map(as_dim, operands)))

@@ -19,6 +19,7 @@ from nbtrace.core.primitive import (
     is_concrete,
     is_staging,
     on_host,
+    shape_of,
 )
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Attribute, Stateful, current_trace
@@ -58,9 +59,15 @@ class Tensor(ArrayTracer, Stateful):
     _stored_grad = _stored_name = None
     recordings: tuple[Any, ...] = ()  # those that it is attached to
 
-    def __init__(self, value: Array) -> None:
+    def __init__(self, value: Array, is_scalar: bool = False) -> None:
         ArrayTracer.__init__(self, value, Form.TENSOR)
+        self._is_scalar = is_scalar and not shape_of(value)
         Stateful.__init__(self)
+
+    @property
+    def is_scalar(self) -> bool:
+        """Where NumPy would give a scalar, `+=` makes a new one, and other names keep the old."""
+        return self._is_scalar
 
     @property
     def cell(self) -> Tensor:

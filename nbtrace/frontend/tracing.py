@@ -94,7 +94,10 @@ class Traced(Generic[P, R]):
         return Traced(copy.deepcopy(self.__wrapped__, memo), self._settings)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        result = self._shortcut(args, kwargs)
+        try:
+            result = self._shortcut(args, kwargs)
+        except TraceError:
+            result = MISS  # the longer way decides whether to fall back
         return self._call(args, kwargs) if result is MISS else result
 
     def _call(self, args: Any, kwargs: Any) -> Any:
@@ -135,7 +138,13 @@ class Traced(Generic[P, R]):
             with drawing_from(variant.capture.token, slots):
                 result, stored = run(variant, arguments, slots)
         else:
-            result, stored = run(variant, arguments, slots)
+            try:
+                result, stored = run(variant, arguments, slots)
+            except TraceError as error:  # such as a Python int that outgrows 64 bits
+                if not self._settings.fallback or isinstance(error, OverBudget):
+                    raise
+                self._note_fallback(str(error))
+                return self._run_eagerly(args, kwargs)
         for position, store in enumerate(variant.capture.stores):
             store.write(slots[store.owner], store.key, stored[position])
         return result
@@ -181,6 +190,8 @@ class Traced(Generic[P, R]):
         for part in parts:
             if (kind := type(part)) is Form:
                 part = make(next(outputs), part)
+                if type(part) is Tensor and not part.ndim:
+                    part._is_scalar = True
             elif kind is Recalled:
                 part = slots[part.slot]
             elif kind is Repeated:

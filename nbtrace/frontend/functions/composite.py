@@ -62,7 +62,7 @@ def composite(*functions: Any, view: bool = False) -> Callable[[Definition], Def
 def _fresh(x: Any) -> Any:
     if not isinstance(x, ArrayTracer | np.ndarray | np.generic) or getattr(x, "is_lazy", False):
         return x
-    is_scalar = x.form is Form.SCALAR if isinstance(x, Tracer) else isinstance(x, np.generic)
+    is_scalar = x.is_scalar if isinstance(x, ArrayTracer) else isinstance(x, np.generic)
     return wrap(lift(x), Form.SCALAR if is_scalar else Form.ARRAY)
 
 

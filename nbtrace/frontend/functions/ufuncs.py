@@ -226,6 +226,6 @@ def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
     if result.dtype.kind == "i" and ufunc in _MAY_OVERFLOW:
         x, y = (x.astype(float) for x in operands)
         size = x * np.exp2(y) if ufunc is np.left_shift else ufunc(x, y)
-        message = "this Python int outgrows 64 bits, which compiled code cannot hold. Use a float."
+        message = "this Python int outgrows 64 bits, which compiled code cannot hold.\nUse a float."
         forbid(abs(size) >= 2.0**63, TraceError, message)
     return wrap(lift(result), Form.WEAK)

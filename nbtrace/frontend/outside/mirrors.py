@@ -403,7 +403,7 @@ def _may_hide_state(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         is_followed = is_users(thing.__globals__.get("__name__")) or wraps_users_function(thing)
         return bool(thing.__closure__) and not is_followed
-    return not (isinstance(thing, CODE) or is_jitted(thing))
+    return not (isinstance(thing, (*CODE, np.vectorize)) or is_jitted(thing))
 
 
 def _is_container(thing: Any) -> bool:

@@ -53,8 +53,10 @@ def is_users(module: object) -> bool:
 
 
 def is_jitted(thing: Any) -> bool:
-    """Whether it is a function under `numba.njit`."""
-    return type(thing).__module__.startswith("numba.") and hasattr(thing, "py_func")
+    """Whether it is a function under `numba.njit` or `numba.vectorize`."""
+    kind = type(thing)
+    is_numbas = kind.__module__.startswith("numba.")
+    return is_numbas and (hasattr(thing, "py_func") or kind.__name__ == "DUFunc")
 
 
 def _code_names(code: types.CodeType) -> Iterator[str]:

@@ -14,6 +14,7 @@ from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.watch import cell_contents, is_users
 from nbtrace.frontend.python import libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.python.objects import Properties, has_properties
 from nbtrace.frontend.registry import stand_in_for
 
 Function = Callable[..., Any]
@@ -30,7 +31,7 @@ class Callees:
     py = runtime
 
     def of(self, thing: Any) -> Any:
-        return thing
+        return Properties(thing) if has_properties(type(thing)) else thing
 
     def callee(self, function: Any) -> Any:
         if any(function is direct for direct in _CALLED_DIRECTLY) or is_ours(function):

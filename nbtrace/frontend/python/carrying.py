@@ -6,21 +6,23 @@ in all that has changed so far, and the last becomes the body.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from nbtrace.control.independent import Independence
 from nbtrace.control.repeat import while_
-from nbtrace.control.scan import scan
+from nbtrace.control.scan import scan, settle
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import Array, interpreting, type_of
+from nbtrace.core.primitive import Array, interpreting
+from nbtrace.core.staging import evaluate_graph, folding
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import tracers_among
 from nbtrace.frontend.numbers import python_size
-from nbtrace.frontend.outside.mirrors import MISSING
+from nbtrace.frontend.outside.mirrors import BY_VALUE, MISSING
 from nbtrace.frontend.python import exits, joining
 from nbtrace.frontend.python.exits import DONE, NEXT, Exit
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
@@ -29,15 +31,18 @@ from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.rows import Row
 from nbtrace.frontend.tracer import Form
-from nbtrace.ir import Graph, Value, dims, guards
+from nbtrace.ir import Graph, Value, dims, guards, literal
 from nbtrace.ir.dims import Dim, Expr
-from nbtrace.ir.rewriting import free_symbols
-from nbtrace.ir.types import Type
+from nbtrace.ir.rewriting import at_step, free_symbols, needed_nodes
+from nbtrace.ir.types import BOOL, INDEX, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.sources import filled
 
 # So many of the last items of a list that a loop appends to can be read in that loop.
 READABLE_ITEMS = 2
+
+# The most steps that are counted while tracing, to learn the length of such a list.
+MOST_COUNTED_STEPS = 100_000
 
 _STEADY = "Give it, before the loop, the structure, shape and dtype that it has in the loop."
 
@@ -222,11 +227,6 @@ class Loop:
             self._outputs += own.layout.values(self._now(key, own))
         self._returned = joining.layout_of(exit and exit.value, all_vary=True)
         if exit:
-            if any(added.values()):
-                cause = "a list grows in a loop that values may end, so its length depends on them."
-                raise unsupported(
-                    cause, "Fill an array of the greatest length, or use partial_trace."
-                )
             if not is_unbound(exit.value):
                 _checked(self._returned, exit.value, None)
                 self._outputs += self._returned.values(exit.value)
@@ -242,7 +242,7 @@ class Loop:
                 ends |= joining.by_slot(("row", key, number), layout, item)
         for aliases in (self._at_start, self._at_end):
             aliases.note(ends, self._region)
-        self._refuse_writes_to_items(starts)
+        self._refuse_writes_to_items(starts, ends)
 
     def _row_layout(self, items: list[Any]) -> tuple[Layout, int]:
         layout = joining.layout_of(items[0], all_vary=True)
@@ -252,15 +252,34 @@ class Loop:
         except Mismatch:
             cause = "a compiled loop appends items of different shapes or dtypes to a list."
             raise unsupported(cause, "Use a list for each kind.") from None
+        kept = [leaf for leaf in layout.leaves if type(leaf) is not joining.Slot]
+        if not layout.leaves or not all(issubclass(type(leaf), BY_VALUE) for leaf in kept):
+            cause = "a compiled loop appends objects to a list, but makes each only once."
+            raise unsupported(cause, "Append numbers and arrays, or tuples of them.")
         return layout, len(items)
 
-    def _refuse_writes_to_items(self, starts: dict[Hashable, Any]) -> None:
+    def _refuse_writes_to_items(
+        self, starts: dict[Hashable, Any], ends: dict[Hashable, Any]
+    ) -> None:
         def is_item(key: Any) -> bool:
             return type(key[0]) is tuple
 
-        written = [
-            starts[b].was_written for a, b in self._at_end.pairs if is_item(a) and b in starts
-        ]
+        # From step to step, an item's memory may pass from one variable to another.
+        pairs = {(a, b) for a, b in self._at_end.pairs if is_item(a)}
+        moves = Aliases()
+        moves.note({("from", key): x for key, x in starts.items()} | ends, self._region)
+        while (
+            more := {
+                (a, c)
+                for a, b in pairs
+                for own, c in moves.pairs
+                if own == ("from", b) and c in ends
+            }
+            - pairs
+        ):
+            pairs |= more
+        self._at_end.pairs |= pairs
+        written = [starts[b].was_written for _, b in pairs if b in starts]
         written += [key[1] in self._arrays for key in self._at_end.outer if is_item(key[0])]
         if any(written):
             cause = "a loop appends an array to a list, and later writes to that same array."
@@ -272,7 +291,7 @@ class Loop:
         late = [own.layout for own in self._carried().values() if own.absent is not None]
         late += [self._returned] * bool(self._exit and not is_unbound(self._exit.value))
         types = [slot.type for layout in late if layout for slot in layout.slots]
-        types += [type_of(value) for value in self._outputs[-2:]] if self._exit else []
+        types += [Type(INDEX), Type(BOOL)] if self._exit else []
         self._late = [self._input(type).type for type in types]
         self._body, self._captured = region.closed(self._name, self._outputs)
         firsts = self._slotted(lambda key, own: own.initial, self._early()).values()
@@ -287,13 +306,25 @@ class Loop:
     def nodes(self) -> int:
         return sum(1 for _ in self._body.walk())
 
+    @property
+    def multiplies_integers(self) -> bool:
+        """A factorial or a power soon outgrows 64 bits, which only Python's own ints can."""
+        nodes = (n for n in self._body.nodes if n.op.name in ("multiply", "power", "left_shift"))
+        return any(
+            n.result.type == Type(INDEX)
+            and literal(n.operands[1]) is None
+            and (n.op.name != "multiply" or literal(n.operands[0]) is None)
+            for n in nodes
+        )
+
     def run(self) -> Exit | None:
         """Bind the loop, and put its results in their places."""
         initial = [array.value for array in self._arrays.values()]
-        for own in self._early().values():
-            assert own.layout
-            initial += own.layout.values(own.initial)
-        initial += [filled(type, 0) for type in self._late]
+        with folding():
+            for own in self._early().values():
+                assert own.layout
+                initial += own.layout.values(own.initial)
+            initial += [filled(type, 0) for type in self._late]
         results = iter(self._bound(initial))
         written = [(next(results), array) for array in self._arrays.values()]
         things = {
@@ -320,6 +351,11 @@ class Loop:
     def _bound(self, initial: list[Array]) -> Sequence[Array]:
         body, count = self._body, len(initial)
         indexed = {} if self._index is None else {"index": self._index}
+        if self._exit and self._rows:
+            self._count = self._steps_taken(initial)
+            loop = {"carries": count, "slices": 0, "length": self._count, "reverse": False}
+            results = scan(*initial, *self._captured, body=body, **loop, **indexed)
+            return [*results[: count - 1], *results[count:]]
         if self._exit is None:
             assert self._index is not None
             length = guards.larger(self._count, 0)
@@ -337,6 +373,28 @@ class Loop:
         body = Graph(body.name, inputs, body.nodes, [body.outputs[i] for i in order])
         operands = (initial[i] for i in order)
         return while_(*operands, *self._captured, body=body, carries=count, **indexed)[1:]
+
+    def _steps_taken(self, initial: list[Array]) -> int:
+        """Of a loop that grows a list. Its condition must follow from constants alone."""
+        body, count = self._body, len(initial)
+
+        def reads(flags: list[bool]) -> list[bool]:
+            nodes = needed_nodes(body.nodes, outputs := [*compress(body.outputs, flags)])
+            used = {*outputs, *(operand for node in nodes for operand in node.operands)}
+            return [value in used for value in body.inputs]
+
+        flags = settle([False] * (count - 1) + [True], reads)
+        inputs, outputs = ([*compress(x, flags)] for x in (body.inputs, body.outputs))
+        test = Graph("", inputs, needed_nodes(body.nodes, outputs), outputs)
+        carry = [*compress(initial, flags)]
+        is_known = all(type(x) is np.ndarray for x in carry) and not any(reads(flags)[count:])
+        is_known &= {*free_symbols(test)} <= dims.symbols(0 if self._index is None else self._index)
+        is_known &= self._goes is True and all(node.op is not host_call for node in test.walk())
+        for step in range(MOST_COUNTED_STEPS if is_known else 0):
+            if not (carry := evaluate_graph(at_step(test, self._index, step), carry))[-1]:
+                return step + 1
+        cause = "a list grows in a loop that values may end, so its length depends on them."
+        raise unsupported(cause, "Fill an array of the greatest length, or use partial_trace.")
 
     def _extend(self, key: int, layout: Layout, each: int, results: Any) -> dict[Hashable, Any]:
         """The list gets all its items, which cost nothing until one is used on its own."""

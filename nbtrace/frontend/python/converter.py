@@ -24,6 +24,12 @@ from nbtrace.frontend.python import scoping
 # that conversion adds.
 HOOKS, ADDED = "__nbtrace__", "_nbtrace_"
 
+_METHODS: dict[type, str] = {
+    **{ast.Add: "__add__", ast.Sub: "__sub__", ast.Mult: "__mul__", ast.Div: "__truediv__"},
+    **{ast.Pow: "__pow__", ast.MatMult: "__matmul__"},
+}
+_REPORTING = ("print", "debug", "info", "warning", "warn", "error")
+
 Block = list[ast.stmt]
 
 
@@ -103,12 +109,37 @@ class _Expressions(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        reports = name in _REPORTING and self._can_wait(node)
+        match node:
+            case ast.Call(ast.Name("sum"), [ast.GeneratorExp(element, loops) as terms, *_]):
+                node.args[0] = ast.copy_location(ast.ListComp(element, loops), terms)
         self.generic_visit(node)
         match node:
             case ast.Call(ast.Name("super"), []) if self._first_parameter:
                 node.args = [_name("__class__"), _name(self._first_parameter)]
         node.func = _hook("callee", node.func, node.func)
+        return _hook("py.reported", node, _later(node)) if reports else node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if method := _METHODS.get(type(node.op)):
+            node.left = _hook("py.operand", node.left, node.left, ast.Constant(method))
         return node
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        """One that maps is a loop, unless a function in it could see its variable change."""
+        (loop, *others), element = node.generators, node.elt
+        names = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
+        captures = isinstance(element, ast.GeneratorExp)
+        captures |= any(isinstance(x, ast.Lambda) for x in ast.walk(element))
+        plain = [name.id for name in names if isinstance(name, ast.Name)]
+        is_simple = len(set(plain)) == len(names) and not (others or loop.ifs or loop.is_async)
+        if captures or not is_simple or not self._can_wait(element):
+            return self.generic_visit(node)
+        unpacks = ast.Constant(len(names) if isinstance(loop.target, ast.Tuple) else None)
+        function = _later(self.visit(element), *plain)
+        return _hook("py.listed", node, self.visit(loop.iter), function, unpacks)
 
     def value(self, node: ast.expr) -> ast.expr:
         """Of an assignment or a return. An operator's result is new, and may be written next."""

@@ -75,11 +75,21 @@ def _scalar_type(kind: Any) -> Callable[[Any], Any]:
     return lambda x: as_array(x).astype(supported_dtype(kind))[()]
 
 
+def _of_the_shape(function: Any) -> Callable[..., Any]:
+    return lambda arr, *args, **kwargs: function(
+        np.broadcast_to(0, [*map(int, arr.shape)]), *args, **kwargs
+    )
+
+
 # What stands in for each of these where an argument is a stand-in, be it a constant.
 CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((np.zeros, np.empty), _filled(0)),
     **dict.fromkeys((np.asarray, np.asanyarray), asarray),
     **{dtype.type: _scalar_type(dtype) for dtype in DTYPE_NAMES},
+    **{
+        f: _of_the_shape(f)
+        for f in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
+    },
     np.ones: _filled(1),
     np.full: full,
     np.array: array,

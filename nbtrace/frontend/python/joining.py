@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 def _holding(value: Array, form: Form) -> Any:
     if form is Form.WEAK:
         return Number(value)
-    return Tensor(value) if form is Form.TENSOR else ArrayTracer(value, form)
+    return Tensor(value, is_scalar=True) if form is Form.TENSOR else ArrayTracer(value, form)
 
 
 def is_unbound(thing: Any) -> bool:
@@ -159,7 +159,7 @@ class Aliases:
 
 
 def _is_mutable(x: Any) -> bool:
-    return issubclass(type(x), ArrayTracer) and x.form is not Form.SCALAR
+    return issubclass(type(x), ArrayTracer) and not x.is_scalar
 
 
 def by_slot(key: Hashable, layout: Layout, thing: Any) -> dict[Hashable, Any]:

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core.errors import TraceError, unsupported
 from nbtrace.frontend import constants
 from nbtrace.frontend.constants import has_traced, mapped
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import as_array
-from nbtrace.frontend.dispatch import dispatch, is_traced, tracers_among
+from nbtrace.frontend.dispatch import dispatch, full_name, is_traced, tracers_among
+from nbtrace.frontend.mapping import vmap
 from nbtrace.frontend.numbers import are_known_numbers
-from nbtrace.frontend.outside.watch import is_jitted, same_contents
+from nbtrace.frontend.outside.watch import cell_contents, is_jitted, same_contents
 from nbtrace.frontend.python import iterables, numeric
 from nbtrace.frontend.python.creation import CONSTRUCTORS
 from nbtrace.frontend.python.state import refuse_outer_iterators
@@ -29,6 +31,7 @@ _FIRST_AS_IT_IS = {
     *(np.einsum, np.select, np.linalg.multi_dot, np.result_type, np.linspace, np.logspace),
     *(np.isclose, np.allclose, np.copyto, np.put, np.putmask, np.put_along_axis, np.fill_diagonal),
 }
+_FOREIGN = "Give it a stand-in with nt.register, wrap it in nt.Function, or use nt.stop_gradient."
 _WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")
 
 
@@ -42,7 +45,29 @@ def replacement(function: Any, follow: Callable[[Any], Function]) -> Function | 
         return functools.partial(_builtin, own)
     if function is getattr(sys.modules.get("numba"), "prange", range):
         return iterables.range_
-    return functools.partial(_jitted, function, follow) if is_jitted(function) else None
+    if type(function) is np.vectorize and not (function.signature or function.excluded):
+        return functools.partial(_vectorised, function, follow(function.pyfunc))
+    if not is_jitted(function):
+        return None
+    if hasattr(function, "py_func"):
+        return functools.partial(_jitted, function, follow(function.py_func))
+    return functools.partial(
+        _jitted, function, functools.partial(_each, follow(function.__wrapped__))
+    )
+
+
+def _vectorised(vectorised: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Its function may have traced values in its closure."""
+    cells = getattr(function, "__closure__", None) or ()
+    if not has_traced(args, kwargs, [cell_contents(cell) for cell in cells]):
+        return _on_plain_arrays(vectorised, args, kwargs, adopts=True)
+    result = _each(functools.partial(function, **kwargs), *args)
+    return CONSTRUCTORS[np.array](result, vectorised.otypes and vectorised.otypes[0])
+
+
+def _each(function: Function, *args: Any) -> Any:
+    arrays = np.broadcast_arrays(*map(as_array, args))
+    return as_array(vmap(function)(*(x.flatten() for x in arrays))).reshape(arrays[0].shape)[()]
 
 
 def _builtin(function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,13 +75,11 @@ def _builtin(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def _jitted(
-    dispatcher: Any, follow: Callable[[Any], Function], /, *args: Any, **kwargs: Any
-) -> Any:
+def _jitted(dispatcher: Any, python: Function, /, *args: Any, **kwargs: Any) -> Any:
     if not has_traced(args, kwargs):
         return _on_plain_arrays(dispatcher, args, kwargs, adopts=True)
     with setting(numeric.in_numba, True):
-        return follow(dispatcher.py_func)(*args, **kwargs)
+        return python(*args, **kwargs)
 
 
 def call(function: Any, args: Any, kwargs: Any) -> Any:
@@ -102,7 +125,13 @@ def _on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool) -> Any
             copies[id(x)] = x, constants.released(x)
         return copies[id(x)][1] if id(x) in copies else x
 
-    result = function(*mapped(plain, args), **mapped(plain, kwargs))
+    try:
+        result = function(*mapped(plain, args), **mapped(plain, kwargs))
+    except TraceError as error:
+        if "For foreign code" not in str(error) or not hasattr(function, "__name__"):
+            raise
+        cause = f"{full_name(function)} is foreign code, and cannot take a traced value."
+        raise unsupported(cause, _FOREIGN) from None
     for stand_in, copy in copies.values():
         if type(copy) is np.ndarray and not same_contents(copy, np.asarray(stand_in.value)):
             stand_in[...] = copy

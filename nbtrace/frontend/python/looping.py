@@ -11,11 +11,12 @@ import math
 import traceback
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbtrace.core.errors import (
     LIBRARIES,
     attributed_to,
+    located,
     surfacing_refusals,
     unsupported,
     user_location,
@@ -42,7 +43,7 @@ from nbtrace.ir.scopes import setting
 SHORT_LOOP, MOST_COPIES = 6, 36
 
 # So is one of a few more steps, if that makes only so many nodes, which can then fuse.
-SMALL_LOOP, FEW_NODES = 16, 96
+SMALL_LOOP, FEW_NODES = 16, 256
 
 # The most steps of a loop that is unrolled because it cannot be staged, and the most nodes of all.
 MOST_UNROLLED, MOST_NODES = 512, 50_000
@@ -52,11 +53,24 @@ MOST_CONSTANT_STEPS = 2048
 
 STAGED, PEELED, UNROLLED = range(3)
 
+_CHANGING = "this needs a Python int, or a shape, that changes in each step of a compiled loop."
+
 _logger = logging.getLogger("nbtrace")
 _copies: ContextVar[int] = ContextVar("copies", default=1)
 _around: ContextVar[tuple[Hashable, ...]] = ContextVar("around", default=())
 
 Body = Callable[[Any], Exit | None]
+
+
+class _Source(NamedTuple):
+    """The user's function behind a loop's body, and what leads to all that the body can change."""
+
+    function: Any
+    reach: list[Any]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.strip("<>")
 
 
 def _staged_nodes() -> int:
@@ -80,7 +94,12 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
     except (Exception, guards.Undecided) as error:
         if (trace := current_trace()) and (treatment := retreat()) is not None:
             how = "with its first step apart" if treatment == PEELED else "unrolled"
-            _logger.info("tracing the loop at %s again, %s: %r", user_location(), how, error)
+            _logger.info(
+                "tracing the loop at %s again, %s: %s",
+                user_location(),
+                how,
+                str(error) or _CHANGING,
+            )
             # Inner loops may have failed only for this one's sake.
             kept = {k: v for k, v in trace.choices.loops.items() if key not in v[1]}
             trace.choices.loops = kept | {key: (treatment, _around.get())}
@@ -93,7 +112,7 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
             (f, n) for f, n in frames if f.f_globals["__name__"].partition(".")[0] not in LIBRARIES
         ]
         with attributed_to(Location(own[-1][0].f_code.co_filename, own[-1][1]) if own else None):
-            cause = "this needs a Python int, or a shape, that changes in each step of a long loop."
+            cause = _CHANGING
             raise unsupported(
                 cause, "Index arrays, not Python objects; or use partial_trace."
             ) from None
@@ -120,25 +139,43 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
     return exit
 
 
+def listed(items: Any, element: Callable[..., Any], unpacks: int | None) -> list[Any]:
+    """A list comprehension, whose target may be a tuple of so many names."""
+    made: list[Any] = []
+
+    def append(item: Any) -> None:
+        parts = [item] if unpacks is None else [*itertools.islice(item, unpacks + 1)]
+        if unpacks is not None and len(parts) != unpacks:
+            raise ValueError(located(f"an item does not have {unpacks} values to unpack"))
+        made.append(element(*parts))
+
+    _for(items, append, _Source(element, [element, made]))
+    return made
+
+
 def for_(items: Any, body: Body, otherwise: Block | None) -> Exit | None:
+    return _finished(_for(items, body, _Source(body, [body])), otherwise)
+
+
+def _for(items: Any, body: Body, source: _Source) -> Exit | None:
     def step(item: Any) -> Exit | None:
         return relabelled(body(item), CONTINUE, NEXT)
 
     refuse_outer_iterators([available(items)])
     own = iterables.counted(items) if is_staging() or type(items) is iterables.Range else None
     if own is None:
-        return _finished(_unrolled(items, step, body, is_bounded=True), otherwise)
+        return _unrolled(items, step, source.reach, is_bounded=True)
     if type(items) is iterables.Wrapped:
         items.exhaust()
     run = _until if isinstance(own.count, Number) else _counted
-    return _finished(run(own, step, body), otherwise)
+    return run(own, step, source)
 
 
-def _until(items: Counted, step: Body, body: Body) -> Exit | None:
+def _until(items: Counted, step: Body, source: _Source) -> Exit | None:
     """A loop whose count is a value. If that fails, one that each call knows is made static."""
-    key, position = (body.__code__, "count"), [0]
+    key, position = (source.function.__code__, "count"), [0]
     if items.count.is_known and _treatment(key) != STAGED:
-        return _counted(items._replace(count=int(items.count)), step, body)
+        return _counted(items._replace(count=int(items.count)), step, source)
 
     def advance() -> Exit | None:
         item, position[0] = items.item(position[0]), position[0] + 1
@@ -148,14 +185,14 @@ def _until(items: Counted, step: Body, body: Body) -> Exit | None:
         return position[0] < Number(lift(items.count))
 
     def run() -> Exit | None:
-        return _repeated(truth(test()), test, advance, [body, position], body.__name__)
+        return _repeated(truth(test()), test, advance, [source.reach, position], source.name)
 
     return _attempt(key, run, lambda: UNROLLED if items.count.is_known else None)
 
 
-def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
+def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
     count, copies = items.count, _copies.get()
-    key = body.__code__, guards.current_value(count)
+    key = source.function.__code__, guards.current_value(count)
     treatment, is_certain = _treatment(key), guards.decide(count - 1, ">=")
     is_short = isinstance(count, int) and count <= SHORT_LOOP and count * copies <= MOST_COPIES
     if is_certain is False:
@@ -163,7 +200,7 @@ def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
 
     def in_python(count: int) -> Exit | None:
         with setting(_copies, copies * count), setting(_around, (*_around.get(), key)):
-            return _unrolled(map(items.item, range(count)), step, body, is_bounded=False)
+            return _unrolled(map(items.item, range(count)), step, source.reach, is_bounded=False)
 
     if is_short or (treatment == UNROLLED and not bounds.indices(count)):
         return in_python(guards.concrete(count))
@@ -173,14 +210,15 @@ def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
         goes, index = guards.decide(count - first - 1, ">="), bounds.loop_index(count - first)
         if goes is False:
             return None
-        name, number = body.__name__, index + first
+        name, number = source.name, index + first
         loop = Loop(
-            name, lambda: step(items.item(python_size(number))), [body], index, count - first
+            name, lambda: step(items.item(python_size(number))), source.reach, index, count - first
         )
         loop.trace()
         is_constant = loop.close(goes or python_size(count) > first)
         steps = count * copies if isinstance(count, int) and not first else math.inf
         is_small = steps <= SMALL_LOOP and steps * loop.nodes <= FEW_NODES
+        is_small |= steps <= MOST_UNROLLED and loop.multiplies_integers
         if is_small or (is_constant and steps <= MOST_CONSTANT_STEPS):
             return in_python(guards.concrete(count))
         return loop.run()
@@ -190,7 +228,9 @@ def _counted(items: Counted, step: Body, body: Body) -> Exit | None:
             return PEELED
         return UNROLLED if not bounds.indices(count) and key[1] <= MOST_UNROLLED else None
 
-    return _attempt(key, lambda: proceed(in_python(1) if first else None, rest, [body]), retreat)
+    return _attempt(
+        key, lambda: proceed(in_python(1) if first else None, rest, source.reach), retreat
+    )
 
 
 def while_(test: Callable[[], Any], body: Block, otherwise: Block | None) -> Exit | None:

@@ -10,7 +10,7 @@ from nbtrace.control.cond import cond
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
 from nbtrace.core.primitive import Array, current_interpreter, interpreting
 from nbtrace.core.staging import Stage
-from nbtrace.frontend.context import formatted_later
+from nbtrace.frontend.context import formatted_later, only_reporting
 from nbtrace.frontend.conversion import in_form
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
@@ -71,6 +71,12 @@ def exception(make: Callable[[], Any]) -> Any:
     if isinstance(error, BaseException) and not isinstance(error, TraceError):
         vars(error).setdefault(_MARK, Raiser(error, texts))
     return error
+
+
+def reported(call: Callable[[], Any]) -> Any:
+    """A print or a log message, which may show a stand-in as what it is."""
+    with setting(only_reporting, True):
+        return call()
 
 
 def raiser_of(error: Exception) -> Raiser | None:

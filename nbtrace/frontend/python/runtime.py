@@ -17,8 +17,9 @@ from nbtrace.frontend.python.branching import (
     returns,
     truth,
 )
-from nbtrace.frontend.python.looping import for_, while_
-from nbtrace.frontend.python.raising import exception, try_
+from nbtrace.frontend.python.looping import for_, listed, while_
+from nbtrace.frontend.python.objects import operand
+from nbtrace.frontend.python.raising import exception, reported, try_
 from nbtrace.frontend.python.subscripts import indexable, updatable
 from nbtrace.frontend.python.unavailable import available
 

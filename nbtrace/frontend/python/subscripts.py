@@ -10,6 +10,7 @@ from nbtrace.core.errors import unsupported
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import has_traced
 from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
+from nbtrace.frontend.python.objects import has_method, operand
 from nbtrace.frontend.python.unavailable import available, is_growing
 from nbtrace.frontend.tracer import Form, Tracer
 
@@ -17,6 +18,8 @@ _JOINERS = (type(np.r_), type(np.c_))
 
 
 def indexable(x: Any) -> Any:
+    if has_method(x, "__getitem__") and not hasattr(type(x), "__delitem__"):
+        return operand(x, "__getitem__")
     return _Subscripted(x) if type(x) in (list, tuple, np.ndarray, *_JOINERS) else x
 
 

@@ -8,6 +8,7 @@ import traceback
 import numba
 import numpy as np
 import pytest
+from scipy import stats
 from support import assert_same, check_gradient, normal, run_python
 
 import nbtrace as nt
@@ -161,6 +162,52 @@ def handlers_and_contexts(x):
     return x[0]
 
 
+@case
+def a_while_on_constants_grows_a_list(x):
+    time, y, path = 0, x[0], []
+    while time < 9.95:
+        y -= 0.1 * np.sin(y)
+        time += 0.1
+        path.append(y)
+    return np.array(path)
+
+
+@case
+def comprehensions_and_series(x):
+    factorial, series = 1, 0
+    for k in range(1, 24):
+        factorial *= k
+        series += x[k] ** k / factorial
+    halves = sum(value * 2**-k for k, value in enumerate(x))
+    return series, halves, np.array([max(value, 0) * x[0] for value in x])
+
+
+class Vector:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    @property
+    def length(self):
+        return math.hypot(self.x, self.y)
+
+    def __mul__(self, angle):
+        return Vector(self.x * math.cos(angle), self.y * math.sin(angle))
+
+    def __getitem__(self, i):
+        return math.exp(self.y if i else self.x)
+
+
+HUBER = numba.vectorize(["f8(f8, f8)"])(lambda r, c: r * r if abs(r) < c else c * abs(r))
+
+
+@case
+def properties_operators_and_vectorised_functions(x):
+    turned, square = Vector(x[0], x[1]) * x[2], np.outer(x, x)
+    square[np.diag_indices_from(square)] += 1
+    rectified = np.vectorize(lambda t: t * x[0] if t > 0 else 0.0)(np.linspace(-1, 1, 4))
+    return turned.length + turned[1], HUBER(x, 0.5), rectified, square
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_every_path_in_one_program(function, caplog):
     compiled = nt.trace(function)
@@ -278,6 +325,41 @@ def an_item_is_written_later(x):
     return np.sum(np.array(rows))
 
 
+@refused("appends an array")
+def an_item_is_written_after_a_swap(x):
+    a, b, rows = x * 1, x * 1, []
+    for _ in range(600):
+        b[:] = a * 0.999
+        a, b = b, a
+        rows.append(a)
+    return np.sum(np.array(rows))
+
+
+@refused("changes in each step")
+def text_is_made_of_the_index(x):
+    total = 0
+    for i in range(600):
+        total += {"7": 2.0}.get(f"{i}", 1.0) * x[0]
+    return total
+
+
+@refused("appends objects")
+def objects_are_appended(x):
+    vectors = []
+    for i in range(600):
+        vectors.append(Vector(x[0] * i, 1))
+    return vectors[5].length
+
+
+@refused("outgrows 64 bits")
+def an_int_outgrows_a_word(x):
+    state, total = 1, 0
+    for _ in range(600):
+        state *= 3
+        total += x[state % 24]
+    return total
+
+
 @refused("an iterator")
 def an_iterator_advances_in_a_branch(x):
     weights, total = iter([1, 2, 3]), x[0]
@@ -299,6 +381,34 @@ def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with nt.GradManager().attach(t) as gm, pytest.warns(nt.FallbackWarning):
         gm.backward(nt.partial_trace(function)(t))
     assert_same(t.grad.numpy(), got[1])
+
+
+def test_foreign_code_is_named():
+    with pytest.raises(nt.TraceError, match=r"test_statements.py:\d+: scipy.+skew is foreign code"):
+        nt.grad(lambda x: stats.skew(x))(INPUTS[0])
+
+
+def test_a_tensor_in_a_scalars_place_is_replaced_by_an_in_place_operator():
+    def f(p):
+        x = old = p[0] * 1
+        x += p[1]
+        return x * old
+
+    for run in (f, nt.trace(f)):
+        assert run(nt.tensor([0.25, 0.5])).item() == f(np.array([0.25, 0.5]))
+    weight = same = nt.tensor(1.0)
+    weight += 1
+    assert same.item() == 2
+
+
+def test_a_print_in_a_long_loop_does_not_keep_it_from_compiling(capsys):
+    def f(x):
+        for i in range(1000):
+            print(f"step {i}")
+            x = x / 2 + 1
+        return x
+
+    assert nt.trace(f)(np.float64(0)) == 2 and capsys.readouterr().out.count("step") < 5
 
 
 class Diverged(Exception):
