@@ -6,43 +6,39 @@ in all that has changed so far, and the last becomes the body.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from nbtrace.control.independent import Independence
 from nbtrace.control.repeat import while_
-from nbtrace.control.scan import scan, settle
+from nbtrace.control.scan import scan
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, interpreting
-from nbtrace.core.staging import evaluate_graph, folding
+from nbtrace.core.staging import folding
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import tracers_among
 from nbtrace.frontend.numbers import python_size
-from nbtrace.frontend.outside.mirrors import BY_VALUE, MISSING
+from nbtrace.frontend.outside.mirrors import MISSING
 from nbtrace.frontend.python import exits, joining
 from nbtrace.frontend.python.exits import DONE, NEXT, Exit
+from nbtrace.frontend.python.growing import Growth, refuse_writes_to_items, steps_taken
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
 from nbtrace.frontend.python.state import Changes, Place, Snapshot
 from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.regions import Region
-from nbtrace.frontend.rows import Row
 from nbtrace.frontend.tracer import Form
-from nbtrace.ir import Graph, Value, dims, guards, literal
+from nbtrace.ir import Graph, Value, guards, literal
 from nbtrace.ir.dims import Dim, Expr
-from nbtrace.ir.rewriting import at_step, free_symbols, needed_nodes
+from nbtrace.ir.rewriting import at_step, free_symbols
 from nbtrace.ir.types import BOOL, INDEX, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.sources import filled
 
 # So many of the last items of a list that a loop appends to can be read in that loop.
 READABLE_ITEMS = 2
-
-# The most steps that are counted while tracing, to learn the length of such a list.
-MOST_COUNTED_STEPS = 100_000
 
 _STEADY = "Give it, before the loop, the structure, shape and dtype that it has in the loop."
 
@@ -66,28 +62,20 @@ class _Variable:
         before = self.layout, self.absent
         if self.absent is None:
             try:
-                self.layout = _checked(self.layout or joining.layout_of(self.first), thing, index)
+                self.layout = joining.steady(
+                    self.layout or joining.layout_of(self.first), thing, index
+                )
             except Mismatch as mismatch:
                 cause = "`{}` is {} before a step of the loop, and {} after it."
                 self.absent = Unavailable(cause.format(label, *mismatch.args), _STEADY)
         if self.absent is not None:
             try:
-                self.layout = _checked(joining.layout_of(thing, all_vary=True), thing, index)
+                self.layout = joining.steady(joining.layout_of(thing, all_vary=True), thing, index)
             except Mismatch:
                 self.layout = None
             return before[1] is None
         assert self.layout
         return not before[0] or not all(map(joining.is_same, before[0].leaves, self.layout.leaves))
-
-
-def _checked(layout: Layout, thing: Any, index: Expr | None) -> Layout:
-    if is_unbound(thing):
-        raise Mismatch("assigned", "not on every path")
-    layout = joining.joined(layout, thing)
-    sizes = dims.symbols(*(size for slot in layout.slots for size in slot.type.shape))
-    if index is not None and index.symbols <= sizes:
-        raise Mismatch("of one size", "of another")
-    return layout
 
 
 def _detached(leaf: Any) -> Any:
@@ -228,62 +216,20 @@ class Loop:
         self._returned = joining.layout_of(exit and exit.value, all_vary=True)
         if exit:
             if not is_unbound(exit.value):
-                _checked(self._returned, exit.value, None)
+                joining.steady(self._returned, exit.value, None)
                 self._outputs += self._returned.values(exit.value)
                 ends |= joining.by_slot("value", self._returned, exit.value)
             goes = exit.code == NEXT
             if self._index is not None:
                 goes = goes & (python_size(self._index) + 1 < python_size(self._count))
             self._outputs += [lift(exit.code), lift(goes)]
-        self._rows = {key: self._row_layout(items) for key, items in added.items() if items}
-        for key, (layout, _) in self._rows.items():
-            for number, item in enumerate(added[key]):
-                self._outputs += layout.values(item)
-                ends |= joining.by_slot(("row", key, number), layout, item)
+        self._rows = [Growth(self._lists[key], x, self._index) for key, x in added.items() if x]
+        for growth in self._rows:
+            self._outputs += growth.outputs
+            ends |= growth.arrays
         for aliases in (self._at_start, self._at_end):
             aliases.note(ends, self._region)
-        self._refuse_writes_to_items(starts, ends)
-
-    def _row_layout(self, items: list[Any]) -> tuple[Layout, int]:
-        layout = joining.layout_of(items[0], all_vary=True)
-        try:
-            for item in items:
-                layout = _checked(layout, item, self._index)
-        except Mismatch:
-            cause = "a compiled loop appends items of different shapes or dtypes to a list."
-            raise unsupported(cause, "Use a list for each kind.") from None
-        kept = [leaf for leaf in layout.leaves if type(leaf) is not joining.Slot]
-        if not layout.leaves or not all(issubclass(type(leaf), BY_VALUE) for leaf in kept):
-            cause = "a compiled loop appends objects to a list, but makes each only once."
-            raise unsupported(cause, "Append numbers and arrays, or tuples of them.")
-        return layout, len(items)
-
-    def _refuse_writes_to_items(
-        self, starts: dict[Hashable, Any], ends: dict[Hashable, Any]
-    ) -> None:
-        def is_item(key: Any) -> bool:
-            return type(key[0]) is tuple
-
-        # From step to step, an item's memory may pass from one variable to another.
-        pairs = {(a, b) for a, b in self._at_end.pairs if is_item(a)}
-        moves = Aliases()
-        moves.note({("from", key): x for key, x in starts.items()} | ends, self._region)
-        while (
-            more := {
-                (a, c)
-                for a, b in pairs
-                for own, c in moves.pairs
-                if own == ("from", b) and c in ends
-            }
-            - pairs
-        ):
-            pairs |= more
-        self._at_end.pairs |= pairs
-        written = [starts[b].was_written for _, b in pairs if b in starts]
-        written += [key[1] in self._arrays for key in self._at_end.outer if is_item(key[0])]
-        if any(written):
-            cause = "a loop appends an array to a list, and later writes to that same array."
-            raise unsupported(cause, "Append a copy.")
+        refuse_writes_to_items(self._at_end, starts, ends, self._arrays)
 
     def close(self, goes: Any) -> bool:
         """`goes` is whether there is a first step. Returns whether it reads only constants."""
@@ -296,9 +242,7 @@ class Loop:
         self._body, self._captured = region.closed(self._name, self._outputs)
         firsts = self._slotted(lambda key, own: own.initial, self._early()).values()
         is_known = all(getattr(x, "is_constant", True) for x in (*firsts, *self._arrays.values()))
-        symbols = {*free_symbols(self._body)} - dims.symbols(
-            0 if self._index is None else self._index
-        )
+        symbols = free_symbols(at_step(self._body, self._index, 0))
         is_alone = all(n.op is not host_call and not n.regions for n in self._body.nodes)
         return is_known and is_alone and not self._captured and not symbols
 
@@ -343,16 +287,17 @@ class Loop:
                 value = self._returned.built(results)
                 ends |= joining.by_slot("value", self._returned, value)
             code = ArrayTracer(next(results), Form.SCALAR)
-        for key, (layout, each) in self._rows.items():
-            ends |= self._extend(key, layout, each, results)
+        for growth in self._rows:
+            ends |= growth.extend(max(guards.concrete(self._count), 0), results)
         (self._at_end if self._goes is True else self._at_start).link(ends)
         return self._leave(things, code, value)
 
     def _bound(self, initial: list[Array]) -> Sequence[Array]:
         body, count = self._body, len(initial)
+        loop: dict[str, Any]
         indexed = {} if self._index is None else {"index": self._index}
         if self._exit and self._rows:
-            self._count = self._steps_taken(initial)
+            self._count = steps_taken(body, initial, self._index, self._goes is True)
             loop = {"carries": count, "slices": 0, "length": self._count, "reverse": False}
             results = scan(*initial, *self._captured, body=body, **loop, **indexed)
             return [*results[: count - 1], *results[count:]]
@@ -373,49 +318,6 @@ class Loop:
         body = Graph(body.name, inputs, body.nodes, [body.outputs[i] for i in order])
         operands = (initial[i] for i in order)
         return while_(*operands, *self._captured, body=body, carries=count, **indexed)[1:]
-
-    def _steps_taken(self, initial: list[Array]) -> int:
-        """Of a loop that grows a list. Its condition must follow from constants alone."""
-        body, count = self._body, len(initial)
-
-        def reads(flags: list[bool]) -> list[bool]:
-            nodes = needed_nodes(body.nodes, outputs := [*compress(body.outputs, flags)])
-            used = {*outputs, *(operand for node in nodes for operand in node.operands)}
-            return [value in used for value in body.inputs]
-
-        flags = settle([False] * (count - 1) + [True], reads)
-        inputs, outputs = ([*compress(x, flags)] for x in (body.inputs, body.outputs))
-        test = Graph("", inputs, needed_nodes(body.nodes, outputs), outputs)
-        carry = [*compress(initial, flags)]
-        is_known = all(type(x) is np.ndarray for x in carry) and not any(reads(flags)[count:])
-        is_known &= {*free_symbols(test)} <= dims.symbols(0 if self._index is None else self._index)
-        is_known &= self._goes is True and all(node.op is not host_call for node in test.walk())
-        for step in range(MOST_COUNTED_STEPS if is_known else 0):
-            if not (carry := evaluate_graph(at_step(test, self._index, step), carry))[-1]:
-                return step + 1
-        cause = "a list grows in a loop that values may end, so its length depends on them."
-        raise unsupported(cause, "Fill an array of the greatest length, or use partial_trace.")
-
-    def _extend(self, key: int, layout: Layout, each: int, results: Any) -> dict[Hashable, Any]:
-        """The list gets all its items, which cost nothing until one is used on its own."""
-        count = max(guards.concrete(self._count), 0)
-        parts = [[ArrayTracer(next(results)) for _ in layout.slots] for _ in range(each)]
-        stacks: list[Any] = [
-            np.stack(own, 1).reshape(count * each, *own[0].shape[1:]).copy() if each > 1 else own[0]
-            for own in zip(*parts, strict=True)
-        ]
-        rows = iter(
-            [Row.all_of(x, slot.form) for x, slot in zip(stacks, layout.slots, strict=True)]
-        )
-        columns = [
-            next(rows) if type(x) is joining.Slot else [x] * (count * each) for x in layout.leaves
-        ]
-        items = zip(*columns, strict=True)
-        is_bare = layout.structure is None
-        self._lists[key] += (
-            columns[0] if is_bare else [pytree.unflatten(layout.structure, x) for x in items]
-        )
-        return {(("row", key, n), i): x for n in range(each) for i, x in enumerate(stacks)}
 
     def _leave(self, things: dict[Any, Any], code: Any, value: Any) -> Exit | None:
         exit = self._exit or exits.certain(NEXT)

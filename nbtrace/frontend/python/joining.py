@@ -15,7 +15,8 @@ from nbtrace.frontend.outside.mirrors import BY_VALUE, MISSING
 from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.ir import guards
+from nbtrace.ir import dims, guards
+from nbtrace.ir.dims import Expr
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
@@ -97,6 +98,17 @@ def joined(layout: Layout, thing: Any) -> Layout:
     if leaves is None:
         raise Mismatch("one kind of object", "another")
     return Layout(layout.structure, [*map(_joined_leaf, layout.leaves, leaves)])
+
+
+def steady(layout: Layout, thing: Any, index: Expr | None) -> Layout:
+    """As `joined`, for what a step of a loop leaves. Its sizes must not follow the index."""
+    if is_unbound(thing):
+        raise Mismatch("assigned", "not on every path")
+    layout = joined(layout, thing)
+    sizes = dims.symbols(*(size for slot in layout.slots for size in slot.type.shape))
+    if index is not None and index.symbols <= sizes:
+        raise Mismatch("of one size", "of another")
+    return layout
 
 
 def is_same(first: Any, second: Any) -> bool:
