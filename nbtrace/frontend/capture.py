@@ -23,6 +23,7 @@ from nbtrace.frontend.outside.mirrors import BY_VALUE, Again, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
 from nbtrace.frontend.outside.state import Outside, Store
 from nbtrace.frontend.outside.watch import Watch
+from nbtrace.frontend.python import copies
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Graph, Value, dims, guards
 from nbtrace.ir.dims import Dim, Shape, Variable
@@ -191,7 +192,8 @@ class _Attempt:
             with tracing(outside), surfacing_refusals():
                 args, *kwargs = self._mirrored_arguments(outside, inputs)
                 fn = outside.admit(self.reads.constant(name_of(self._fn), self._fn))
-                result = outside.callee(fn)(*args, **(kwargs[0] if kwargs else {}))
+                with copies.checked():
+                    result = outside.callee(fn)(*args, **(kwargs[0] if kwargs else {}))
                 with attributed_to(_definition(self._fn)):
                     return self._finish(outside, result)
         finally:

@@ -138,7 +138,10 @@ class Tracer:
         raise unsupported(f"{use} needs a value that is not known {when}.", way_out)
 
     def __bool__(self) -> bool:
-        way_out = "Use np.where or nt.cond; `if` is compiled only in functions with a source file."
+        way_out = (
+            "Use np.where, or an `if` statement of a function that has a source file. A generator,"
+            " a comprehension's `if` and a condition with `:=` cannot branch on values."
+        )
         return bool(self.concrete("a branch on this array", way_out))
 
     def __int__(self) -> int:

@@ -56,12 +56,19 @@ xlogy, xlog1py = _times(np.log), _times(np.log1p)
 def betaln(a: Any, b: Any) -> Any:
     """For a large argument, two of the three terms would cancel."""
     small, large = np.where(a < b, a, b), np.where(a < b, b, a)
+    # Where poles of the gamma function cancel, B(-m, n) has the size of B(1 + m - n, n).
+    are_whole = (small == np.floor(small)) & (large == np.floor(large))
+    cancel = are_whole & (large > 0) & (a + b < 1) & np.isfinite(small)
+    a, b = np.where(cancel, 1 - a - b, small), large
+    small, large = np.where(a < b, a, b), np.where(a < b, b, a)
     total, rest = a + b, special.stirling_rest
     gap = small - (large - 0.5) * np.log1p(small / large) - small * np.log(total)
     is_far = (large >= special.ASYMPTOTIC) & (small > 0) & np.isfinite(large)
     gap = np.where(is_far, gap + rest(large) - rest(total), gammaln(large) - gammaln(total))
-    result = np.where((small > 0) & (large == np.inf), -np.inf, gammaln(small) + gap)
-    return np.where(((a == 0) | (b == 0)) & ~np.isnan(total), np.inf, result)
+    limit = np.where(small == np.inf, np.nan, np.where(small > 0, -np.inf, np.inf))
+    result = np.where((large == np.inf) & ~np.isnan(small), limit, gammaln(small) + gap)
+    is_pole = ((a <= 0) & (a == np.floor(a))) | ((b <= 0) & (b == np.floor(b)))
+    return np.where(is_pole, np.inf, result)
 
 
 def _entr(x: Any) -> Any:

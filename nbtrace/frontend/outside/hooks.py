@@ -17,12 +17,13 @@ from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.variables import Globals, Variables
 from nbtrace.frontend.python.callees import Callees
 from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.python.unavailable import available
 
 
 class Hooks(Callees, Variables):
     """What converted code knows as its hooks, during a trace."""
 
-    of = Variables.of
+    of, defined = Variables.of, Variables.defined
 
     def __init__(self, reads: Reads, choices: Choices) -> None:
         super().__init__(reads, choices)
@@ -110,7 +111,7 @@ class Hooks(Callees, Variables):
 
     def _builtin_hasattr(self, thing: Any, name: str) -> bool:
         absent = object()
-        return self.attribute(thing, name, absent) is not absent
+        return available(self.attribute(thing, name, absent)) is not absent
 
     def _builtin_id(self, thing: Any) -> int:
         if self.is_outside(thing):

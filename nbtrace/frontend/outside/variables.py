@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.outside.mirrors import (
     MISSING,
     Choices,
@@ -17,6 +18,7 @@ from nbtrace.frontend.outside.mirrors import (
 )
 from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.regions import Region
 
 
 class Globals(dict[str, Any]):
@@ -80,6 +82,11 @@ class Variables(Mirrors, ABC):
         self.cells: dict[int, tuple[int, types.CellType, Any]] = {}  # slot, mirror, first contents
         self.stored: dict[tuple[int, str], Any] = {}  # by the owner's slot
         self.first_read: dict[tuple[int, str], Any] = {}
+        self._own_classes: dict[int, type] = {}
+
+    def defined(self, kind: type) -> type:
+        """A class that the traced code makes is new at each call, so it is nothing outside."""
+        return self._own_classes.setdefault(id(kind), kind)
 
     @abstractmethod
     def callee(self, function: Any) -> Any:
@@ -101,6 +108,8 @@ class Variables(Mirrors, ABC):
 
     def get(self, owner: Any, name: str, varies: bool = False) -> Any:
         """An attribute of an outside object, or MISSING."""
+        if id(owner) in self._own_classes and name in vars(owner):
+            return getattr(owner, name)
         slot = self.slot_of(
             owner, getattr(owner, "__name__", "") if isinstance(owner, type) else ""
         )
@@ -113,6 +122,10 @@ class Variables(Mirrors, ABC):
         return self.stored[key] if key in self.stored else self.first_read[key]
 
     def put(self, owner: Any, name: str, value: Any) -> None:
+        if id(owner) in self._own_classes:
+            return type.__setattr__(owner, name, value)
+        if isinstance(current_interpreter().scope, Region):
+            self.get(owner, name)  # which it keeps where the block does not run
         self.stored[self.slot_of(owner), name] = value
 
     def attributes(self, thing: Any) -> dict[str, Any]:

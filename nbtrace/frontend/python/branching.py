@@ -12,6 +12,7 @@ from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import MISSING
 from nbtrace.frontend.python import exits, joining
+from nbtrace.frontend.python.copies import Copies
 from nbtrace.frontend.python.exits import NEXT, RETURN, Exit
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
 from nbtrace.frontend.python.raising import Raiser, note_escape, raise_if, raiser_of
@@ -112,6 +113,22 @@ def or_(first: Any, second: Callable[[], Any]) -> Any:
 def not_(x: Any) -> Any:
     choice = truth(x)
     return not choice if type(choice) is bool else Number(invert(choice.value))
+
+
+def is_(left: Any, right: Any) -> Any:
+    """`True` and `False` are the only objects of their type, so they are themselves by value."""
+    left, right = (available(x) if type(x) is Unavailable else x for x in (left, right))
+    are_bools = isinstance(left, bool) and isinstance(right, bool)
+    return left == right if are_bools else left is right
+
+
+def is_not(left: Any, right: Any) -> Any:
+    return not_(is_(left, right))
+
+
+def subject(x: Any) -> Any:
+    """Of a `match`, whose `case True` asks `is`."""
+    return bool(x) if isinstance(available(x), bool) else x
 
 
 def chain(
@@ -230,6 +247,9 @@ class _Merge:
         for key, thing in merged.items():
             if isinstance(key, Place) and key.get() is not thing:
                 key.put(thing)
+        copies = Copies({key: x for key, x in built.items() if self._layouts[key].structure})
+        for number in range(2):
+            copies.stand_for({key: pair[number] for key, pair in self._things.items()})
         return exits.settled(Exit(merged["code"], self._codes, merged["value"], self._unbound))
 
 

@@ -12,9 +12,10 @@ from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.outside.mirrors import is_ours, wraps_users_function
 from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.watch import cell_contents, is_users
-from nbtrace.frontend.python import libraries, runtime
+from nbtrace.frontend.python import copies, libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.objects import Properties, has_properties
+from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.registry import stand_in_for
 
 Function = Callable[..., Any]
@@ -32,6 +33,9 @@ class Callees:
 
     def of(self, thing: Any) -> Any:
         return Properties(thing) if has_properties(type(thing)) else thing
+
+    def defined(self, kind: type) -> type:
+        return kind
 
     def callee(self, function: Any) -> Any:
         if any(function is direct for direct in _CALLED_DIRECTLY) or is_ours(function):
@@ -117,6 +121,8 @@ class Callees:
         """A library may call the functions that it is given."""
         owner = getattr(function, "__self__", None)
         module = str(getattr(function, "__module__", None) or type(owner).__module__)
+        if isinstance(owner, dict) and function.__name__ in ("keys", "items", "values"):
+            available(owner)
         if type(owner) in (list, dict, set, tuple, str) or module.startswith(_ONLY_REPORT):
             return function
 
@@ -147,7 +153,7 @@ _EAGER = Callees()
 @implements(followed)
 def eagerly_followed(function: Any) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
-        with constants.leaving_plain_arrays() as kept:
+        with constants.leaving_plain_arrays() as kept, copies.checked():
             kept.append(
                 constants.mapped(constants.released, _EAGER.callee(function)(*args, **kwargs))
             )

@@ -22,7 +22,7 @@ from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import tracers_among
 from nbtrace.frontend.numbers import python_size
 from nbtrace.frontend.outside.mirrors import MISSING
-from nbtrace.frontend.python import exits, joining
+from nbtrace.frontend.python import copies, exits, joining
 from nbtrace.frontend.python.exits import DONE, NEXT, Exit
 from nbtrace.frontend.python.growing import Growth, refuse_writes_to_items, steps_taken
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
@@ -108,7 +108,7 @@ class Loop:
         """Returns whether this trace holds for every step."""
         self._region = region = Region(self._snapshot.iterators)
         lists = {key: list(items) for key, items in self._lists.items()}
-        with interpreting(region):
+        with interpreting(region), copies.set_aside() as self._records:
             starts, known = self._begin(), self._progress()
             lengths = {key: len(items) for key, items in self._lists.items()}
             inner = self._snapshot.renewed()
@@ -143,10 +143,11 @@ class Loop:
             self._region.journal[key] = array, array.value
             array.hold(value)
         starts: dict[Hashable, Any] = {}
+        built: dict[Any, Any] = {}
         for key, variable in self._variables.items():
             thing = variable.absent
             if thing is None and (layout := variable.layout):
-                thing = layout.built([self._input(slot.type) for slot in layout.slots])
+                thing = built[key] = layout.built([self._input(slot.type) for slot in layout.slots])
                 starts |= joining.by_slot(key, layout, thing)
             if isinstance(key, Place):
                 key.put(thing)
@@ -158,6 +159,8 @@ class Loop:
                 self._lists[key][:] = [hidden, *(thing if type(thing) is tuple else ())]
         self._at_start.note(self._slotted(lambda key, own: own.first, self._early()), None)
         self._at_start.link(starts)
+        self._copies = copies.Copies(built)
+        self._copies.stand_for({key: own.first for key, own in self._early().items()})
         return starts
 
     def _early(self) -> dict[Any, _Variable]:
@@ -191,6 +194,9 @@ class Loop:
             if id(place.holder) in self._lists or id(place.holder) in changes.appended:
                 cause = f"a compiled loop both appends to a list and changes `{place.label}`."
                 raise unsupported(cause, "Fill an array in its place.")
+            if old is MISSING and not place.is_variable:
+                cause = f"`{place.label}` is made by the first step of a compiled loop."
+                raise unsupported(cause, "Give it a value before the loop.")
             self._variables.setdefault(place, _Variable(old))
         for key, (items, added) in changes.appended.items():
             before = tuple(items[: -len(added)][-READABLE_ITEMS:])
@@ -223,6 +229,10 @@ class Loop:
             if self._index is not None:
                 goes = goes & (python_size(self._index) + 1 < python_size(self._count))
             self._outputs += [lift(exit.code), lift(goes)]
+        self._last = {key: self._now(key, own) for key, own in carried.items()}
+        self._last["value"] = exit and exit.value
+        self._copies.stand_for(self._last)
+        copies.share(tuple(item for items in added.values() for item in items))
         self._rows = [Growth(self._lists[key], x, self._index) for key, x in added.items() if x]
         for growth in self._rows:
             self._outputs += growth.outputs
@@ -290,7 +300,13 @@ class Loop:
         for growth in self._rows:
             ends |= growth.extend(max(guards.concrete(self._count), 0), results)
         (self._at_end if self._goes is True else self._at_start).link(ends)
-        return self._leave(things, code, value)
+        exit = self._leave(things, code, value)
+        copies.keep(self._records)
+        left = copies.Copies(things | {"value": value})
+        left.stand_for(self._last)
+        if self._goes is not True:
+            left.stand_for({key: own.first for key, own in self._early().items()})
+        return exit
 
     def _bound(self, initial: list[Array]) -> Sequence[Array]:
         body, count = self._body, len(initial)

@@ -64,6 +64,14 @@ def _later(node: ast.expr, *parameters: str) -> ast.expr:
     return _at(ast.Lambda(_parameters(*parameters), node), node)
 
 
+def _comparison(origin: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if isinstance(op, ast.Is | ast.IsNot):
+        return _hook("py.is_" if isinstance(op, ast.Is) else "py.is_not", origin, left, right)
+    if isinstance(op, ast.In | ast.NotIn):
+        right = _hook("py.iterated", right, right)
+    return _at(ast.Compare(left, [op], [right]), origin)
+
+
 class _Expressions(ast.NodeTransformer):
     """Converts all that needs no statements moved, and hands inner functions to `converted`."""
 
@@ -88,7 +96,9 @@ class _Expressions(ast.NodeTransformer):
         return converted(node)
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.AST:
-        return _Expressions(None, is_class=True).generic_visit(node)
+        _Expressions(None, is_class=True).generic_visit(node)
+        node.decorator_list.append(_at(_member("defined"), node))
+        return node
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return node
@@ -119,6 +129,9 @@ class _Expressions(ast.NodeTransformer):
             case ast.Call(ast.Name("super"), []) if self._first_parameter:
                 node.args = [_name("__class__"), _name(self._first_parameter)]
         node.func = _hook("callee", node.func, node.func)
+        match name, node.args:
+            case "type", [only] if not (node.keywords or isinstance(only, ast.Starred)):
+                return _hook("py.type_of", node, node.func, only)
         return _hook("py.reported", node, _later(node)) if reports else node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -140,6 +153,11 @@ class _Expressions(ast.NodeTransformer):
         unpacks = ast.Constant(len(names) if isinstance(loop.target, ast.Tuple) else None)
         function = _later(self.visit(element), *plain)
         return _hook("py.listed", node, self.visit(loop.iter), function, unpacks)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = _hook("py.iterated", node.iter, node.iter)
+        return node
 
     def value(self, node: ast.expr) -> ast.expr:
         """Of an assignment or a return. An operator's result is new, and may be written next."""
@@ -194,13 +212,13 @@ class _Expressions(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         can_wait = self._can_wait(*node.comparators)
         self.generic_visit(node)
-        if any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
-            node.left = _hook("py.available", node.left, node.left)
-        if len(node.ops) == 1 or not can_wait:
+        if len(node.ops) == 1:
+            return _comparison(node, node.left, node.ops[0], node.comparators[0])
+        if not can_wait:
             return node
         links: list[ast.expr] = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            comparison = _at(ast.Compare(_name("a"), [op], [_name("b")]), node)
+            comparison = _comparison(node, _name("a"), op, _name("b"))
             links += [_later(comparison, "a", "b"), _later(right)]
         return _hook("py.chain", node, node.left, *links)
 
@@ -310,7 +328,7 @@ class _Statements:
                 )
                 yield node
             case ast.Match(subject, cases):
-                node.subject = _hook("py.available", subject, expressions.visit(subject))
+                node.subject = _hook("py.subject", subject, expressions.visit(subject))
                 for case in cases:
                     case.guard = case.guard and expressions.visit(case.guard)
                     case.body = self._block(case.body, as_value)

@@ -1,5 +1,6 @@
 """What a `for` can count through without a Python iterator: ranges, arrays, and their wrappers."""
 
+import functools
 import itertools
 import math
 import operator
@@ -14,6 +15,7 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import as_array, lift
 from nbtrace.frontend.numbers import Number, Size, as_dim, python_size
+from nbtrace.frontend.python.state import refuse_outer_iterators
 from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tracer import Tracer
@@ -79,8 +81,8 @@ def range_(*bounds: Any) -> Any:
 class Wrapped:
     """An iterator that is made only when its first item is asked for."""
 
-    def __init__(self, make: Callable[[], Iterator[Any]], counted: Counted) -> None:
-        self._make = make
+    def __init__(self, make: functools.partial[Iterator[Any]], counted: Counted) -> None:
+        self._make, self._inner = make, [x for x in make.args if type(x) is Wrapped]
         self._iterator: Any = None
         self.counted: Counted | None = counted
 
@@ -88,6 +90,7 @@ class Wrapped:
         return self
 
     def __next__(self) -> Any:
+        refuse_outer_iterators([self])
         if self._iterator is None:
             self._iterator, self.counted = self._make(), None
         return next(self._iterator)
@@ -95,6 +98,8 @@ class Wrapped:
     def exhaust(self) -> None:
         cause = "an iterator is used again after a compiled loop has run through it."
         self._iterator, self.counted = iter(Unavailable(cause, "Make another.").refuse, None), None
+        for inner in self._inner:
+            inner.exhaust()
 
 
 def counted(items: Any) -> Counted | None:
@@ -128,11 +133,8 @@ def _wrapper(function: Any) -> Callable[[Callable[..., Counted | None]], Callabl
         def make(*args: Any, **kwargs: Any) -> Any:
             trace = current_trace()
             own = rule(*args, **kwargs) if trace and not trace.choices.is_literal else None
-            return (
-                Wrapped(lambda: function(*args, **kwargs), own)
-                if own
-                else function(*args, **kwargs)
-            )
+            plain = functools.partial(function, *args, **kwargs)
+            return Wrapped(plain, own) if own else plain()
 
         return make
 

@@ -133,7 +133,8 @@ def _joined_leaf(first: Any, second: Any) -> Any:
         pairs = itertools.zip_longest(a.type.shape, b.type.shape, fillvalue=-1)
         if a.type.dtype == b.type.dtype and all(guards.decide(x - y, "==") for x, y in pairs):
             return b if b.form is Form.TENSOR else a
-    raise Mismatch(*(str(x) if type(x) is Slot else f"a {type(x).__name__}" for x in slots))
+    one, other = (str(x) if type(x) is Slot else f"a {type(x).__name__}" for x in slots)
+    raise Mismatch(one, other if other != one else f"a different {type(second).__name__}")
 
 
 class Aliases:

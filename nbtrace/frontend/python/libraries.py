@@ -19,7 +19,7 @@ from nbtrace.frontend.outside.watch import cell_contents, is_jitted, same_conten
 from nbtrace.frontend.python import iterables, numeric
 from nbtrace.frontend.python.creation import CONSTRUCTORS
 from nbtrace.frontend.python.state import refuse_outer_iterators
-from nbtrace.frontend.python.unavailable import available, is_growing
+from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.registry import stand_in_for
 from nbtrace.ir.scopes import setting
 
@@ -84,9 +84,9 @@ def _jitted(dispatcher: Any, python: Function, /, *args: Any, **kwargs: Any) -> 
 
 def call(function: Any, args: Any, kwargs: Any) -> Any:
     """Call a library's function, or what stands in for it."""
-    refuse_outer_iterators(args)
-    for growing in filter(is_growing, args):
-        available(growing)
+    refuse_outer_iterators([*args, getattr(function, "__self__", None)])
+    for container in (x for x in args if issubclass(type(x), list | dict)):
+        available(container)
     tracers, trace = list(tracers_among((args, kwargs))), current_trace()
     is_any_traced = not all(tracer.is_constant for tracer in tracers)
     if is_any_traced and (own := stand_in_for(function)):

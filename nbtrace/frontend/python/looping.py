@@ -33,8 +33,7 @@ from nbtrace.frontend.python.carrying import Loop
 from nbtrace.frontend.python.exits import BREAK, CONTINUE, DONE, LEFT, NEXT, Exit, relabelled
 from nbtrace.frontend.python.iterables import Counted
 from nbtrace.frontend.python.raising import note_escape
-from nbtrace.frontend.python.state import refuse_outer_iterators
-from nbtrace.frontend.python.unavailable import available
+from nbtrace.frontend.python.state import iterated, refuse_resuming
 from nbtrace.ir import bounds, guards
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
@@ -127,7 +126,10 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
     exit, steps = None, 0
     for item in items:
         before = _staged_nodes()
-        exit = proceed(exit, functools.partial(step, item), [reach, item]) if exit else step(item)
+        if exit:
+            exit = proceed(exit, functools.partial(step, item), [reach, item])
+        elif (exit := step(item)) and NEXT in exit.codes:
+            refuse_resuming(items)
         if exit and NEXT not in exit.codes:
             break
         steps += (after := _staged_nodes()) > before
@@ -161,7 +163,7 @@ def _for(items: Any, body: Body, source: _Source) -> Exit | None:
     def step(item: Any) -> Exit | None:
         return relabelled(body(item), CONTINUE, NEXT)
 
-    refuse_outer_iterators([available(items)])
+    iterated(items)
     own = iterables.counted(items) if is_staging() or type(items) is iterables.Range else None
     if own is None:
         return _unrolled(items, step, source.reach, is_bounded=True)

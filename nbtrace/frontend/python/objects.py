@@ -7,6 +7,8 @@ from typing import Any
 
 from nbtrace.frontend.context import followed
 from nbtrace.frontend.outside.watch import is_users
+from nbtrace.frontend.python.unavailable import available
+from nbtrace.frontend.tracer import Tracer
 
 _OPERATORS = "add sub mul truediv pow matmul getitem setitem"
 
@@ -58,6 +60,11 @@ class Properties:
 
     def __delattr__(self, name: str) -> None:
         delattr(object.__getattribute__(self, "thing"), name)
+
+
+def type_of(function: Callable[[Any], Any], x: Any) -> Any:
+    """`type(x)`, which is what a stand-in stands for."""
+    return x.__class__ if function is type and isinstance(available(x), Tracer) else function(x)
 
 
 def has_properties(kind: type) -> bool:

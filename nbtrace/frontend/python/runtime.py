@@ -10,17 +10,20 @@ from nbtrace.frontend.python.branching import (
     chain,
     either,
     if_,
+    is_,
+    is_not,
     not_,
     or_,
     proceed,
     result,
     returns,
+    subject,
     truth,
 )
 from nbtrace.frontend.python.looping import for_, listed, while_
-from nbtrace.frontend.python.objects import operand
+from nbtrace.frontend.python.objects import operand, type_of
 from nbtrace.frontend.python.raising import exception, reported, try_
+from nbtrace.frontend.python.state import iterated
 from nbtrace.frontend.python.subscripts import indexable, updatable
-from nbtrace.frontend.python.unavailable import available
 
 BREAKS, CONTINUES = exits.certain(exits.BREAK), exits.certain(exits.CONTINUE)

@@ -5,7 +5,12 @@ become a result of the branch or a carry of the loop. Places are variables, and 
 containers and objects that those lead to. Arrays note their own writes, in the `Region`.
 """
 
+import array
 import copy
+import functools
+import gc
+import inspect
+import io
 import operator
 import types
 from collections import deque
@@ -22,8 +27,12 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.outside.mirrors import MISSING, is_ours, is_plain_object
 from nbtrace.frontend.outside.watch import cell_contents
-from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.python.converter import ADDED, HOOKS
+from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.regions import Region
+
+# These are compared by their contents, and a block may not change them.
+_BUFFERS = (np.ndarray, bytearray, array.array, io.StringIO, io.BytesIO)
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,13 @@ class Place:
     def __post_init__(self) -> None:
         object.__setattr__(self, "identity", id(self.holder))
 
+    @property
+    def is_variable(self) -> bool:
+        """To read one that has no value is an error. Of any other place, code may ask that."""
+        return isinstance(self.holder, types.CellType)
+
     def get(self) -> Any:
-        if isinstance(self.holder, types.CellType):
+        if self.is_variable:
             return cell_contents(self.holder, MISSING)
         if isinstance(self.holder, dict):
             return self.holder.get(self.key, MISSING)
@@ -47,15 +61,16 @@ class Place:
         return self.holder[self.key] if is_list else getattr(self.holder, self.key, MISSING)
 
     def put(self, value: Any) -> None:
+        base: Any = type if isinstance(self.holder, type) else object
         if isinstance(self.holder, dict | list):
             if value is MISSING:
                 del self.holder[self.key]
             else:
                 self.holder[self.key] = value
         elif value is MISSING:
-            object.__delattr__(self.holder, self.key)
+            base.__delattr__(self.holder, self.key)
         else:
-            object.__setattr__(self.holder, self.key, value)
+            base.__setattr__(self.holder, self.key, value)
 
 
 def _entries(holder: Any) -> Any:
@@ -64,8 +79,12 @@ def _entries(holder: Any) -> Any:
         return {"cell_contents": cell_contents(holder, MISSING)}
     if isinstance(holder, dict):
         return dict(holder)
-    if isinstance(holder, np.ndarray):
-        return [holder.tobytes()]
+    if isinstance(holder, io.StringIO | io.BytesIO):
+        return [] if holder.closed else [holder.getvalue(), holder.tell()]
+    if isinstance(holder, np.ndarray | bytearray | array.array):
+        return [holder.tobytes() if isinstance(holder, np.ndarray) else bytes(holder)]
+    if isinstance(holder, type | types.FunctionType):
+        return dict(vars(holder))
     if isinstance(holder, list | set | deque):
         return list(holder)
     members = (pair for base in type(holder).__mro__ for pair in vars(base).items())
@@ -87,8 +106,8 @@ class Changes:
         for place, contents in self.places.items():
             if place.get() is not contents[is_new]:
                 place.put(contents[is_new])
-        for array, *values in self.arrays.values():
-            array.hold(values[is_new])
+        for written, *values in self.arrays.values():
+            written.hold(values[is_new])
 
     @contextmanager
     def made(self, region: Region) -> Iterator[None]:
@@ -110,35 +129,60 @@ class Snapshot:
                 seen[id(thing)] = thing
                 stack += self._enter(thing, label)
 
+    @staticmethod
+    def of_variables() -> "Snapshot":
+        """Of all that the converted functions that are running can reach."""
+        roots, frame = list[Any](), inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if HOOKS in frame.f_code.co_freevars:
+                roots += [x for name, x in frame.f_locals.items() if not name.startswith(ADDED)]
+        return Snapshot(roots)
+
+    @property
+    def holders(self) -> set[int]:
+        return set(self._holders)
+
     def _outside(self) -> list[tuple[Any, str, Any]]:
         return list(self._trace.holders()) if self._trace else []
 
     def _enter(self, thing: Any, label: str) -> Iterable[tuple[Any, str]]:
         kind = type(thing)
         if kind is types.FunctionType:
-            cells = zip(thing.__closure__ or (), thing.__code__.co_freevars, strict=True)
-            is_converted = HOOKS in thing.__code__.co_freevars or not self._trace
-            is_converted |= type(thing.__globals__) is not dict
-            return (
-                ()
-                if is_ours(thing) or not is_converted
-                else [cell for cell in cells if cell[1] != HOOKS]
-            )
+            return self._enter_function(thing, label)
         if kind is types.MethodType:
             return [(thing.__self__, label), (thing.__func__, label)]
-        if kind is types.BuiltinMethodType:
+        if kind is types.BuiltinMethodType or kind is types.MethodWrapperType:
             return [(thing.__self__, label)]
+        if kind is functools.partial:
+            return [(thing.func, label), (thing.args, label), (thing.keywords, label)]
         if issubclass(kind, tuple):
             return [(item, label) for item in thing]
+        if issubclass(kind, (dict, list, set, deque, types.CellType, *_BUFFERS)):
+            is_fixed = kind is np.ndarray and not thing.flags.writeable
+            return () if is_fixed else self._hold(thing, label)
         if issubclass(kind, Iterator):
             self.iterators.add(id(thing))
-        is_outside = self._trace and self._trace.is_outside_object(thing)
-        is_object = is_plain_object(kind) and not issubclass(kind, type) and not is_outside
-        is_array = kind is np.ndarray and thing.flags.writeable
-        if not (
-            is_object or is_array or issubclass(kind, dict | list | set | deque | types.CellType)
-        ):
+            if not is_plain_object(kind):
+                inner = gc.get_referents(thing)
+                return [(x, label) for x in inner if issubclass(type(x), Iterator | tuple)]
+        if issubclass(kind, type):
+            is_local = is_plain_object(thing) and "<locals>" in thing.__qualname__
+            return [*self._hold(thing, label), (thing.__bases__, label)] if is_local else ()
+        if not is_plain_object(kind) or (self._trace and self._trace.is_outside_object(thing)):
             return ()
+        return [*self._hold(thing, label), (kind, label)]
+
+    def _enter_function(self, function: Any, label: str) -> Iterable[tuple[Any, str]]:
+        """In a trace, one that is not converted is outside, and is watched as such."""
+        names = function.__code__.co_freevars
+        is_converted = HOOKS in names or not self._trace or type(function.__globals__) is not dict
+        if is_ours(function) or not is_converted:
+            return ()
+        cells = [x for x in zip(function.__closure__ or (), names, strict=True) if x[1] != HOOKS]
+        defaults = [(function.__defaults__, label), (function.__kwdefaults__, label)]
+        return [*cells, *defaults, *self._hold(function, label)]
+
+    def _hold(self, thing: Any, label: str) -> list[tuple[Any, str]]:
         entries = _entries(thing)
         self._holders[id(thing)] = thing, label, entries
         is_keyed = isinstance(entries, dict)
@@ -166,6 +210,8 @@ class Snapshot:
             if isinstance(now, dict):
                 for key in before | now:
                     old, new = before.get(key, MISSING), now.get(key, MISSING)
+                    if old is MISSING and key in now:
+                        old = _inherited(holder, key)
                     if old is not new and (key in now or not _is_unread(holder, self._trace)):
                         found.places[Place(holder, key, _label(holder, label, key))] = old, new
             elif not _is_same(holder, before, now):
@@ -178,13 +224,19 @@ def _is_array(x: Any) -> bool:
     return issubclass(type(x), ArrayTracer)
 
 
+def _inherited(holder: Any, key: Any) -> Any:
+    """A class's default for an attribute that its instance has not set."""
+    default = MISSING if isinstance(holder, dict) else getattr(type(holder), key, MISSING)
+    return MISSING if hasattr(type(default), "__get__") else default
+
+
 def _is_unread(holder: Any, trace: Any) -> bool:
     """An outside attribute that was read has a first value, but no entry until it is stored."""
     return bool(trace) and holder is trace.stored
 
 
 def _is_same(holder: Any, before: list[Any], now: list[Any]) -> bool:
-    compare = operator.eq if isinstance(holder, np.ndarray) else operator.is_
+    compare = operator.eq if isinstance(holder, _BUFFERS) else operator.is_
     return len(before) == len(now) and all(map(compare, before, now))
 
 
@@ -215,3 +267,16 @@ def refuse_outer_iterators(things: Iterable[Any]) -> None:
     if isinstance(region, Region) and any(id(thing) in region.iterators for thing in things):
         cause = "an iterator that was made outside a compiled loop or branch is advanced in it."
         raise unsupported(cause, "Index an array in its place.")
+
+
+def refuse_resuming(items: Any) -> None:
+    """Tracing runs an iterator to its end, past the step at which values may leave the loop."""
+    own = Snapshot([items]).iterators if issubclass(type(items), Iterator) else None
+    if own and own & Snapshot.of_variables().iterators:
+        cause = "values may end this loop early, and its iterator could be used again."
+        raise unsupported(cause, "Make the iterator in the `for` statement, or index an array.")
+
+
+def iterated(items: Any) -> Any:
+    refuse_outer_iterators([available(items)])
+    return items

@@ -7,7 +7,7 @@ from nbtrace.core.errors import unsupported
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift divmod"
 _PROTOCOLS = (
     "bool int float index len iter call getitem setitem contains hash format str repr neg pos abs "
-    "invert round lt le gt ge eq ne array array_ufunc array_function getattr"
+    "invert round lt le gt ge eq ne array_ufunc array_function getattr"
 )
 
 
@@ -31,6 +31,9 @@ def available(x: Any) -> Any:
         x.refuse()
     if is_growing(x):
         x[0].refuse()
+    for value in x.values() if isinstance(x, dict) else ():
+        if type(value) is Unavailable:
+            value.refuse()  # even whether it has that key is unknown
     return x
 
 

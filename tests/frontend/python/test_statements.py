@@ -1,5 +1,8 @@
 """Converted statements against Python's own, on inputs that take each path."""
 
+import collections
+import dataclasses
+import functools
 import importlib.util
 import logging
 import math
@@ -208,6 +211,69 @@ def properties_operators_and_vectorised_functions(x):
     return turned.length + turned[1], HUBER(x, 0.5), rectified, square
 
 
+@case
+def entries_that_a_loop_makes(x):
+    class Tally:
+        hits, last = 0, 0.0
+
+    sums, counts, tally, groups = {}, collections.defaultdict(float), Tally(), {}
+    for i in range(24):
+        sums["all"] = sums.get("all", 1) + x[i]
+        counts["squares"] += x[i] ** 2
+        groups.setdefault("halves", []).append(x[i] / 2)
+        tally.peak = max(getattr(tally, "peak", -9.0), x[i])
+        if x[i] > 0:
+            tally.hits += 1
+            Tally.last = x[i]
+    return sums, counts["squares"], np.array(groups["halves"]), tally.hits + tally.peak + Tally.last
+
+
+@case
+def state_in_functions(x):
+    def remember(value, into=[0.0]):  # noqa: B006
+        into[0] += value
+        remember.calls += 1
+        return into[0]
+
+    remember.calls, total = 0, [x[0]]
+    add = functools.partial(remember, into=total)
+    for i in range(24):
+        last = remember(x[i]) + add(x[i] ** 2)
+    return last, total[0], remember.calls * x[0]
+
+
+@case
+def identities_and_types(x):
+    found, total = False, x[0]
+    for i in range(24):
+        if x[i] > 1:
+            found = True
+        if found is True and type(i) is int:
+            total += x[i]
+    return total * (2 if found is not False and type(x) is np.ndarray else 3)
+
+
+@dataclasses.dataclass
+class Body:
+    place: float
+    speed: float
+
+
+@case
+def containers_that_are_chosen_and_swapped(x):
+    slow, fast = {"rate": x[0] / 9}, {"rate": x[1] / 5}
+    chosen = slow if x[2] > 0 else fast
+    start = body = Body(x[3], x[4])
+    old, new = [x[5], x[6]], [x[7], x[8]]
+    for i in range(24):
+        body = Body(body.place + chosen["rate"] * body.speed, body.speed - body.place / 9)
+        new[0], new[1] = old[1] + x[i], old[0] / 2
+        old, new = new, old
+    body.place += start.place
+    old[0] += 1
+    return body, old, new
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_every_path_in_one_program(function, caplog):
     compiled = nt.trace(function)
@@ -368,6 +434,49 @@ def an_iterator_advances_in_a_branch(x):
     return total * next(weights)
 
 
+@refused("gives a list a second name")
+def a_chosen_list_is_written(x):
+    a, b = [x[0], x[1]], [x[2], x[3]]
+    chosen = a if x[4] > 0 else b
+    chosen[0] = 5.0
+    return a[0] * b[0]
+
+
+@refused("gives a list a second name")
+def the_best_list_is_written_later(x):
+    current, best = [x[0]], [x[1]]
+    for i in range(24):
+        current[0] = current[0] + x[i]
+        if current[0] > best[0]:
+            best = current
+    return best[0]
+
+
+@refused("is assigned only on some of the paths")
+def a_key_is_there_on_one_path(x):
+    seen = {}
+    if x[0] > 0:
+        seen["positive"] = x[0]
+    return x[1] * ("positive" in seen)
+
+
+@refused("a bytearray, is changed")
+def bytes_change_in_a_branch(x):
+    flags = bytearray(1)
+    if x[0] > 9:
+        flags[0] = 1
+    return x[1] * (1 + flags[0])
+
+
+@refused("its iterator could be used again")
+def an_iterator_is_resumed(x):
+    values = iter(x)
+    for value in zip(values, range(9), strict=False):
+        if value[0] > 0:
+            break
+    return next(values) * 2
+
+
 @pytest.mark.parametrize(("function", "message"), REFUSED)
 def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with pytest.raises(nt.TraceError, match=rf"test_statements.py:\d+: .*{message}.*\n.+"):
@@ -381,6 +490,38 @@ def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with nt.GradManager().attach(t) as gm, pytest.warns(nt.FallbackWarning):
         gm.backward(nt.partial_trace(function)(t))
     assert_same(t.grad.numpy(), got[1])
+
+
+def one_list_is_appended_again_and_again(x):
+    state, history = [x[0]], []
+    for i in range(24):
+        state[0] = state[0] + x[i]
+        history.append(state)
+    return history[3][0]
+
+
+def two_names_meet_in_a_loop(x):
+    a, b = [x[0]], [x[1]]
+    for i in range(24):
+        a[0] = a[0] + b[0] * x[i]
+        a = b = [a[0] / 2]
+    a[0] = x[2]
+    return b[0]
+
+
+def an_outer_iterator_is_drained(x):
+    pairs, step, total = zip(x, -x, strict=True), iter(x).__next__, 0
+    for _ in range(20):
+        total += sum(a * b for a, b in pairs) + step()
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [one_list_is_appended_again_and_again, two_names_meet_in_a_loop, an_outer_iterator_is_drained],
+)
+def test_a_loop_that_depends_on_identity_unrolls(function):
+    assert_same(nt.trace(function)(INPUTS[0]), function(INPUTS[0]))
 
 
 def test_foreign_code_is_named():
