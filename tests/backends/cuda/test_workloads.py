@@ -56,7 +56,7 @@ def test_one_compile_serves_two_sizes(gpu, name):
     step = nt.trace(nt.value_and_grad(loss), backend="cuda", dynamic=True)
     for _, params, data in problems:
         assert_same(step(params, *data), nt.value_and_grad(loss)(params, *data))
-    assert step.stats.traces == 1 + (name in ("softmax_xent", "mlp"))  # np.arange needs an int
+    assert step.stats.traces == 1
 
 
 def assembled(ptx, capability):
