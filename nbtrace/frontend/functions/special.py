@@ -65,7 +65,7 @@ def betaln(a: Any, b: Any) -> Any:
     gap = small - (large - 0.5) * np.log1p(small / large) - small * np.log(total)
     is_far = (large >= special.ASYMPTOTIC) & (small > 0) & np.isfinite(large)
     gap = np.where(is_far, gap + rest(large) - rest(total), gammaln(large) - gammaln(total))
-    limit = np.where(small == np.inf, np.nan, np.where(small > 0, -np.inf, np.inf))
+    limit = np.where(small > 0, 0 * small - np.inf, np.inf)  # NaN if both are infinite
     result = np.where((large == np.inf) & ~np.isnan(small), limit, gammaln(small) + gap)
     is_pole = ((a <= 0) & (a == np.floor(a))) | ((b <= 0) & (b == np.floor(b)))
     return np.where(is_pole, np.inf, result)
