@@ -22,9 +22,9 @@ PANEL_BYTES = 16 * 1024
 LEAST_BLOCK_DEPTH = 128
 MOST_BLOCK_DEPTH = 256
 
-# These many rows of a block take at most 528 KB: within a second-level cache.
-MOST_TASK_ROWS = 264
-MOST_TASK_COLUMNS = 512
+# These many rows of a block take at most 264 KB: half of a small second-level cache.
+MOST_TASK_ROWS = 132
+MOST_TASK_COLUMNS = 1024
 
 # A task of little depth writes no more than stays in the second-level cache for its epilogue.
 SHALLOW_TASK_BYTES = 128 * 1024
