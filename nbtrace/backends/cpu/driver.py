@@ -95,9 +95,21 @@ class Driver:
                 main.finish(main.integer(NOT_DENSE))
 
     def _pointer(self, buffer: Value) -> Register:
-        if buffer in self._positions:
-            return self._data(self._positions[buffer])
-        return self._pointers[buffer]
+        return (
+            self._pointers[buffer]
+            if buffer in self._pointers
+            else self._data(self._positions[buffer])
+        )
+
+    @contextmanager
+    def _pointers_held(self, loop: Node) -> Iterator[None]:
+        """For all that LLVM knows a store could change the table, so it would read it each step."""
+        used = dict.fromkeys(x for node in loop.attrs["body"].walk() for x in node.operands)
+        passed = [x for x in used if x in self._positions and x not in self._pointers]
+        self._pointers |= {buffer: self._pointer(buffer) for buffer in passed}
+        yield
+        for buffer in passed:
+            del self._pointers[buffer]
 
     def _region(self, graph: Graph, in_loop: bool) -> None:
         frame = self._frame
@@ -121,7 +133,8 @@ class Driver:
                 holds = frame.scalar(node.attrs["nonnegative"]) >= 0
                 self._pointers[node.result] = holds.select(*map(self._pointer, node.operands))
             elif node.op is loops.for_:
-                with frame.function.loop(0, frame.scalar(node.attrs["extent"])) as index:
+                extent = frame.scalar(node.attrs["extent"])
+                with self._pointers_held(node), frame.function.loop(0, extent) as index:
                     frame.symbols[dims.variable(node.attrs["index"])] = index
                     self._region(node.attrs["body"], in_loop=True)
             elif node.op is loops.read:
