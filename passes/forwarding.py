@@ -1,4 +1,4 @@
-"""Hand the element that one step of a loop writes to the next in a register, not through memory.
+"""Hand the elements that one step of a loop writes to the next in registers, not through memory.
 
     scan %a index=t {                      scan %a, %last index=t {
       %0 = slice %a starts=(t)       →       %1 = sin %last
@@ -33,22 +33,53 @@ def _forward(builder: Builder, node: Node) -> Sequence[Value] | None:
         )
 
     previous, first = (index + 1, attrs["length"] - 1) if attrs["reverse"] else (index - 1, 0)
+    parts: dict[Node, Value] = {}
+    initial = []
     for start, old, new in zip(node.operands[:count], body.inputs, body.outputs, strict=False):
-        write = new.node
-        if not (write and write.op is update and write.operands[0] is old):
-            continue
-        part = write.operands[1]
-        reads = (n for n in body.nodes if n.op is slice_ and n.operands[0] is old)
-        fitting = (n for n in reads if n.attrs["starts"] == at(write, previous))
-        read = next((n for n in fitting if n.result.type == part.type), None)
-        if read and part.type.size == 1:
-            inputs = [*body.inputs[:count], read.result, *body.inputs[count:]]
-            outputs = [*body.outputs[:count], part, *body.outputs[count:]]
-            step = outline(body.name, inputs, [n for n in body.nodes if n is not read], outputs)
-            initial = builder.emit(slice_, start, **{**read.attrs, "starts": at(read, first)})
-            operands = [*node.operands[:count], initial, *node.operands[count:]]
-            results = builder.emit_all(
-                scan, operands, {**attrs, "body": step, "carries": count + 1}
-            )
-            return [*results[:count], *results[count + 1 :]]
-    return None
+        writes = _writes(old, new)
+        left = {
+            at(write, previous): write.operands[1]
+            for number, write in enumerate(writes)
+            if all(_are_apart(write, later) for later in writes[number + 1 :])
+        }
+        versions = {old: 0} | {write.result: number for number, write in enumerate(writes, 1)}
+        for read in (n for n in body.nodes if n.op is slice_ and n.operands[0] in versions):
+            part, earlier = left.get(read.attrs["starts"]), writes[: versions[read.operands[0]]]
+            if part is None or part.type != read.result.type or part.type.size != 1:
+                continue
+            if all(_are_apart(read, write) for write in earlier):
+                parts[read] = part
+                initial.append(
+                    builder.emit(slice_, start, **{**read.attrs, "starts": at(read, first)})
+                )
+    if not parts:
+        return None
+    inputs = [*body.inputs[:count], *(read.result for read in parts), *body.inputs[count:]]
+    outputs = [*body.outputs[:count], *parts.values(), *body.outputs[count:]]
+    step = outline(body.name, inputs, [n for n in body.nodes if n not in parts], outputs)
+    operands, total = [*node.operands[:count], *initial, *node.operands[count:]], count + len(parts)
+    results = builder.emit_all(scan, operands, {**attrs, "body": step, "carries": total})
+    return [*results[:count], *results[total:]]
+
+
+def _writes(old: Value, new: Value) -> list[Node]:
+    """Those that make one array of the other, in order; none, if anything else takes part."""
+    writes = []
+    while new.node and new.node.op is update:
+        writes.append(new.node)
+        new = new.node.operands[0]
+    return writes[::-1] if new is old else []
+
+
+def _are_apart(*accesses: Node) -> bool:
+    """Whether, along some axis, each of the two has one position, and never the same."""
+    first, second = (
+        zip(
+            n.attrs["starts"],
+            (n.operands[1] if n.op is update else n.result).type.shape,
+            strict=True,
+        )
+        for n in accesses
+    )
+    pairs = zip(first, second, strict=True)
+    return any(m == n == 1 and isinstance(a - b, int) and a != b for (a, m), (b, n) in pairs)

@@ -204,10 +204,8 @@ order = elementwise(
 )
 
 
-def _by_order(
-    code: Term, below: float, tied: float, above: float, unordered: float = np.nan
-) -> Term:
-    rest = where(equal(code, TIED), tied, unordered)
+def _by_order(code: Term, below: float, tied: float, above: float) -> Term:
+    rest = where(equal(code, TIED), tied, np.nan)
     return where(equal(code, BELOW), below, where(equal(code, ABOVE), above, rest))
 
 
@@ -244,28 +242,35 @@ trunc = elementwise("trunc", np.trunc)
 rint: Elementwise = elementwise("rint", np.rint)
 
 
-def _shares(x: Term, y: Term, unordered: float = np.nan) -> tuple[Term, Term]:
+def _shares(x: Term, y: Term) -> tuple[Term, Term]:
     """The partials of `maximum(x, y)`. A tie is shared."""
-    first = _by_order(order(x, y), 0, 0.5, 1, unordered)
+    first = _by_order(order(x, y), 0, 0.5, 1)
     return first, 1 - first
 
 
 maximum = elementwise("maximum", np.maximum, ANY, partials=lambda x, y, z: _shares(x, y))
 minimum = elementwise("minimum", np.minimum, ANY, partials=lambda x, y, z: _shares(y, x))
 
+
+def _first_unless_below(x: Term, y: Term) -> tuple[Term, Term]:
+    """As `_shares`, for scalar loops, where a choice by an integer would be a jump."""
+    first = 0.5 * cast(minimum(order(x, y), ABOVE))
+    return first, 1 - first
+
+
 # Python's `max` and `min`, in which a NaN wins only if it comes first. Each is one instruction.
 larger = elementwise(
     "larger",
     lambda x, y: np.where(x < y, y, x),
     ANY,
-    partials=lambda x, y, z: _shares(x, y, unordered=1),
+    partials=lambda x, y, z: _first_unless_below(x, y),
     formula=lambda x, y: where(x < y, y, x),
 )
 smaller = elementwise(
     "smaller",
     lambda x, y: np.where(y < x, y, x),
     ANY,
-    partials=lambda x, y, z: _shares(y, x, unordered=1),
+    partials=lambda x, y, z: _first_unless_below(y, x),
     formula=lambda x, y: where(y < x, y, x),
 )
 

@@ -43,9 +43,9 @@ class Term:
         return Term(Op.by_name["negative"], (self,))
 
     def evaluate(
-        self, apply: Callable[[Any, list[Any]], Any], number: Callable[[Any], Any], dtype: DType
+        self, apply: Callable[..., Any], number: Callable[[Any], Any], dtype: DType
     ) -> Any:
-        """Compute the value, once. The formula's Python numbers are given the `dtype`."""
+        """Compute the value, once. The formula's Python numbers and casts get the `dtype`."""
         if self.dtype is None:
             assert self.op
             operands = [x if hasattr(x, "dtype") else dtype.type(x) for x in self.operands]
@@ -53,9 +53,10 @@ class Term:
                 x.evaluate(apply, number, dtype) if isinstance(x, Term) else number(x)
                 for x in operands
             ]
-            self.value = apply(self.op, values)
+            attrs = {"dtype": dtype} if self.op.name == "cast" else {}
+            self.value = apply(self.op, values, **attrs)
             types = (Type(x.dtype) for x in operands)
-            result = self.op.infer(*types)
+            result = self.op.infer(*types, **attrs)
             assert isinstance(result, Type)
             self.dtype = result.dtype
         return self.value
@@ -68,7 +69,7 @@ def term(array: Array) -> Term:
 def compute(formula: Term, like: Type) -> Array:
     """Bind a formula whose arrays have the shape of `like`, and whose numbers take its dtype."""
     return formula.evaluate(
-        lambda op, operands: bind(primitive_of(op), operands, {})[0],
+        lambda op, operands, **attrs: bind(primitive_of(op), operands, attrs)[0],
         lambda number: full(value=number, shape=like.shape),
         like.dtype,
     )

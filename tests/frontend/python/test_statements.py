@@ -212,6 +212,18 @@ def properties_operators_and_vectorised_functions(x):
 
 
 @case
+def a_step_writes_several_neighbours(x):
+    y, z = x * 1, x * 1
+    for i in range(1, 22):
+        y[i + 1] += y[i] / 2
+        y[i + 2] -= y[i - 1] / 3
+        y[i] *= 0.9
+        z[i + 1] = z[i] / 2 + x[i]
+        z[22 - i] -= z[i] / 4  # which is the same place once
+    return y, z
+
+
+@case
 def entries_that_a_loop_makes(x):
     class Tally:
         hits, last = 0, 0.0
