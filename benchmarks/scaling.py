@@ -90,16 +90,26 @@ def threads():
     print(f"Two threads against one: {', '.join(gains)}.")
 
 
-def memory():
+def peak_bytes(step):
     """NumPy allocates all that a program uses, and tells tracemalloc. A new pool starts empty."""
-    step, before = step_of("nbody", n=4096), nt.get_num_threads()
-    step()
+    before, held = nt.get_num_threads(), step()  # while it is held, its memory is not used again
     nt.set_num_threads(before + 1)
     nt.set_num_threads(before)
     tracemalloc.start()
     step()
-    print(f"nbody with n = 4096: {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB.")
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    del held
+    return peak
+
+
+def memory():
+    print(f"nbody with n = 4096: {peak_bytes(step_of('nbody', n=4096)) / 1e6:.1f} MB.")
+    ratios = []
+    for name, sizes in TENFOLD.items():
+        small, large = (peak_bytes(step_of(name, **size)) for size in sizes)
+        ratios.append(f"{name} {large / small:.1f}x")
+    print(f"Memory for ten times the work: {', '.join(ratios)}.")
 
 
 def work():
