@@ -4,7 +4,6 @@ Until one is, such an array is a constant. What is computed from constants alone
 once, by NumPy itself, and so can still decide a shape or go to any library.
 """
 
-import gc
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from nbtrace.frontend.arrays import ArrayTracer, assign
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import in_form
 from nbtrace.frontend.dispatch import implements, on_constants, tracers_among
+from nbtrace.frontend.leftovers import replace_everywhere
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import DTYPE_NAMES
 
@@ -133,12 +133,5 @@ def leaving_plain_arrays() -> Iterator[list[Any]]:
     with setting(_made, []) as made:
         yield kept
     own = {id(array) for tracer in tracers_among(kept) for array in getattr(tracer, "chain", ())}
-    alive = {id(x): x for x in (ref() for ref in made or ()) if is_stand_in(x) and id(x) not in own}
-    plain = {key: released(x) for key, x in alive.items()}
-    for holder in gc.get_referrers(*alive.values()) if alive else ():
-        entries = holder if isinstance(holder, dict | list) else getattr(holder, "__dict__", None)
-        if entries is None or holder is alive or isinstance(holder, ArrayTracer | type):
-            continue
-        for key, x in list(entries.items() if isinstance(entries, dict) else enumerate(entries)):
-            if id(x) in plain:
-                entries[key] = plain[id(x)]
+    alive = (x for x in (ref() for ref in made or ()) if is_stand_in(x) and id(x) not in own)
+    replace_everywhere((x, released(x)) for x in alive)

@@ -19,6 +19,9 @@ formatted_later: ContextVar[list[tuple[Any, str]] | None] = ContextVar("texts", 
 # Whether text is being made only for a print or a log message.
 only_reporting: ContextVar[bool] = ContextVar("only_reporting", default=False)
 
+# During an eager derivative: weak references to the tracers that have been made.
+born: ContextVar[list[Any] | None] = ContextVar("born", default=None)
+
 
 def tracing(trace: Any) -> AbstractContextManager[Any]:
     return setting(_trace, trace)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,7 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import Folding
-from nbtrace.frontend.context import current_trace, formatted_later
+from nbtrace.frontend.context import born, current_trace, formatted_later
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
@@ -69,6 +70,8 @@ class Tracer:
             value,
             current.parent if type(current) is Folding else current,
         )
+        if (made := born.get()) is not None:
+            made.append(weakref.ref(self))
 
     @property
     def is_constant(self) -> bool:
@@ -139,8 +142,8 @@ class Tracer:
 
     def __bool__(self) -> bool:
         way_out = (
-            "Use np.where, or an `if` statement of a function that has a source file. A generator,"
-            " a comprehension's `if` and a condition with `:=` cannot branch on values."
+            "Use np.where, or a plain `if` in a function that has a source file. Generators,"
+            " `match`, `:=`, a comprehension's `if`, and searches of lists cannot branch on values."
         )
         return bool(self.concrete("a branch on this array", way_out))
 

@@ -22,7 +22,9 @@ from nbtrace.frontend.conversion import (
     wrap,
     wrap_view,
 )
+from nbtrace.frontend.leftovers import leaving_no_tracers
 from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.python.unavailable import assigned
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ops import elementwise
 from nbtrace.ops.sources import filled
@@ -69,7 +71,8 @@ def linearized(
 
     trace = current_trace()
     try:
-        results, pull = linearize(trace.within_budget(run) if trace else run, values)
+        with leaving_no_tracers():
+            results, pull = linearize(trace.within_budget(run) if trace else run, values)
     except ValueError as error:
         # NumPy replaces a refusal that it meets while storing into a plain array.
         if isinstance(error.__cause__, TraceError):
@@ -113,7 +116,8 @@ def jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) ->
         packings.append(own)
         return outputs
 
-    outputs, pushed = push_forward(run, values, list(given))
+    with leaving_no_tracers():
+        outputs, pushed = push_forward(run, values, list(given))
     pushed = [*map(beside, map(or_zeros, pushed, outputs), outputs)]
     return packings[0].rebuild(outputs), packings[0].strong().rebuild(pushed)
 
@@ -175,7 +179,7 @@ def value_and_grad(
         outputs, packing, aux, pullback = linearized(run, arguments)
         value = packing.rebuild(outputs)
         if not is_numeric(value) or shape_of(outputs[0]) or not type_of(outputs[0]).is_float:
-            found = describe(outputs[0]) if is_numeric(value) else type(value).__name__
+            found = describe(outputs[0]) if is_numeric(assigned(value)) else type(value).__name__
             raise NotDifferentiable(
                 located(
                     f"a gradient needs a function that returns a float scalar, not {found}.\n"

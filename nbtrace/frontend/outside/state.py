@@ -4,7 +4,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ from nbtrace.frontend.outside.watch import (
     cell_contents,
     generator_state,
     restore_generator,
+    same_contents,
 )
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.tensor import Tensor
@@ -71,6 +72,12 @@ def _overwrite(array: Any, _: Any, value: Any) -> None:
 def _set_attribute(owner: Any, name: str, value: Any) -> None:
     """Any `__setattr__` of the user's has had its say in the trace."""
     (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
+
+
+def _unless_kept(store: Store, owner: Any, key: Any, value: Any) -> None:
+    old = store.read(owner, key)
+    if not (type(old) is type(value) is np.ndarray and same_contents(old, value)):
+        store.write(owner, key, value)
 
 
 _Access = tuple[Callable[..., None], Callable[..., Any]]
@@ -228,7 +235,8 @@ class Outside(Hooks):
                 "a library draws from a random generator here, and each call would get the same."
             )
             raise unsupported(cause, "Call the generator's own methods, or draw outside.")
-        found = [*self._array_stores(), *self._container_stores(), *self._variable_stores()]
+        replacing = [*self._container_stores(), *self._variable_stores()]
+        found = [*self._array_stores(), *((self._exact(*pair), pair[1]) for pair in replacing)]
         # A number that is read and then changed would be another constant in the next call.
         moved = {
             store.label for store, _ in found
@@ -248,6 +256,19 @@ class Outside(Hooks):
             raise unsupported(cause, "Begin to record outside it.")
         self._guard_against_overlap([store for store, _ in found])
         return found
+
+    def _exact(self, store: Store, value: Any) -> Store:
+        """A branch gives a new array, where the plain function has an outside one on some paths."""
+        roots = [x.root for x in pytree.flatten(value)[0] if type(x) is ArrayTracer]
+        maybe = {id(other) for root in roots for other in root.maybe_same}
+        others = [self.reads.values[own.slot] for own in self.arrays if id(own.tracer) in maybe]
+        if not others:
+            return store
+        with suppress(LookupError, AttributeError):
+            if all(x is store.read(self.reads.values[store.owner], store.key) for x in others):
+                return store._replace(write=functools.partial(_unless_kept, store))
+        cause = f"on some paths only, `{store.label}` becomes an array that has another name."
+        raise unsupported(cause, "Store a copy of it.")
 
     def undo_unseen_draws(self) -> bool:
         states = list(self._generator_states.values())

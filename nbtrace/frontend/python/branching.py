@@ -11,13 +11,12 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import MISSING
-from nbtrace.frontend.python import exits, joining
-from nbtrace.frontend.python.copies import Copies
+from nbtrace.frontend.python import copies, exits, joining
 from nbtrace.frontend.python.exits import NEXT, RETURN, Exit
 from nbtrace.frontend.python.joining import Aliases, Layout, Mismatch, is_unbound
 from nbtrace.frontend.python.raising import Raiser, note_escape, raise_if, raiser_of
-from nbtrace.frontend.python.state import Changes, Place, Snapshot
-from nbtrace.frontend.python.unavailable import Unavailable, available
+from nbtrace.frontend.python.state import Changes, Place, Snapshot, refuse_other_orders
+from nbtrace.frontend.python.unavailable import Unavailable, assigned, available
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir import Graph, Value, guards
@@ -92,7 +91,7 @@ def result(exit: Exit | None) -> Any:
     """What a function returns, whose body was left in this way."""
     if exit and NEXT in exit.codes:
         exit = proceed(exit, lambda: returns(None))
-    return exit and available(exit.value)
+    return exit and assigned(exit.value)
 
 
 def either(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -117,9 +116,18 @@ def not_(x: Any) -> Any:
 
 def is_(left: Any, right: Any) -> Any:
     """`True` and `False` are the only objects of their type, so they are themselves by value."""
-    left, right = (available(x) if type(x) is Unavailable else x for x in (left, right))
-    are_bools = isinstance(left, bool) and isinstance(right, bool)
-    return left == right if are_bools else left is right
+    left, right = assigned(left), assigned(right)
+    if left is right or (isinstance(left, bool) and isinstance(right, bool)):
+        return left is right or left == right
+    copies.compare(left, right)
+    for x, other in ((left, right), (right, left)):
+        if type(x) is ArrayTracer and (
+            any(other is known for known in x.maybe_same)
+            or (isinstance(other, bool) and x.is_scalar and x.dtype == BOOL and not x.is_settled)
+        ):
+            cause = "whether these are one object depends on a loop or a branch."
+            raise unsupported(cause, "Compare values, or use partial_trace.")
+    return False
 
 
 def is_not(left: Any, right: Any) -> Any:
@@ -181,6 +189,7 @@ class _Merge:
         self._merged: dict[Any, Any] = {}
         self._unbound: dict[Place, frozenset[int]] = {}
         places = [*first.changes.places, *second.changes.places]
+        refuse_other_orders(first.changes, second.changes)
         for key in dict.fromkeys(
             [*places, *first.exit.unbound, *second.exit.unbound, "code", "value"]
         ):
@@ -247,9 +256,9 @@ class _Merge:
         for key, thing in merged.items():
             if isinstance(key, Place) and key.get() is not thing:
                 key.put(thing)
-        copies = Copies({key: x for key, x in built.items() if self._layouts[key].structure})
+        own = copies.Copies({key: x for key, x in built.items() if self._layouts[key].structure})
         for number in range(2):
-            copies.stand_for({key: pair[number] for key, pair in self._things.items()})
+            own.stand_for({key: pair[number] for key, pair in self._things.items()})
         return exits.settled(Exit(merged["code"], self._codes, merged["value"], self._unbound))
 
 

@@ -1,8 +1,9 @@
 """What converted code calls in place of a function: the user's are converted in turn."""
 
+import dataclasses
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtrace.frontend import constants
@@ -15,7 +16,7 @@ from nbtrace.frontend.outside.watch import cell_contents, is_users
 from nbtrace.frontend.python import copies, libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.objects import Properties, has_properties
-from nbtrace.frontend.python.unavailable import available
+from nbtrace.frontend.python.unavailable import assigned, available
 from nbtrace.frontend.registry import stand_in_for
 
 Function = Callable[..., Any]
@@ -62,7 +63,7 @@ class Callees:
         if kind is types.FunctionType and is_users(function.__globals__.get("__name__")):
             return self._converted(function)
         if wraps_users_function(function):
-            return self._rewrapped(function)
+            return self._rewrapped(function, [function.__wrapped__])
         if (
             isinstance(function, type)
             and is_users(function.__module__)
@@ -93,12 +94,12 @@ class Callees:
         new.__kwdefaults__ = function.__kwdefaults__
         return new
 
-    def _rewrapped(self, wrapper: types.FunctionType) -> types.FunctionType:
-        """A library's decorator, around the converted function."""
-        inner = wrapper.__wrapped__  # type: ignore[attr-defined]
+    def _rewrapped(self, wrapper: Any, inner: Sequence[Any]) -> types.FunctionType:
+        """A library's function, with some that it has in its closure converted."""
         cells = tuple(
-            types.CellType(self.callee(inner)) if cell_contents(cell) is inner else cell
+            types.CellType(self.callee(own)) if any(own is x for x in inner) else cell
             for cell in wrapper.__closure__ or ()
+            for own in [cell_contents(cell, cell)]
         )
         new = types.FunctionType(
             wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, cells
@@ -109,13 +110,23 @@ class Callees:
     def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kind.__new__ is not object.__new__ or kind.__init__ is object.__init__:
             return kind(*args, **kwargs)
-        instance = object.__new__(kind)
-        initialise = kind.__init__
-        if hasattr(kind, "__dataclass_fields__") or not isinstance(initialise, types.FunctionType):
-            initialise(instance, *args, **kwargs)  # generated code, which only stores its arguments
-            return instance
-        self.callee(initialise)(instance, *args, **kwargs)
+        instance, initialise = object.__new__(kind), kind.__init__
+        if not isinstance(initialise, types.FunctionType):
+            initialise(instance, *args, **kwargs)
+        elif dataclasses.is_dataclass(kind) and initialise.__code__.co_filename == "<string>":
+            self._initialise_fields(instance, args, kwargs)
+        else:
+            self.callee(initialise)(instance, *args, **kwargs)
         return instance
+
+    def _initialise_fields(self, instance: Any, args: Any, kwargs: Any) -> None:
+        """A generated `__init__` has no source, but what it calls has."""
+        kind, own = type(instance), getattr(instance, "__dict__", {})
+        factories = [field.default_factory for field in dataclasses.fields(kind)]
+        if hasattr(kind, "__post_init__"):
+            own["__post_init__"] = functools.partial(self.callee(kind.__post_init__), instance)
+        self._rewrapped(kind.__init__, [*filter(callable, factories)])(instance, *args, **kwargs)
+        own.pop("__post_init__", None)
 
     def _foreign(self, function: Any) -> Function:
         """A library may call the functions that it is given."""
@@ -123,6 +134,8 @@ class Callees:
         module = str(getattr(function, "__module__", None) or type(owner).__module__)
         if isinstance(owner, dict) and function.__name__ in ("keys", "items", "values"):
             available(owner)
+        if isinstance(owner, dict) and function.__name__ in ("get", "pop", "setdefault"):
+            return lambda *args: assigned(function(*args))
         if type(owner) in (list, dict, set, tuple, str) or module.startswith(_ONLY_REPORT):
             return function
 

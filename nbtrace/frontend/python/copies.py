@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core import pytree
 from nbtrace.core.errors import attributed_to, unsupported, user_location
 from nbtrace.frontend.python.state import Snapshot
@@ -21,6 +23,8 @@ _records: ContextVar[list["_Record"] | None] = ContextVar("records", default=Non
 
 
 def _contents(container: Any) -> tuple[Any, list[Any]]:
+    if type(container) is np.ndarray:
+        return container.tobytes(), []
     details, items = pytree.split(container) or (None, ())
     return details, list(items)
 
@@ -31,6 +35,7 @@ class _Record:
 
     container: Any
     is_shared: bool = False
+    is_compared: bool = False
     sources: list[Any] = field(default_factory=list)
     location: Location | None = field(default_factory=user_location)
 
@@ -87,6 +92,17 @@ def share(thing: Any) -> None:
     keep([_Record(x, is_shared=True) for x in _containers({0: thing}).values()])
 
 
+def lend(array: np.ndarray) -> None:
+    """Likewise, of the copy of an array that a library has kept."""
+    keep([_Record(array, is_shared=True)])
+
+
+def compare(first: Any, second: Any) -> None:
+    """Say that two containers were found not to be the same, which copies never are."""
+    if type(first) is type(second) and not isinstance(first, tuple) and pytree.split(first):
+        keep([_Record(first, is_compared=True), _Record(second, is_compared=True)])
+
+
 def keep(records: list[Any]) -> None:
     if (kept := _records.get()) is not None:
         kept += records
@@ -104,10 +120,16 @@ def checked() -> Iterator[None]:
     shared = {id(record.container) for record in records if record.is_shared}
     while more := {id(r.container) for r in records if shared & {*map(id, r.sources)}} - shared:
         shared |= more
-    for record in records:
-        is_shared = record.is_shared or not shared.isdisjoint(map(id, record.sources))
-        if is_shared and record.has_changed():
-            kind = type(record.container).__name__
-            cause = f"this loop or branch gives a {kind} a second name, and it is changed later."
-            with attributed_to(record.location):
-                raise unsupported(cause, "Assign or append a copy of it, or use partial_trace.")
+    for record in (record for record in records if id(record.container) in shared):
+        kind = type(record.container).__name__
+        is_copied = record.is_shared or not shared.isdisjoint(map(id, record.sources))
+        if record.is_compared:
+            cause = f"`is` cannot tell which {kind} a loop or a branch has chosen."
+            way_out = "Choose its position in a list, and compare that"
+        elif is_copied and record.has_changed():
+            cause = f"this line gives a {kind} a second name, and it is changed later."
+            way_out = "Use a copy of it here"
+        else:
+            continue
+        with attributed_to(record.location):
+            raise unsupported(cause, f"{way_out}; or use partial_trace.")

@@ -97,7 +97,14 @@ def joined(layout: Layout, thing: Any) -> Layout:
     leaves = pytree.leaves_like(layout.structure, thing)
     if leaves is None:
         raise Mismatch("one kind of object", "another")
+    if _keys(layout.structure) != _keys(pytree.flatten(thing)[1]):
+        raise Mismatch("a dict with its keys in one order", "in another")
     return Layout(layout.structure, [*map(_joined_leaf, layout.leaves, leaves)])
+
+
+def _keys(structure: pytree.Structure) -> Any:
+    kind, details, children = structure or (object, None, ())
+    return details[0] if issubclass(kind, dict) else None, [*map(_keys, children)]
 
 
 def steady(layout: Layout, thing: Any, index: Expr | None) -> Layout:

@@ -1,7 +1,10 @@
 """Calls of code that is not the user's: find what stands in for it, or give it plain arrays."""
 
+import dataclasses
 import functools
+import gc
 import sys
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,7 +19,7 @@ from nbtrace.frontend.dispatch import dispatch, full_name, is_traced, tracers_am
 from nbtrace.frontend.mapping import vmap
 from nbtrace.frontend.numbers import are_known_numbers
 from nbtrace.frontend.outside.watch import cell_contents, is_jitted, same_contents
-from nbtrace.frontend.python import iterables, numeric
+from nbtrace.frontend.python import copies, iterables, numeric
 from nbtrace.frontend.python.creation import CONSTRUCTORS
 from nbtrace.frontend.python.state import refuse_outer_iterators
 from nbtrace.frontend.python.unavailable import available
@@ -31,6 +34,8 @@ _FIRST_AS_IT_IS = {
     *(np.einsum, np.select, np.linalg.multi_dot, np.result_type, np.linspace, np.logspace),
     *(np.isclose, np.allclose, np.copyto, np.put, np.putmask, np.put_along_axis, np.fill_diagonal),
 }
+# These only hold and pass on the objects that they are given, so stand-ins serve.
+_GENERIC = ("builtins", "collections", "functools", "heapq", "itertools", "operator", "types")
 _FOREIGN = "Give it a stand-in with nt.register, wrap it in nt.Function, or use nt.stop_gradient."
 _WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")
 
@@ -43,6 +48,8 @@ def replacement(function: Any, follow: Callable[[Any], Function]) -> Function | 
     """For the builtins and numba's functions. `follow` converts a user's function."""
     if own := _lookup(numeric.ALWAYS, function):
         return functools.partial(_builtin, own)
+    if function is dataclasses.replace:
+        return functools.partial(_replaced, follow)
     if function is getattr(sys.modules.get("numba"), "prange", range):
         return iterables.range_
     if type(function) is np.vectorize and not (function.signature or function.excluded):
@@ -54,6 +61,11 @@ def replacement(function: Any, follow: Callable[[Any], Function]) -> Function | 
     return functools.partial(
         _jitted, function, functools.partial(_each, follow(function.__wrapped__))
     )
+
+
+def _replaced(follow: Callable[[Any], Function], old: Any, /, **changes: Any) -> Any:
+    names = (field.name for field in dataclasses.fields(old) if field.init)
+    return follow(type(old))(**{name: getattr(old, name) for name in names} | changes)
 
 
 def _vectorised(vectorised: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,23 +119,35 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
         )
     module = str(getattr(function, "__module__", None) or type(owner).__module__)
     asks_arguments = isinstance(owner, np.ufunc | type(np.sum))
-    if module == "builtins" or (tracers and asks_arguments):
+    if module.lstrip("_") in _GENERIC or (tracers and asks_arguments):
         return function(*args, **kwargs)
     is_numpys = module.partition(".")[0] in ("numpy", "scipy", "copy")
     return _on_plain_arrays(np.zeros if function is np.empty else function, args, kwargs, is_numpys)
 
 
 def _on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool) -> Any:
-    """It gets copies of constants, and what it writes to them is written back."""
-    copies: dict[int, tuple[Any, Any]] = {}
+    """It gets copies of constants. If it keeps one, neither that nor the constant may change."""
+    result, loans = _lending(function, args, kwargs, adopts)
+    if any(copy() is not None for _, copy in loans):
+        gc.collect(1)
+    for stand_in, copy in loans:
+        if (kept := copy()) is not None:
+            stand_in.root.protected_as = "an array that a library's object holds"
+            copies.lend(kept)
+    return result
+
+
+def _lending(function: Any, args: Any, kwargs: Any, adopts: bool) -> tuple[Any, list[Any]]:
+    """Also gives each stand-in with a weak reference to its copy, whose writes it gets."""
+    lent: dict[int, tuple[Any, Any]] = {}
     given = [x for x in [getattr(function, "__self__", None)] if type(x) is np.ndarray]
 
     def plain(x: Any) -> Any:
         if type(x) is np.ndarray:
             given.append(x)
-        if constants.is_stand_in(x) and id(x) not in copies:
-            copies[id(x)] = x, constants.released(x)
-        return copies[id(x)][1] if id(x) in copies else x
+        if constants.is_stand_in(x) and id(x) not in lent:
+            lent[id(x)] = x, constants.released(x)
+        return lent[id(x)][1] if id(x) in lent else x
 
     try:
         result = function(*mapped(plain, args), **mapped(plain, kwargs))
@@ -132,10 +156,11 @@ def _on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool) -> Any
             raise
         cause = f"{full_name(function)} is foreign code, and cannot take a traced value."
         raise unsupported(cause, _FOREIGN) from None
-    for stand_in, copy in copies.values():
+    for stand_in, copy in lent.values():
         if type(copy) is np.ndarray and not same_contents(copy, np.asarray(stand_in.value)):
             stand_in[...] = copy
-    originals = {id(copy): x for x, copy in copies.values() if type(copy) is np.ndarray}
+    originals = {id(copy): x for x, copy in lent.values() if type(copy) is np.ndarray}
     result = mapped(lambda x: originals.get(id(x), x), result) if originals else result
-    given += [copy for _, copy in copies.values()]
-    return constants.adopted_unless_shared(result, given) if adopts else result
+    given += [copy for _, copy in lent.values()]
+    loans = [(x, weakref.ref(copy)) for x, copy in lent.values() if type(copy) is np.ndarray]
+    return constants.adopted_unless_shared(result, given) if adopts else result, loans

@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -208,6 +208,8 @@ class Snapshot:
         for holder, label, before in holders.values():
             now = _entries(holder)
             if isinstance(now, dict):
+                if label and isinstance(holder, dict) and not _keeps_order(before, now):
+                    _refuse_order(label)
                 for key in before | now:
                     old, new = before.get(key, MISSING), now.get(key, MISSING)
                     if old is MISSING and key in now:
@@ -222,6 +224,27 @@ class Snapshot:
 
 def _is_array(x: Any) -> bool:
     return issubclass(type(x), ArrayTracer)
+
+
+def _keeps_order(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+    return [key for key in first if key in second] == [key for key in second if key in first]
+
+
+def _refuse_order(label: str) -> NoReturn:
+    cause = f"a compiled loop or branch decides the order of the keys of `{label}`."
+    raise unsupported(cause, "Give the dict all its keys before, and only assign to them.")
+
+
+def refuse_other_orders(*sides: Changes) -> None:
+    """Of the keys that both sides of a branch add to one dict."""
+    added = [
+        {place: None for place, (old, _) in side.places.items() if old is MISSING} for side in sides
+    ]
+    for owner in {place.identity for place in added[0] if isinstance(place.holder, dict)}:
+        first, second = ({x: x for x in own if x.identity == owner} for own in added)
+        name, is_entry, _ = next(iter(first)).label.partition("[")
+        if is_entry and not _keeps_order(first, second):
+            _refuse_order(name)
 
 
 def _inherited(holder: Any, key: Any) -> Any:

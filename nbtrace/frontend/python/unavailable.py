@@ -25,15 +25,17 @@ for _name in [*_PROTOCOLS.split(), *(side + x for x in _OPERATORS.split() for si
     setattr(Unavailable, f"__{_name}__", Unavailable.refuse)
 
 
-def available(x: Any) -> Any:
+def assigned(x: Any) -> Any:
     """For what asks about an object without calling one of its methods, as `is` does."""
-    if type(x) is Unavailable:
-        x.refuse()
-    if is_growing(x):
+    return x.refuse() if type(x) is Unavailable else x
+
+
+def available(x: Any) -> Any:
+    """As `assigned`, for what looks at all of a container."""
+    if is_growing(assigned(x)):
         x[0].refuse()
     for value in x.values() if isinstance(x, dict) else ():
-        if type(value) is Unavailable:
-            value.refuse()  # even whether it has that key is unknown
+        assigned(value)  # even whether it has that key is unknown
     return x
 
 

@@ -4,14 +4,16 @@ import collections
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import logging
 import math
 import traceback
+import types
 
 import numba
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import interpolate, stats
 from support import assert_same, check_gradient, normal, run_python
 
 import nbtrace as nt
@@ -286,6 +288,36 @@ def containers_that_are_chosen_and_swapped(x):
     return body, old, new
 
 
+@dataclasses.dataclass
+class Tank:
+    gain: float
+    levels: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(3))
+
+    def __post_init__(self):
+        self.outflow = np.ones(3) * 2 if self.gain > 0 else np.zeros(3)
+
+
+@case
+def arrays_in_the_standard_librarys_objects(x):
+    u, rows, tank = np.ones(3), [np.zeros(2), np.zeros(2)], Tank(x[0])
+    model, force = types.SimpleNamespace(u=u), functools.partial(np.dot, u)
+    twin = dataclasses.replace(tank, gain=x[1])
+    for i in range(24):
+        u += 0.1 * x[i] * model.u + 0.01 * force(x[:3])
+        tank.levels[i % 3] += x[i]
+    for row in itertools.chain(rows):
+        row += x[2]
+    return u, rows, twin.levels * twin.outflow
+
+
+@case
+def the_first_step_changes_the_order_of_keys(x):
+    state = {"well": x[0], "ill": x[1]}
+    for i in range(24):
+        state = {"ill": state["ill"] + x[i], "well": state["well"] / 2}
+    return np.array(list(state.values()))
+
+
 @pytest.mark.parametrize("function", CASES)
 def test_every_path_in_one_program(function, caplog):
     compiled = nt.trace(function)
@@ -489,6 +521,44 @@ def an_iterator_is_resumed(x):
     return next(values) * 2
 
 
+@refused("the order of the keys")
+def a_branch_moves_a_key(x):
+    parts = {"a": x[0], "b": x[1]}
+    if x[2] > 0:
+        parts["a"] = parts.pop("a") * 2
+    return next(iter(parts.values()))
+
+
+@refused("the order of the keys")
+def branches_add_keys_in_different_orders(x):
+    parts = {}
+    if x[2] > 0:
+        parts["a"], parts["b"] = x[0], x[1]
+    else:
+        parts["b"], parts["a"] = x[3], x[4]
+    return next(iter(parts.values()))
+
+
+@refused("is assigned only on some of the paths")
+def a_key_of_one_path_is_asked_for(x):
+    seen = {}
+    if x[0] > 0:
+        seen["positive"] = x[1]
+    return seen.get("positive", x[2])
+
+
+@refused("cannot tell which list")
+def a_chosen_list_is_recognised(x):
+    a, b = [x[0]], [x[1]]
+    return x[2] * (2 if (a if x[3] > 0 else b) is a else 3)
+
+
+@refused("whether these are one object")
+def a_chosen_array_is_recognised(x):
+    a, b = x * 2, x * 3
+    return x[2] * (2 if (a if x[3] > 0 else b) is a else 3)
+
+
 @pytest.mark.parametrize(("function", "message"), REFUSED)
 def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with pytest.raises(nt.TraceError, match=rf"test_statements.py:\d+: .*{message}.*\n.+"):
@@ -528,11 +598,31 @@ def an_outer_iterator_is_drained(x):
     return total
 
 
+def a_library_writes_to_what_it_keeps(x):
+    weights = np.zeros(24)
+    for weight in np.nditer(weights, op_flags=["readwrite"]):
+        weight[...] = 2
+    return weights @ x
+
+
+def a_library_reads_what_it_keeps(x):
+    heights = np.ones(2)
+    curve = interpolate.BSpline(np.arange(3.0), heights, 0)
+    heights[0] = 5
+    return curve(0.5) * x
+
+
 @pytest.mark.parametrize(
     "function",
-    [one_list_is_appended_again_and_again, two_names_meet_in_a_loop, an_outer_iterator_is_drained],
+    [
+        one_list_is_appended_again_and_again,
+        two_names_meet_in_a_loop,
+        an_outer_iterator_is_drained,
+        a_library_writes_to_what_it_keeps,
+        a_library_reads_what_it_keeps,
+    ],
 )
-def test_a_loop_that_depends_on_identity_unrolls(function):
+def test_code_that_depends_on_identity_is_traced_literally(function):
     assert_same(nt.trace(function)(INPUTS[0]), function(INPUTS[0]))
 
 
@@ -620,6 +710,47 @@ def test_outside_state_changes_in_loops_and_branches():
         plain.read(x)
         read(compiled, x)
     assert_same((compiled.total, compiled.peaks), (plain.total, plain.peaks))
+
+
+class Search:
+    def __init__(self, place):
+        self.least, self.place, self.log = np.inf, place, []
+
+    def loss(self, x):
+        if (x @ x) < self.least:
+            self.least, self.place = x @ x, x.copy()
+        return x @ x
+
+    def logged(self, x):
+        self.log.append(math.sqrt(value := self.loss(x)))
+        self.head = x[:2]
+        return value
+
+
+def test_a_store_in_a_branch_leaves_the_old_array_where_it_is_not_taken():
+    plain, own = Search(np.zeros(24)), Search(np.zeros(24))
+    loss = nt.trace(nt.value_and_grad(own.loss))
+    for scale in (2, 3, 1, 4):
+        before = own.place, plain.place
+        assert_same(loss(INPUTS[0] * scale)[0], plain.loss(INPUTS[0] * scale))
+        assert_same((own.least, own.place), (plain.least, plain.place))
+        assert (own.place is before[0]) == (plain.place is before[1])
+
+    def keeps_its_argument(x):
+        if x[0] > 0:
+            own.place = x
+
+    with pytest.raises(nt.TraceError, match="becomes an array that has another name"):
+        nt.trace(keeps_its_argument)(INPUTS[0])
+
+
+@pytest.mark.parametrize("derivative", [nt.grad, nt.hessian, nt.jacobian])
+def test_an_eager_derivative_stores_plain_values(derivative):
+    plain, own = Search(None), Search(None)
+    for scale in (2, 3, 1):
+        derivative(own.logged)(INPUTS[0][:3] * scale)
+        plain.logged(INPUTS[0][:3] * scale)
+        assert_same(vars(own), vars(plain))
 
 
 def test_an_eager_gradient_leaves_plain_arrays_outside():
