@@ -13,6 +13,7 @@ from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.parallelise import parallelise
+from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.backends.failures import failure
@@ -110,6 +111,7 @@ class Executable:
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results = [value.type for value in program.inputs[len(used) :]]
         self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
+        self._has_tasks = any(node.attrs.get("tasks", 1) != 1 for node in program.walk())
         packing = (
             products.scratch_bytes(n, machine) for n in program.walk() if n.op is loops.product
         )
@@ -144,6 +146,8 @@ class Executable:
             hosts = [_host_caller(node, sizes) for node in self._hosts]
             source.add(f"workspace.hosts = {constant(hosts)}")
         run = call(jit.entry(), constant(self._main), "id(table)", "workspace.address")
+        if self._has_tasks:
+            run = call(Sharing().run, constant(self._main), "id(table)", "workspace")
         source.add(
             f"if code := {run}:",
             f"    {call(self._recover, 'code', 'table', 'workspace')}",

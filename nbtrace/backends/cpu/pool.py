@@ -30,8 +30,8 @@ from nbtrace.backends.cpu.assembler import (
 )
 
 # Words of a call's context. HEAP points to pairs of an address and a size, and a failed check
-# leaves two words at DETAILS.
-LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, HEAP, THREADS, DETAILS = range(9)
+# leaves two words at DETAILS. While ALONE is set, the caller does all tasks itself.
+LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, HEAP, THREADS, ALONE, DETAILS = range(10)
 CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for have a cache line each.
@@ -159,6 +159,7 @@ def _emit_launch(module: Module) -> None:
     context, task, arguments, count, is_worth_waking = function.parameters
     pool = word(context, POOL).load(POINTER)
     can_share = (count > 1) & (count < 1 << 31) & (word(pool, _WORKERS).load(I64) > 0)
+    can_share &= word(context, ALONE).load(I64).eq(0)
     with function.when(can_share), function.when(_change("xchg", word(pool, _HELD), 1).eq(0)):
         for position, value in [(_TASK, task), (_ARGUMENTS, arguments), (_CONTEXT, context)]:
             word(pool, position).store(value)
