@@ -12,6 +12,7 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import Packing, wrap
+from nbtrace.frontend.leftovers import leaving_no_tracers
 from nbtrace.frontend.tracer import Form
 from nbtrace.frontend.transforms import (
     DIFFERENTIATED,
@@ -71,7 +72,8 @@ def _whole(
             packings.append(packing)
             return outputs
 
-        rows = iter(blocks_of(run, values))
+        with leaving_no_tracers():
+            rows = iter(blocks_of(run, values))
         forms = [slot for slot in given.slots if type(slot) is Form]
 
         def row(form: Form) -> Any:

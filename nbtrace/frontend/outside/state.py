@@ -259,13 +259,14 @@ class Outside(Hooks):
 
     def _exact(self, store: Store, value: Any) -> Store:
         """A branch gives a new array, where the plain function has an outside one on some paths."""
-        roots = [x.root for x in pytree.flatten(value)[0] if type(x) is ArrayTracer]
+        roots = [x.root for x in pytree.flatten(value)[0] if issubclass(type(x), ArrayTracer)]
         maybe = {id(other) for root in roots for other in root.maybe_same}
         others = [self.reads.values[own.slot] for own in self.arrays if id(own.tracer) in maybe]
         if not others:
             return store
         with suppress(LookupError, AttributeError):
-            if all(x is store.read(self.reads.values[store.owner], store.key) for x in others):
+            old = store.read(self.reads.values[store.owner], store.key)
+            if not isinstance(old, Tensor) and all(x is old for x in others):
                 return store._replace(write=functools.partial(_unless_kept, store))
         cause = f"on some paths only, `{store.label}` becomes an array that has another name."
         raise unsupported(cause, "Store a copy of it.")

@@ -83,6 +83,7 @@ class Variables(Mirrors, ABC):
         self.stored: dict[tuple[int, str], Any] = {}  # by the owner's slot
         self.first_read: dict[tuple[int, str], Any] = {}
         self._own_classes: dict[int, type] = {}
+        self._defaults_copied: set[str] = set()
 
     def defined(self, kind: type) -> type:
         """A class that the traced code makes is new at each call, so it is nothing outside."""
@@ -122,11 +123,22 @@ class Variables(Mirrors, ABC):
         return self.stored[key] if key in self.stored else self.first_read[key]
 
     def put(self, owner: Any, name: str, value: Any) -> None:
+        if isinstance(owner, type) and name in self._defaults_copied:
+            cause = f"a class's `{name}` changes after an instance has set its own on some paths."
+            raise unsupported(cause, "Set it in `__init__`.")
         if id(owner) in self._own_classes:
             return type.__setattr__(owner, name, value)
         if isinstance(current_interpreter().scope, Region):
             self.get(owner, name)  # which it keeps where the block does not run
         self.stored[self.slot_of(owner), name] = value
+
+    def inherited(self, thing: Any, name: Any) -> Any:
+        """The class's default, which an instance gets on the paths where it sets none itself."""
+        default = MISSING if isinstance(thing, dict) else self._class_member(type(thing), name)
+        if default is MISSING or hasattr(type(default), "__get__"):
+            return MISSING
+        self._defaults_copied.add(name)
+        return self.get(type(thing), name)
 
     def attributes(self, thing: Any) -> dict[str, Any]:
         """As `vars`."""

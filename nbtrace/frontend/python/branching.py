@@ -121,7 +121,7 @@ def is_(left: Any, right: Any) -> Any:
         return left is right or left == right
     copies.compare(left, right)
     for x, other in ((left, right), (right, left)):
-        if type(x) is ArrayTracer and (
+        if issubclass(type(x), ArrayTracer) and (
             any(other is known for known in x.maybe_same)
             or (isinstance(other, bool) and x.is_scalar and x.dtype == BOOL and not x.is_settled)
         ):

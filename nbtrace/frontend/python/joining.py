@@ -103,7 +103,9 @@ def joined(layout: Layout, thing: Any) -> Layout:
 
 
 def _keys(structure: pytree.Structure) -> Any:
-    kind, details, children = structure or (object, None, ())
+    if structure is None:
+        return None
+    kind, details, children = structure
     return details[0] if issubclass(kind, dict) else None, [*map(_keys, children)]
 
 

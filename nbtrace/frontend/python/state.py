@@ -212,8 +212,8 @@ class Snapshot:
                     _refuse_order(label)
                 for key in before | now:
                     old, new = before.get(key, MISSING), now.get(key, MISSING)
-                    if old is MISSING and key in now:
-                        old = _inherited(holder, key)
+                    if old is MISSING and key in now and self._trace:
+                        old = self._trace.inherited(holder, key)
                     if old is not new and (key in now or not _is_unread(holder, self._trace)):
                         found.places[Place(holder, key, _label(holder, label, key))] = old, new
             elif not _is_same(holder, before, now):
@@ -245,12 +245,6 @@ def refuse_other_orders(*sides: Changes) -> None:
         name, is_entry, _ = next(iter(first)).label.partition("[")
         if is_entry and not _keeps_order(first, second):
             _refuse_order(name)
-
-
-def _inherited(holder: Any, key: Any) -> Any:
-    """A class's default for an attribute that its instance has not set."""
-    default = MISSING if isinstance(holder, dict) else getattr(type(holder), key, MISSING)
-    return MISSING if hasattr(type(default), "__get__") else default
 
 
 def _is_unread(holder: Any, trace: Any) -> bool:

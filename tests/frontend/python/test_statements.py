@@ -547,6 +547,18 @@ def a_key_of_one_path_is_asked_for(x):
     return seen.get("positive", x[2])
 
 
+@refused("changes after an instance")
+def a_default_changes_after_a_branch(x):
+    class Model:
+        rate = 2.0
+
+    model = Model()
+    if x[0] > 9:
+        model.rate = x[1]
+    Model.rate = 5.0
+    return model.rate * x[2]
+
+
 @refused("cannot tell which list")
 def a_chosen_list_is_recognised(x):
     a, b = [x[0]], [x[1]]
