@@ -1,6 +1,6 @@
 """Fast gradients of plain NumPy code, compiled into fused, vectorised, threaded kernels."""
 
-from nbtrace import ir, optim, passes
+from nbtrace import distributed, ir, optim, passes
 from nbtrace.core.errors import DeviceError, Error, FallbackWarning, TraceError, TraceMismatchError
 from nbtrace.frontend.branches import cond
 from nbtrace.frontend.control import fori_loop, scan, while_loop
@@ -15,6 +15,10 @@ from nbtrace.frontend.tensor import Tensor, parameters
 from nbtrace.frontend.tracing import partial_trace, trace
 from nbtrace.frontend.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
 from nbtrace.runtime.threads import get_num_threads, set_num_threads
+from nbtrace.tools.bridges.numba import to_numba
+from nbtrace.tools.bridges.torch import to_torch
+from nbtrace.tools.debugger import debug
+from nbtrace.tools.profiler import profile
 from nbtrace.tools.report import inspect
 
 __all__ = [
@@ -29,7 +33,9 @@ __all__ = [
     "check_grads",
     "checkpoint",
     "cond",
+    "debug",
     "debug_print",
+    "distributed",
     "fori_loop",
     "get_num_threads",
     "grad",
@@ -44,11 +50,14 @@ __all__ = [
     "parameters",
     "partial_trace",
     "passes",
+    "profile",
     "register",
     "scan",
     "set_num_threads",
     "stop_gradient",
     "tensor",
+    "to_numba",
+    "to_torch",
     "trace",
     "value_and_grad",
     "vjp",

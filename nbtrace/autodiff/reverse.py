@@ -138,7 +138,7 @@ def sweep(
         for entry in backwards:
             arriving = [totals.get(s) if s in kept else totals.pop(s, None) for s in entry.results]
             if any(cotangent is not None for cotangent in arriving):
-                with attributed_to(entry.location):
+                with attributed_to(entry.location and entry.location._replace(is_backward=True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
         return [dense(totals.get(slot)) for slot in wanted]
 

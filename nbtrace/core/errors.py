@@ -1,10 +1,12 @@
 """The errors that users see, and the line of their code that each is about."""
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import FrameType
+from typing import Any
 
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
@@ -68,6 +70,19 @@ class DeviceError(Error):
 
 class TapeError(Error, RuntimeError):
     """A `GradManager` was asked for something that its state does not allow."""
+
+
+class MissingExtra(Error, ImportError):
+    """An optional package is not installed."""
+
+
+def optional(module: str, extra: str) -> Any:
+    """A module that one of nbtrace's extras brings."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, RuntimeError) as error:  # mpi4py raises the second without a library
+        way_out = f'Install nbtrace[{extra}]: `pip install ".[{extra}]"` in a clone.'
+        raise MissingExtra(located(f"this needs {module}: {error}\n{way_out}")) from error
 
 
 class FallbackWarning(UserWarning):

@@ -7,6 +7,7 @@ its parent, so transforms nest.
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import leaked_tracer
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.rules import Batching, Derivative, Lowering
 from nbtrace.ir.graph import Attrs, Graph, Op, Value
 from nbtrace.ir.scopes import setting
@@ -60,6 +62,11 @@ class Primitive(Op):
         return results if self.variadic else results[0]
 
     def compute(self, operands: Sequence[np.ndarray], attrs: Attrs) -> list[np.ndarray]:
+        if origins := nan_origins.get():
+            return origins.follow(self.name, operands, lambda: self._computed(operands, attrs))
+        return self._computed(operands, attrs)
+
+    def _computed(self, operands: Sequence[np.ndarray], attrs: Attrs) -> list[np.ndarray]:
         results = self.evaluate(*operands, **attrs)
         listed = results if self.variadic else (results,)
         return list(listed) if self.portable else [np.asarray(result) for result in listed]
@@ -164,7 +171,9 @@ class Interpreter:
                 raise leaked_tracer()
             resident = next((x for x in operands if not isinstance(x, np.ndarray)), None)
             if resident and not primitive.portable:
-                return resident.compute(primitive, operands, attrs)
+                compute = functools.partial(resident.compute, primitive, operands, attrs)
+                origins = nan_origins.get()
+                return origins.follow(primitive.name, operands, compute) if origins else compute()
         return primitive.compute(operands, attrs)
 
     def lineage(self) -> Iterator[Interpreter]:

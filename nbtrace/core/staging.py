@@ -1,11 +1,12 @@
 """From Python code to a graph, and from a graph back to `bind` calls."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from nbtrace.core.errors import attributed_to, user_location
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
     Array,
     Interpreter,
@@ -19,6 +20,8 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.rewriting import Builder, attribute_symbols
+
+_NOWHERE = nullcontext()
 
 
 class Stage(Interpreter):
@@ -130,14 +133,19 @@ def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
 
 def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run a graph of static sizes with NumPy. Results may be views of arguments or each other."""
-    values = dict(zip(graph.inputs, arguments, strict=True))
+    values, origins = dict(zip(graph.inputs, arguments, strict=True)), nan_origins.get()
     for node in graph.nodes:
+        operands = [values[v] for v in node.operands]
         try:
-            results = primitive_of(node.op).compute([values[v] for v in node.operands], node.attrs)
+            with attributed_to(node.location) if origins else _NOWHERE:
+                results = primitive_of(node.op).compute(operands, node.attrs)
         except Exception as error:
             is_check = node.op.effect and primitive_of(node.op).lowering
             if is_check and node.location and isinstance(node.attrs.get("error", type), type):
                 error.args = (f"{node.location}: {error}",)
             raise
         values.update(zip(node.results, results, strict=True))
-    return [values[output] for output in graph.outputs]
+    outputs = [values[output] for output in graph.outputs]
+    if origins:
+        origins.returned(outputs)
+    return outputs

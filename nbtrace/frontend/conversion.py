@@ -8,6 +8,7 @@ import numpy as np
 from nbtrace.autodiff.reverse import NoGrad
 from nbtrace.core import pytree
 from nbtrace.core.errors import DeviceError, located, unsupported
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
     CUDA,
     Array,
@@ -21,6 +22,7 @@ from nbtrace.core.primitive import (
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
 from nbtrace.frontend.dispatch import tensor_device, tracers_among
+from nbtrace.frontend.nans import refuse_nans
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tensor import Tensor, placed
@@ -88,6 +90,8 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     """What user code gets. Like most of NumPy, by default it gives a scalar for no dimensions."""
     interpreter = current_interpreter()
     value = interpreter.stopped(value) if isinstance(interpreter, NoGrad) else settled(value)
+    if origins := nan_origins.get():
+        refuse_nans(origins, value)
     device = tensor_device.get()
     is_recorded = isinstance(value, Wrapper) and not interpreter.is_transform  # by a manager
     if form is Form.TENSOR or (form is not Form.WEAK and (device or is_recorded)):

@@ -38,6 +38,7 @@ from nbtrace.frontend.conversion import (
 from nbtrace.frontend.dispatch import device_among
 from nbtrace.frontend.outside.host import call_on_host
 from nbtrace.frontend.outside.watch import Watch, same_contents
+from nbtrace.frontend.pickling import with_recipe
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.tracing import partial_trace
@@ -81,6 +82,7 @@ def debug_print(fmt: str, *values: Any) -> None:
     host_call(*operands, function=show, types=(), name="debug_print")
 
 
+@with_recipe
 def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, of which only the inputs are kept for the backward pass. The rest is computed again.
 

@@ -10,7 +10,9 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 
 from nbtrace.core.errors import DeviceError, located
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import CPU, CUDA, is_staging
+from nbtrace.frontend.nans import refuse_nans
 from nbtrace.frontend.ways_round import way_round
 from nbtrace.runtime.exchange import is_foreign
 
@@ -103,7 +105,10 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
             traced = functools.partial(_traced, function, args, kwargs)
             return IMPLEMENTATIONS[on_constants][0](function, args, kwargs, traced)
         stand_in = REGISTERED[function]() if function in REGISTERED else None
-        return stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
+        result = stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
+        if origins := nan_origins.get():
+            refuse_nans(origins, result)
+        return result
     finally:
         tensor_device.reset(token)
 

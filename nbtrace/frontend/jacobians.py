@@ -13,6 +13,7 @@ from nbtrace.core.errors import TraceError, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import Packing, wrap
 from nbtrace.frontend.leftovers import leaving_no_tracers
+from nbtrace.frontend.pickling import with_recipe
 from nbtrace.frontend.tracer import Form
 from nbtrace.frontend.transforms import (
     DIFFERENTIATED,
@@ -34,6 +35,7 @@ Blocks = list[list[Array]]
 Linear = Callable[[Sequence[Array]], Sequence[Array | None]]
 
 
+@with_recipe
 def jacobian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """A function that returns the derivatives of all of `fn`'s results by the argument `argnums`.
 
@@ -44,11 +46,13 @@ def jacobian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callab
     return _whole(fn, argnums, _in_cheaper_mode)
 
 
+@with_recipe
 def hessian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
     """The Jacobian of the Jacobian, in forward mode over reverse mode."""
     return _whole(jacobian(fn, argnums), argnums, _in_forward_mode)
 
 
+@with_recipe
 def hvp(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`hvp(fn)(x, v, *args)` is the Hessian of `fn(x, *args)` times `v`, as SciPy's `hessp` is."""
 

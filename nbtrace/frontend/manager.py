@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from nbtrace.autodiff.cotangents import accumulate
 from nbtrace.autodiff.reverse import Entry, NoGrad, Slot, Tape, sweep
 from nbtrace.core.errors import NotDifferentiable, TapeError, located, unsupported
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
     Array,
     current_interpreter,
@@ -22,6 +24,7 @@ from nbtrace.core.primitive import (
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Stateful, current_trace, followed
 from nbtrace.frontend.conversion import describe, is_numeric, lift, same_shape, shown
+from nbtrace.frontend.nans import refuse_nans
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, as_dtype, copy
@@ -36,6 +39,16 @@ def no_grad() -> Iterator[None]:
     """Within it, nothing is recorded or saved for a backward pass. Also a decorator."""
     with interpreting(NoGrad()):
         yield
+
+
+class Collective(Stateful, ABC):
+    """A callback that other processes wait for. So it also runs where there is no gradient."""
+
+    @abstractmethod
+    def combined(self, tensor: Tensor, gradient: Array | None) -> Array | None: ...
+
+    def __call__(self, tensor: Tensor, grad: Tensor) -> Tensor:
+        return Tensor(self.combined(tensor, lift(grad)))
 
 
 class _Attachment(NamedTuple):
@@ -194,6 +207,14 @@ class GradManager(Stateful):
         if self._own.recording:
             self._own.recording.end()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With its tensors and their callbacks, and without its tape."""
+        return type(self), (self.name,), self._own.attached()
+
+    def __setstate__(self, attached: Iterable[tuple[Tensor, Iterable[Callback]]]) -> None:
+        for tensor, callbacks in attached:
+            self.attach(tensor, callbacks)
+
     def __enter__(self) -> GradManager:
         self.record()
         return self
@@ -300,15 +321,20 @@ class _Pending:
             gradient = None
             for part in [next(parts) for _ in own]:
                 gradient = gradient if part is None else accumulate(gradient, part)
-            if gradient is not None:
-                gradient = moved(gradient, tensor.device)
-                compiled = recording.compilers.get(id(tensor.cell), followed)
-                for callback in callbacks:
+            gradient = None if gradient is None else moved(gradient, tensor.device)
+            compiled = recording.compilers.get(id(tensor.cell), followed)
+            for callback in callbacks:
+                if isinstance(callback, Collective):
+                    gradient = callback.combined(tensor, gradient)
+                elif gradient is not None:
                     gradient = _called(compiled(callback), tensor, gradient)
+            if gradient is not None:
                 gradient = self._marked(gradient)
                 totals.append(
                     (tensor, gradient if tensor.grad is None else add(lift(tensor.grad), gradient))
                 )
+        if origins := nan_origins.get():
+            refuse_nans(origins, [total for _, total in totals])
         for tensor, total in totals:
             tensor.grad = Tensor(total)
 

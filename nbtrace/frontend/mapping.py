@@ -12,11 +12,13 @@ from nbtrace.core.errors import located, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.context import followed, without_stores
 from nbtrace.frontend.conversion import form_of, is_numeric, lift, wrap
+from nbtrace.frontend.pickling import with_recipe
 from nbtrace.frontend.tracer import Form
 from nbtrace.ir import guards
 from nbtrace.ops.shapes import transposed, untransposed
 
 
+@with_recipe
 def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """`fn` for every entry along an axis of its arguments at once, with the results stacked.
 

@@ -18,6 +18,7 @@ from nbtrace.frontend.outside.mirrors import BY_VALUE
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
 from nbtrace.frontend.tracer import Form
 from nbtrace.runtime.call import Runner, Stats
+from nbtrace.runtime.watching import is_logging, watchers
 
 Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -46,6 +47,7 @@ def shortcut(
     source = Source("args", "kwargs")
     miss = f"return {source.constant(MISS)}"
     source.add(f"if {source.call(current_interpreter)} is not {source.constant(EVALUATE)}: {miss}")
+    source.add(f"if {source.call(watchers)} or {source.call(is_logging)}: {miss}")
     roots = ["args", "kwargs"][: len(arguments.tree)]
     if len(roots) == 1:
         source.add(f"if kwargs: {miss}")

@@ -25,6 +25,7 @@ from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
+from nbtrace.frontend.pickling import Recipe, is_known_by_name, renamed
 from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
@@ -36,6 +37,7 @@ from nbtrace.runtime.compiler import Options
 from nbtrace.runtime.devices import gpu
 from nbtrace.runtime.exchange import is_foreign
 from nbtrace.runtime.transfers import moved
+from nbtrace.runtime.watching import is_logging, watchers
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -46,6 +48,7 @@ class Traced(Generic[P, R]):
     """A function that `trace` compiles. `stats` counts what it has done."""
 
     __wrapped__: Callable[P, R]
+    __qualname__: str
 
     def __init__(self, fn: Callable[P, R], settings: Settings) -> None:
         if not callable(fn):
@@ -92,6 +95,22 @@ class Traced(Generic[P, R]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Traced[P, R]":
         return Traced(copy.deepcopy(self.__wrapped__, memo), self._settings)
+
+    def __copy__(self) -> "Traced[P, R]":
+        return Traced(copy.copy(self.__wrapped__), self._settings)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        fn = self.__wrapped__
+        if is_known_by_name(self):  # it was made by a decorator, and has taken its function's name
+            if self.__module__ != "__main__" or not isinstance(fn, types.FunctionType):
+                return self.__qualname__
+            fn = self._plain
+        return Recipe(Traced, fn, (self._settings,), {}).__reduce__()
+
+    @functools.cached_property
+    def _plain(self) -> Any:
+        """joblib's workers do not import the main script, so its functions must travel whole."""
+        return renamed(self.__wrapped__, f"{self.__qualname__}._plain")  # type: ignore[arg-type]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -151,7 +170,7 @@ class Traced(Generic[P, R]):
 
     def _take_shortcut(self, arguments: Arguments, variant: Variant, slots: Slots) -> None:
         """A signature that has come twice is likely to come next, too."""
-        if self._settings.check or current_interpreter() is not EVALUATE:
+        if self._settings.check or watchers() or current_interpreter() is not EVALUATE:
             return
         if variant.shortcut is None:
             run = variant.program.runner(variant.sizes)
@@ -169,6 +188,7 @@ class Traced(Generic[P, R]):
             is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
         make: Callable[[Any, Form], Any]
         on_gpu = program.options.backend == CUDA
+        is_plain = is_plain and not (watchers() or is_logging())
         if is_plain and not on_gpu and current_interpreter() is EVALUATE:
             outputs, make = iter(program.runner(sizes)(*values)), _fresh
         else:
@@ -238,6 +258,14 @@ class Traced(Generic[P, R]):
             ),
             result,
         )
+
+
+def strictly_traced(fn: Callable[..., Any]) -> Traced[..., Any]:
+    """For a bridge, which needs a program: with `fn`'s own options, but never run eagerly."""
+    traced = getattr(fn, "__func__", fn)
+    settings = (traced if isinstance(traced, Traced) else trace(fn))._settings
+    strict = replace(settings, fallback=False, check=False)
+    return fn if isinstance(fn, Traced) and strict == settings else Traced(fn, strict)
 
 
 def _as_own(leaf: Any) -> Any:

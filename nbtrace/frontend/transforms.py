@@ -24,6 +24,7 @@ from nbtrace.frontend.conversion import (
 )
 from nbtrace.frontend.leftovers import leaving_no_tracers
 from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.pickling import with_recipe
 from nbtrace.frontend.python.unavailable import assigned
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ops import elementwise
@@ -155,6 +156,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
     return packing.rebuild(outputs), pullback
 
 
+@with_recipe
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -192,6 +194,7 @@ def value_and_grad(
     return differentiated
 
 
+@with_recipe
 def grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:

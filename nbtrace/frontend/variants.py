@@ -17,6 +17,7 @@ from nbtrace.frontend.shortcut import Shortcut
 from nbtrace.ir.dims import Shape
 from nbtrace.runtime.call import Program, Sizes, Stats
 from nbtrace.runtime.compiler import Options
+from nbtrace.runtime.notice import noticed
 
 # Beyond these, the oldest are forgotten and would be traced again.
 MOST_SIGNATURES = 1024
@@ -144,7 +145,8 @@ class Variants:
             )
             _logger.info("tracing %s again: %s", name_of(self._fn), reason)
         try:
-            captured = family.trace(self._fn, arguments, self._settings)
+            with noticed("tracing", name_of(self._fn)):
+                captured = family.trace(self._fn, arguments, self._settings)
         except Refused as refused:
             if self._settings.fallback:
                 family.refusals.append((str(refused.error), refused.replay, arguments.shapes))

@@ -19,10 +19,11 @@ Attrs = Mapping[str, Any]
 
 
 class Location(NamedTuple):
-    """A line of the user's source."""
+    """A line of the user's source, for its own work or for that of its gradient."""
 
     file: str
     line: int
+    is_backward: bool = False
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -79,7 +79,7 @@ class _Printer:
 
     def _line(self, text: str, node: Node | None) -> None:
         if self._locations and node and node.location:
-            file, line = node.location
+            file, line = node.location[:2]
             text = f"{text:{_COMMENT_COLUMN}}  # {os.path.basename(file)}:{line}"
         self.lines.append(text)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
+import numpy as np
+
 from nbtrace.autodiff.batching import batch_graph, batch_size
 from nbtrace.autodiff.forward import with_tangents
 from nbtrace.autodiff.joint import differentiate, influenced_outputs
@@ -14,18 +16,31 @@ from nbtrace.autodiff.partition import restricted
 from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
-from nbtrace.core.primitive import CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
+from nbtrace.backends.timings import kernel_names
+from nbtrace.core.nans import has_nan, nan_origins
+from nbtrace.core.primitive import CPU, CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import stage, stage_like
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
+from nbtrace.ir.scopes import setting
+from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import barrier
 from nbtrace.runtime import threads
 from nbtrace.runtime.compiler import Options, derive, optimise
 from nbtrace.runtime.device_arrays import OnDevice
+from nbtrace.runtime.notice import noticed
+from nbtrace.runtime.transfers import moved
+from nbtrace.runtime.watching import (
+    interpreted,
+    is_logging,
+    tell_of_call,
+    tell_of_timings,
+    watchers,
+)
 
 Sizes = Mapping[Variable, int]
 Runner = Callable[..., Sequence[Array]]
@@ -52,43 +67,77 @@ class Program:
     The graph stays as it was traced: a simplification that keeps values need not keep derivatives.
     """
 
-    def __init__(self, graph: Graph, options: Options, stats: Stats, role: str = "main") -> None:
+    def __init__(
+        self, graph: Graph, options: Options, stats: Stats, role: str = "main", name: str = ""
+    ) -> None:
+        self._name = name or graph.name
+        self.title = self._name if role == "main" else f"{self._name}.{role}"
         self.graph, self.options, self._stats, self._role = graph, options, stats, role
         self._lock = threading.RLock()
-        self._compiled: Compiled | None = None
+        self._compiled: dict[bool, Compiled] = {}  # without a clock, and with one
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
         self.pushed = functools.cache(self._pushed)
         self.batched = functools.lru_cache(MOST_SIZES)(self._batched)
+        self.pulled = functools.cache(self._pulled)
         self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
 
     def related(self, graph: Graph, role: str) -> "Program":
         """The budget is for the first derivative: the others' saved values are not the user's."""
-        return Program(
-            graph, dataclasses.replace(self.options, memory_budget=None), self._stats, role
-        )
+        options = dataclasses.replace(self.options, memory_budget=None)
+        return Program(graph, options, self._stats, role, self._name)
+
+    @functools.cached_property
+    def calls_python(self) -> bool:
+        """Whether to run it again would repeat a draw, a print or a call of foreign code."""
+        return any(node.op is host_call for node in self.graph.walk())
 
     def runner(self, sizes: Sizes) -> Runner:
         """A function from arrays of the inputs' types, in any layout, to fresh results.
 
         A program for CUDA takes arrays on either device, and its results are on the GPU.
         """
-        return self._runner(*sizes.items())
+        return self._runner(False, *sizes.items())
 
-    def _new_runner(self, *sizes: tuple[Variable, int]) -> Runner:
+    def run_watched(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        is_timed = any(watcher.wants_timings for watcher in watchers())
+        origins = nan_origins.get()
+        if origins and self.calls_python:
+            results = interpreted(self.graph, operands, sizes, origins)
+            device = CUDA if self.options.backend == CUDA else CPU
+            outputs: Sequence[Array] = [moved(np.array(x, order="C"), device) for x in results]
+            origins.share(results, outputs)
+        else:
+            with setting(nan_origins, None):
+                outputs = self._runner(is_timed, *sizes.items())(*operands)
+            if origins and any(map(has_nan, outputs)):
+                origins.share(interpreted(self.graph, operands, sizes, origins), outputs)
+        tell_of_call(self.title, self.graph, operands, outputs)
+        return outputs
+
+    def _new_runner(self, is_timed: bool, *sizes: tuple[Variable, int]) -> Runner:
+        return self.compiled(is_timed).with_sizes(dict(sizes))
+
+    def compiled(self, is_timed: bool = False) -> Compiled:
         with self._lock:
-            self._compiled = self._compiled or self._compile()
-        return self._compiled.with_sizes(dict(sizes))
+            if is_timed not in self._compiled:
+                with noticed("compiling", self.title):
+                    self._compiled[is_timed] = self._compile(is_timed)
+            return self._compiled[is_timed]
 
-    def _compile(self) -> Compiled:
+    def _compile(self, is_timed: bool) -> Compiled:
         arrays, loops = optimise(self.graph, self.options, self._role)
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         used = [positions[value] for value in arrays.inputs]
         if loops is None:
             return Interpreted(arrays, used)
+        record = functools.partial(tell_of_timings, self.title, kernel_names(loops, self._role))
+        options: Any = {"record": record if is_timed else None}
         executable = (
-            OnDevice(loops, used, self.options.cuda_graph)
+            OnDevice(loops, used, self.options.cuda_graph, **options)
             if self.options.backend == CUDA
-            else Executable(loops, len(positions), used, threads.borrow, threads.give_back)
+            else Executable(
+                loops, len(positions), used, threads.borrow, threads.give_back, **options
+            )
         )
         self._stats.cache_hits += executable.is_from_disk
         self._stats.compiles += not executable.is_from_disk
@@ -103,6 +152,14 @@ class Program:
         )
         return self.related(stage_like(self.graph.name, function, like), self._role), varies
 
+    def _pulled(
+        self, needed: tuple[bool, ...], present: tuple[bool, ...]
+    ) -> tuple["Program", list[bool]]:
+        """From the inputs and the present cotangents to the gradients, and who has one."""
+        joint = differentiate(self.graph, needed, present)
+        gradients = joint.graph.outputs[len(self.graph.outputs) :]
+        return self.related(joint.graph.replace(outputs=gradients), "backward"), joint.has_gradient
+
     def _batched(self, flags: tuple[bool, ...], size: int) -> tuple["Program", list[bool]]:
         graph, has_axis = batch_graph(self.graph, flags, size)
         return self.related(graph, self._role), has_axis
@@ -110,7 +167,8 @@ class Program:
     def derivative(self, needed: tuple[bool, ...]) -> "_Derivative":
         with self._lock:
             if needed not in self._derivatives:
-                self._derivatives[needed] = _Derivative(self, needed)
+                with noticed("differentiating", self.title):
+                    self._derivatives[needed] = _Derivative(self, needed)
             return self._derivatives[needed]
 
 
@@ -186,8 +244,10 @@ def _batch(flags: Sequence[bool], *operands: Array, program: Program, **attrs: A
 
 def _evaluate(*operands: Array, program: Program, sizes: Sizes, **_: object) -> Sequence[Array]:
     """A cotangent may come from the GPU, if an ndarray that was computed here was used there."""
-    is_on_gpu = program.options.backend == CUDA
-    return program.runner(sizes)(*(operands if is_on_gpu else map(on_host, operands)))
+    arrays = operands if program.options.backend == CUDA else [*map(on_host, operands)]
+    if watchers() or is_logging():
+        return program.run_watched(arrays, sizes)
+    return program.runner(sizes)(*arrays)
 
 
 def _samples(rng: Generator) -> Iterator[Sample]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbtrace.backends.cuda.device import Memory
 from nbtrace.backends.cuda.executable import Executable, Runner, downloaded, uploaded
+from nbtrace.backends.timings import Recorder
 from nbtrace.core.primitive import CUDA, Primitive, Resident, on_host
 from nbtrace.core.rules import View
 from nbtrace.ir import Builder, Graph, Value, dims
@@ -164,8 +165,11 @@ def _results(runner: Runner, inputs: Sequence[Memory | np.ndarray]) -> list[Devi
 class OnDevice:
     """A compiled program. Of a call's arrays it reads those at the positions `used`."""
 
-    def __init__(self, program: Graph, used: Sequence[int], as_graph: bool) -> None:
-        self._executable, self._used = Executable(program, len(used), gpu(), as_graph), used
+    def __init__(
+        self, program: Graph, used: Sequence[int], as_graph: bool, record: Recorder | None
+    ) -> None:
+        self._executable = Executable(program, len(used), gpu(), as_graph, record)
+        self._used = used
         self.is_from_disk = self._executable.is_from_disk
 
     def with_sizes(self, sizes: Mapping[Variable, int]) -> Callable[..., Sequence[DeviceArray]]:

@@ -57,6 +57,11 @@ def borrow() -> Workspace:
 give_back = _idle.append
 
 
+def is_current(workspace: Workspace) -> bool:
+    """For one that is kept: whether its pool is still the process's."""
+    return workspace.pool is _pool
+
+
 def _forget_pool() -> None:
     """A forked child has none of the workers."""
     global _lock, _pool

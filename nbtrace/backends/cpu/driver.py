@@ -1,18 +1,18 @@
-"""Print a whole program as one LLVM module, whose `main` runs every kernel in turn.
+"""Print a whole program as one LLVM module, whose `run` does every step in turn.
 
-`main(table, context)` returns 0, or why it stopped early. The table is a Python tuple
-of ndarrays: the program's buffers, its constant tables, and last the values of its symbols. Their
-data pointers and layouts are read natively, which costs far less than asking NumPy for each.
+`run(table, context)` returns 0, or why it stopped early. The table has the addresses of the
+program's buffers, of its constant tables, of its symbols' values and, if it is timed, of its clock.
 The code embeds no address, so any number of threads can run it at once.
 """
 
-import sys
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from nbtrace.backends.cpu import arithmetic, pool
-from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register, Type
+from nbtrace.backends.cpu import arithmetic, clock, pool
+from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register, Type
 from nbtrace.backends.cpu.costs import work
+from nbtrace.backends.cpu.entry import emit_main
 from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
@@ -21,17 +21,7 @@ from nbtrace.backends.cpu.pool import word
 from nbtrace.backends.cpu.routines import emit_routine
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
-from nbtrace.passes.buffer_planning import HEAP, SCRATCH, STACK, bytes_needed, late_symbols
-
-# Where a tuple's items and the fields of an ndarray lie. They are fixed by C interfaces' macros.
-_TUPLE_ITEMS, _ARRAY_DATA = tuple.__basicsize__, object.__basicsize__
-_ARRAY_DTYPE, _ARRAY_FLAGS = _ARRAY_DATA + 40, _ARRAY_DATA + 48
-_DTYPE_BYTE_ORDER = object.__basicsize__ + 10
-_CONTIGUOUS_AND_ALIGNED = 0x101
-_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
-
-# Why `main` stopped, other than for a failed check.
-HOST_FAILED, NOT_DENSE = -1, -2
+from nbtrace.passes.buffer_planning import ARENA, SCRATCH, STACK, bytes_needed, late_symbols
 
 # What a task with checks leaves: its status, and a failure's details.
 _OUTCOME_WORDS = 3
@@ -39,118 +29,175 @@ _OUTCOME_WORDS = 3
 # In the units of `loops.COSTS`: work that outlasts the time that a sleeping worker takes to start.
 LEAST_WORK_TO_WAKE = 150_000
 
+# LLVM's time grows faster than a function's size, so longer runs of kernels are cut into functions.
+MOST_KERNELS_PER_FUNCTION = 32
+
+_STEPS = (loops.kernel, loops.host, loops.routine)
+
 
 class Driver:
     """
     Attributes:
-        symbols: The sizes that the table's last array holds.
+        symbols: The sizes whose values the table has.
         tables: The `table` nodes, whose arrays follow the buffers.
         checks: The `check` nodes. A code counts from 1.
         hosts: The `host` nodes. The context's host function gets one's position and its buffers.
         heap_slots: How many buffers grow at run time. For one, the host function gets the
             complement of its number, and the bytes that it needs.
+        timed: The steps that have an entry in the clock, in its order.
     """
 
-    def __init__(self, program: Graph, arguments: int, machine: Machine) -> None:
-        self.module, self._machine = Module(machine.has_fma), machine
-        self.symbols = free_symbols(program)
+    def __init__(
+        self, program: Graph, arguments: int, machine: Machine, is_timed: bool = False
+    ) -> None:
+        self.module, self.machine, self.is_timed = Module(machine.has_fma), machine, is_timed
+        self.symbols, self.late = free_symbols(program), late_symbols(program)
         self.tables = [node for node in program.walk() if node.op is loops.table]
         self.checks = [node for node in program.walk() if node.op is loops.check]
         self.hosts = [node for node in program.walk() if node.op is loops.host]
-        self.heap_slots, self._late = 0, late_symbols(program)
-        self._codes = {node: code for code, node in enumerate(self.checks, 1)}
-
-        main = Function(self.module, "main", I64, [POINTER, POINTER], exported=True)
-        self._table, self._context = main.parameters
+        self.heap_slots = 0
+        self.timed: list[Node] = []
+        self.codes = {node: code for code, node in enumerate(self.checks, 1)}
         passed = [*program.inputs, *(node.result for node in self.tables)]
-        self._positions = {value: position for position, value in enumerate(passed)}
-        self._pointers: dict[Value, Register] = {}
-        sizes = self._data(len(passed))
-        values = {symbol: word(sizes, i).load(I64) for i, symbol in enumerate(self.symbols)}
-        self._frame = Frame(main, values)
-        self._arena = word(self._context, pool.ARENA).load(POINTER)
-        self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
+        self.positions = {value: position for position, value in enumerate(passed)}
+
         most = max((len(node.operands) for node in program.walk()), default=0)
         nesting = sum(node.op in (loops.for_, loops.read) for node in program.walk())
-        self._arguments = main.allocate(I64, most + len(self.symbols) + nesting + 1)
-        self._outcomes = main.allocate(I64, MOST_TASKS * _OUTCOME_WORDS)
-        self._stop_unless_dense(arguments)
-        self._region(program, in_loop=False)
-        main.finish(main.integer(0))
+        run = Function(self.module, "run", I64, [POINTER] * 2, exported=True, attributes="noinline")
+        words = run.allocate(I64, most + len(self.symbols) + nesting + 1)
+        outcomes = run.allocate(I64, MOST_TASKS * _OUTCOME_WORDS)
+        sizes = word(run.parameters[0], len(passed)).load(POINTER)
+        values = {symbol: word(sizes, i).load(I64) for i, symbol in enumerate(self.symbols)}
+        steps = _Steps(self, Frame(run, values), [*run.parameters, words, outcomes], {})
+        steps.region(program.nodes, in_loop=False)
+        run.finish(run.integer(0))
+        emit_main(self.module, arguments, len(passed) + 1 + is_timed)
 
-    def _field(self, position: int | Register, offset: int) -> Register:
-        array = self._table.offset("i8", _TUPLE_ITEMS).offset("ptr", position).load(POINTER)
-        return array.offset("i8", offset)
 
-    def _data(self, position: int) -> Register:
-        return self._field(position, _ARRAY_DATA).load(POINTER)
+class _Steps:
+    """Emits steps into one function.
 
-    def _stop_unless_dense(self, arguments: int) -> None:
-        main = self._frame.function
-        with main.loop(0, arguments) as position:
-            flags = self._field(position, _ARRAY_FLAGS).load(I32) & _CONTIGUOUS_AND_ALIGNED
-            dtype = self._field(position, _ARRAY_DTYPE).load(POINTER)
-            order = dtype.offset("i8", _DTYPE_BYTE_ORDER).load(Type("i8"))
-            with main.when(flags.ne(_CONTIGUOUS_AND_ALIGNED) | order.eq(_SWAPPED)):
-                main.finish(main.integer(NOT_DENSE))
+    All such functions share the table, the context, and room for a step's arguments and for its
+    tasks' outcomes. `pointers` has those of the buffers that are neither passed nor in the arena.
+    """
+
+    def __init__(
+        self,
+        driver: Driver,
+        frame: Frame,
+        shared: Sequence[Register],
+        pointers: dict[Value, Register],
+    ) -> None:
+        self._driver, self._frame, self._shared, self._pointers = driver, frame, shared, pointers
+        self._table, self._context, self._arguments, self._outcomes = shared
+        self._arena = word(self._context, pool.ARENA).load(POINTER)
+        self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
+        self._is_timed = driver.is_timed
 
     def _pointer(self, buffer: Value) -> Register:
-        return (
-            self._pointers[buffer]
-            if buffer in self._pointers
-            else self._data(self._positions[buffer])
-        )
+        if buffer in self._pointers:
+            return self._pointers[buffer]
+        if buffer in self._driver.positions:
+            return word(self._table, self._driver.positions[buffer]).load(POINTER)
+        assert buffer.node
+        return self._arena.offset("i8", self._frame.scalar(buffer.node.attrs["offset"]))
 
     @contextmanager
     def _pointers_held(self, loop: Node) -> Iterator[None]:
         """For all that LLVM knows a store could change the table, so it would read it each step."""
         used = dict.fromkeys(x for node in loop.attrs["body"].walk() for x in node.operands)
-        passed = [x for x in used if x in self._positions and x not in self._pointers]
+        passed = [x for x in used if x in self._driver.positions and x not in self._pointers]
         self._pointers |= {buffer: self._pointer(buffer) for buffer in passed}
         yield
         for buffer in passed:
             del self._pointers[buffer]
 
-    def _region(self, graph: Graph, in_loop: bool) -> None:
+    def region(self, nodes: Sequence[Node], in_loop: bool) -> None:
+        placed = (n for n in nodes if n.op is not loops.table and n.attrs.get("space") != ARENA)
+        kernels: list[Node] = []
+        for node in placed:
+            if node.op is loops.kernel:
+                kernels.append(node)
+                continue
+            if node.attrs.get("space") != STACK:  # which does nothing, and so can come earlier
+                self._kernels(kernels, in_loop)
+                kernels = []
+            with self._timing(node):
+                self._other(node)
+        self._kernels(kernels, in_loop)
+
+    def _kernels(self, kernels: Sequence[Node], in_loop: bool) -> None:
+        if len(kernels) > MOST_KERNELS_PER_FUNCTION:
+            for start in range(0, len(kernels), MOST_KERNELS_PER_FUNCTION):
+                self._apart(kernels[start : start + MOST_KERNELS_PER_FUNCTION], in_loop)
+            return
+        for kernel in kernels:
+            with self._timing(kernel), self._scratch_for(kernel):
+                self._step(kernel, in_loop)
+
+    def _apart(self, kernels: Sequence[Node], in_loop: bool) -> None:
+        """In a function of their own."""
+        used = dict.fromkeys(x for kernel in kernels for x in kernel.operands)
+        buffers, symbols = [x for x in used if x in self._pointers], self._frame.symbols
+        operands = [*self._shared, *map(self._pointer, buffers), *symbols.values()]
+        module, types = self._driver.module, [operand.type for operand in operands]
+        function = Function(module, module.fresh_name("steps"), I64, types, attributes="noinline")
+        rest = iter(function.parameters)
+        shared = list(itertools.islice(rest, len(self._shared)))
+        pointers = {buffer: next(rest) for buffer in buffers}
+        frame = Frame(function, dict(zip(symbols, rest, strict=True)))
+        steps = _Steps(self._driver, frame, shared, pointers)
+        steps._is_timed = self._is_timed
+        steps._kernels(kernels, in_loop)
+        function.finish(function.integer(0))
+        self._stop_unless_zero(self._frame.function.call(I64, function.name, *operands))
+
+    def _other(self, node: Node) -> None:
         frame = self._frame
-        for node in graph.nodes:
-            if node.op is loops.alloc and node.attrs["space"] == STACK:
-                type = node.result.type
-                element = Type(arithmetic.memory_scalar(type.dtype))
-                self._pointers[node.result] = frame.function.allocate(
-                    element, dims.estimate(type.size)
-                )
-            elif node.op is loops.alloc and node.attrs["space"] == HEAP:
-                self._pointers[node.result] = self._on_heap(frame.scalar(node.result.type.nbytes))
-            elif node.op is loops.alloc:
-                self._pointers[node.result] = self._arena.offset(
-                    "i8", frame.scalar(node.attrs["offset"])
-                )
-            elif node.op is loops.subview:
-                offset = frame.scalar(node.attrs["at"] * node.result.type.nbytes)
-                self._pointers[node.result] = self._pointer(node.operands[0]).offset("i8", offset)
-            elif node.op is loops.choose:
-                holds = frame.scalar(node.attrs["nonnegative"]) >= 0
-                self._pointers[node.result] = holds.select(*map(self._pointer, node.operands))
-            elif node.op is loops.for_:
-                extent = frame.scalar(node.attrs["extent"])
-                with self._pointers_held(node), frame.function.loop(0, extent) as index:
-                    frame.symbols[dims.variable(node.attrs["index"])] = index
-                    self._region(node.attrs["body"], in_loop=True)
-            elif node.op is loops.read:
-                scalar = arithmetic.memory_scalar(node.operands[0].type.dtype)
-                value = self._pointer(node.operands[0]).load(Type(scalar))
-                value = value if value.type == I64 else value.convert("zext", "i64")
-                frame.symbols[dims.variable(node.attrs["symbol"])] = value
-            elif node.op is loops.leave:
-                frame.function.leave_unless(frame.scalar(node.attrs["nonnegative"]) >= 0)
-            elif node.op is loops.host:
-                self._call_host(self.hosts.index(node), [*map(self._pointer, node.operands)])
-            elif node.op is loops.routine:
-                emit_routine(frame, node, [*map(self._pointer, node.operands)])
-            elif node.op is not loops.table:
-                with self._scratch_for(node):
-                    self._step(node, in_loop)
+        if node.op is loops.alloc and node.attrs["space"] == STACK:
+            type = node.result.type
+            element = Type(arithmetic.memory_scalar(type.dtype))
+            self._pointers[node.result] = frame.function.allocate(element, dims.estimate(type.size))
+        elif node.op is loops.alloc:
+            self._pointers[node.result] = self._on_heap(frame.scalar(node.result.type.nbytes))
+        elif node.op is loops.subview:
+            offset = frame.scalar(node.attrs["at"] * node.result.type.nbytes)
+            self._pointers[node.result] = self._pointer(node.operands[0]).offset("i8", offset)
+        elif node.op is loops.choose:
+            holds = frame.scalar(node.attrs["nonnegative"]) >= 0
+            self._pointers[node.result] = holds.select(*map(self._pointer, node.operands))
+        elif node.op is loops.for_:
+            extent, outer = frame.scalar(node.attrs["extent"]), frame.symbols
+            with self._pointers_held(node), frame.function.loop(0, extent) as index:
+                self._frame = frame.but(symbols=outer | {dims.variable(node.attrs["index"]): index})
+                self.region(node.attrs["body"].nodes, in_loop=True)
+            self._frame = frame
+        elif node.op is loops.read:
+            scalar = arithmetic.memory_scalar(node.operands[0].type.dtype)
+            value = self._pointer(node.operands[0]).load(Type(scalar))
+            value = value if value.type == I64 else value.convert("zext", "i64")
+            frame.symbols[dims.variable(node.attrs["symbol"])] = value
+        elif node.op is loops.leave:
+            frame.function.leave_unless(frame.scalar(node.attrs["nonnegative"]) >= 0)
+        elif node.op is loops.host:
+            self._call_host(self._driver.hosts.index(node), [*map(self._pointer, node.operands)])
+        else:
+            emit_routine(frame, node, [*map(self._pointer, node.operands)])
+
+    def _timing(self, node: Node) -> AbstractContextManager[None]:
+        """Reading the clock takes longer than a step of a scalar loop, so that is timed whole."""
+        if self._is_timed and (node.op in _STEPS or _is_scalar_loop(node)):
+            return self._timed(node)
+        return nullcontext()
+
+    @contextmanager
+    def _timed(self, node: Node) -> Iterator[None]:
+        entries = word(self._table, len(self._driver.positions) + 1).load(POINTER)
+        self._driver.timed.append(node)
+        self._is_timed = False
+        with clock.timing(entries, len(self._driver.timed) - 1):
+            yield
+        self._is_timed = True
 
     def _call_host(self, number: int, words: Sequence[Register]) -> None:
         main, host = self._frame.function, word(self._context, pool.HOST).load(POINTER)
@@ -158,17 +205,17 @@ class Driver:
         self._stop_unless_zero(main.call(I64, host, main.integer(number), self._arguments))
 
     def _on_heap(self, size: Register) -> Register:
-        slot = word(word(self._context, pool.HEAP).load(POINTER), 2 * self.heap_slots)
+        slot = word(word(self._context, pool.HEAP).load(POINTER), 2 * self._driver.heap_slots)
         with size.function.when(size > word(slot, 1).load(I64)):
-            self._call_host(~self.heap_slots, [size])
-        self.heap_slots += 1
+            self._call_host(~self._driver.heap_slots, [size])
+        self._driver.heap_slots += 1
         return slot.load(POINTER)
 
     @contextmanager
     def _scratch_for(self, kernel: Node) -> Iterator[None]:
         """Scratch whose size was read while the program ran is on the heap too."""
         size = bytes_needed(kernel.attrs["body"], SCRATCH)
-        if self._late.isdisjoint(dims.symbols(size)):
+        if self._driver.late.isdisjoint(dims.symbols(size)):
             yield
             return
         base, stride = (word(self._context, at) for at in (pool.SCRATCH, pool.SCRATCH_STRIDE))
@@ -191,10 +238,10 @@ class Driver:
             status.function.finish(status)
 
     def _step(self, node: Node, in_loop: bool) -> None:
-        frame, main = self._frame, self._frame.function
-        name = self.module.fresh_name("kernel")
-        function, symbols = emit_step(self.module, name, node, self._codes, self._machine, in_loop)
-        function = self.module.shared(function)
+        frame, main, driver = self._frame, self._frame.function, self._driver
+        module, name = driver.module, driver.module.fresh_name("kernel")
+        function, symbols = emit_step(module, name, node, driver.codes, driver.machine, in_loop)
+        function = module.shared(function)
         pointers = [self._pointer(operand) for operand in node.operands]
         sizes = [frame.symbols[symbol] for symbol in symbols]
         can_fail = any(inner.op is loops.check for inner in node.attrs["body"].walk())
@@ -206,7 +253,7 @@ class Driver:
             return
         tasks, cost = node.attrs["tasks"], work(node) * node.attrs["tasks"]
         self._pass([*pointers, *sizes, *[self._outcomes] * can_fail])
-        task = self.module.shared(self._task(function, len(pointers), len(sizes), can_fail))
+        task = module.shared(_task(function, len(pointers), len(sizes), can_fail))
         launch = word(self._context, pool.LAUNCH).load(POINTER)
         # In a loop, a worker that wakes too late for this step is in time for the next.
         is_worth_waking = frame.scalar(cost) >= (0 if in_loop else LEAST_WORK_TO_WAKE)
@@ -218,22 +265,33 @@ class Driver:
                 details.store(outcome.shuffle(range(1, _OUTCOME_WORDS)))
                 self._stop_unless_zero(outcome.lane(0))
 
-    def _task(self, kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Function:
-        """A kernel behind the signature that the pool calls."""
-        name = self.module.fresh_name("task")
-        function = Function(self.module, name, VOID, [POINTER, I64, POINTER])
-        arguments, number, scratch = function.parameters
-        types = [POINTER] * pointers + [I64] * sizes
-        values = [word(arguments, position).load(type) for position, type in enumerate(types)]
-        outcome = Register(function, POINTER, "null")
-        if can_fail:
-            outcome = word(word(arguments, len(types)).load(POINTER), number * _OUTCOME_WORDS)
-        operands = *values[:pointers], scratch, word(outcome, 1), *values[pointers:], number
-        status = function.call(I64, kernel.name, *operands)
-        if can_fail:
-            outcome.store(status)
-        function.finish()
-        return function
+
+def _task(kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Function:
+    """A kernel behind the signature that the pool calls."""
+    name = kernel.module.fresh_name("task")
+    function = Function(kernel.module, name, VOID, [POINTER, I64, POINTER])
+    arguments, number, scratch = function.parameters
+    types = [POINTER] * pointers + [I64] * sizes
+    values = [word(arguments, position).load(type) for position, type in enumerate(types)]
+    outcome = Register(function, POINTER, "null")
+    if can_fail:
+        outcome = word(word(arguments, len(types)).load(POINTER), number * _OUTCOME_WORDS)
+    operands = *values[:pointers], scratch, word(outcome, 1), *values[pointers:], number
+    status = function.call(I64, kernel.name, *operands)
+    if can_fail:
+        outcome.store(status)
+    function.finish()
+    return function
+
+
+def _is_straight(kernel: Node) -> bool:
+    has_loops = any(node.op is loops.for_ for node in kernel.attrs["body"].nodes)
+    return "task" not in kernel.attrs and not has_loops
+
+
+def _is_scalar_loop(node: Node) -> bool:
+    steps = (inner for region in node.regions for inner in region.walk() if inner.op in _STEPS)
+    return node.op is loops.for_ and all(n.op is loops.kernel and _is_straight(n) for n in steps)
 
 
 def emit_step(
@@ -244,8 +302,7 @@ def emit_step(
     body = node.attrs["body"]
     task = [dims.variable(node.attrs["task"])] if "task" in node.attrs else []
     # Inlining a loop's straight-line kernels lets its small carries stay in registers.
-    is_inlined = in_loop and not task and not any(n.op is loops.for_ for n in body.nodes)
-    attributes = "alwaysinline" if is_inlined else "noinline"
+    attributes = "alwaysinline" if in_loop and _is_straight(node) else "noinline"
     return emit_kernel(module, name, body, [*symbols, *task], codes, attributes, machine), symbols
 
 

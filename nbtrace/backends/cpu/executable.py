@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cpu import jit, pool, products, results
+from nbtrace.backends.cpu import clock, jit, pool, products, results
 from nbtrace.backends.cpu.collapse import collapse
-from nbtrace.backends.cpu.driver import HOST_FAILED, NOT_DENSE, Driver
+from nbtrace.backends.cpu.driver import Driver
+from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.backends.failures import failure
+from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.types import native
@@ -92,7 +94,8 @@ def _aligned(size: int) -> tuple[np.ndarray, int]:
 class Executable:
     """Of a call's `count` arrays it reads those at the positions `used`.
 
-    `borrow` and `give_back` lend it a workspace for the time of a call.
+    `borrow` and `give_back` lend it a workspace for the time of a call. With `record` it is
+    compiled with a clock, and tells that function of each call.
     """
 
     def __init__(
@@ -102,11 +105,13 @@ class Executable:
         used: Sequence[int],
         borrow: Callable[[], Workspace],
         give_back: Callable[[Workspace], None],
+        record: Recorder | None = None,
     ) -> None:
         machine = jit.host()
-        driver = Driver(program, len(used), machine)
+        driver = Driver(program, len(used), machine, is_timed=record is not None)
         library, self.is_from_disk = jit.load(driver.module)
-        self._main, self._count, self._used = library["main"], count, used
+        self._main, self._run = library["main"], library["run"]
+        self._count, self._used, self._record, self._timed = count, used, record, driver.timed
         self._symbols, self._checks, self._hosts = driver.symbols, driver.checks, driver.hosts
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results = [value.type for value in program.inputs[len(used) :]]
@@ -129,8 +134,10 @@ class Executable:
         for type in self._results:
             shape = tuple(dims.evaluate(size, sizes) for size in type.shape)
             outputs.append(source.variable(call(results.allocator(shape, type.dtype))))
-        symbols = np.array([sizes[symbol] for symbol in self._symbols], np.int64)
-        tail = map(constant, (*self._tables, symbols))
+        tail = [*map(constant, self._constants(sizes))]
+        if self._record:
+            shape = len(self._timed), clock.ENTRY_WORDS
+            tail.append(source.variable(call(np.zeros, constant(shape), constant(np.int64))))
         arena, scratch = (constant(dims.evaluate(size, sizes)) for size in self._bytes)
         source.add(
             f"table = {as_tuple([*(names[position] for position in self._used), *outputs, *tail])}",
@@ -152,9 +159,31 @@ class Executable:
             f"if code := {run}:",
             f"    {call(self._recover, 'code', 'table', 'workspace')}",
             call(self._give_back, "workspace"),
+            *[call(self._read_clock, tail[-1])] * bool(self._record),
             f"return {as_tuple(outputs)}",
         )
         return source.function()
+
+    def _constants(self, sizes: Mapping[dims.Variable, int]) -> list[np.ndarray]:
+        return [*self._tables, np.array([sizes[symbol] for symbol in self._symbols], np.int64)]
+
+    def _read_clock(self, entries: np.ndarray) -> None:
+        assert self._record
+        rate, pairs = clock.ticks_per_second(), zip(self._timed, entries.tolist(), strict=True)
+        self._record(Timing(step, runs, ticks / rate) for step, (runs, ticks) in pairs)
+
+    def natively(
+        self, sizes: Mapping[dims.Variable, int], workspace: Workspace
+    ) -> tuple[int, Sequence[int], list[np.ndarray]]:
+        """For a caller in native code, which has the workspace to itself: make that ready.
+
+        Returns the address of `run`, which arguments begin its table, and the arrays that end it.
+        """
+        arena, scratch = (dims.evaluate(size, sizes) for size in self._bytes)
+        workspace.grow(arena, scratch)
+        workspace.add_slots(self._slots)
+        workspace.hosts = [_host_caller(node, sizes) for node in self._hosts]
+        return self._run, self._used, self._constants(sizes)
 
     def _recover(self, code: int, table: tuple[np.ndarray, ...], workspace: Workspace) -> None:
         """Run again on copies of the arguments that cannot be read as they lie, or else raise."""
@@ -162,14 +191,14 @@ class Executable:
             table = tuple(np.require(native(x), requirements=["C", "A"]) for x in table)
             code = jit.entry()(self._main, id(table), workspace.address)
         if code:
-            if self._slots:  # it may have stopped while its scratch was on the heap
-                workspace.grow(0, 0)
             try:
-                raise self._failure(code, workspace)
+                raise self.failure(code, workspace)
             finally:
                 self._give_back(workspace)
 
-    def _failure(self, code: int, workspace: Workspace) -> BaseException:
+    def failure(self, code: int, workspace: Workspace) -> BaseException:
+        if self._slots:  # it may have stopped while its scratch was on the heap
+            workspace.grow(0, 0)
         if code == HOST_FAILED:
             error, workspace.error = workspace.error, None
             assert error

@@ -15,6 +15,7 @@ import numpy as np
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.cuda.printer import Source
 from nbtrace.core.errors import located
+from nbtrace.ir import Node
 
 # Blocks come in this many sizes between two powers of two, so that similar requests share them.
 SIZES_PER_DOUBLING = 8
@@ -46,6 +47,7 @@ class Loaded(NamedTuple):
 class Launch(NamedTuple):
     """`words` are the kernel's arguments, and `pointers` is the address of their addresses."""
 
+    node: Node
     kernel: Loaded
     blocks: int
     words: np.ndarray
@@ -55,6 +57,7 @@ class Launch(NamedTuple):
 class Multiply(NamedTuple):
     """A strided, batched GEMM. `words` are the addresses of its three matrices."""
 
+    node: Node
     dtype: np.dtype[Any]
     transposes: tuple[bool, ...]
     sizes: tuple[int, ...]  # m, n, k and the batch

@@ -189,7 +189,7 @@ class Gpu(Device):
         launch = self._cu.cuLaunchKernel
         for step in steps:
             if isinstance(step, Launch):
-                (function, threads, _), blocks, _, pointers = step
+                _, (function, threads, _), blocks, _, pointers = step
                 _checked(*launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0))
             else:
                 with self._lock:

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from nbtrace.backends.cuda.printer import print_kernel
 from nbtrace.backends.cuda.products import products
 from nbtrace.backends.cuda.storage import storage
 from nbtrace.backends.failures import failure
+from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.ir import Graph, dims, loops
 from nbtrace.ir.types import Type
 from nbtrace.passes.pipeline import Pass, given
@@ -66,10 +68,21 @@ def downloaded(device: Device, address: int, type: Type) -> np.ndarray:
 
 
 class Executable:
-    """The program's first `count` buffers are its inputs."""
+    """The program's first `count` buffers are its inputs.
 
-    def __init__(self, program: Graph, count: int, device: Device, as_graph: bool) -> None:
-        self.program, self.count, self.device, self.as_graph = program, count, device, as_graph
+    With `record`, a call waits for each step and tells that function how long it took.
+    """
+
+    def __init__(
+        self,
+        program: Graph,
+        count: int,
+        device: Device,
+        as_graph: bool,
+        record: Recorder | None = None,
+    ) -> None:
+        self.program, self.count, self.device, self.record = program, count, device, record
+        self.as_graph = as_graph and not record
         self.checks = [node for node in program.walk() if node.op is loops.check]
         self._tables = [node for node in program.walk() if node.op is loops.table]
         self._kernels = {}
@@ -126,7 +139,7 @@ class Runner:
             for i, x in enumerate(inputs)
         ]
         results = self.allocate(self.results)
-        if not self._plan.is_fixed:
+        if not self._plan.is_fixed or self.executable.record:
             self._run_step_by_step([*memories, *results])
             return results
         try:
@@ -148,7 +161,18 @@ class Runner:
         stages = self._plan.stages(
             arena.address, self._addresses(buffers), fetch, self.device.allocate
         )
-        self.run(stages, arena)
+        record = self.executable.record
+        self.run(self._timed(stages, arena, record) if record else stages, arena)
+
+    def _timed(self, stages: Iterable[Any], arena: Memory, record: Recorder) -> Iterator[Any]:
+        def when_idle() -> float:
+            downloaded(self.device, arena.address + self._plan.status_offset, STATUS)
+            return time.perf_counter()
+
+        for stage in stages:
+            (step,), start = stage if isinstance(stage, list) else [stage], when_idle()
+            yield stage
+            record([Timing(step.node, 1, when_idle() - start)])
 
     def _arena(self) -> Memory:
         return self.device.allocate(self._plan.status_offset + nbytes(STATUS))

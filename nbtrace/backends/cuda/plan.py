@@ -110,7 +110,7 @@ class Plan:
         fetch: Callable[[int, Type], int],
         allocate: Callable[[int], Memory],
     ) -> Iterator[Any]:
-        """For a program that is not fixed. Each must be queued before the next is asked for."""
+        """One step at a time. Each must be queued before the next is asked for."""
         addresses, heap, own = [0, arena, *buffers], {}, copy.copy(self)
         own._places, own._sizes = dict(self._places), dict(self._sizes)
         for step, words in own._region(self._program):
@@ -164,7 +164,7 @@ class Plan:
                 yield self._multiply(node)
             elif node.op is loops.kernel and (blocks := self._size(attrs["tasks"])):
                 kernel = self._kernels[node]
-                yield Launch(kernel.loaded, blocks, unbound, 0), self._words(node, kernel)
+                yield Launch(node, kernel.loaded, blocks, unbound, 0), self._words(node, kernel)
         return True
 
     def _words(self, node: Node, kernel: Kernel) -> list[_Word]:
@@ -188,6 +188,7 @@ class Plan:
         ]
         unbound: Any = None
         step = Multiply(
+            product,
             dtype,
             transposes=(first.is_transposed, second.is_transposed),
             sizes=(n, m, k, batch),

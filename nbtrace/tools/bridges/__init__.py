@@ -1,0 +1,1 @@
+"""Compiled functions as PyTorch and numba call them."""

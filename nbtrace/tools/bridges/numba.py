@@ -1,0 +1,175 @@
+"""`to_numba`: a compiled program that numba's code enters directly.
+
+A numba function asks Python once in each of its own calls whether the guards still hold, and where
+the program and its outside arrays are. After that it needs neither Python nor the GIL.
+"""
+
+import dataclasses
+import functools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.backends.cpu.executable import Executable, Workspace
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import CPU, on_host, type_of
+from nbtrace.frontend.arguments import Arguments, runtime_value
+from nbtrace.frontend.capture import Refused
+from nbtrace.frontend.context import eagerly, followed, name_of
+from nbtrace.frontend.conversion import form_of, is_numeric, lift, unpack, wrap
+from nbtrace.frontend.tracer import Form, Tracer
+from nbtrace.frontend.tracing import strictly_traced
+from nbtrace.frontend.variants import Variant, Variants
+from nbtrace.ir.types import native
+from nbtrace.runtime import threads
+from nbtrace.runtime.call import Stats
+from nbtrace.tools.bridges.numba_lowering import Interface, Leaf, Side, numba_function
+
+
+def to_numba(fn: Callable[..., Any], *example_args: Any) -> Callable[..., Any]:
+    """`fn`, compiled for the shapes and dtypes of the examples, for `@numba.njit` code to call.
+
+    Arguments and results are arrays, numbers, None, and tuples of them, which stand for lists too.
+    """
+    return _Bridge(fn, example_args)
+
+
+def _side(tree: Any, what: str) -> Side:
+    leaves, structure = pytree.flatten(tree)
+    _require_tuples(structure, what)
+    for leaf in leaves:
+        if leaf is not None and not is_numeric(leaf):
+            cause = f"numba cannot have a {type(leaf).__name__} among the {what}."
+            raise unsupported(
+                cause, "Use arrays and numbers. Bind the rest with functools.partial."
+            )
+    return Side(structure, [None if leaf is None else _leaf(leaf) for leaf in leaves])
+
+
+def _leaf(x: Any) -> Leaf:
+    type = type_of(lift(x))
+    return Leaf(type.dtype, type.shape, form_of(x) in (Form.ARRAY, Form.TENSOR))
+
+
+def _require_tuples(structure: pytree.Structure, what: str) -> None:
+    if structure is not None:
+        if not issubclass(structure[0], tuple | list):
+            cause = f"numba cannot have a {structure[0].__name__} among the {what}."
+            raise unsupported(cause, "Use a tuple or a namedtuple.")
+        for child in structure[2]:
+            _require_tuples(child, what)
+
+
+class _Bridge:
+    def __init__(self, fn: Callable[..., Any], examples: tuple[Any, ...]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        given = _side(examples, "arguments")
+        self._results: Side | None = None
+        values, packing = unpack(examples)
+        forms = [Form.ARRAY if slot is Form.TENSOR else slot for slot in packing.slots]
+
+        @functools.wraps(fn, updated=())
+        def flat(*arrays: Tracer) -> list[Any]:
+            """Numbers come as arrays, so that no guard needs their values."""
+            args = packing._replace(slots=forms).rebuild(
+                [array.value for array in arrays], "an argument from numba"
+            )
+            result = followed(fn)(*args)
+            self._expect(_side(result, "results"))
+            return [wrap(value, Form.ARRAY) for value in unpack(result)[0]]
+
+        settings = strictly_traced(fn)._settings
+        options = dataclasses.replace(settings.options, backend=CPU)
+        settings = dataclasses.replace(settings, options=options, dynamic=False)
+        self._variants = Variants(flat, settings, Stats())
+        self._arguments = Arguments(tuple(np.array(on_host(value)) for value in values), {})
+        self._plans: dict[int, _Plan] = {}
+        self._prepare()
+        assert self._results
+        interface = Interface(name_of(fn), given, self._results, self._prepare, self._fail)
+        self._numba_type_, self._call = numba_function(interface)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+    def _expect(self, results: Side) -> None:
+        if self._results not in (None, results):
+            cause = "the results' shapes or dtypes have changed since numba was told them."
+            raise unsupported(cause, "Call to_numba again.")
+        self._results = results
+
+    def _prepare(self) -> int:
+        """The address of this thread's plan."""
+        plan = self._plans.get(threading.get_ident())
+        slots = plan and plan.variant.capture.slots_for(self._arguments)
+        if plan is None or slots is None or not threads.is_current(plan.workspace):
+            with eagerly():
+                variant, slots = self._select()
+                plan = plan or _Plan(
+                    len(self._arguments.values) + len(variant.capture.graph.outputs)
+                )
+                plan.adopt(variant)
+            self._plans[threading.get_ident()] = plan
+        plan.point_at([slots[slot] for slot in plan.variant.capture.inputs])
+        return plan.address
+
+    def _select(self) -> tuple[Variant, Any]:
+        try:
+            variant, slots = self._variants.select(self._arguments)
+        except Refused as refused:
+            raise refused.error from None
+        if stores := variant.capture.stores:
+            cause = f"a function that numba calls cannot store to `{stores[0].label}`."
+            raise unsupported(cause, "Return the value instead.")
+        if variant.capture.generators:
+            cause = "a function that numba calls cannot draw random numbers."
+            raise unsupported(cause, "Draw them in the caller, and pass them as an argument.")
+        return variant, slots
+
+    def _fail(self, code: int) -> None:
+        plan = self._plans[threading.get_ident()]
+        raise plan.executable.failure(code, plan.workspace)
+
+
+class _Plan:
+    """One thread's table and workspace. Its words stay in place, as `Interface` describes them."""
+
+    variant: Variant
+    workspace: Workspace
+
+    def __init__(self, arrays: int) -> None:
+        self._words = np.zeros(3 + arrays, np.int64)
+        self.address = self._words.ctypes.data
+
+    def adopt(self, variant: Variant) -> None:
+        executable, graph = variant.program.compiled(), variant.capture.graph
+        assert isinstance(executable, Executable)
+        self.variant, self.executable, self.workspace = variant, executable, threads.borrow()
+        run, used, self._constants = executable.natively(variant.sizes, self.workspace)
+        first, spare = (
+            len(used) + len(graph.outputs),
+            len(used) + len(graph.outputs) + len(self._constants),
+        )
+        self._table = np.zeros(spare + 1, np.int64)
+        self._table[first:spare] = [array.ctypes.data for array in self._constants]
+        entries = dict(zip(used, range(len(used)), strict=True))
+        places = [entries.get(position, spare) for position in range(len(graph.inputs))]
+        given = len(graph.inputs) - len(variant.capture.inputs)
+        self._outside_places, table = places[given:], self._table.ctypes.data
+        own = (table + 8 * place for place in [*places[:given], *range(len(used), first)])
+        self._words[:] = run, table, self.workspace.address, *own
+        self._sources: Sequence[Any] | None = None
+
+    def point_at(self, sources: Sequence[Any]) -> None:
+        """At what the function reads from outside. An ndarray that has come before is in place."""
+        if self._sources is not None and all(map(operator.is_, sources, self._sources)):
+            return
+        with eagerly():
+            values = (native(on_host(runtime_value(source))) for source in sources)
+            arrays = [np.require(value, requirements=["C", "A"]) for value in values]
+        self._sources = arrays
+        self._table[self._outside_places] = [array.ctypes.data for array in arrays]
