@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,20 +19,47 @@ _ELEMENTS_SHOWN = 8
 _IMPLIED = ("shape", "dtype", "types", "function")
 
 
+class Line(NamedTuple):
+    """A printed line without its comment, the node that it shows, and the values that it names."""
+
+    text: str
+    node: Node | None = None
+    defines: tuple[Value, ...] = ()
+    uses: tuple[Value, ...] = ()
+
+
+class Listing(NamedTuple):
+    lines: list[Line]
+    name_of: Callable[[Value], str]
+    type_of: Callable[[Type], str]
+
+
+def listing(subject: Graph | Node) -> Listing:
+    printer = _Printer()
+    if isinstance(subject, Graph):
+        printer.region(f"graph {_plain(subject.name)}", subject, "")
+    else:
+        printer.node(subject, "")
+    return Listing(printer.lines, printer.value_name, printer.type)
+
+
 def format_graph(graph: Graph, locations: bool = True) -> str:
-    printer = _Printer(locations)
-    printer.region(f"graph {_plain(graph.name)}", graph, "")
-    return "\n".join(printer.lines)
+    return "\n".join(_commented(line) if locations else line.text for line in listing(graph).lines)
 
 
 def format_node(node: Node) -> str:
-    printer = _Printer(True)
-    printer.node(node, "")
-    return "\n".join(printer.lines)
+    return "\n".join(map(_commented, listing(node).lines))
 
 
 def format_type(type: Type) -> str:
-    return _Printer(False).type(type)
+    return _Printer().type(type)
+
+
+def _commented(line: Line) -> str:
+    location = line.node and line.node.location
+    if not location:
+        return line.text
+    return f"{line.text:{_COMMENT_COLUMN}}  # {os.path.basename(location.file)}:{location.line}"
 
 
 def _plain(name: str) -> str:
@@ -49,7 +76,7 @@ class _Names:
 
     def __call__(self, thing: Value | Variable) -> str:
         if thing not in self._names:
-            name = stem = _plain(thing.name)
+            name = stem = thing.name and _plain(thing.name)
             while not name or name in self._taken:
                 number = self._next.get(stem, 1 if stem else 0)
                 name, self._next[stem] = f"{stem}{number}", number + 1
@@ -59,35 +86,37 @@ class _Names:
 
 
 class _Printer:
-    def __init__(self, locations: bool) -> None:
-        self.lines: list[str] = []
-        self._locations = locations
-        self._value_name, self._symbol_name = _Names(), _Names()
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self.value_name, self._symbol_name = _Names(), _Names()
+        self._types: dict[Type, str] = {}
 
     def type(self, type: Type) -> str:
-        shape = ",".join(map(self._attr, type.shape))
-        return f"{'&' * type.is_buffer}{DTYPE_NAMES[type.dtype]}[{shape}]"
+        text = self._types.get(type)
+        if text is None:
+            shape = ",".join(map(self._attr, type.shape))
+            text = self._types[type] = f"{'&' * type.is_buffer}{DTYPE_NAMES[type.dtype]}[{shape}]"
+        return text
 
     def region(self, head: str, graph: Graph, indent: str, owner: Node | None = None) -> None:
         inputs = f"({self._declare(graph.inputs)})" if graph.inputs or owner is None else ""
-        self._line(f"{indent}{head}{inputs} {{", owner)
+        is_first = owner and owner.regions[0] is graph
+        results, operands = (owner.results, owner.operands) if owner and is_first else ((), ())
+        self.lines.append(
+            Line(f"{indent}{head}{inputs} {{", owner, results + graph.inputs, operands)
+        )
         for node in graph.nodes:
             self.node(node, indent + "  ")
         if graph.outputs:
-            self.lines.append(f"{indent}  return {self._uses(graph.outputs)}")
-        self.lines.append(f"{indent}}}")
-
-    def _line(self, text: str, node: Node | None) -> None:
-        if self._locations and node and node.location:
-            file, line = node.location
-            text = f"{text:{_COMMENT_COLUMN}}  # {os.path.basename(file)}:{line}"
-        self.lines.append(text)
+            text = f"{indent}  return {self._uses(graph.outputs)}"
+            self.lines.append(Line(text, uses=graph.outputs))
+        self.lines.append(Line(f"{indent}}}"))
 
     def _uses(self, values: Iterable[Value]) -> str:
-        return ", ".join(f"%{self._value_name(value)}" for value in values)
+        return ", ".join(f"%{self.value_name(value)}" for value in values)
 
     def _declare(self, values: Iterable[Value]) -> str:
-        return ", ".join(f"%{self._value_name(v)}: {self.type(v.type)}" for v in values)
+        return ", ".join(f"%{self.value_name(v)}: {self.type(v.type)}" for v in values)
 
     def node(self, node: Node, indent: str) -> None:
         attrs = {k: v for k, v in node.attrs.items() if k not in _IMPLIED}
@@ -106,7 +135,7 @@ class _Printer:
                 words.append(self._attr(attr) if name == "value" else f"{name}={self._attr(attr)}")
         head = " ".join(words)
         if not node.regions:
-            self._line(indent + head, node)
+            self.lines.append(Line(indent + head, node, node.results, node.operands))
         for position, region in enumerate(node.regions):
             label = (
                 f"{head} {_plain(region.name)}".rstrip()
