@@ -1,11 +1,11 @@
 """`inspect`: the IR after each pass, and the kernels that come of it."""
 
 import dataclasses
-import difflib
 import functools
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nbtrace.autodiff.partition import Saved
@@ -27,6 +27,8 @@ from nbtrace.ir.printer import format_graph, format_node
 from nbtrace.ir.types import DType
 from nbtrace.runtime.compiler import derive, optimise
 from nbtrace.runtime.devices import gpu_machine
+from nbtrace.tools.diffs import unified_diff
+from nbtrace.tools.page import document
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,12 +50,13 @@ class Stage:
     def diff(self) -> str:
         """What the pass changed, as a unified diff; empty if nothing."""
         before, name = (str(self._previous), self._previous.name) if self._previous else ("", "")
-        lines = before.splitlines(), str(self).splitlines()
-        return "\n".join(difflib.unified_diff(*lines, name, self.name, lineterm=""))
+        return unified_diff(before.splitlines(), str(self).splitlines(), name, self.name)
 
 
 class Kernel:
     """One kernel for the CPU: its loop IR as `source`, and the `llvm` and `asm` of that."""
+
+    _FORMS = ("llvm", "asm")
 
     def __init__(self, name: str, node: Node) -> None:
         self.name, self.source, self._node = name, format_node(node), node
@@ -77,8 +80,10 @@ class Kernel:
 class CudaKernel:
     """One kernel for a GPU: its numba Python as `source`, and the `ptx` of that for sm_80."""
 
+    _FORMS = ("source", "ptx")
+
     def __init__(self, name: str, node: Node) -> None:
-        self.name, self._source = name, print_kernel(node, gpu_machine())
+        self.name, self._node, self._source = name, node, print_kernel(node, gpu_machine())
         self.source = f"{IMPORTS}\n\n{self._source.text}"
 
     def __repr__(self) -> str:
@@ -144,6 +149,19 @@ class Report:
         if self._through_host:
             sections.append("== through the host: " + ", ".join(self._through_host))
         return "\n\n".join(sections)
+
+    def save_html(
+        self, path: str | os.PathLike[str], *, compile_seconds: float = document.COMPILE_SECONDS
+    ) -> None:
+        """Write the report as one page that needs no network.
+
+        Kernels are compiled for their listings until `compile_seconds` are spent. The rest show
+        only what needs no compiler.
+        """
+        Path(path).write_bytes(document.page(self, compile_seconds).encode())
+
+    def _repr_html_(self) -> str:
+        return document.framed(document.page(self, document.COMPILE_SECONDS))
 
 
 def inspect(

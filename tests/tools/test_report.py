@@ -1,8 +1,12 @@
+import difflib
+import itertools
+
 import numpy as np
 import pytest
 from support import normal
 
 import nbtrace as nt
+from nbtrace.tools import diffs
 
 ARGS = normal(30, 20), normal(50, 30), normal(50, 20)
 
@@ -93,3 +97,29 @@ def test_wrt_shows_the_joint_forward_and_backward_programs_and_what_is_saved():
     assert "input" in x.reason and report.saved_bytes == x.bytes + inner.bytes
     assert inner.source.endswith(f"test_report.py:{activation.__code__.co_firstlineno + 1}")
     assert str(inner) in str(report)
+
+
+def test_a_diff_has_the_form_of_difflibs():
+    old = [f"line {n}" for n in range(40)]
+    for new in (old[1:], old[:-1], [], [*old[:9], "x", *old[15:21], *old[22:29], "y", *old[29:]]):
+        for a, b in ((old, new), (new, old)):
+            expected = "\n".join(difflib.unified_diff(a, b, "a", "b", lineterm=""))
+            assert diffs.unified_diff(a, b, "a", "b") == expected
+
+
+@pytest.mark.parametrize("in_halves", [False, True])
+def test_common_lines_are_a_longest_subsequence(in_halves, monkeypatch):
+    if in_halves:
+        monkeypatch.setattr(diffs, "_MOST_BITS", 30)
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        old, new = (rng.integers(5, size=rng.integers(25)).tolist() for _ in range(2))
+        pairs = diffs.common(old, new)
+        assert all(old[i] == new[j] for i, j in pairs)
+        assert all(a < i and b < j for (a, b), (i, j) in itertools.pairwise(pairs))
+        table = np.zeros((len(old) + 1, len(new) + 1), int)
+        for i, j in np.ndindex(len(old), len(new)):
+            table[i + 1, j + 1] = max(
+                table[i, j] + (old[i] == new[j]), table[i, j + 1], table[i + 1, j]
+            )
+        assert in_halves or len(pairs) == table[-1, -1]
