@@ -1,11 +1,11 @@
 """`inspect`: the IR after each pass, and the kernels that come of it."""
 
 import dataclasses
-import difflib
 import functools
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from nbtrace.autodiff.partition import Saved
@@ -13,6 +13,7 @@ from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.driver import step_module
 from nbtrace.backends.cuda.adapter import to_ptx
 from nbtrace.backends.cuda.printer import IMPORTS, print_kernel
+from nbtrace.backends.timings import kernel_names
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, located
 from nbtrace.core.primitive import CUDA
@@ -27,6 +28,8 @@ from nbtrace.ir.printer import format_graph, format_node
 from nbtrace.ir.types import DType
 from nbtrace.runtime.compiler import derive, optimise
 from nbtrace.runtime.devices import gpu_machine
+from nbtrace.tools.diffs import unified_diff
+from nbtrace.tools.page import document
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,12 +51,13 @@ class Stage:
     def diff(self) -> str:
         """What the pass changed, as a unified diff; empty if nothing."""
         before, name = (str(self._previous), self._previous.name) if self._previous else ("", "")
-        lines = before.splitlines(), str(self).splitlines()
-        return "\n".join(difflib.unified_diff(*lines, name, self.name, lineterm=""))
+        return unified_diff(before.splitlines(), str(self).splitlines(), name, self.name)
 
 
 class Kernel:
     """One kernel for the CPU: its loop IR as `source`, and the `llvm` and `asm` of that."""
+
+    _FORMS = ("llvm", "asm")
 
     def __init__(self, name: str, node: Node) -> None:
         self.name, self.source, self._node = name, format_node(node), node
@@ -77,8 +81,10 @@ class Kernel:
 class CudaKernel:
     """One kernel for a GPU: its numba Python as `source`, and the `ptx` of that for sm_80."""
 
+    _FORMS = ("source", "ptx")
+
     def __init__(self, name: str, node: Node) -> None:
-        self.name, self._source = name, print_kernel(node, gpu_machine())
+        self.name, self._node, self._source = name, node, print_kernel(node, gpu_machine())
         self.source = f"{IMPORTS}\n\n{self._source.text}"
 
     def __repr__(self) -> str:
@@ -145,6 +151,17 @@ class Report:
             sections.append("== through the host: " + ", ".join(self._through_host))
         return "\n\n".join(sections)
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one page that needs no network.
+
+        Kernels are compiled for their listings until ten seconds are spent. The rest show only
+        what needs no compiler.
+        """
+        Path(path).write_bytes(document.page(self).encode())
+
+    def _repr_html_(self) -> str:
+        return document.framed(document.page(self))
+
 
 def inspect(
     fn: Callable[..., Any], *, wrt: int | Sequence[int] | None = None, **trace_options: Any
@@ -191,17 +208,14 @@ def inspect(
                 _saved_value(entry, split.backward, position, sizes)
                 for position, entry in split.saved.items()
             ]
-        programs = [
-            optimise(graph, captured.options, role, observe).loops for role, graph in graphs.items()
-        ]
-        nodes = [node for program in programs if program for node in program.walk()]
-        hosted = [f"{n.attrs['name']} ({n.location})" for n in nodes if n.op is loops.host]
-        steps = [node for node in nodes if node.op is loops.kernel]
-        names = (node.attrs["body"].name for node in steps)
         kernel = CudaKernel if captured.options.backend == CUDA else Kernel
-        return Report(
-            stages, [kernel(f"{name}_{i}", steps[i]) for i, name in enumerate(names)], saved, hosted
-        )
+        kernels, hosted = [], []
+        for role, graph in graphs.items():
+            if program := optimise(graph, captured.options, role, observe).loops:
+                kernels += [kernel(name, n) for n, name in kernel_names(program, role).items()]
+                calls = (node for node in program.walk() if node.op is loops.host)
+                hosted += [f"{node.attrs['name']} ({node.location})" for node in calls]
+        return Report(stages, kernels, saved, hosted)
 
     return report
 
