@@ -68,7 +68,8 @@ def _whole(
         packings: list[Packing] = []
 
         def run(*followed: Array) -> list[Array]:
-            outputs, packing = differentiable(function(*given.rebuild(followed, DIFFERENTIATED)))
+            result = function(*given.rebuild(followed, DIFFERENTIATED))
+            outputs, packing = differentiable(pytree.tree_map(_as_float, result))
             packings.append(packing)
             return outputs
 
@@ -89,6 +90,11 @@ def _whole(
         return pytree.unflatten(structure, [row(s) if type(s) is Form else s for s in slots])
 
     return differentiated
+
+
+def _as_float(leaf: Any) -> Any:
+    """A Python int among the results is a constant, as in the right-hand side `[v, -10]`."""
+    return leaf * 1.0 if isinstance(leaf, int) and not isinstance(leaf, bool) else leaf
 
 
 def _count(values: Sequence[Array]) -> Dim:
