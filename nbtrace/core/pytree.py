@@ -9,6 +9,7 @@ import numpy as np
 
 # None for a leaf; else the container's type, its keys or other details, and its children.
 Structure = tuple[type, Any, tuple[Any, ...]] | None
+Test = Callable[[Any], bool]
 
 _DICTS = (dict, OrderedDict, defaultdict)
 
@@ -43,17 +44,20 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
     return None
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves in order, and the hashable structure around them."""
+def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:
+    """The leaves in order, and the hashable structure around them.
+
+    A list that `is_whole` counts as a leaf.
+    """
     leaves: list[Any] = []
-    return leaves, _visit(tree, leaves)
+    return leaves, _visit(tree, leaves, is_whole)
 
 
-def _visit(node: Any, leaves: list[Any]) -> Structure:
+def _visit(node: Any, leaves: list[Any], is_whole: Test | None) -> Structure:
     """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
     kind = type(node)
     parts = (None, node) if kind is tuple or kind is list else split(node)
-    if parts is None:
+    if parts is None or (kind is list and is_whole and is_whole(node)):
         leaves.append(node)
         return None
     children: list[Structure] = []
@@ -62,7 +66,7 @@ def _visit(node: Any, leaves: list[Any]) -> Structure:
             leaves.append(child)
             children.append(None)
         else:
-            children.append(_visit(child, leaves))
+            children.append(_visit(child, leaves, is_whole))
     return kind, parts[0], tuple(children)
 
 

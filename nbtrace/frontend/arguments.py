@@ -8,6 +8,7 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.primitive import CUDA, Array, device_of, type_of
 from nbtrace.frontend.conversion import form_of, plain_array
+from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.outside.mirrors import BY_VALUE
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.runtime.exchange import borrowed, is_foreign
@@ -34,7 +35,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.tree: tuple[Any, ...] = (args, kwargs) if kwargs else (args,)
-        self.leaves, self.structure = pytree.flatten(self.tree)
+        self.leaves, self.structure = pytree.flatten(self.tree, looks_long)
         self.values: list[Array] = []
         self.positions: list[int] = []
         self.are_plain = True

@@ -18,6 +18,7 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import name_of, tracing
 from nbtrace.frontend.conversion import Packing, form_of, supported_dtype
 from nbtrace.frontend.dispatch import one_device
+from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import BY_VALUE, Again, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
@@ -236,9 +237,9 @@ class _Attempt:
 def _mirrored(outside: Outside, leaves: Iterator[tuple[int, Value | None]], slot: int) -> Any:
     """`leaves` gives each leaf's position, and its input of the graph if it has one."""
     thing, label = outside.reads.values[slot], outside.reads.labels[slot]
-    if pytree.split(thing) is not None:
+    if pytree.split(thing) is not None and not looks_long(thing):
         if not isinstance(thing, tuple) and outside.is_alias(slot):
-            for _ in pytree.flatten(thing)[0]:
+            for _ in pytree.flatten(thing, looks_long)[0]:
                 next(leaves)
             return outside.known[id(thing)].view
         mirror = outside.mirror(slot, functools.partial(_mirrored, outside, leaves))
@@ -248,7 +249,7 @@ def _mirrored(outside: Outside, leaves: Iterator[tuple[int, Value | None]], slot
     slot = outside.reads.add(label, operator.itemgetter(position), LEAVES)  # a shorter way to it
     if value is not None:
         return _input_tracer(outside, slot, value)
-    return thing if isinstance(thing, BY_VALUE) else outside.admit(slot)
+    return thing if isinstance(thing, BY_VALUE) else outside.admit(slot, looks_long(thing))
 
 
 def _input_tracer(outside: Outside, slot: int, value: Value) -> Any:

@@ -21,6 +21,7 @@ from nbtrace.core.primitive import (
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
 from nbtrace.frontend.dispatch import tensor_device, tracers_among
+from nbtrace.frontend.entries import as_one_array
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tensor import Tensor, placed
@@ -97,6 +98,13 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     if isinstance(value, np.ndarray) and not (is_staging() or is_cell):
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
     return Number(value) if form is Form.WEAK else ArrayTracer(value, form)
+
+
+def python_number(x: Any) -> Any:
+    """As `x.item()`, with the gradient."""
+    value = lift(x)
+    kind = PYTHON_TYPES[type_of(value).dtype.kind.replace("u", "i")]
+    return wrap(as_dtype(value, np.dtype(kind)), Form.WEAK)
 
 
 def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
@@ -218,6 +226,8 @@ def as_array(x: Any) -> Any:
 
 def _stacked(items: Sequence[Any]) -> Any:
     """What a compiled loop has appended is one array already, or one for each entry."""
+    if (whole := as_one_array(items)) is not None:
+        return whole
     last = items[-1]
     if type(last) in (list, tuple) and any(type(x) is Row for x in tracers_among(last)):
         return np.stack([as_array(column) for column in zip(*items, strict=True)], 1)

@@ -122,6 +122,7 @@ class Mirrors:
         self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
         self.has_varying_numbers = False
+        self.has_copied_rows = False  # whether some outside lists have mirrors but no slots
         self.device: str | None = None  # of the tensors that the function has met
         self.asks_for_cuda = False  # whether a traced function that it calls does
         self._stand_ins: dict[int, Tensor] = {}
@@ -169,7 +170,7 @@ class Mirrors:
         if self.is_alias(slot):
             return self.known[id(thing)].view
         if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap) or is_foreign(thing):
-            view = self._array(slot)
+            view = self.array(slot)
         elif _is_container(thing):
             parts = pytree.split(thing)
             layout = type(thing), parts and parts[0], len(items_of(thing)[1])
@@ -248,7 +249,7 @@ class Mirrors:
         self.examples[value] = self.reads.values[slot]
         return value
 
-    def _array(self, slot: int) -> Any:
+    def array(self, slot: int) -> Any:
         array, label = self.reads.values[slot], self.reads.labels[slot]
         with eagerly():
             kind, layout = type(array), _layout(array)

@@ -16,7 +16,9 @@ from nbtrace.core.staging import stage
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import eagerly
 from nbtrace.frontend.conversion import Packing, form_of, lift
+from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.outside import lists
 from nbtrace.frontend.outside.hooks import Hooks
 from nbtrace.frontend.outside.host import ancestry
 from nbtrace.frontend.outside.mirrors import (
@@ -26,6 +28,7 @@ from nbtrace.frontend.outside.mirrors import (
     NUMBERS,
     Again,
     Choices,
+    Known,
     child_label,
     is_plain_object,
     items_of,
@@ -104,7 +107,13 @@ class Outside(Hooks):
     def admit(self, slot: int, varies: bool = False) -> Any:
         if isinstance(thing := self.reads.values[slot], GENERATORS):
             self._generator_states.setdefault(id(thing), (thing, generator_state(thing)))
-        return super().admit(slot, varies)
+        if not looks_long(thing):
+            return super().admit(slot, varies)
+        if not self.is_alias(slot):
+            if (view := lists.mirror_of(self, slot, varies)) is None:
+                return super().admit(slot, varies)
+            self.known[id(thing)] = Known(thing, slot, view)
+        return self.known[id(thing)].view
 
     def require(self, label: str, reader: Callable[[], Any]) -> None:
         """Later calls must find what `reader` gives now."""
@@ -319,6 +328,8 @@ class Outside(Hooks):
                     f"this function changes `{label}`, other than by replacing an entry.",
                     _KEEP_OUTSIDE,
                 )
+            if changed and self.has_copied_rows and type(mirror) is list:
+                raise unsupported(f"`{label}` may be a row of another list.", _KEEP_OUTSIDE)
             access = _ITEM if isinstance(mirror, list | dict) else _ATTRIBUTE
             for position, key, value in changed:
                 yield Store(*access, slot, key, child_label(label, position, key)), value

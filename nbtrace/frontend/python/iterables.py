@@ -13,8 +13,10 @@ from nbtrace.core.errors import located
 from nbtrace.core.primitive import is_staging
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import current_trace
-from nbtrace.frontend.conversion import as_array, lift
+from nbtrace.frontend.conversion import as_array, lift, python_number
+from nbtrace.frontend.entries import LONG_LIST, flattened, is_even, python_kind
 from nbtrace.frontend.numbers import Number, Size, as_dim, python_size
+from nbtrace.frontend.python import copies
 from nbtrace.frontend.python.state import refuse_outer_iterators
 from nbtrace.frontend.python.unavailable import Unavailable
 from nbtrace.frontend.rows import Row, blocks
@@ -111,12 +113,38 @@ def counted(items: Any) -> Counted | None:
     if kind is list and items and type(items[0]) is Row:
         (first, _), *others = itertools.islice(blocks(items), 2)
         return None if others else counted(first)
+    if kind is list and len(items) >= LONG_LIST:
+        return _long_list(items)
     is_array = issubclass(kind, ArrayTracer) or (kind is np.ndarray and items.dtype in DTYPE_NAMES)
     if not is_array or not items.ndim:
         return None
     return Counted(
         as_dim(items.shape[0]), lambda i: (items if type(i) is int else _table(items))[i]
     )
+
+
+def _long_list(items: list[Any]) -> Counted | None:
+    """One of Python numbers of one type, or of rows of such."""
+    trace, row = current_trace(), type(items[0])
+    if not trace or trace.choices.is_literal or not is_even(items):
+        return None
+    numbers = flattened(items)
+    if python_kind(numbers) is None:
+        return None
+    if type(numbers[0]) is int and np.array(numbers).dtype != INDEX:
+        return None
+
+    def item(i: Any) -> Any:
+        if type(i) is int:
+            return items[i]
+        copies.share(items)  # a change would not reach the array that the loop reads in its place
+        found = as_array(items)[i]
+        if numbers is items:
+            return python_number(found)
+        copies.share(made := row(map(python_number, found)))
+        return made
+
+    return Counted(len(items), item)
 
 
 def _table(items: Any) -> Any:

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
+from nbtrace.frontend import entries
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import has_traced
+from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import (
     as_array,
     converted,
@@ -115,6 +117,17 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return start + rows.sum(0)
 
 
+def _at_once(builtin: Any, general: Callable[..., Any]) -> Callable[..., Any]:
+    """Of many numbers that each call knows before it runs, Python finds the result."""
+
+    def run(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and not options and (found := entries.among(args[0])):
+            return current_trace().number(found[0].read(builtin, found[1]), varies=True)
+        return general(*args, **options)
+
+    return run
+
+
 def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
     def logical(iterable: Any) -> Any:
         if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
@@ -200,9 +213,9 @@ ON_TRACED: dict[Any, Callable[..., Any]] = {
 # These decide for themselves, since an iterator may hold anything.
 ALWAYS: dict[Any, Callable[..., Any]] = {
     builtins.len: _len,
-    builtins.sum: _sum,
-    builtins.max: _extreme(max, ew.larger, guards.larger),
-    builtins.min: _extreme(min, ew.smaller, guards.smaller),
+    builtins.sum: _at_once(sum, _sum),
+    builtins.max: _at_once(max, _extreme(max, ew.larger, guards.larger)),
+    builtins.min: _at_once(min, _extreme(min, ew.smaller, guards.smaller)),
     builtins.any: _logical(np.any, decisive=True),
     builtins.all: _logical(np.all, decisive=False),
     builtins.isinstance: lambda x, kinds: isinstance(x if type(x) is list else available(x), kinds),
