@@ -3,7 +3,7 @@
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,17 @@ Structure = tuple[type, Any, tuple[Any, ...]] | None
 Test = Callable[[Any], bool]
 
 _DICTS = (dict, OrderedDict, defaultdict)
+
+
+class Custom(NamedTuple):
+    """The details of a container of another kind. `build` takes the keys and the children."""
+
+    keys: tuple[Any, ...]
+    build: Callable[[tuple[Any, ...], list[Any]], Any]
+
+
+# By the name of a class, whose package may never be imported: as `split`, with `Custom` details.
+SPLITTERS: dict[str, Callable[[Any], Any]] = {}
 
 
 def typed_key(value: Any) -> Any:
@@ -41,7 +52,7 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return (names,), [getattr(tree, name) for name in names]
-    return None
+    return SPLITTERS[kind.__name__](tree) if kind.__name__ in SPLITTERS else None
 
 
 def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:
@@ -86,6 +97,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return kind(items)
     if details is None:
         return tuple.__new__(kind, items)
+    if type(details) is Custom:
+        return details.build(details.keys, items)
     pairs = zip(details[0], items, strict=True)
     if kind in _DICTS:
         return defaultdict(details[2], pairs) if kind is defaultdict else kind(pairs)

@@ -8,6 +8,7 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.primitive import CUDA, Array, device_of, type_of
 from nbtrace.frontend.conversion import form_of, plain_array
+from nbtrace.frontend.dispatch import is_labelled
 from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.outside.mirrors import BY_VALUE
 from nbtrace.frontend.tracer import Form, Tracer
@@ -69,6 +70,8 @@ def runtime_value(leaf: Any) -> Array | None:
         return leaf.value
     if is_foreign(leaf):
         return borrowed(leaf)
+    if is_labelled(leaf):
+        return None
     is_input = isinstance(leaf, float) or hasattr(type(leaf), "__array__")
     return plain_array(leaf) if is_input and not isinstance(leaf, str | bytes) else None
 

@@ -20,7 +20,7 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
-from nbtrace.frontend.dispatch import tensor_device, tracers_among
+from nbtrace.frontend.dispatch import is_labelled, tensor_device, tracers_among
 from nbtrace.frontend.entries import as_one_array
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
 from nbtrace.frontend.rows import Row, blocks
@@ -58,6 +58,11 @@ def plain_array(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def unlabelled(x: Any) -> Any:
+    """The values of a Series or a DataFrame, and anything else as it is."""
+    return x.to_numpy() if is_labelled(x) else x
+
+
 def _holds_tracers(x: Any) -> bool:
     return type(x) in (list, tuple) and any(True for _ in tracers_among(x))
 
@@ -66,7 +71,7 @@ def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
     if isinstance(x, Tracer):
         return x.value
-    if _holds_tracers(x):
+    if _holds_tracers(x) or is_labelled(x):
         return as_array(x).value
     if type(x) is not np.ndarray and is_foreign(x):
         return borrowed(x).copy()
@@ -217,7 +222,7 @@ def is_array(leaf: Any) -> bool:
 
 def as_array(x: Any) -> Any:
     """As `np.asarray`, but a stand-in in any case: so it takes traced indices and assignments."""
-    if isinstance(x, ArrayTracer):
+    if isinstance(x := unlabelled(x), ArrayTracer):
         return x
     if _holds_tracers(x):
         return as_array(_stacked(x))

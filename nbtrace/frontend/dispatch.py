@@ -46,6 +46,10 @@ def on_constants(function: Any, args: Any, kwargs: Any, traced: Callable[[], Any
     """The key in the table of what is done with a call in which all stand-ins are constants."""
 
 
+def on_labelled(function: Any, args: Any, kwargs: Any) -> Any:
+    """The key in the table of what is done with a call that is given a Series or a DataFrame."""
+
+
 def into(out: Any, result: Any, where: Any = True) -> Any:
     """The key in the table of what is done with a result, if the call has `out=`."""
 
@@ -120,6 +124,15 @@ def tracers_among(things: Iterable[Any]) -> Iterator[Any]:
             yield from tracers_among(thing.values() if isinstance(thing, dict) else thing)
 
 
+def is_labelled(x: Any) -> bool:
+    """Whether it is a Series or a DataFrame, or stands for one."""
+    return hasattr(type(x), "iloc") and hasattr(type(x), "__pandas_priority__")
+
+
+def _has_labelled(things: Iterable[Any]) -> bool:
+    return any(_has_labelled(x) if type(x) in (list, tuple) else is_labelled(x) for x in things)
+
+
 def is_traced(function: Any) -> bool:
     return (
         hasattr(function, "__name__") and isinstance(function, Hashable) and bool(_entry(function))
@@ -127,6 +140,8 @@ def is_traced(function: Any) -> bool:
 
 
 def _traced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if "pandas" in sys.modules and _has_labelled([*args, *kwargs.values()]):
+        return IMPLEMENTATIONS[on_labelled][0](function, args, kwargs)
     entry = _entry(function)
     if entry and isinstance(function, np.ufunc) and not kwargs:
         return entry[0](*args)

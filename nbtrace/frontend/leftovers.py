@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core import pytree
 from nbtrace.core.primitive import is_staging, settled
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import born, current_trace
 from nbtrace.frontend.conversion import in_form
+from nbtrace.frontend.dispatch import is_labelled
 from nbtrace.frontend.numbers import Number
 from nbtrace.ir.scopes import setting
 
@@ -40,6 +42,9 @@ def leaving_no_tracers() -> Iterator[None]:
     replace_everywhere(
         (x, in_form(np.array(value), x.form)) for x, value in values if type(value) is np.ndarray
     )
+    # A Series that is built again around a plain array is a real one.
+    columns = (x for x in (ref() for ref in made or ()) if is_labelled(x))
+    replace_everywhere((x, pytree.tree_map(lambda leaf: leaf, x)) for x in columns)
 
 
 def _last_value(tracer: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtrace.core.primitive import Array, current_interpreter
 from nbtrace.frontend.context import current_trace, formatted_later, only_reporting
-from nbtrace.frontend.dispatch import dispatch
+from nbtrace.frontend.dispatch import dispatch, is_labelled
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
@@ -83,7 +83,9 @@ class Number(Tracer):
     def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
         self._check_alive()
         if not all(type(x) in PYTHON_NUMBERS or isinstance(x, Number) for x in operands):
-            is_array = any(isinstance(x, np.ndarray | np.generic) for x in operands)
+            is_array = any(
+                isinstance(x, np.ndarray | np.generic) or is_labelled(x) for x in operands
+            )
             return super()._operate(ufunc, python, *operands) if is_array else NotImplemented
         if are_known_numbers(operands):
             return current_trace().computed(python, operands)

@@ -64,6 +64,9 @@ class Tracer:
     form: Form
     slot: int | None = None
 
+    # Above pandas' own, so that it leaves operators and ufuncs to a tracer.
+    __pandas_priority__ = __array_priority__ = 10_000
+
     def __init__(self, value: Array) -> None:
         current = current_interpreter()
         self._value, self.interpreter = (

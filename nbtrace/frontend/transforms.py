@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 from nbtrace.autodiff.forward import push_forward
@@ -10,6 +11,7 @@ from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
 from nbtrace.core.primitive import Array, device_of, shape_of, type_of
+from nbtrace.frontend.columns.held import Held
 from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import (
     Packing,
@@ -40,7 +42,7 @@ def _is_tracer(leaf: Any) -> bool:
 def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     values, packing = unpack(arguments)
     faults = [describe(value) for value in values if not type_of(value).is_float]
-    faults += [type(s).__name__ for s in packing.slots if s is not None and type(s) is not Form]
+    faults += [type(s).__name__ for s in packing.slots if type(s) not in (NoneType, Form, Held)]
     if faults:
         raise NotDifferentiable(
             located(

@@ -12,7 +12,6 @@ from nbtrace.core.pytree import typed_key
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.entries import NUMBER_TYPES, Table, flattened, is_even, layout_of
 from nbtrace.frontend.outside.mirrors import Container, Mirrors
-from nbtrace.frontend.python import copies
 from nbtrace.frontend.rows import Row
 from nbtrace.frontend.tracer import Form
 
@@ -43,8 +42,7 @@ def mirror_of(trace: Mirrors, slot: int, varies: bool) -> list[Any] | None:
         kind, width = type(items[0]), len(items[0])
         mirror = [kind(mirror[i : i + width]) for i in range(0, len(mirror), width)]
         # Rows have no slots to store into. If one is changed, the last resort gives them some.
-        copies.share(mirror)
-        trace.has_copied_rows |= kind is list
+        trace.copied_rows += [(label, row, tuple(row)) for row in mirror if kind is list]
     trace.containers.append(Container(slot, mirror, None, list(mirror)))
     return mirror
 

@@ -122,7 +122,8 @@ class Mirrors:
         self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
         self.has_varying_numbers = False
-        self.has_copied_rows = False  # whether some outside lists have mirrors but no slots
+        # The rows of long lists, which have no slots: a label, the mirror and its first items.
+        self.copied_rows: list[tuple[str, Any, Any]] = []
         self.device: str | None = None  # of the tensors that the function has met
         self.asks_for_cuda = False  # whether a traced function that it calls does
         self._stand_ins: dict[int, Tensor] = {}

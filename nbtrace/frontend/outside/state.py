@@ -14,8 +14,12 @@ from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.columns import frames
+from nbtrace.frontend.columns.held import Held
+from nbtrace.frontend.columns.series import Column
 from nbtrace.frontend.context import eagerly
 from nbtrace.frontend.conversion import Packing, form_of, lift
+from nbtrace.frontend.dispatch import is_labelled
 from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside import lists
@@ -107,13 +111,22 @@ class Outside(Hooks):
     def admit(self, slot: int, varies: bool = False) -> Any:
         if isinstance(thing := self.reads.values[slot], GENERATORS):
             self._generator_states.setdefault(id(thing), (thing, generator_state(thing)))
-        if not looks_long(thing):
+        is_pandas = type(thing) is Held or (is_labelled(thing) and pytree.split(thing) is None)
+        if not (is_pandas or looks_long(thing)):
             return super().admit(slot, varies)
         if not self.is_alias(slot):
-            if (view := lists.mirror_of(self, slot, varies)) is None:
+            view = frames.stand_in(slot) if is_pandas else lists.mirror_of(self, slot, varies)
+            if view is None:
                 return super().admit(slot, varies)
             self.known[id(thing)] = Known(thing, slot, view)
         return self.known[id(thing)].view
+
+    def mirror(self, slot: int, admit_child: Callable[[int], Any], labels: Any = None) -> Any:
+        mirror = super().mirror(slot, admit_child, labels)
+        if type(mirror) is Column:
+            self.containers.pop()  # none of its entries can be replaced
+            mirror.cell.protected_as = "a Series from outside"
+        return mirror
 
     def require(self, label: str, reader: Callable[[], Any]) -> None:
         """Later calls must find what `reader` gives now."""
@@ -209,7 +222,9 @@ class Outside(Hooks):
             is_array, is_result = isinstance(leaf, Tracer | np.ndarray), position < count
             is_fresh = is_result and is_array and not isinstance(leaf, Tensor | Number)
             slot = leaf.slot if isinstance(leaf, Number) else outside.get(id(leaf))
-            if slot is not None and not is_fresh:
+            if type(leaf) is Held:
+                slots.append(leaf if (own := leaf.derived(Held).slot) is None else Recalled(own))
+            elif slot is not None and not is_fresh:
                 slots.append(Recalled(slot))
             elif id(leaf) in first and not is_fresh:
                 slots.append(Repeated(first[id(leaf)]))
@@ -244,6 +259,9 @@ class Outside(Hooks):
                 "a library draws from a random generator here, and each call would get the same."
             )
             raise unsupported(cause, "Call the generator's own methods, or draw outside.")
+        for label, row, first in self.copied_rows:
+            if len(row) != len(first) or any(map(operator.is_not, row, first)):
+                raise unsupported(f"this function changes a row of `{label}`.", _KEEP_OUTSIDE)
         replacing = [*self._container_stores(), *self._variable_stores()]
         found = [*self._array_stores(), *((self._exact(*pair), pair[1]) for pair in replacing)]
         # A number that is read and then changed would be another constant in the next call.
@@ -328,7 +346,7 @@ class Outside(Hooks):
                     f"this function changes `{label}`, other than by replacing an entry.",
                     _KEEP_OUTSIDE,
                 )
-            if changed and self.has_copied_rows and type(mirror) is list:
+            if changed and self.copied_rows and type(mirror) is list:
                 raise unsupported(f"`{label}` may be a row of another list.", _KEEP_OUTSIDE)
             access = _ITEM if isinstance(mirror, list | dict) else _ATTRIBUTE
             for position, key, value in changed:

@@ -23,6 +23,7 @@ import numpy as np
 from nbtrace.core.errors import LIBRARIES, unsupported
 from nbtrace.core.pytree import typed_key
 from nbtrace.frontend.context import followed
+from nbtrace.frontend.dispatch import is_labelled
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.tracer import Tracer
 
@@ -176,6 +177,9 @@ class Watch:
         elif isinstance(thing, np.ndarray):
             self._arrays.append((label, thing, np.array(thing)))
             self._covered.add((id(thing), None))
+        elif is_labelled(thing):
+            if not hasattr(kind, "is_settled"):  # a stand-in does its own reading
+                self._follow(label, _fingerprint, thing)
         elif isinstance(thing, types.FunctionType):
             self._visit_function(thing)
         elif isinstance(thing, types.ModuleType):
@@ -205,7 +209,7 @@ class Watch:
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
         if kind.__module__.partition(".")[0] in (*_OPAQUE, "nbtrace"):
             return
-        if self._takes != "named" and hasattr(kind, "__array__"):  # a data frame, say
+        if self._takes != "named" and hasattr(kind, "__array__"):  # an index, say
             self._arrays.append((label, thing, np.array(thing)))
             return
         self._namespaces.append((label, thing, set()))
@@ -262,6 +266,16 @@ class Watch:
                     reader = (getattr, owner) if name in slots else (attributes.get,)
                     self._follow(f"{label}.{name}", *reader, name, _MISSING)
                     self._can_undo(setattr, owner, name)
+
+
+def _fingerprint(table: Any) -> bytes:
+    """Of the values, the labels and the dtypes of a Series or a DataFrame."""
+    names = table.columns.tolist() if table.ndim > 1 else table.name
+    try:
+        rows = sys.modules["pandas"].util.hash_pandas_object(table).to_numpy().tobytes()
+    except TypeError:  # it holds lists, say
+        rows = table.to_csv().encode()
+    return repr((names, np.ravel(table.dtypes).tolist())).encode() + rows
 
 
 def _count_ordinary(attributes: Iterable[str]) -> int:

@@ -172,6 +172,8 @@ class _Expressions(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(target := node.target, ast.Subscript):
             target.value = _hook("py.updatable", target, target.value)
+        elif isinstance(target, ast.Name):
+            node.value = _hook("py.augmented", node, _name(target.id), node.value)
         return node
 
     def visit_Raise(self, node: ast.Raise) -> ast.AST:

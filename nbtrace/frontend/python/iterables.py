@@ -12,6 +12,7 @@ import numpy as np
 from nbtrace.core.errors import located
 from nbtrace.core.primitive import is_staging
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.columns.series import Column
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import as_array, lift, python_number
 from nbtrace.frontend.entries import LONG_LIST, flattened, is_even, python_kind
@@ -115,6 +116,8 @@ def counted(items: Any) -> Counted | None:
         return None if others else counted(first)
     if kind is list and len(items) >= LONG_LIST:
         return _long_list(items)
+    if kind is Column:
+        return Counted(as_dim(items.size), lambda i: python_number(items.cell[i]))
     is_array = issubclass(kind, ArrayTracer) or (kind is np.ndarray and items.dtype in DTYPE_NAMES)
     if not is_array or not items.ndim:
         return None

@@ -12,10 +12,11 @@ import numpy as np
 
 from nbtrace.core.errors import TraceError, unsupported
 from nbtrace.frontend import constants
+from nbtrace.frontend.columns import calls as columns
 from nbtrace.frontend.constants import has_traced, mapped
 from nbtrace.frontend.context import current_trace
-from nbtrace.frontend.conversion import as_array
-from nbtrace.frontend.dispatch import dispatch, full_name, is_traced, tracers_among
+from nbtrace.frontend.conversion import as_array, unlabelled
+from nbtrace.frontend.dispatch import dispatch, full_name, is_labelled, is_traced, tracers_among
 from nbtrace.frontend.mapping import vmap
 from nbtrace.frontend.numbers import are_known_numbers
 from nbtrace.frontend.outside.watch import cell_contents, is_jitted, same_contents
@@ -108,15 +109,17 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
             return trace.computed(function, args)
         return own(*args, **kwargs)
     if tracers and (own := _lookup(CONSTRUCTORS, function)):
-        return own(*args, **kwargs)
+        return own(*map(unlabelled, args), **kwargs)
     owner = getattr(function, "__self__", function)
+    if is_any_traced and is_labelled(owner):
+        return columns.method_of(owner, function.__name__)(*args, **kwargs)
     if is_any_traced and type(owner) is np.ndarray and function.__name__ not in _WRITING_METHODS:
         return getattr(as_array(owner), function.__name__)(*args, **kwargs)
     if is_any_traced and is_traced(function):
         is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(owner, np.ufunc)
-        return dispatch(
-            function, (as_array(args[0]), *args[1:]) if args and is_one_array else args, kwargs
-        )
+        if args and is_one_array and not is_labelled(args[0]):
+            args = as_array(args[0]), *args[1:]
+        return dispatch(function, args, kwargs)
     module = str(getattr(function, "__module__", None) or type(owner).__module__)
     asks_arguments = isinstance(owner, np.ufunc | type(np.sum))
     if module.lstrip("_") in _GENERIC or (tracers and asks_arguments):
@@ -127,6 +130,7 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool) -> Any:
     """It gets copies of constants. If it keeps one, neither that nor the constant may change."""
+    columns.refuse_stand_ins(function, args, kwargs)
     result, loans = _lending(function, args, kwargs, adopts)
     if any(copy() is not None for _, copy in loans):
         gc.collect(1)

@@ -13,6 +13,7 @@ import numpy as np
 from nbtrace.core.errors import located
 from nbtrace.frontend import entries
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.columns.series import Column
 from nbtrace.frontend.constants import has_traced
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import (
@@ -21,11 +22,12 @@ from nbtrace.frontend.conversion import (
     form_of,
     lift,
     operand,
+    python_number,
     result_dtype,
     wrap,
 )
 from nbtrace.frontend.functions.composite import array_of, forbid
-from nbtrace.frontend.numbers import Size, as_dim, python_size
+from nbtrace.frontend.numbers import PYTHON_TYPES, Size, as_dim, python_size
 from nbtrace.frontend.python import iterables
 from nbtrace.frontend.python.branching import truth
 from nbtrace.frontend.python.unavailable import available
@@ -118,11 +120,14 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
 
 
 def _at_once(builtin: Any, general: Callable[..., Any]) -> Callable[..., Any]:
-    """Of many numbers that each call knows before it runs, Python finds the result."""
+    """For a long list from outside or a Series, neither of which is run through item by item."""
 
     def run(*args: Any, **options: Any) -> Any:
         if len(args) == 1 and not options and (found := entries.among(args[0])):
             return current_trace().number(found[0].read(builtin, found[1]), varies=True)
+        if len(args) == 1 and not options and type(args[0]) is Column and args[0].size:
+            values = args[0].to_numpy(PYTHON_TYPES[args[0].dtype.kind.replace("u", "i")])
+            return python_number(general(values))
         return general(*args, **options)
 
     return run
@@ -143,7 +148,7 @@ def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
 
 
 def _len(x: Any) -> Any:
-    return x.shape[0] if isinstance(available(x), ArrayTracer) and x.ndim else len(x)
+    return x.shape[0] if isinstance(available(x), ArrayTracer | Column) and x.ndim else len(x)
 
 
 def _maths(

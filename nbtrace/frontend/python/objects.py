@@ -5,11 +5,15 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from nbtrace.frontend.columns.calls import Plain, is_plain
+from nbtrace.frontend.columns.held import Opaque
+from nbtrace.frontend.columns.series import Labelled
 from nbtrace.frontend.context import followed
 from nbtrace.frontend.outside.watch import is_users
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.tracer import Tracer
 
+_STAND_INS = (Tracer, Labelled, Opaque)
 _OPERATORS = "add sub mul truediv pow matmul getitem setitem"
 
 
@@ -20,6 +24,8 @@ def has_method(x: Any, name: str) -> bool:
 
 def operand(x: Any, method: str) -> Any:
     """On the left of an operator. What the method declines goes on to Python's own rules."""
+    if method == "__matmul__" and is_plain(x):
+        return Plain(x)
     return _Operand(x) if has_method(x, method) else x
 
 
@@ -64,7 +70,7 @@ class Properties:
 
 def type_of(function: Callable[[Any], Any], x: Any) -> Any:
     """`type(x)`, which is what a stand-in stands for."""
-    return x.__class__ if function is type and isinstance(available(x), Tracer) else function(x)
+    return x.__class__ if function is type and isinstance(available(x), _STAND_INS) else function(x)
 
 
 def has_properties(kind: type) -> bool:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from nbtrace.frontend.columns.calls import augmented
 from nbtrace.frontend.constants import adopted
 from nbtrace.frontend.python import exits
 from nbtrace.frontend.python.branching import (

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.columns.calls import Plain, is_plain
 from nbtrace.frontend.constants import has_traced
 from nbtrace.frontend.conversion import as_array, form_of, lift, wrap
 from nbtrace.frontend.python.objects import has_method, operand
@@ -20,6 +21,8 @@ _JOINERS = (type(np.r_), type(np.c_))
 def indexable(x: Any) -> Any:
     if has_method(x, "__getitem__") and not hasattr(type(x), "__delitem__"):
         return operand(x, "__getitem__")
+    if is_plain(x):
+        return Plain(x)
     return _Subscripted(x) if type(x) in (list, tuple, np.ndarray, *_JOINERS) else x
 
 
