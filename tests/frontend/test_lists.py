@@ -45,7 +45,7 @@ def whole(p, ts):
 
 def looped(p, ts):
     level = p[1]
-    for i, (a, b) in enumerate(zip(ts, ts[1:], strict=False)):
+    for i, (a, b) in enumerate(zip(ts[1:], ts[:-1], strict=True)):
         level = level * p[0] + a - b * i
     for i in range(len(ts)):
         level += ts[i] * p[0]
