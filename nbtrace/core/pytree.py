@@ -3,14 +3,26 @@
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # None for a leaf; else the container's type, its keys or other details, and its children.
 Structure = tuple[type, Any, tuple[Any, ...]] | None
+Test = Callable[[Any], bool]
 
 _DICTS = (dict, OrderedDict, defaultdict)
+
+
+class Custom(NamedTuple):
+    """The details of a container of another kind. `build` takes the keys and the children."""
+
+    keys: tuple[Any, ...]
+    build: Callable[[tuple[Any, ...], list[Any]], Any]
+
+
+# By the name of a class, whose package may never be imported: as `split`, with `Custom` details.
+SPLITTERS: dict[str, Callable[[Any], Any]] = {}
 
 
 def typed_key(value: Any) -> Any:
@@ -40,20 +52,23 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return (names,), [getattr(tree, name) for name in names]
-    return None
+    return SPLITTERS[kind.__name__](tree) if kind.__name__ in SPLITTERS else None
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    """The leaves in order, and the hashable structure around them."""
+def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:
+    """The leaves in order, and the hashable structure around them.
+
+    A list that `is_whole` counts as a leaf.
+    """
     leaves: list[Any] = []
-    return leaves, _visit(tree, leaves)
+    return leaves, _visit(tree, leaves, is_whole)
 
 
-def _visit(node: Any, leaves: list[Any]) -> Structure:
+def _visit(node: Any, leaves: list[Any], is_whole: Test | None) -> Structure:
     """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
     kind = type(node)
     parts = (None, node) if kind is tuple or kind is list else split(node)
-    if parts is None:
+    if parts is None or (kind is list and is_whole and is_whole(node)):
         leaves.append(node)
         return None
     children: list[Structure] = []
@@ -62,7 +77,7 @@ def _visit(node: Any, leaves: list[Any]) -> Structure:
             leaves.append(child)
             children.append(None)
         else:
-            children.append(_visit(child, leaves))
+            children.append(_visit(child, leaves, is_whole))
     return kind, parts[0], tuple(children)
 
 
@@ -82,6 +97,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
         return kind(items)
     if details is None:
         return tuple.__new__(kind, items)
+    if type(details) is Custom:
+        return details.build(details.keys, items)
     pairs = zip(details[0], items, strict=True)
     if kind in _DICTS:
         return defaultdict(details[2], pairs) if kind is defaultdict else kind(pairs)

@@ -21,8 +21,9 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
-from nbtrace.frontend.dispatch import tensor_device, tracers_among
 from nbtrace.frontend.nans import refuse_nans
+from nbtrace.frontend.dispatch import is_labelled, tensor_device, tracers_among
+from nbtrace.frontend.entries import as_one_array
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tensor import Tensor, placed
@@ -59,6 +60,11 @@ def plain_array(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def unlabelled(x: Any) -> Any:
+    """The values of a Series or a DataFrame, and anything else as it is."""
+    return x.to_numpy() if is_labelled(x) else x
+
+
 def _holds_tracers(x: Any) -> bool:
     return type(x) in (list, tuple) and any(True for _ in tracers_among(x))
 
@@ -67,7 +73,7 @@ def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
     if isinstance(x, Tracer):
         return x.value
-    if _holds_tracers(x):
+    if _holds_tracers(x) or is_labelled(x):
         return as_array(x).value
     if type(x) is not np.ndarray and is_foreign(x):
         return borrowed(x).copy()
@@ -101,6 +107,13 @@ def wrap(value: Array, form: Form = Form.SCALAR) -> Any:
     if isinstance(value, np.ndarray) and not (is_staging() or is_cell):
         return in_form(value.copy(), form)  # nothing follows it, so it needs no tracer
     return Number(value) if form is Form.WEAK else ArrayTracer(value, form)
+
+
+def python_number(x: Any) -> Any:
+    """As `x.item()`, with the gradient."""
+    value = lift(x)
+    kind = PYTHON_TYPES[type_of(value).dtype.kind.replace("u", "i")]
+    return wrap(as_dtype(value, np.dtype(kind)), Form.WEAK)
 
 
 def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
@@ -213,7 +226,7 @@ def is_array(leaf: Any) -> bool:
 
 def as_array(x: Any) -> Any:
     """As `np.asarray`, but a stand-in in any case: so it takes traced indices and assignments."""
-    if isinstance(x, ArrayTracer):
+    if isinstance(x := unlabelled(x), ArrayTracer):
         return x
     if _holds_tracers(x):
         return as_array(_stacked(x))
@@ -222,6 +235,8 @@ def as_array(x: Any) -> Any:
 
 def _stacked(items: Sequence[Any]) -> Any:
     """What a compiled loop has appended is one array already, or one for each entry."""
+    if (whole := as_one_array(items)) is not None:
+        return whole
     last = items[-1]
     if type(last) in (list, tuple) and any(type(x) is Row for x in tracers_among(last)):
         return np.stack([as_array(column) for column in zip(*items, strict=True)], 1)

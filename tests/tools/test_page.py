@@ -12,6 +12,7 @@ import pytest
 import nbtrace as nt
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cuda import adapter
+from nbtrace.tools.page import document
 
 FLAGS = [
     "--disable-quic",
@@ -48,7 +49,7 @@ def tab(browser):
 
 
 @pytest.fixture
-def show(tab, tmp_path):
+def show(tab, tmp_path, monkeypatch):
     """Opens a report, or markup. No test may cause a message, an error or a request."""
     path, trouble = tmp_path / "report.html", []
     listeners = {
@@ -59,11 +60,12 @@ def show(tab, tmp_path):
     for event, listener in listeners.items():
         tab.on(event, listener)
 
-    def show(report, **options):
+    def show(report, compile_seconds=document.COMPILE_SECONDS):
         if isinstance(report, str):
             path.write_text(report, encoding="utf-8")
         else:
-            report.save_html(path, **options)
+            monkeypatch.setattr(document, "COMPILE_SECONDS", compile_seconds)
+            report.save_html(path)
         tab.goto(path.as_uri())
         if not isinstance(report, str):
             tab.wait_for_selector(READY)

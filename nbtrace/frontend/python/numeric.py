@@ -11,19 +11,23 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
+from nbtrace.frontend import entries
 from nbtrace.frontend.arrays import ArrayTracer
+from nbtrace.frontend.columns.series import Column
 from nbtrace.frontend.constants import has_traced
+from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.conversion import (
     as_array,
     converted,
     form_of,
     lift,
     operand,
+    python_number,
     result_dtype,
     wrap,
 )
 from nbtrace.frontend.functions.composite import array_of, forbid
-from nbtrace.frontend.numbers import Size, as_dim, python_size
+from nbtrace.frontend.numbers import PYTHON_TYPES, Size, as_dim, python_size
 from nbtrace.frontend.python import iterables
 from nbtrace.frontend.python.branching import truth
 from nbtrace.frontend.python.unavailable import available
@@ -115,6 +119,20 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     return start + rows.sum(0)
 
 
+def _at_once(builtin: Any, general: Callable[..., Any]) -> Callable[..., Any]:
+    """For a long list from outside or a Series, neither of which is run through item by item."""
+
+    def run(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and not options and (found := entries.among(args[0])):
+            return current_trace().number(found[0].read(builtin, found[1]), varies=True)
+        if len(args) == 1 and not options and type(args[0]) is Column and args[0].size:
+            values = args[0].to_numpy(PYTHON_TYPES[args[0].dtype.kind.replace("u", "i")])
+            return python_number(general(values))
+        return general(*args, **options)
+
+    return run
+
+
 def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
     def logical(iterable: Any) -> Any:
         if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
@@ -130,7 +148,7 @@ def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
 
 
 def _len(x: Any) -> Any:
-    return x.shape[0] if isinstance(available(x), ArrayTracer) and x.ndim else len(x)
+    return x.shape[0] if isinstance(available(x), ArrayTracer | Column) and x.ndim else len(x)
 
 
 def _maths(
@@ -200,9 +218,9 @@ ON_TRACED: dict[Any, Callable[..., Any]] = {
 # These decide for themselves, since an iterator may hold anything.
 ALWAYS: dict[Any, Callable[..., Any]] = {
     builtins.len: _len,
-    builtins.sum: _sum,
-    builtins.max: _extreme(max, ew.larger, guards.larger),
-    builtins.min: _extreme(min, ew.smaller, guards.smaller),
+    builtins.sum: _at_once(sum, _sum),
+    builtins.max: _at_once(max, _extreme(max, ew.larger, guards.larger)),
+    builtins.min: _at_once(min, _extreme(min, ew.smaller, guards.smaller)),
     builtins.any: _logical(np.any, decisive=True),
     builtins.all: _logical(np.all, decisive=False),
     builtins.isinstance: lambda x, kinds: isinstance(x if type(x) is list else available(x), kinds),

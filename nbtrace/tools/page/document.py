@@ -20,9 +20,9 @@ COMPILE_SECONDS = 10.0
 _SCRIPTS = ("list.js", "code.js", "layout.js", "drawing.js", "page.js")
 
 
-def page(report: "Report", compile_seconds: float) -> str:
+def page(report: "Report") -> str:
     """The user's text is only in the data, which as base64 cannot end its element."""
-    data = json.dumps(contents(report, compile_seconds), separators=(",", ":"))
+    data = json.dumps(contents(report, COMPILE_SECONDS), separators=(",", ":"))
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
     return string.Template(_read("page.html")).substitute(
         style=style,

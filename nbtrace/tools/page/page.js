@@ -296,8 +296,8 @@ function showKernel() {
   }
   const { text, error } = forms[form];
   const leftOut =
-    "The time for compiling listings ran out before this kernel. Give save_html more compile_seconds, " +
-    `or print report.kernels[${data.kernels.indexOf(kernel)}].${form}.`;
+    "The time for compiling listings ran out before this kernel. " +
+    `Print report.kernels[${data.kernels.indexOf(kernel)}].${form}.`;
   const twin = data.kernels[first];
   describe(
     kernel.name,
