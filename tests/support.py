@@ -1,9 +1,12 @@
 """Helpers that the tests share."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 
@@ -93,8 +96,22 @@ def assert_ir(graph, expected):
 
 
 def run_python(source, **options):
-    """Run a script in a new process, and return what it printed."""
-    command = [sys.executable, "-c", textwrap.dedent(source)]
+    """Run some code in a new process, and return what it printed."""
+    return _run([sys.executable, "-c", textwrap.dedent(source)], **options)
+
+
+def run_script(path, *arguments, **options):
+    return _run([sys.executable, path, *map(str, arguments)], **options)
+
+
+def run_ranks(count, path, *arguments):
+    """A script under MPI, which can import these helpers. A rank that fails ends the others."""
+    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
+    command = [mpiexec, "-n", count, sys.executable, "-m", "mpi4py", path, *arguments]
+    return _run([*map(str, command)], env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)})
+
+
+def _run(command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

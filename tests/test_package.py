@@ -35,6 +35,21 @@ def test_it_runs_without_scipy():
     assert run_python(source) == "1.0"
 
 
+def test_a_missing_extra_says_how_to_install_it():
+    source = """
+        import sys
+        sys.modules["torch"] = sys.modules["mpi4py"] = None
+        import nbtrace as nt
+        for use in (lambda: nt.to_torch(abs), nt.distributed.allreduce):
+            try:
+                use()
+            except nt.Error as error:
+                print(isinstance(error, ImportError), error)
+    """
+    found = re.findall(r"True .*\n.*pip install \S*\[(\w+)\]", run_python(source))
+    assert found == ["torch", "mpi"]
+
+
 def test_the_manual_names_all_that_is_exported():
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []

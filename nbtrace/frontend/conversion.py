@@ -21,9 +21,9 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.arrays import ArrayTracer, View
-from nbtrace.frontend.nans import refuse_nans
 from nbtrace.frontend.dispatch import is_labelled, tensor_device, tracers_among
 from nbtrace.frontend.entries import as_one_array
+from nbtrace.frontend.nans import refuse_nans
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Number
 from nbtrace.frontend.rows import Row, blocks
 from nbtrace.frontend.tensor import Tensor, placed

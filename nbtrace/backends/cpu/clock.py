@@ -23,7 +23,8 @@ def timing(entries: Register, number: int) -> Iterator[None]:
     """Add the code that is emitted within to one of a clock's entries."""
     start = _now(entries.function)
     yield
-    for position, amount in enumerate([1, _now(entries.function) - start], number * ENTRY_WORDS):
+    amounts = entries.function.integer(1), _now(entries.function) - start
+    for position, amount in enumerate(amounts, number * ENTRY_WORDS):
         place = entries.offset("i64", position)
         place.store(place.load(I64) + amount)
 

@@ -65,6 +65,8 @@ def _require_tuples(structure: pytree.Structure, what: str) -> None:
 
 
 class _Bridge:
+    _call: Callable[..., Any]
+
     def __init__(self, fn: Callable[..., Any], examples: tuple[Any, ...]) -> None:
         functools.update_wrapper(self, fn, updated=())
         given = _side(examples, "arguments")
@@ -105,13 +107,12 @@ class _Bridge:
     def _prepare(self) -> int:
         """The address of this thread's plan."""
         plan = self._plans.get(threading.get_ident())
-        slots = plan and plan.variant.capture.slots_for(self._arguments)
+        slots: Any = plan and plan.variant.capture.slots_for(self._arguments)
         if plan is None or slots is None or not threads.is_current(plan.workspace):
             with eagerly():
                 variant, slots = self._select()
-                plan = plan or _Plan(
-                    len(self._arguments.values) + len(variant.capture.graph.outputs)
-                )
+                arrays = len(self._arguments.values) + len(variant.capture.graph.outputs)
+                plan = plan or _Plan(arrays)
                 plan.adopt(variant)
             self._plans[threading.get_ident()] = plan
         plan.point_at([slots[slot] for slot in plan.variant.capture.inputs])
@@ -150,10 +151,8 @@ class _Plan:
         assert isinstance(executable, Executable)
         self.variant, self.executable, self.workspace = variant, executable, threads.borrow()
         run, used, self._constants = executable.natively(variant.sizes, self.workspace)
-        first, spare = (
-            len(used) + len(graph.outputs),
-            len(used) + len(graph.outputs) + len(self._constants),
-        )
+        first = len(used) + len(graph.outputs)
+        spare = first + len(self._constants)
         self._table = np.zeros(spare + 1, np.int64)
         self._table[first:spare] = [array.ctypes.data for array in self._constants]
         entries = dict(zip(used, range(len(used)), strict=True))

@@ -59,9 +59,8 @@ def numba_function(interface: Interface) -> tuple[Any, Callable[..., Any]]:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return _Call(interface, context, builder).emit(signature, values[0])
 
-        return result(
-            numba.types.StarArgTuple.from_types([*map(numba.types.unliteral, args)])
-        ), generate
+        given = numba.types.StarArgTuple.from_types([*map(numba.types.unliteral, args)])
+        return result(given), generate
 
     function = _numba("extending").intrinsic(typed)
     typing_context = _numba("core.registry").cpu_target.typing_context
@@ -91,11 +90,8 @@ class _Call:
         self._types, self._utilities = _numba().types, _numba("core.cgutils")
 
     def emit(self, signature: Any, arguments: Any) -> Any:
-        context, builder, (structure, leaves) = (
-            self._context,
-            self._builder,
-            self._interface.arguments,
-        )
+        context, builder = self._context, self._builder
+        structure, leaves = self._interface.arguments
         try:
             given = [*self._leaves(structure, iter(leaves), signature.args[0], arguments, "args")]
         except _Mismatch as mismatch:

@@ -287,3 +287,19 @@ def test_arrays_past_two_to_the_31(real_gpu):
     x[[5, -1]] = 1, 2
     total, last = nt.trace(lambda x: ((x + 1).sum(), (x[::-1] * 3)[:1]), backend="cuda")(x)
     assert (total, *last) == (len(x) + 3, 6)
+
+
+def test_a_profile_times_each_kernel(gpu):
+    def fn(x):
+        return np.exp(x @ x.T).sum(0)
+
+    x = normal(9, 4)
+    with nt.profile() as profile:
+        assert_same(fetched(nt.trace(fn)(cuda(x))), fn(x))
+    kernels = nt.inspect(fn, backend="cuda")(x).kernels
+    assert {(row.name, row.calls) for row in profile.rows} == {(k.name, 1) for k in kernels}
+
+
+def test_the_line_that_made_a_nan_is_found(gpu):
+    with nt.debug(nans=True), pytest.raises(FloatingPointError, match=r"test_tensors.py.*`log`"):
+        nt.trace(lambda x: np.log(x).sum())(cuda(-np.ones(3)))
