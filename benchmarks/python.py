@@ -8,8 +8,8 @@ import statistics
 import numba
 import numpy as np
 from compare import seconds
-from kernels import KERNELS
 from programs import PROGRAMS
+from scalar_kernels import KERNELS
 from scaling import in_turns
 from systems import plain_numpy
 from workloads import WORKLOADS

@@ -15,6 +15,7 @@ import importlib.util, pathlib, sys
 assert pathlib.Path(nt.passes.__file__).resolve().is_relative_to(pathlib.Path(sys.prefix).resolve())
 assert (pathlib.Path(nt.__file__).parent / "py.typed").exists()
 assert not any(map(importlib.util.find_spec, ["passes", "scipy"]))
+assert "</script>" in pathlib.Path("step.html").read_text(encoding="utf-8")
 h = np.tanh(x @ w)
 np.testing.assert_allclose(value, loss(w, x, y))
 np.testing.assert_allclose(dw, x.T @ (2 * (h - y) * (1 - h * h)) / y.size, atol=1e-14)

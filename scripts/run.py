@@ -14,6 +14,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 # The extras that each task needs, and its commands.
 TASKS = {
     "digits": ("examples", ["python examples/train_digits.py"]),
+    "gpt2": ("gpt2", ["python examples/gpt2.py"]),
     "test": ("test", ["pytest -n auto"]),
     "test-table": (
         "test",
@@ -23,6 +24,7 @@ TASKS = {
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
+    "benchmark-gpt2": ("bench", ["python benchmarks/gpt2.py"]),
     "benchmark-gpu": ("bench,cublas", ["python benchmarks/gpu.py"]),
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
     "benchmark-python": ("bench", ["python benchmarks/python.py"]),

@@ -1,16 +1,16 @@
-"""The package's layout, its documents and its examples."""
+"""The package's layout and its documents."""
 
 import re
 import tomllib
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import run_python
+from support import run_python, run_script
 
 import nbtrace as nt
 
 ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def test_every_folder_is_listed_for_the_wheel():
@@ -55,41 +55,26 @@ def test_the_manual_names_all_that_is_exported():
     assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/python.md", "docs/partial-tracing.md"]
-)
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+# The page on CUDA needs a device, so the tests of that back end run it.
+RUNNABLE = [p for p in PAGES if "import" in "".join(blocks(p)) and p.name != "cuda.md"]
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    printed = run_python("import page", cwd=tmp_path)
-    assert ("== fusion" in printed) == ("nt.inspect" in "".join(blocks))
+    (tmp_path / "page.py").write_text("\n".join([*blocks(page), "print('the end')"]))
+    assert run_script("page.py", cwd=tmp_path).endswith("the end")
 
 
-def run_example(name):
-    return run_python(
-        f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')"
-    )
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
 
-
-def test_the_digits_example_learns():
-    assert float(re.search(r"test accuracy: ([\d.]+)%", run_example("train_digits.py"))[1]) >= 95
-
-
-def test_the_inspection_example_shows_each_level():
-    output = run_example("inspect_passes.py")
-    assert all(word in output for word in ("graph ", "+++ simplify", "fused", "lanes=", "define "))
-
-
-def test_the_partial_trace_example_trains_alike_in_all_three_ways():
-    output = run_example("partial_trace_model.py")
-    curves = np.array(
-        [line.split()[2:] for line in output.splitlines() if " losses " in line], float
-    )
-    assert curves.shape[0] == 3 and curves[0, -1] < curves[0, 0] / 4
-    np.testing.assert_allclose(curves[1:], curves[[0, 0]], rtol=1e-4)
-    assert "bool[128, 64]" in output  # the dropout mask is kept, and not the draw
-
-
-def test_the_gradient_penalty_example_brings_the_slope_to_one():
-    slopes = re.findall(r"slope ([\d.]+)", run_example("gradient_penalty.py"))
-    assert abs(float(slopes[-1]) - 1) < 0.15 < abs(float(slopes[0]) - 1)
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, file)

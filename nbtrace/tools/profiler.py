@@ -12,7 +12,7 @@ from nbtrace.backends.timings import Timing
 from nbtrace.ir import Node
 from nbtrace.runtime.watching import Watcher, watching
 
-MOST_LINES_SHOWN = 6
+MOST_ROWS_SHOWN, MOST_LINES_SHOWN = 20, 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def _lines(step: Node) -> tuple[str, ...]:
 
 
 class Profile:
-    """What has run so far. Its text is a table."""
+    """What has run so far. Its text is a table of the slowest rows."""
 
     def __init__(self, totals: _Totals) -> None:
         self._totals = totals
@@ -59,10 +59,13 @@ class Profile:
             return "No compiled kernel has run."
         total = sum(row.seconds for row in rows)
         text = [f"{'ms':>10} {'share':>6} {'calls':>7}  kernel"]
-        for row in rows:
+        for row in rows[:MOST_ROWS_SHOWN]:
             figures = f"{row.seconds * 1e3:10.3f} {row.seconds / (total or 1):6.1%} {row.calls:7}"
             text.append(f"{figures}  {row.name} of {row.function}")
             text += (f"{'':29}{line}" for line in _sources(row.lines))
+        if rest := rows[MOST_ROWS_SHOWN:]:
+            seconds = sum(row.seconds for row in rest)
+            text.append(f"{seconds * 1e3:10.3f} {seconds / (total or 1):6.1%} in {len(rest)} more")
         return "\n".join([*text, f"{total * 1e3:10.3f} in all"])
 
 

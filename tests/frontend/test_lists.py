@@ -143,3 +143,16 @@ def test_the_gradient_by_a_list_is_a_list(wrap, n):
     for seed in range(3):
         xs = numbers("floats", seed, n)
         assert_same(gradient(xs), list(np.cos(xs) + 2 * xs[0] * np.eye(n)[0]))
+
+
+def test_a_long_list_of_counters_traces_once():
+    counts = [0] * 40
+
+    @nt.trace
+    def step(x):
+        for i in range(0, 40, 13):
+            counts[i] += 1
+        return x * counts[13]
+
+    assert [step(2.0) for _ in range(3)] == [2, 4, 6]
+    assert sum(counts) == 12 and step.stats.traces == 1

@@ -37,6 +37,7 @@ def mirror_of(trace: Mirrors, slot: int, varies: bool) -> list[Any] | None:
         mirror = Table(flat, kinds).entries() if are_pythons else _scalars(trace, flat)
     else:
         mirror = list(reads.values[flat])
+        trace.static_numbers.add(label)
         reads.guard(flat, functools.partial(_are_same, tuple(mirror)))
     if has_rows:
         kind, width = type(items[0]), len(items[0])

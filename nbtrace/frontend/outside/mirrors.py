@@ -117,7 +117,7 @@ class Mirrors:
         self.examples: dict[Value, Any] = {}
         self.arrays: list[Input] = []
         self.containers: list[Container] = []
-        self.static_numbers: dict[str, Any] = {}
+        self.static_numbers: set[str] = set()  # the labels of numbers, and of long lists of them
         self.watches: list[Watch] = []
         self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
@@ -209,7 +209,7 @@ class Mirrors:
         if not (
             is_input and self.choices.numbers_may_vary and (varies or label in self.choices.varying)
         ):
-            self.static_numbers[label] = number
+            self.static_numbers.add(label)
             return self.pinned(slot)
         self._guard_type(slot)
         self.has_varying_numbers = True

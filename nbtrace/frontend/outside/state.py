@@ -265,9 +265,8 @@ class Outside(Hooks):
         replacing = [*self._container_stores(), *self._variable_stores()]
         found = [*self._array_stores(), *((self._exact(*pair), pair[1]) for pair in replacing)]
         # A number that is read and then changed would be another constant in the next call.
-        moved = {
-            store.label for store, _ in found
-        } & self.static_numbers.keys() - self.choices.varying
+        stored = {x for store, _ in found for x in (store.label, self.reads.labels[store.owner])}
+        moved = stored & self.static_numbers - self.choices.varying
         if moved and self.choices.numbers_may_vary:
             self.choices.varying |= moved
             raise Again

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from kernels import KERNELS
+from scalar_kernels import KERNELS
 from support import assert_same, normal
 
 import nbtrace as nt

@@ -4,9 +4,9 @@ import logging
 
 import numpy as np
 import pytest
-from kernels import KERNELS
 from programs import PROGRAMS as BENCHMARKED
 from python_programs import PROGRAMS
+from scalar_kernels import KERNELS
 from support import assert_same, check_forward_mode
 
 import nbtrace as nt

@@ -1,0 +1,133 @@
+"""Each script in `examples/`, at a small size."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import run_ranks, run_script
+
+import nbtrace as nt
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run_example(name, *arguments, **options):
+    return run_script(EXAMPLES / name, *arguments, **options)
+
+
+def figures(pattern, output):
+    return np.array(re.findall(pattern.replace("#", r"(-?[\d.]+(?:e-?\d+)?)"), output), float)
+
+
+def test_the_digits_example_learns():
+    assert float(re.search(r"test accuracy: ([\d.]+)%", run_example("train_digits.py"))[1]) >= 95
+
+
+def test_the_inspection_example_shows_each_level():
+    output = run_example("inspect_passes.py")
+    assert all(word in output for word in ("graph ", "+++ simplify", "fused", "lanes=", "define "))
+
+
+def test_the_partial_trace_example_trains_alike_in_all_three_ways():
+    output = run_example("partial_trace_model.py")
+    curves = np.array(
+        [line.split()[2:] for line in output.splitlines() if " losses " in line], float
+    )
+    assert curves.shape[0] == 3 and curves[0, -1] < curves[0, 0] / 4
+    np.testing.assert_allclose(curves[1:], curves[[0, 0]], rtol=1e-4)
+    assert "bool[128, 64]" in output  # the dropout mask is kept, and not the draw
+
+
+def test_the_gradient_penalty_example_brings_the_slope_to_one():
+    slopes = re.findall(r"slope ([\d.]+)", run_example("gradient_penalty.py"))
+    assert abs(float(slopes[-1]) - 1) < 0.15 < abs(float(slopes[0]) - 1)
+
+
+def test_the_own_pass_keeps_what_rounding_would_lose():
+    output = run_example("own_pass.py")
+    assert "+  %2: f64[1000] = log1p %rates" in output
+    assert output.endswith("as written: 0\nwith the pass: 1e-17")
+
+
+def test_the_sampler_agrees_with_the_laplace_approximation(tmp_path):
+    from sklearn.linear_model import LogisticRegression
+
+    output = run_example("hamiltonian_monte_carlo.py", "--draws=3000", cwd=tmp_path)
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(1000), rng.standard_normal((1000, 3))])
+    y = rng.logistic(size=1000) < x @ figures("truly #", output)
+    fit = LogisticRegression(C=100, fit_intercept=False).fit(x, y)
+    curvature = x.T * fit.predict_proba(x).prod(axis=1) @ x
+    means, spreads = figures(r"# \+- #", output).T
+    np.testing.assert_allclose(means, fit.coef_[0], atol=0.02)
+    np.testing.assert_allclose(spreads, np.sqrt(np.diag(np.linalg.inv(curvature))), rtol=0.15)
+    assert (tmp_path / "posterior.png").exists()
+
+
+def test_the_ode_fit_recovers_the_parameters_from_exact_counts(tmp_path):
+    found, truth = figures("#, truly #", run_example("fit_ode.py", "--noise=0", cwd=tmp_path)).T
+    assert len(found) == 6
+    np.testing.assert_allclose(found, truth, rtol=1e-4)
+
+
+def test_the_wave_inversion_finds_the_body_within_its_budget(tmp_path):
+    output = run_example("wave_inversion.py", "--size=32", "--budget=0.7", cwd=tmp_path)
+    without, within = figures("# MB", output)
+    assert within <= 0.7 < without / 2 and figures("left: #%", output) < 25
+
+
+def test_data_parallel_training_is_the_same_on_one_rank_and_on_two():
+    outputs = (run_ranks(n, EXAMPLES / "data_parallel.py", "--steps=300") for n in (1, 2))
+    alone, shared = (figures("# at first, # at last", output)[0] for output in outputs)
+    np.testing.assert_allclose(shared, alone, rtol=1e-4)
+    assert alone[1] < alone[0] / 4
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return runpy.run_path(str(EXAMPLES / "gpt2.py"))
+
+
+def test_distilgpt2_has_the_logits_and_gradients_of_transformers(gpt2):
+    import torch
+    from transformers import GPT2LMHeadModel
+
+    params, config, tokeniser = gpt2["load"](gpt2["DEFAULT_MODEL"])
+    text = "A compiler turns one program into another, which does the same thing in less time."
+    tokens = np.array(tokeniser.encode(text).ids[:16]).reshape(2, 8)
+    model = GPT2LMHeadModel.from_pretrained(gpt2["DEFAULT_MODEL"]).eval()
+    theirs = model(torch.from_numpy(tokens), labels=torch.from_numpy(tokens))
+    theirs.loss.backward()
+
+    @nt.trace
+    def ours(params, tokens, targets):
+        logits = gpt2["logits"](params, tokens, config)
+        return logits, nt.value_and_grad(gpt2["loss"])(params, tokens, targets, config)
+
+    logits, (value, gradients) = ours(params, tokens[:, :-1], tokens[:, 1:])
+    np.testing.assert_allclose(logits, theirs.logits[:, :-1].detach(), rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(value, theirs.loss.item(), rtol=1e-5)
+    truth = {name: p.grad.numpy() for name, p in model.transformer.named_parameters()}
+    assert gradients.keys() == truth.keys()
+    for name, true in truth.items():
+        assert np.abs(gradients[name] - true).max() < 1e-3 * np.abs(true).max(), name
+
+
+def test_a_small_gpt2_in_a_folder_learns_a_text_and_recites_it(tmp_path):
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    words = "one two three four five six seven eight nine ten".split()  # noqa: SIM905
+    tokeniser = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}))
+    tokeniser.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokeniser.save(str(tmp_path / "tokenizer.json"))
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=10, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(" ".join(words * 5))
+    arguments = "--model=. --train=text --length=8 --rate=0.01 --steps=100 --top=1 --tokens=12"
+    output = run_example("gpt2.py", *arguments.split(), "--prompt=three four", cwd=tmp_path)
+    assert output.endswith(" ".join((words * 2)[2:16]))
