@@ -238,8 +238,8 @@ class _Program:
             inner._copy(source, destination)
         before._loop(inner, step, length)
         before.builder.nodes += after.builder.nodes
-        self._loop(before, dims.symbol("once"), dims.minimum(length, 1))
-        self._loop(never, dims.symbol("once"), dims.maximum(1 - length, 0))
+        self._loop(before, loops.once(), dims.minimum(length, 1))
+        self._loop(never, loops.once(), dims.maximum(1 - length, 0))
 
     def _while(self, node: Node, *, body: Graph, carries: int, **_: Any) -> None:
         """The steps are not counted, so a carry that cannot be overwritten is copied back."""
@@ -268,9 +268,9 @@ class _Program:
         for region, count in zip(node.regions, counts, strict=True):
             inner = self._inner()
             inner.graph(region, inputs, results)
-            scope._loop(inner, dims.symbol("once"), count)
+            scope._loop(inner, loops.once(), count)
         graph = Graph("", (), scope.builder.nodes, ())
-        attrs = {"index": dims.symbol("once"), "extent": 1, "kind": loops.SEQUENTIAL, "body": graph}
+        attrs = {"index": loops.once(), "extent": 1, "kind": loops.SEQUENTIAL, "body": graph}
         self.builder.emit_all(loops.for_, (), attrs)
 
     def _read(self, buffer: Value, symbol: dims.Expr | None = None) -> dims.Expr:

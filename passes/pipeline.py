@@ -78,11 +78,11 @@ def given(function: Callable[..., Graph], **arguments: Any) -> Pass:
 def run(passes: Sequence[Pass], graph: Graph, hook: Hook) -> Graph:
     """After each pass, `hook` gets its name, its result and the seconds that it took."""
     for transform in passes:
-        start = time.perf_counter()
-        graph = transform(graph)
-        hook(
-            getattr(transform, "__name__", type(transform).__name__),
-            graph,
-            time.perf_counter() - start,
-        )
+        name, start = getattr(transform, "__name__", type(transform).__name__), time.perf_counter()
+        try:
+            graph = transform(graph)
+        except Exception as error:
+            error.add_note(f"This was raised in the pass `{name}`.")
+            raise
+        hook(name, graph, time.perf_counter() - start)
     return graph

@@ -20,6 +20,7 @@ TASKS = {
         "test",
         ["pytest -n auto tests/frontend/test_function_table.py --table-backend=cpu"],
     ),
+    "fuzz": ("test", ["python tests/fuzz.py"]),
     "test-gpu": ("test,cublas", ["pytest -m gpu -rs"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),

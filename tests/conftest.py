@@ -1,7 +1,11 @@
+import gc
 import os
 
 # The tests count compiles, and must neither read nor fill the user's cache.
 os.environ["NBTRACE_CACHE_DIR"] = ""
+
+# The compilers make many objects that live on, and looking through them took a fifth of the time.
+gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_addoption(parser):

@@ -56,6 +56,10 @@ class OverBudget(TraceError, ValueError):
     """No choice of saved values fits `memory_budget`. Running eagerly would keep even more."""
 
 
+class BeyondLimit(TraceError):
+    """The program is too large, and another way to trace it would be no better."""
+
+
 class TraceMismatchError(Error):
     """With `check=True`: the compiled function and the plain one disagree."""
 
@@ -94,8 +98,8 @@ class FallbackWarning(UserWarning):
 _refusals: ContextVar[list[TraceError] | None] = ContextVar("refusals", default=None)
 
 
-def unsupported(cause: str, way_out: str) -> TraceError:
-    error = TraceError(located(f"{cause}\n{way_out}"))
+def unsupported(cause: str, way_out: str, kind: type[TraceError] = TraceError) -> TraceError:
+    error = kind(located(f"{cause}\n{way_out}"))
     if (refusals := _refusals.get()) is not None:
         refusals.append(error)
     return error

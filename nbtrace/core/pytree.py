@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrace.core.limits import MOST_CONTAINER_DEPTH, beyond_limit
+
 # None for a leaf; else the container's type, its keys or other details, and its children.
 Structure = tuple[type, Any, tuple[Any, ...]] | None
 Test = Callable[[Any], bool]
@@ -61,23 +63,26 @@ def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structu
     A list that `is_whole` counts as a leaf.
     """
     leaves: list[Any] = []
-    return leaves, _visit(tree, leaves, is_whole)
+    return leaves, _visit(tree, leaves, is_whole, 0)
 
 
-def _visit(node: Any, leaves: list[Any], is_whole: Test | None) -> Structure:
+def _visit(node: Any, leaves: list[Any], is_whole: Test | None, depth: int) -> Structure:
     """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
     kind = type(node)
     parts = (None, node) if kind is tuple or kind is list else split(node)
     if parts is None or (kind is list and is_whole and is_whole(node)):
         leaves.append(node)
         return None
+    if depth > MOST_CONTAINER_DEPTH:
+        cause = f"a {kind.__name__} contains itself, or lies over {MOST_CONTAINER_DEPTH} deep."
+        raise beyond_limit(cause, "Pass and return the arrays, without the cycle.")
     children: list[Structure] = []
     for child in parts[1]:
         if type(child) is np.ndarray:  # most leaves are, and this runs in every compiled call
             leaves.append(child)
             children.append(None)
         else:
-            children.append(_visit(child, leaves, is_whole))
+            children.append(_visit(child, leaves, is_whole, depth + 1))
     return kind, parts[0], tuple(children)
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from nbtrace.core.errors import attributed_to, user_location
+from nbtrace.core.limits import Tally
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
     Array,
@@ -35,6 +36,7 @@ class Stage(Interpreter):
         self.inputs = list(inputs)
         self.captured: dict[Array, Value] = {}
         self._own = set(inputs)
+        self.tally: Tally | None = getattr(self.parent.stage, "tally", None)
 
     def add_input(self, value: Value) -> None:
         self.inputs.append(value)
@@ -59,12 +61,14 @@ class Stage(Interpreter):
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
         self.builder.location = user_location()
-        values = [self.lift(operand) for operand in operands]
+        before, values = len(self.builder.nodes), [self.lift(operand) for operand in operands]
         if primitive.inlined:
             results = self.builder.inline(primitive.inlined(**attrs), values)
         else:
             results = list(self.builder.emit_all(primitive, values, attrs))
         self._own.update(results)
+        if self.tally:
+            self.tally.add(len(self.builder.nodes) - before)
         return results
 
 

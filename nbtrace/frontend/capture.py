@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import DeviceError, TraceError, attributed_to, located, surfacing_refusals
+from nbtrace.core.errors import (
+    BeyondLimit,
+    DeviceError,
+    TraceError,
+    attributed_to,
+    located,
+    surfacing_refusals,
+    unsupported,
+)
+from nbtrace.core.limits import Tally
 from nbtrace.core.primitive import CPU, CUDA, Array, device_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.arguments import Arguments, parameter_names
@@ -133,6 +142,13 @@ def capture(
             pass
         except guards.Restart as restart:
             replacements = restart.replacements
+        except BeyondLimit as error:
+            raise Refused(error, attempt.reads.replay(())) from None
+        except RecursionError:
+            cause = "calls nest too deeply here, since tracing adds frames of its own to each."
+            with attributed_to(_definition(fn)):
+                refusal = unsupported(cause, "Use a loop, or raise sys.setrecursionlimit.")
+            raise Refused(refusal, attempt.reads.replay(())) from None
         except Exception as error:
             # Either the function needs real numbers, or it has a fault that it will show again.
             first_guards = first_guards or attempt.reads.replay(())
@@ -189,6 +205,7 @@ class _Attempt:
 
     def _traced(self, *inputs: Value) -> list[Array]:
         outside = Outside(self.reads, self._choices, self._options)
+        outside.stage.tally = Tally()
         try:
             with tracing(outside), surfacing_refusals():
                 args, *kwargs = self._mirrored_arguments(outside, inputs)

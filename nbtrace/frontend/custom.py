@@ -89,7 +89,6 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
     Called eagerly, it is compiled as by `partial_trace`.
     """
 
-    @functools.wraps(fn, updated=())
     def run(*args: Any, **kwargs: Any) -> Any:
         if is_staging():
             return _checkpoint(fn, args, kwargs)

@@ -103,6 +103,8 @@ def device_among(items: Iterable[Any], device: str | None = None) -> str | None:
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if type(function) is np.ufunc and len(args) > function.nin:
+        args, kwargs = args[: function.nin], {"out": tuple(args[function.nin :]), **kwargs}
     token = tensor_device.set(device_among([*args, *kwargs.values()]) or tensor_device.get())
     try:
         if not tensor_device.get() and all(x.is_constant for x in tracers_among((args, kwargs))):

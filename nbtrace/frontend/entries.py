@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core.forking import cached_property
 from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.numbers import Number
 from nbtrace.ir.types import Type
@@ -76,8 +77,8 @@ class Entry(Number):
         self.table, self.position = table, position
         self._value, self.interpreter = None, current_trace().stage
 
-    @functools.cached_property
-    def slot(self) -> int:  # type: ignore[override]
+    @cached_property
+    def slot(self) -> int:
         reads, table = current_trace().reads, self.table
         label = f"{reads.labels[table.slot]}[{self.position}]"
         slot = reads.add(label, operator.itemgetter(self.position), table.slot)

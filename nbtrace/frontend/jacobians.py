@@ -1,6 +1,5 @@
 """Whole matrices of derivatives: a linear map, batched over the rows of an identity matrix."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -65,7 +64,6 @@ def hvp(fn: Callable[..., Any]) -> Callable[..., Any]:
 def _whole(
     fn: Callable[..., Any], argnums: int | Sequence[int], blocks_of: Callable[..., Blocks]
 ) -> Callable[..., Any]:
-    @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         function, arguments = chosen_arguments(fn, argnums, args, kwargs)
         values, given = differentiable(arguments)

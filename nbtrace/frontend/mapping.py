@@ -1,6 +1,5 @@
 """The public `vmap`."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +26,6 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     first axis. `out_axes` says in the same way where the results have the new axis.
     """
 
-    @functools.wraps(fn, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytree.flatten((args, kwargs))
         given = tuple(in_axes) if isinstance(in_axes, list) else in_axes

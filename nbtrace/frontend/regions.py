@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from nbtrace.core.limits import MOST_NESTING, beyond_limit
 from nbtrace.core.primitive import Array, Interpreter, interpreting
 from nbtrace.core.staging import Stage
 from nbtrace.ir import Graph, Value
@@ -21,6 +22,10 @@ class Region(Stage):
         super().__init__([])
         self.journal: dict[int, tuple[Any, Array]] = {}
         self.iterators = iterators
+        self.depth: int = getattr(self.parent.stage, "depth", 0) + 1
+        if self.depth > MOST_NESTING:
+            cause = f"loops and branches on values nest more than {MOST_NESTING} deep here."
+            raise beyond_limit(cause, "Use a loop for a recursion, and np.select for many `elif`s.")
 
     def closed(self, name: str, outputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
         """The graph without dead nodes, and the outer values that its last inputs stand for."""

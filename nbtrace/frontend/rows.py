@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.arrays import ArrayTracer, View
 from nbtrace.frontend.tracer import Form
@@ -33,8 +34,8 @@ class Row(ArrayTracer):
             row.__dict__.update(shared, position=position)
         return rows
 
-    @functools.cached_property
-    def viewing(self) -> View:  # type: ignore[override]
+    @cached_property
+    def viewing(self) -> View:
         return View(self.stack, functools.partial(_row, self.position))
 
 

@@ -32,9 +32,17 @@ def no_shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def shortcut(
-    captured: Capture, arguments: Arguments, slots: Slots, run: Runner, stats: Stats
+    captured: Capture,
+    arguments: Arguments,
+    slots: Slots,
+    run: Runner,
+    stats: Stats,
+    recover: Callable[..., Any],
 ) -> Shortcut:
-    """For calls like the one that has these arguments and slots."""
+    """For calls like the one that has these arguments and slots.
+
+    `recover` gets the error and the arguments of a call that has failed, if it has stores.
+    """
     inputs = captured.sources(arguments, slots)
     if (
         captured.captured
@@ -70,7 +78,9 @@ def shortcut(
     )
     outputs = [source.variable() for _ in captured.graph.outputs]
     source.add(f"{source.constant(stats)}.calls += 1")
-    source.add(f"{as_tuple(outputs)} = {source.call(run, *arrays)}")
+    source.add("try:", f"    {as_tuple(outputs)} = {source.call(run, *arrays)}")
+    failed = f"return {source.call(recover, 'error', 'args', 'kwargs')}"
+    source.add("except Exception as error:", f"    {failed if captured.stores else 'raise'}")
 
     structure, parts = captured.results
     remaining, results = iter(outputs), []

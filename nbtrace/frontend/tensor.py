@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from collections import deque
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any, cast
 
 import numpy as np
@@ -143,11 +144,12 @@ class Tensor(ArrayTracer, Stateful):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = self.detach()
-        copy.name = self.name
+        copy.name, copy.grad = self.name, deepcopy(self.grad, memo)
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self.numpy(), self.device), {"_stored_name": self.name}
+        state = {"_stored_name": self.name, "_stored_grad": self.grad}
+        return _restored, (self.numpy(), self.device), state
 
 
 _HOST = np.empty(0).__dlpack_device__()

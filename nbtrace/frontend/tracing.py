@@ -1,6 +1,5 @@
 """`trace` and `partial_trace`: run a function's compiled variant in its place."""
 
-import copy
 import functools
 import os
 import types
@@ -14,7 +13,7 @@ import numpy as np
 import nbtrace.frontend.functions
 import nbtrace.frontend.scipy  # noqa: F401
 from nbtrace.core import pytree
-from nbtrace.core.errors import FallbackWarning, OverBudget, TraceError, unsupported
+from nbtrace.core.errors import BeyondLimit, FallbackWarning, OverBudget, TraceError, unsupported
 from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.arrays import ArrayTracer
@@ -25,7 +24,8 @@ from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
-from nbtrace.frontend.pickling import Recipe, is_known_by_name, renamed
+from nbtrace.frontend.pickling import Recipe, Wrapping
+from nbtrace.frontend.recovery import recover, states_of
 from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
@@ -44,16 +44,15 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
-class Traced(Generic[P, R]):
+class Traced(Wrapping, Generic[P, R]):
     """A function that `trace` compiles. `stats` counts what it has done."""
 
     __wrapped__: Callable[P, R]
-    __qualname__: str
 
     def __init__(self, fn: Callable[P, R], settings: Settings) -> None:
         if not callable(fn):
             raise TypeError(f"trace needs a function, not {type(fn).__name__}")
-        functools.update_wrapper(self, fn, updated=())
+        super().__init__(fn, Recipe(Traced, (settings,), {}))
         self.stats, self._settings = Stats(), settings
         self._variants = Variants(fn, settings, self.stats)
         self._shortcut: Shortcut = no_shortcut
@@ -69,8 +68,7 @@ class Traced(Generic[P, R]):
     ) -> "Traced[Q, R]": ...
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and isinstance(self.__wrapped__, types.FunctionType | Traced)
-        return types.MethodType(self, instance) if binds else self
+        return super().__get__(instance, owner)
 
     def __getattr__(self, name: str) -> Any:
         """A traced model has its model's attributes."""
@@ -92,25 +90,6 @@ class Traced(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<traced {name_of(self.__wrapped__)}>"
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Traced[P, R]":
-        return Traced(copy.deepcopy(self.__wrapped__, memo), self._settings)
-
-    def __copy__(self) -> "Traced[P, R]":
-        return Traced(copy.copy(self.__wrapped__), self._settings)
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        fn = self.__wrapped__
-        if is_known_by_name(self):  # it was made by a decorator, and has taken its function's name
-            if self.__module__ != "__main__" or not isinstance(fn, types.FunctionType):
-                return self.__qualname__
-            fn = self._plain
-        return Recipe(Traced, fn, (self._settings,), {}).__reduce__()
-
-    @functools.cached_property
-    def _plain(self) -> Any:
-        """joblib's workers do not import the main script, so its functions must travel whole."""
-        return renamed(self.__wrapped__, f"{self.__qualname__}._plain")  # type: ignore[arg-type]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
@@ -153,20 +132,29 @@ class Traced(Generic[P, R]):
             if self._settings.check and current_interpreter().scope is None
             else self._run
         )
-        if variant.capture.generators:
-            with drawing_from(variant.capture.token, slots):
+        captured = variant.capture
+        states = states_of(slots[slot] for slot in captured.generators) if captured.stores else []
+        try:
+            if captured.generators:
+                with drawing_from(captured.token, slots):
+                    result, stored = run(variant, arguments, slots)
+            else:
                 result, stored = run(variant, arguments, slots)
-        else:
-            try:
-                result, stored = run(variant, arguments, slots)
-            except TraceError as error:  # such as a Python int that outgrows 64 bits
-                if not self._settings.fallback or isinstance(error, OverBudget):
-                    raise
-                self._note_fallback(str(error))
-                return self._run_eagerly(args, kwargs)
-        for position, store in enumerate(variant.capture.stores):
+        except TraceError as error:  # such as a Python int that outgrows 64 bits
+            if captured.generators or not self._settings.fallback or isinstance(error, OverBudget):
+                raise
+            self._note_fallback(str(error))
+            return self._run_eagerly(args, kwargs)
+        except Exception as error:
+            if not captured.stores:
+                raise
+            return self._recover(error, args, kwargs, states)
+        for position, store in enumerate(captured.stores):
             store.write(slots[store.owner], store.key, stored[position])
         return result
+
+    def _recover(self, error: Exception, args: Any, kwargs: Any, states: Any = ()) -> Any:
+        return recover(error, lambda: self._run_eagerly(args, kwargs), states)
 
     def _take_shortcut(self, arguments: Arguments, variant: Variant, slots: Slots) -> None:
         """A signature that has come twice is likely to come next, too."""
@@ -174,7 +162,9 @@ class Traced(Generic[P, R]):
             return
         if variant.shortcut is None:
             run = variant.program.runner(variant.sizes)
-            variant.shortcut = shortcut(variant.capture, arguments, slots, run, self.stats)
+            variant.shortcut = shortcut(
+                variant.capture, arguments, slots, run, self.stats, self._recover
+            )
         if variant.shortcut is not self._shortcut:
             self._shortcut = variant.shortcut
 
@@ -243,10 +233,10 @@ class Traced(Generic[P, R]):
             warnings.warn(message, FallbackWarning, stacklevel=4)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
-        if any(map(is_foreign, pytree.flatten((args, kwargs))[0])):
+        if any(map(is_foreign, _leaves((args, kwargs)))):
             args, kwargs = pytree.tree_map(_as_own, (args, kwargs))
         result = followed(self.__wrapped__)(*args, **kwargs)
-        leaves = pytree.flatten((result, args, kwargs))[0]
+        leaves = _leaves((result, args, kwargs))
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         if device is None:
             return result
@@ -266,6 +256,14 @@ def strictly_traced(fn: Callable[..., Any]) -> Traced[..., Any]:
     settings = (traced if isinstance(traced, Traced) else trace(fn))._settings
     strict = replace(settings, fallback=False, check=False)
     return fn if isinstance(fn, Traced) and strict == settings else Traced(fn, strict)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    """The plain function can have containers with cycles, which are left as they are."""
+    try:
+        return pytree.flatten(tree)[0]
+    except BeyondLimit:
+        return []
 
 
 def _as_own(leaf: Any) -> Any:

@@ -1,6 +1,5 @@
 """`grad` and its kin. They run eagerly, unless `trace` is around them."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from types import NoneType
@@ -170,7 +169,6 @@ def value_and_grad(
     """
     is_single = not isinstance(argnums, Sequence)
 
-    @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         function, arguments = chosen_arguments(fn, argnums, args, kwargs)
 
@@ -203,7 +201,6 @@ def grad(
     """As `value_and_grad`, without the value. With `has_aux` it returns `(gradient, aux)`."""
     both = value_and_grad(fn, argnums, has_aux)
 
-    @functools.wraps(fn, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         value, gradient = both(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient

@@ -1,13 +1,15 @@
 """The variants of one traced function: find the one that serves a call, or trace another."""
 
 import logging
-import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.forking import Lock
+from nbtrace.core.limits import MOST_VARIANTS, beyond_limit
+from nbtrace.core.primitive import type_of
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Axis, Capture, Refused, capture
 from nbtrace.frontend.context import name_of
@@ -21,7 +23,7 @@ from nbtrace.runtime.notice import noticed
 
 # Beyond these, the oldest are forgotten and would be traced again.
 MOST_SIGNATURES = 1024
-MOST_VARIANTS = 32
+MOST_IN_A_FAMILY = 32
 
 # After this many failed traces, calls that no variant serves fall back without another try.
 MOST_REFUSALS = 4
@@ -90,7 +92,8 @@ class Family:
 class Variants:
     def __init__(self, fn: Callable[..., Any], settings: Settings, stats: Stats) -> None:
         self._fn, self._settings, self._stats = fn, settings, stats
-        self._lock = threading.RLock()
+        self._lock = Lock()
+        self._made = 0
         self._latest: dict[Hashable, Variant] = {}
         self._families: dict[Hashable, Family] = {}
 
@@ -123,7 +126,8 @@ class Variants:
                     )
                 if variant.capture.captured:  # it holds values of one run of an enclosing gradient
                     return variant, slots
-                family.variants = [*family.variants[1 - MOST_VARIANTS :], variant]
+                family.variants = [*family.variants[1 - MOST_IN_A_FAMILY :], variant]
+                self._made += 1
             variant = Variant(variant.capture, variant.program, sizes or {})
             _remember(self._latest, (arguments.kinds, arguments.shapes), variant)
             return variant, slots
@@ -137,11 +141,16 @@ class Variants:
                 raise FallBack(cause)
         changed = family.variants[-1].capture.changes(arguments) if family.variants else []
         family.changes.update(set(changed))
+        if self._made >= MOST_VARIANTS:
+            what = f"`{changed[0]}` keeps" if changed else "its arguments keep"
+            cause = f"this function has been traced {MOST_VARIANTS} times: {what} changing."
+            raise beyond_limit(cause, "Pass what changes as an array, or use partial_trace.")
         if self._stats.traces:
+            types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in map(type_of, arguments.values))
             reason = (
                 f"`{changed[0]}` has changed"
                 if changed
-                else f"its arguments have a new signature, with shapes {arguments.shapes}"
+                else f"its arguments have a new signature, with the inputs ({types})"
             )
             _logger.info("tracing %s again: %s", name_of(self._fn), reason)
         try:

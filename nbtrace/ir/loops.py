@@ -205,6 +205,16 @@ read = _op("read", lambda buffer, *, symbol: (), effect=True, binds=("symbol",))
 leave = _op("leave", lambda *, nonnegative: (), effect=True)
 FOR_EVER = 1 << 62
 
+
+def once() -> Expr:
+    """The index of a loop of one step or none, which is how a branch is written."""
+    return dims.symbol("once")
+
+
+def is_branch(loop: Node) -> bool:
+    return dims.variable(loop.attrs["index"]).name == "once"
+
+
 # What a GPU's schedule adds. Every thread of a block must reach each `sync`, where it waits for the
 # others, and each `combine_threads`, which gives them all the combination of their scalars.
 when = _op("when", lambda *, nonnegative, body: (), closed=False)

@@ -23,10 +23,14 @@ class Builder:
 
     def emit(self, op: Op | str, /, *operands: Value, **attrs: Any) -> Value:
         """Add a node that has one result."""
+        if not all(type(operand) is Value for operand in operands):
+            raise TypeError('an operand must be a Value; the op "full" makes a constant one')
         (result,) = self.emit_all(op, operands, attrs)
         return result
 
     def emit_all(self, op: Op | str, operands: Iterable[Value], attrs: Attrs) -> Sequence[Value]:
+        if isinstance(op, str) and op not in Op.by_name:
+            raise ValueError(f"there is no op {op!r}, only {', '.join(sorted(Op.by_name))}")
         op = Op.by_name[op] if isinstance(op, str) else op
         return self.add(Node(op, operands, attrs, self.location))
 
@@ -35,6 +39,8 @@ class Builder:
         if replacement is None:
             self.nodes.append(node)
             return node.results
+        if not isinstance(replacement, Value | tuple | list):
+            raise TypeError(f"a rule must return a Value or None, not {replacement!r}")
         return (replacement,) if isinstance(replacement, Value) else replacement
 
     def replay(self, nodes: Iterable[Node], values: dict[Value, Value]) -> None:

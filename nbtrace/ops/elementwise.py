@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, type_of
 from nbtrace.core.rules import (
     Batching,
@@ -68,7 +69,7 @@ class Elementwise(Primitive):
             dtype,
         )
 
-    @functools.cached_property
+    @cached_property
     def is_cheap(self) -> bool:
         """Whether computing it again costs less than storing and loading its result."""
         names = set()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -17,6 +16,7 @@ from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
 from nbtrace.backends.timings import kernel_names
+from nbtrace.core import forking
 from nbtrace.core.nans import has_nan, nan_origins
 from nbtrace.core.primitive import CPU, CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
@@ -73,7 +73,7 @@ class Program:
         self._name = name or graph.name
         self.title = self._name if role == "main" else f"{self._name}.{role}"
         self.graph, self.options, self._stats, self._role = graph, options, stats, role
-        self._lock = threading.RLock()
+        self._lock = forking.Lock()
         self._compiled: dict[bool, Compiled] = {}  # without a clock, and with one
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
         self.pushed = functools.cache(self._pushed)
@@ -86,7 +86,7 @@ class Program:
         options = dataclasses.replace(self.options, memory_budget=None)
         return Program(graph, options, self._stats, role, self._name)
 
-    @functools.cached_property
+    @forking.cached_property
     def calls_python(self) -> bool:
         """Whether to run it again would repeat a draw, a print or a call of foreign code."""
         return any(node.op is host_call for node in self.graph.walk())
@@ -120,7 +120,7 @@ class Program:
     def compiled(self, is_timed: bool = False) -> Compiled:
         with self._lock:
             if is_timed not in self._compiled:
-                with noticed("compiling", self.title):
+                with noticed("compiling", self.title), forking.compiling:
                     self._compiled[is_timed] = self._compile(is_timed)
             return self._compiled[is_timed]
 

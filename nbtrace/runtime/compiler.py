@@ -41,9 +41,9 @@ class Options:
         if self.memory_budget is not None and not self.memory_budget >= 0:
             raise ValueError(f"memory_budget must be a number of bytes, not {self.memory_budget!r}")
         if self.passes is not None:
-            object.__setattr__(self, "passes", tuple(self.passes))
-            if not all(map(callable, self.passes)):
-                raise TypeError("each of `passes` must be a callable from graph to graph")
+            if callable(self.passes) or not all(map(callable, listed := tuple(self.passes))):
+                raise TypeError("`passes` must be a list of callables from graph to graph")
+            object.__setattr__(self, "passes", listed)
 
 
 class Optimised(NamedTuple):

@@ -2,12 +2,12 @@
 
 import operator
 import os
-import threading
 
-from nbtrace.backends.cpu.executable import Workspace
 from nbtrace.backends.cpu.pool import Pool
+from nbtrace.backends.cpu.workspace import Workspace
+from nbtrace.core.forking import Lock
 
-_lock = threading.Lock()
+_lock = Lock()
 _count: int | None = None
 _pool: Pool | None = None
 _idle: list[Workspace] = []
@@ -64,8 +64,8 @@ def is_current(workspace: Workspace) -> bool:
 
 def _forget_pool() -> None:
     """A forked child has none of the workers."""
-    global _lock, _pool
-    _lock, _pool = threading.Lock(), None
+    global _pool
+    _pool = None
 
 
 if hasattr(os, "register_at_fork"):

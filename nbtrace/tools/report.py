@@ -19,6 +19,7 @@ from nbtrace.core.errors import NotDifferentiable, located
 from nbtrace.core.primitive import CUDA
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Capture, Refused
+from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracing import Traced, trace
 from nbtrace.frontend.variants import Family
@@ -223,9 +224,9 @@ def inspect(
 def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list[bool]:
     """Which of the graph's inputs get a gradient."""
     args = arguments.tree[0]
-    if not all(-len(args) <= number < len(args) for number in wrt):
-        raise TypeError(f"wrt={wrt} needs more than {len(args)} positional arguments")
-    owners = [number for number, arg in enumerate(args) for _ in pytree.flatten(arg)[0]]
+    if not all(number in range(-len(args), len(args)) for number in wrt):
+        raise TypeError(f"wrt={wrt} must be positions among the {len(args)} positional arguments")
+    owners = [n for n, arg in enumerate(args) for _ in pytree.flatten(arg, looks_long)[0]]
     chosen = {
         position for position, owner in enumerate(owners) if owner in {n % len(args) for n in wrt}
     }

@@ -96,6 +96,27 @@ def test_a_failed_write_leaves_nothing(folder, monkeypatch):
     assert not list(folder.iterdir())
 
 
+@posix
+def test_a_writer_that_is_killed_half_way_harms_nobody(folder):
+    kill = "import os, signal; os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)"
+    with pytest.raises(AssertionError):
+        run(preamble=kill)
+    (left,) = folder.iterdir()
+    left.write_bytes(left.read_bytes()[:100])
+    assert [run(), run()] == ["14.0 1 0", "14.0 0 1"]
+
+
+@posix
+def test_a_full_or_a_read_only_folder_costs_only_time(folder):
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert run(preamble=full) == "14.0 1 0" and not list(folder.iterdir())
+    assert run() == "14.0 1 0"
+    folder.chmod(0o500)
+    # Permissions do not bind root, so it gets the error that others would.
+    denied = "import tempfile; tempfile.mkstemp = lambda *_: open('/', 'w')" * (not os.geteuid())
+    assert [run(preamble=denied), run(3, denied), run(3, denied)] == ["14.0 0 1"] + ["21.0 1 0"] * 2
+
+
 def test_it_keeps_the_entries_used_last_within_its_size_and_leaves_other_files(folder, monkeypatch):
     monkeypatch.setattr(disk_cache, "MOST_BYTES", 3500)
     monkeypatch.setattr(disk_cache, "_BYTES_BETWEEN_TRIMS", 0)

@@ -156,3 +156,8 @@ def test_a_long_list_of_counters_traces_once():
 
     assert [step(2.0) for _ in range(3)] == [2, 4, 6]
     assert sum(counts) == 12 and step.stats.traces == 1
+
+
+def test_inspect_finds_the_argument_after_a_long_list():
+    report = nt.inspect(lambda ts, p: np.sum(np.array(ts) * p), wrt=1, backend="numpy")
+    assert [value.shape for value in report([0.5] * 40, np.ones(40)).saved] == [(40,)]

@@ -1,5 +1,6 @@
 """Traced functions, tensors and optimisers in other processes."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -65,6 +66,46 @@ def test_a_model_goes_on_training_where_it_was():
     assert_same(twin.w.numpy(), model.w.numpy())
 
 
+def through_numba(fn):
+    return nt.to_numba(nt.grad(fn), X)
+
+
+def through_torch(fn):
+    return nt.to_torch(nt.grad(fn))
+
+
+def compiled_gradient(fn):
+    return nt.trace(nt.grad(nt.checkpoint(fn)))
+
+
+class Scaled:
+    def __init__(self, transform):
+        self.k = 1.0
+        self.slope = transform(self.loss)
+
+    def loss(self, x):
+        return np.sum(self.k * x)
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, through_pickle])
+@pytest.mark.parametrize(
+    "transform", [nt.grad, nt.jacobian, compiled_gradient, through_numba, through_torch]
+)
+def test_a_copied_model_reads_its_own_attributes(copier, transform):
+    twin = copier(model := Scaled(transform))
+    twin.k = 5.0
+    assert [np.asarray(own.slope(X)).tolist() for own in (model, twin)] == [[1] * 4, [5] * 4]
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, through_pickle])
+def test_a_copied_tensor_has_a_copy_of_the_gradient(copier):
+    w = nt.tensor(X)
+    w.grad = nt.tensor(2 * X)
+    twin = copier(w)
+    w.grad[:] = 0
+    assert_same(twin.grad.numpy(), 2 * X)
+
+
 SCRIPT = """
 import multiprocessing
 import joblib
@@ -73,7 +114,7 @@ import nbtrace as nt
 
 @nt.trace
 def cube(x):
-    return x**3
+    return x**3 if x > 0 else x
 
 slope = nt.trace(nt.grad(cube))
 

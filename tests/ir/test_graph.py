@@ -107,3 +107,19 @@ def test_a_pass_that_breaks_the_graph_is_named():
 
     with pytest.raises(InvalidGraph, match="after the pass `drop_first`"):
         nt.trace(loss, passes=[drop_first])(X.T, X)
+
+
+@pytest.mark.parametrize(
+    ("replace", "message"),
+    [
+        (lambda builder, x: builder.emit("expp", x), "no op 'expp', only .* exp,"),
+        (lambda builder, x: builder.emit("add", x, 1.0), 'the op "full"'),
+        (lambda builder, x: 0.0, "a Value or None"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_explained(replace, message):
+    def mine(graph):
+        return nt.ir.rewrite(graph, lambda builder, node: replace(builder, *node.operands))
+
+    with pytest.raises((TypeError, ValueError), match=f"(?s){message}.*the pass `mine`"):
+        nt.trace(np.exp, passes=[mine])(X)

@@ -271,16 +271,20 @@ class Function:
             f"ptr noalias {p.text}" if noalias and p.type == POINTER else str(p)
             for p in self.parameters
         )
-        self.exported = exported
+        self.exported, self.is_inlined = exported, "alwaysinline" in attributes
         self._signature = f"{result} @{name}({listed}) nounwind {attributes}"
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._ends: list[str] = []  # of the loops that are being written
         self._count = 0
+        self.callees: dict[str, None] = {}
         module.functions[name] = self
 
     def __str__(self) -> str:
-        header = f"define {'' if self.exported else 'internal '}{self._signature} {{"
+        return self.definition("" if self.exported else "internal ")
+
+    def definition(self, linkage: str) -> str:
+        header = f"define {linkage}{self._signature} {{"
         return "\n".join([header, "entry:", *self._slots, *self._lines, "}"])
 
     def _fresh(self, prefix: str) -> str:
@@ -310,6 +314,7 @@ class Function:
         return Register(self, type, "poison")
 
     def address_of(self, function: Function) -> Register:
+        self.callees[function.name] = None
         return Register(self, POINTER, f"@{function.name}")
 
     def allocate(self, type: Type, count: int = 1) -> Register:
@@ -321,6 +326,7 @@ class Function:
     def call(self, result: Type, callee: str | Register, *operands: Register) -> Register:
         """Call a function pointer, or a function by name, which is declared if it is not ours."""
         if isinstance(callee, str):
+            self.callees[callee] = None
             if callee not in self.module.functions:
                 types = ", ".join(str(operand.type) for operand in operands)
                 self.module.declarations[callee] = f"declare {result} @{callee}({types}) nounwind"
@@ -444,6 +450,29 @@ class Module:
 
     def __str__(self) -> str:
         return "\n\n".join([*map(str, self.functions.values()), *self.declarations.values()])
+
+    def parts(self, most_instructions: int) -> list[str]:
+        """Texts that can be compiled one by one and then linked. Each has what it inlines."""
+        groups: list[dict[str, Function]] = []
+        room = 0
+        for function in (f for f in self.functions.values() if not f.is_inlined):
+            callees = (self.functions.get(name) for name in function.callees)
+            own = [function, *(callee for callee in callees if callee and callee.is_inlined)]
+            if room <= 0:
+                groups.append({})
+                room = most_instructions
+            groups[-1] |= {f.name: f for f in own}
+            room -= sum(len(f._lines) for f in own)
+        return [str(self)] if len(groups) == 1 else [*map(self._part, groups)]
+
+    def _part(self, own: dict[str, Function]) -> str:
+        needed = dict.fromkeys(name for f in own.values() for name in f.callees if name not in own)
+        declared = (
+            self.declarations.get(name) or f"declare {self.functions[name]._signature}"
+            for name in needed
+        )
+        defined = (f.definition("internal " if f.is_inlined else "") for f in own.values())
+        return "\n\n".join([*defined, *declared])
 
 
 def _literal(type: Type, value: float) -> str:

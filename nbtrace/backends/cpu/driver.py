@@ -6,11 +6,21 @@ The code embeds no address, so any number of threads can run it at once.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from nbtrace.backends.cpu import arithmetic, clock, pool
-from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register, Type
+from nbtrace.backends.cpu import arithmetic, callbacks, clock, pool
+from nbtrace.backends.cpu.assembler import (
+    I64,
+    POINTER,
+    VOID,
+    Function,
+    Module,
+    Register,
+    Type,
+    Variable,
+)
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.entry import emit_main
 from nbtrace.backends.cpu.frame import Frame
@@ -19,7 +29,7 @@ from nbtrace.backends.cpu.kernels import emit_kernel
 from nbtrace.backends.cpu.parallelise import MOST_TASKS
 from nbtrace.backends.cpu.pool import word
 from nbtrace.backends.cpu.routines import emit_routine
-from nbtrace.ir import Graph, Node, Value, dims, loops
+from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.passes.buffer_planning import ARENA, SCRATCH, STACK, bytes_needed, late_symbols
 
@@ -41,9 +51,8 @@ class Driver:
         symbols: The sizes whose values the table has.
         tables: The `table` nodes, whose arrays follow the buffers.
         checks: The `check` nodes. A code counts from 1.
-        hosts: The `host` nodes. The context's host function gets one's position and its buffers.
-        heap_slots: How many buffers grow at run time. For one, the host function gets the
-            complement of its number, and the bytes that it needs.
+        hosts: The `host` nodes. Python is asked for one by its position, with its buffers.
+        heap_slots: How many buffers grow at run time. Python is told the bytes that one needs.
         timed: The steps that have an entry in the clock, in its order.
     """
 
@@ -93,6 +102,8 @@ class _Steps:
         self._arena = word(self._context, pool.ARENA).load(POINTER)
         self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
         self._is_timed = driver.is_timed
+        self._is_counting = False  # whether it is in a loop that may run for long
+        self._unpolled = Variable(frame.function.integer(0))  # work since a look at the clock
 
     def _pointer(self, buffer: Value) -> Register:
         if buffer in self._pointers:
@@ -134,6 +145,20 @@ class _Steps:
         for kernel in kernels:
             with self._timing(kernel), self._scratch_for(kernel):
                 self._step(kernel, in_loop)
+            if not in_loop and not _is_brief(kernel):
+                self._count([kernel])
+                self._poll()
+
+    def _count(self, steps: Sequence[Node]) -> None:
+        done = dims.total(map(_own_work, steps)) + 1
+        self._unpolled.set(self._unpolled.get() + self._frame.scalar(done))
+
+    def _poll(self) -> None:
+        """After enough work, give Python a chance to handle Ctrl-C."""
+        function = self._frame.function
+        with function.when(self._unpolled.get() > callbacks.WORK_BETWEEN_LOOKS):
+            self._unpolled.set(function.integer(0))
+            self._stop_unless_zero(callbacks.poll(self._context))
 
     def _apart(self, kernels: Sequence[Node], in_loop: bool) -> None:
         """In a function of their own."""
@@ -168,10 +193,16 @@ class _Steps:
             self._pointers[node.result] = holds.select(*map(self._pointer, node.operands))
         elif node.op is loops.for_:
             extent, outer = frame.scalar(node.attrs["extent"]), frame.symbols
+            is_counted = self._is_counting
+            self._is_counting = is_counted or not _is_brief(node)
             with self._pointers_held(node), frame.function.loop(0, extent) as index:
                 self._frame = frame.but(symbols=outer | {dims.variable(node.attrs["index"]): index})
                 self.region(node.attrs["body"].nodes, in_loop=True)
-            self._frame = frame
+                if self._is_counting:
+                    self._count(node.attrs["body"].nodes)
+                    if not loops.is_branch(node):
+                        self._poll()
+            self._frame, self._is_counting = frame, is_counted
         elif node.op is loops.read:
             scalar = arithmetic.memory_scalar(node.operands[0].type.dtype)
             value = self._pointer(node.operands[0]).load(Type(scalar))
@@ -180,7 +211,8 @@ class _Steps:
         elif node.op is loops.leave:
             frame.function.leave_unless(frame.scalar(node.attrs["nonnegative"]) >= 0)
         elif node.op is loops.host:
-            self._call_host(self._driver.hosts.index(node), [*map(self._pointer, node.operands)])
+            self._pass([*map(self._pointer, node.operands)])
+            self._call_python(self._driver.hosts.index(node), self._arguments)
         else:
             emit_routine(frame, node, [*map(self._pointer, node.operands)])
 
@@ -199,15 +231,14 @@ class _Steps:
             yield
         self._is_timed = True
 
-    def _call_host(self, number: int, words: Sequence[Register]) -> None:
-        main, host = self._frame.function, word(self._context, pool.HOST).load(POINTER)
-        self._pass(words)
-        self._stop_unless_zero(main.call(I64, host, main.integer(number), self._arguments))
+    def _call_python(self, request: int, argument: Register) -> None:
+        number = self._frame.function.integer(request)
+        self._stop_unless_zero(callbacks.call_python(self._context, number, argument))
 
     def _on_heap(self, size: Register) -> Register:
         slot = word(word(self._context, pool.HEAP).load(POINTER), 2 * self._driver.heap_slots)
         with size.function.when(size > word(slot, 1).load(I64)):
-            self._call_host(~self._driver.heap_slots, [size])
+            self._call_python(~self._driver.heap_slots, size)
         self._driver.heap_slots += 1
         return slot.load(POINTER)
 
@@ -282,6 +313,27 @@ def _task(kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Functi
         outcome.store(status)
     function.finish()
     return function
+
+
+def _own_work(node: Node) -> dims.Dim:
+    """Of a step, or 0 for a loop. LAPACK's is not known, so it counts as enough for a look."""
+    if node.op is loops.kernel:
+        return bounds.highest(work(node) * node.attrs.get("tasks", 1))
+    return callbacks.WORK_BETWEEN_LOOKS if node.op is loops.routine else 0
+
+
+def _most_work(node: Node) -> float:
+    def most(dim: dims.Dim) -> float:
+        return dim if isinstance(dim, int) else math.inf
+
+    if node.op is not loops.for_:
+        return most(_own_work(node))
+    steps = 1 if loops.is_branch(node) else most(node.attrs["extent"])
+    return steps * (sum(map(_most_work, node.attrs["body"].nodes)) + 1)
+
+
+def _is_brief(node: Node) -> bool:
+    return _most_work(node) < callbacks.BRIEF_WORK
 
 
 def _is_straight(kernel: Node) -> bool:

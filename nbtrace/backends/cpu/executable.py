@@ -4,11 +4,11 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from nbtrace.backends.cpu import clock, jit, pool, products, results
+from nbtrace.backends.cpu import callbacks, clock, jit, pool, products, results
 from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import Driver
 from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
@@ -17,6 +17,7 @@ from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
+from nbtrace.backends.cpu.workspace import Workspace
 from nbtrace.backends.failures import failure
 from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.core.specialised import Source, as_tuple
@@ -35,60 +36,6 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         with_machine(vectorise),
         with_machine(parallelise),
     ]
-
-
-_HostFunction = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
-
-
-class Workspace:
-    """The context of one call at a time: its arena and its threads' scratch, which only grow."""
-
-    def __init__(self, threads: pool.Pool) -> None:
-        self.pool = threads
-        self.words = np.zeros(pool.CONTEXT_WORDS, np.int64)
-        self.words[[pool.LAUNCH, pool.POOL]] = threads.launch, threads.address
-        self.words[pool.THREADS] = threads.threads
-        self.slots = np.zeros((0, 2), np.int64)
-        self._heap: dict[int, np.ndarray] = {}
-        self.address = self.words.ctypes.data
-        self.arena_bytes = self.scratch_bytes = -1
-        self.hosts: Sequence[Callable[[Any], None]] = ()
-        self.error: BaseException | None = None
-        self._callback = _HostFunction(self._call_host)
-        self.words[pool.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
-
-    def _call_host(self, number: int, pointers: Any) -> int:
-        """ctypes takes the GIL for this, but would swallow an exception: so that is kept here."""
-        try:
-            if number < 0:
-                self._grow_slot(~number, pointers[0])
-            else:
-                self.hosts[number](pointers)
-        except BaseException as error:
-            self.error = error
-            return HOST_FAILED
-        return 0
-
-    def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
-        arena, scratch = max(arena_bytes, self.arena_bytes), max(scratch_bytes, self.scratch_bytes)
-        self._memory, start = _aligned(arena + scratch * self.pool.threads)
-        self.words[[pool.ARENA, pool.SCRATCH, pool.SCRATCH_STRIDE]] = start, start + arena, scratch
-        self.arena_bytes, self.scratch_bytes = arena, scratch
-
-    def add_slots(self, count: int) -> None:
-        self.slots = np.zeros((count, 2), np.int64)
-        self.words[pool.HEAP] = self.slots.ctypes.data
-
-    def _grow_slot(self, slot: int, size: int) -> None:
-        """By half as much again, so that a size which creeps up needs few calls."""
-        size += size // 2
-        self._heap[slot], start = _aligned(size)
-        self.slots[slot] = start, size
-
-
-def _aligned(size: int) -> tuple[np.ndarray, int]:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return memory, -(-memory.ctypes.data // ALIGNMENT) * ALIGNMENT
 
 
 class Executable:
@@ -192,18 +139,16 @@ class Executable:
             code = jit.entry()(self._main, id(table), workspace.address)
         if code:
             try:
-                raise self.failure(code, workspace)
+                self.fail(code, workspace)
             finally:
                 self._give_back(workspace)
 
-    def failure(self, code: int, workspace: Workspace) -> BaseException:
+    def fail(self, code: int, workspace: Workspace) -> NoReturn:
         if self._slots:  # it may have stopped while its scratch was on the heap
             workspace.grow(0, 0)
         if code == HOST_FAILED:
-            error, workspace.error = workspace.error, None
-            assert error
-            return error
-        return failure(self._checks[code - 1], workspace.words[pool.DETAILS :])
+            callbacks.raise_kept(workspace.words)
+        raise failure(self._checks[code - 1], workspace.words[pool.DETAILS :])
 
 
 def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[Any], None]:

@@ -5,12 +5,13 @@ and one `nogil` numba function enters them all. It does not go through numba's o
 the vectors already explicit, that takes several times as long and gives code that is no faster.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib
-import os
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,23 +21,21 @@ from llvmlite import ir
 
 from nbtrace.backends import disk_cache
 from nbtrace.backends.cpu.assembler import Module
+from nbtrace.core import forking
 
 
 @functools.cache
 def _numba() -> Any:
     """It is imported when it is first needed: that takes a while, and imports SciPy."""
     numba = importlib.import_module("numba")
-    if hasattr(os, "register_at_fork"):
-        # A child forked in the middle of another thread's compile would inherit a held lock.
-        lock = numba.core.compiler_lock.global_compiler_lock
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+    forking.hold_across_forks(numba.core.compiler_lock.global_compiler_lock)
     return numba
 
 
-def _compiler_lock() -> Any:
-    return _numba().core.compiler_lock.global_compiler_lock
+@contextlib.contextmanager
+def _compiler_lock() -> Iterator[None]:
+    with forking.compiling, _numba().core.compiler_lock.global_compiler_lock:
+        yield
 
 
 @dataclass(frozen=True)
@@ -129,30 +128,40 @@ class Loaded(NamedTuple):
 
 
 _loaded: dict[str, Loaded] = {}
+_serials = itertools.count()  # an interrupted link may have taken its name
+
+# Nothing can interrupt LLVM, so it gets no more at a time than takes it a few tenths of a second.
+MOST_INSTRUCTIONS_AT_ONCE = 10_000
+
+
+def _key(text: str) -> str:
+    """All that decides the code: the IR, which names no source line, the CPU, and LLVM."""
+    decisive = host(), llvmlite.__version__, llvm.llvm_version_info, _OPTIONS, text
+    return hashlib.sha256(repr(decisive).encode()).hexdigest()
 
 
 def load(module: Module) -> Loaded:
     """Compile a module for this CPU, unless that was done before, here or in another process.
 
-    The key has all that decides the code: the IR, which names no source line, the CPU, and
-    LLVM's version and options. Loaded code is kept for good.
+    Loaded code is kept for good.
     """
-    text = str(module)
-    decisive = host(), llvmlite.__version__, llvm.llvm_version_info, _OPTIONS, text
-    key = hashlib.sha256(repr(decisive).encode()).hexdigest()
+    parts = {_key(text): text for text in module.parts(MOST_INSTRUCTIONS_AT_ONCE)}
+    key = hashlib.sha256("".join(parts).encode()).hexdigest()
     with _compiler_lock():
         if key not in _loaded:
-            code = stored = disk_cache.read(key)
-            if code is None:
-                code = _target_machine(host()).emit_object(_optimise(text, host()))
-                disk_cache.write(key, code)
-            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+            library, is_from_disk = llvm.JITLibraryBuilder().add_current_process(), True
+            for part, text in parts.items():
+                if (code := disk_cache.read(part)) is None:
+                    code = _target_machine(host()).emit_object(_optimise(text, host()))
+                    disk_cache.write(part, code)
+                    is_from_disk = False
+                library.add_object_img(code)
             for name, address in module.imports.items():
                 library.import_symbol(name, address)
             for function in module.functions.values():
                 if function.exported:
                     library.export_symbol(function.name)
-            _loaded[key] = Loaded(library.link(_engine(), key), stored is not None)
+            _loaded[key] = Loaded(library.link(_engine(), f"library{next(_serials)}"), is_from_disk)
         return _loaded[key]
 
 
@@ -169,10 +178,12 @@ def _call_address(typing_context: Any, address: Any, first: Any, second: Any) ->
 @functools.cache
 def entry() -> Callable[[int, int, int], int]:
     """`entry()(address, a, b)` calls the `i64 (ptr, ptr)` function there, without the GIL."""
-    call_address = _numba().extending.intrinsic(_call_address)
 
-    @_numba().njit("int64(int64, int64, int64)", nogil=True, no_cfunc_wrapper=True)
     def enter(address: int, first: int, second: int) -> int:
         return call_address(address, first, second)
 
-    return enter.overloads[enter.signatures[0]].entry_point
+    with _compiler_lock():
+        call_address = _numba().extending.intrinsic(_call_address)
+        jitted = _numba().njit("int64(int64, int64, int64)", nogil=True, no_cfunc_wrapper=True)
+        (compiled,) = jitted(enter).overloads.values()
+    return compiled.entry_point

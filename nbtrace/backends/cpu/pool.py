@@ -30,8 +30,10 @@ from nbtrace.backends.cpu.assembler import (
 )
 
 # Words of a call's context. HEAP points to pairs of an address and a size, and a failed check
-# leaves two words at DETAILS. While ALONE is set, the caller does all tasks itself.
-LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HOST, HEAP, THREADS, ALONE, DETAILS = range(10)
+# leaves two words at DETAILS. While ALONE is set, the caller does all tasks itself. Those from HOST
+# to EXCEPTION belong to `callbacks`.
+LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HEAP, THREADS, ALONE = range(8)
+HOST, CALLABLE, DEADLINE, REQUEST, EXCEPTION, DETAILS = 8, 9, 10, 11, 13, 16
 CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for have a cache line each.

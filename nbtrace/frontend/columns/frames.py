@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core.forking import cached_property
 from nbtrace.frontend.columns.held import Held, Opaque, is_traceable, pandas, refuse
 from nbtrace.frontend.columns.series import Column, Labelled, describe
 from nbtrace.frontend.context import current_trace
@@ -25,11 +26,11 @@ class Frame(Labelled):
     def __class__(self) -> Any:
         return pandas().DataFrame
 
-    @functools.cached_property
+    @cached_property
     def _labels(self) -> Held:
         return self._held.derived(operator.attrgetter("index"), part=".index")
 
-    @functools.cached_property
+    @cached_property
     def _names(self) -> tuple[Any, ...]:
         if self._chosen is not None:
             return self._chosen

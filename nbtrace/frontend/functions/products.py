@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from nbtrace.core.errors import located
+from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.conversion import (
     as_array,
@@ -251,6 +251,9 @@ def multi_dot(arrays: Any) -> Any:
         raise np.linalg.LinAlgError(located("multi_dot needs matrices, or vectors at the ends"))
     for x, y in itertools.pairwise(arrays):
         _aligned("multi_dot", x.value, y.value, 0)
+    if len({x.dtype for x in arrays}) > 1 and sum(x.dtype.kind != "f" for x in arrays) > 1:
+        cause = "with these dtypes, what overflows in multi_dot depends on its order."
+        raise unsupported(cause, "Convert the arrays to one dtype, or use `@`.")
     factors = [
         _Factor(x.value, [i, i + 1][i == 0 and x.ndim == 1 :][: x.ndim])
         for i, x in enumerate(arrays)

@@ -61,9 +61,13 @@ def _power(x: Array, y: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    """Of an integer NumPy takes it as a float, and converts that back."""
-    floats = x if type_of(x).is_float else ew.as_dtype(x, np.dtype(float))
-    return ew.as_dtype(ew.divide(filled(type_of(floats), 1), floats), type_of(x).dtype)
+    """Of an integer NumPy takes it as a float, and converts that back. C leaves 0's open."""
+    if (type := type_of(x)).is_float:
+        return ew.divide(filled(type, 1), x)
+    with np.errstate(all="ignore"):
+        of_zero = filled(type, np.reciprocal(type.dtype.type(0)))
+    whole = ew.as_dtype(_reciprocal(ew.as_dtype(x, np.dtype(float))), type.dtype)
+    return ew.where(ew.equal(x, filled(type, 0)), of_zero, whole)
 
 
 # An elementwise primitive that NumPy implements with a ufunc is that ufunc's traced version.

@@ -5,10 +5,10 @@ numbers. Guards on the slots decide whether the compiled variant still applies. 
 give it its inputs, and the objects that it stores into.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nbtrace.core.forking import cached_property
 from nbtrace.core.specialised import Source
 
 Test = Callable[[Any], bool]
@@ -67,7 +67,7 @@ class Replay:
         self._constants, self._steps, self._guards = constants, steps, guards
         self._used, self._labels = used, labels
 
-    @functools.cached_property
+    @cached_property
     def run(self) -> Callable[[Any, list[Any]], Slots | None]:
         """From a call's tree and leaves to the slots that it uses, if it passes every guard."""
         source = Source("tree", "leaves")

@@ -26,9 +26,13 @@ _FUTURE_FLAGS = __future__.annotations.compiler_flag
 def converted_code(function: types.FunctionType) -> types.CodeType | None:
     """None if there is no source, or if it is no longer that of the code that is running."""
     code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    is_rewritten = "@pytest_ar" in function.__globals__
-    return _convert(code, code.co_filename, code.co_qualname, text, is_rewritten) if text else None
+    # A function that cloudpickle has brought from a script has lost its file's name.
+    for file in code.co_filename, str(function.__globals__.get("__file__", "")):
+        if text := "".join(linecache.getlines(file, function.__globals__)):
+            return _convert(
+                code, file, code.co_qualname, text, "@pytest_ar" in function.__globals__
+            )
+    return None
 
 
 @functools.lru_cache(4096)

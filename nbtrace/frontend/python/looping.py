@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 
 from nbtrace.core.errors import (
     LIBRARIES,
+    BeyondLimit,
     attributed_to,
     located,
     surfacing_refusals,
     unsupported,
     user_location,
 )
+from nbtrace.core.limits import MOST_UNROLLED
 from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import current_trace
@@ -43,9 +45,6 @@ SHORT_LOOP, MOST_COPIES = 6, 36
 
 # So is one of a few more steps, if that makes only so many nodes, which can then fuse.
 SMALL_LOOP, FEW_NODES = 16, 256
-
-# The most steps of a loop that is unrolled because it cannot be staged, and the most nodes of all.
-MOST_UNROLLED, MOST_NODES = 512, 50_000
 
 # A loop that reads only constants runs while tracing, so that its results are constants too.
 MOST_CONSTANT_STEPS = 2048
@@ -90,6 +89,8 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
     try:
         with surfacing_refusals(), setting(_around, (*_around.get(), key)):
             return run()
+    except BeyondLimit:
+        raise
     except (Exception, guards.Undecided) as error:
         if (trace := current_trace()) and (treatment := retreat()) is not None:
             how = "with its first step apart" if treatment == PEELED else "unrolled"
@@ -132,10 +133,8 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
             refuse_resuming(items)
         if exit and NEXT not in exit.codes:
             break
-        steps += (after := _staged_nodes()) > before
-        if (steps > MOST_UNROLLED and (exit or not is_bounded)) or (
-            after > MOST_NODES and after > before
-        ):
+        steps += _staged_nodes() > before
+        if steps > MOST_UNROLLED and (exit or not is_bounded):
             cause = "this loop cannot be compiled as a loop, and is too long to unroll."
             raise unsupported(cause, "Loop over a range or an array, or use partial_trace.")
     return exit

@@ -13,14 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cpu.executable import Executable, Workspace
+from nbtrace.backends.cpu.executable import Executable
+from nbtrace.backends.cpu.workspace import Workspace
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
+from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import CPU, on_host, type_of
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture import Refused
 from nbtrace.frontend.context import eagerly, followed, name_of
 from nbtrace.frontend.conversion import form_of, is_numeric, lift, unpack, wrap
+from nbtrace.frontend.pickling import Recipe, Wrapping
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.tracing import strictly_traced
 from nbtrace.frontend.variants import Variant, Variants
@@ -35,7 +38,9 @@ def to_numba(fn: Callable[..., Any], *example_args: Any) -> Callable[..., Any]:
 
     Arguments and results are arrays, numbers, None, and tuples of them, which stand for lists too.
     """
-    return _Bridge(fn, example_args)
+    bridge = _Bridge(fn, *example_args)
+    bridge._for_numba  # noqa: B018
+    return bridge
 
 
 def _side(tree: Any, what: str) -> Side:
@@ -64,11 +69,18 @@ def _require_tuples(structure: pytree.Structure, what: str) -> None:
             _require_tuples(child, what)
 
 
-class _Bridge:
-    _call: Callable[..., Any]
+class _Bridge(Wrapping):
+    """A copy compiles when it is first used, since the model that holds it may not be whole yet."""
 
-    def __init__(self, fn: Callable[..., Any], examples: tuple[Any, ...]) -> None:
-        functools.update_wrapper(self, fn, updated=())
+    def __init__(self, fn: Callable[..., Any], *examples: Any) -> None:
+        super().__init__(fn, Recipe(_Bridge, examples, {}))
+
+    _numba_type_ = property(lambda self: self._for_numba[0])
+
+    @cached_property
+    def _for_numba(self) -> tuple[Any, Callable[..., Any]]:
+        """Its type, and a numba function that calls it."""
+        fn, examples = self.__wrapped__, self._recipe.args
         given = _side(examples, "arguments")
         self._results: Side | None = None
         values, packing = unpack(examples)
@@ -93,10 +105,10 @@ class _Bridge:
         self._prepare()
         assert self._results
         interface = Interface(name_of(fn), given, self._results, self._prepare, self._fail)
-        self._numba_type_, self._call = numba_function(interface)
+        return numba_function(interface)
 
     def __call__(self, *args: Any) -> Any:
-        return self._call(*args)
+        return self._for_numba[1](*args)
 
     def _expect(self, results: Side) -> None:
         if self._results not in (None, results):
@@ -133,7 +145,7 @@ class _Bridge:
 
     def _fail(self, code: int) -> None:
         plan = self._plans[threading.get_ident()]
-        raise plan.executable.failure(code, plan.workspace)
+        plan.executable.fail(code, plan.workspace)
 
 
 class _Plan:

@@ -12,6 +12,7 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import DeviceError, located, optional, unsupported
 from nbtrace.core.primitive import Array, Interpreter, Primitive, interpreting, on_host
 from nbtrace.frontend.context import eagerly
+from nbtrace.frontend.pickling import with_recipe
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracing import strictly_traced
 from nbtrace.ir.graph import Attrs
@@ -21,6 +22,7 @@ from nbtrace.runtime.call import Program, Sizes, call
 _DTYPES = {f"torch.{dtype}" for dtype in DTYPE_NAMES}
 
 
+@with_recipe
 def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, compiled, as a function of PyTorch's CPU tensors that is one `torch.autograd` node.
 
@@ -28,7 +30,6 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     torch, traced = optional("torch", "torch"), strictly_traced(fn)
 
-    @functools.wraps(fn, updated=())
     def bridged(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytree.flatten((args, kwargs))
         bridge = _Bridge(torch)
@@ -91,7 +92,11 @@ class _Bridge(Interpreter):
 
 
 def _array(x: Any) -> Array:
-    return x.detach().resolve_neg().numpy() if hasattr(x, "requires_grad") else x
+    try:
+        return x.detach().resolve_neg().numpy() if hasattr(x, "requires_grad") else x
+    except RuntimeError as error:
+        cause = "this tensor has no memory of its own, as under torch.func and torch.vmap."
+        raise unsupported(cause, "Use torch.autograd, or nt.grad and nt.vmap inside.") from error
 
 
 def _run(program: Program, sizes: Sizes, operands: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from fuzzing.campaign import campaign
 from scalar_kernels import KERNELS
 from support import assert_same, normal
 
@@ -261,3 +262,7 @@ def test_python_loops_whose_sizes_follow_their_index(either_schedule, name):
     check(nt.value_and_grad(function), *args)
     if name == "triangular_solve":
         check(function, *args, dynamic=True)
+
+
+def test_fuzzed_programs(tiny):
+    assert "agreed" in campaign(0, 6, cuda=1).values()

@@ -1,0 +1,71 @@
+"""Calls from native code back into Python, which keep their exception.
+
+ctypes' callbacks would swallow one that a signal raises before their first line, and go on.
+"""
+
+import ctypes
+import functools
+from typing import NoReturn
+
+import numpy as np
+
+from nbtrace.backends.cpu import jit
+from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register
+from nbtrace.backends.cpu.entry import HOST_FAILED
+from nbtrace.backends.cpu.pool import CALLABLE, DEADLINE, EXCEPTION, HOST, REQUEST, word
+
+# A request is the number of a host node, or this, or else the complement of a heap slot's number.
+POLL = 1 << 62
+
+# A program looks at the clock after this much work, in the units of `loops.COSTS`: some hundreds of
+# microseconds. It lets Python handle signals, such as Ctrl-C, at this interval.
+WORK_BETWEEN_LOOKS = 1 << 20
+SECONDS_BETWEEN_POLLS = 0.1
+
+# A step or a loop of less work, some milliseconds, is not even counted.
+BRIEF_WORK = 1 << 24
+
+
+def call_python(context: Register, request: Register, argument: Register) -> Register:
+    """Gives 0, or `HOST_FAILED`. The argument is an address or a number."""
+    word(context, REQUEST).store(request)
+    word(context, REQUEST + 1).store(argument)
+    return context.function.call(I64, word(context, HOST).load(POINTER), context)
+
+
+def poll(context: Register) -> Register:
+    """As `call_python`, if it is time for that."""
+    module = context.function.module
+    if "poll" not in module.functions:
+        function = Function(module, "poll", I64, [POINTER], attributes="cold noinline")
+        (own,), now = function.parameters, function.call(I64, "llvm.readcyclecounter")
+        with function.when(now >= word(own, DEADLINE).load(I64)):
+            function.finish(call_python(own, function.integer(POLL), now))
+        function.finish(function.integer(0))
+    return context.function.call(I64, "poll", context)
+
+
+@functools.cache
+def address() -> int:
+    """Of the function that takes the GIL, and calls a context's callable."""
+    module = Module(has_fma=False)
+    function = Function(module, "call", I64, [POINTER], exported=True)
+    (context,) = function.parameters
+    state = function.call(I32, "PyGILState_Ensure")
+    result = function.call(POINTER, "PyObject_CallNoArgs", word(context, CALLABLE).load(POINTER))
+    has_failed = result.convert("ptrtoint", "i64").eq(0)
+    with function.when(has_failed):
+        function.call(VOID, "PyErr_Fetch", *(word(context, EXCEPTION + i) for i in range(3)))
+    function.call(VOID, "Py_DecRef", result)
+    function.call(VOID, "PyGILState_Release", state)
+    function.finish(has_failed.select(function.integer(HOST_FAILED), 0))
+    return jit.load(module).library["call"]
+
+
+_restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
+
+
+def raise_kept(context: np.ndarray) -> NoReturn:
+    """The exception of the call that failed."""
+    _restore(*context[EXCEPTION : EXCEPTION + 3].tolist())
+    raise AssertionError("no exception was kept")

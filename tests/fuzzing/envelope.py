@@ -1,0 +1,102 @@
+"""How far rounding can move a program's results.
+
+The plain program runs again and again with noise of a few ULP at each `J(...)`. So the tolerance of
+each element is its own, and is 0 where nothing inexact leads to it.
+"""
+
+import numpy as np
+
+from fuzzing.generator import defined, quietly
+
+ULPS, MARGIN = 16, 4
+RUNS = 0, 4, 32, 256
+
+
+class Unstable(Exception):
+    """Noise changes a shape, or whether the program raises."""
+
+
+def jitter(rng, terms=0, is_normwise=False):
+    """NumPy adds along an outer axis in order, so its own error grows with the `terms`."""
+
+    def noisy(x):
+        if isinstance(x, tuple | list):
+            return [*map(noisy, x)]
+        if not isinstance(x, np.ndarray | np.generic) or x.dtype.kind != "f":
+            return x
+        noise = ULPS * rng.uniform(-1, 1, x.shape) + terms * rng.uniform(-1, 1)
+        size = np.where(np.isfinite(x), abs(x), 0)
+        size = size.max(initial=0) if is_normwise else size
+        moved = x + float(np.finfo(x.dtype).eps) * noise * size
+        moved = np.where(moved == 0, rng.choice([-0.0, 0.0], x.shape), moved).astype(x.dtype)
+        return moved if isinstance(x, np.ndarray) else moved[()]
+
+    return noisy
+
+
+class Envelope:
+    """`exact` is a list of arrays, and `noisy(rng)` gives another."""
+
+    def __init__(self, exact, noisy, floor=0.0):
+        self.exact, self._noisy, self._floor = exact, noisy, floor
+        self._rng, self._runs = np.random.default_rng(0), 0
+        self._low, self._high = ([np.array(x) for x in exact] for _ in range(2))
+        self._is_free = [np.zeros(np.shape(x), bool) for x in exact]
+
+    def _widen(self, runs):
+        for _ in range(runs - self._runs):
+            try:
+                found = self._noisy(self._rng)
+                for i, (x, truth) in enumerate(zip(found, self.exact, strict=True)):
+                    is_number = np.isfinite(x) & np.isfinite(truth) & (truth.dtype.kind == "f")
+                    self._is_free[i] |= ~is_number & ~_equal(x, truth)
+                    self._low[i] = np.fmin(self._low[i], x)
+                    self._high[i] = np.fmax(self._high[i], x)
+            except Exception as error:
+                raise Unstable from error
+        self._runs = max(runs, self._runs)
+
+    def _outside(self, number, got):
+        truth, low, high = self.exact[number], self._low[number], self._high[number]
+        holds = _equal(got, truth) | self._is_free[number]
+        if truth.dtype.kind == "f":
+            room = MARGIN * (high - low) + self._floor + ULPS * np.finfo(truth.dtype).tiny
+            holds |= (low - room <= got) & (got <= high + room)
+        return ~holds
+
+    def check(self, results, how):
+        assert len(results) == len(self.exact), how
+        for number, (got, truth) in enumerate(zip(results, self.exact, strict=True)):
+            found, expected = ((x.dtype.str[1:], x.shape) for x in (got, truth))
+            assert found == expected, f"{how}: result {number} is {found}, not {expected}"
+            with quietly():
+                for runs in RUNS:
+                    self._widen(runs)
+                    if not (wrong := self._outside(number, got)).any():
+                        break
+            assert not wrong.any(), (
+                f"{how}: result {number} has {got[wrong][:4]} for {truth[wrong][:4]}, "
+                f"at {np.argwhere(wrong)[:4].tolist()} of {wrong.sum()} places in {truth.shape}"
+            )
+
+
+def _equal(a, b):
+    return (a == b) | ((a != a) & (b != b))
+
+
+def outcome(function, arguments):
+    """The results, and then the arguments, which may have been written to."""
+    with quietly():
+        return [*function(*arguments), *arguments]
+
+
+def of_program(program):
+    longest = max((max(recipe.shape, default=0) for recipe in program.inputs), default=0)
+
+    def noisy(rng):
+        terms = rng.choice([0, longest // 4])
+        marks = {"J": jitter(rng, terms), "K": jitter(rng, terms, is_normwise=True)}
+        function = defined(program.marked, F=lambda x: jitter(rng)(x * 1.0), **marks)
+        return outcome(function, program.arguments())
+
+    return Envelope(outcome(defined(program.source), program.arguments()), noisy)

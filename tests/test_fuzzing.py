@@ -1,0 +1,147 @@
+"""A short, seeded run of the fuzzer; and faults that are planted, to show that it can fail."""
+
+import itertools
+import os
+import platform
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fuzzing.campaign import campaign
+from fuzzing.checks import check
+from fuzzing.generator import program
+from fuzzing.statements import TRACED_SAMPLES
+from support import run_python
+
+import nbtrace as nt
+from nbtrace.backends.cpu import arithmetic, jit
+from nbtrace.frontend.dispatch import traced_names
+from nbtrace.ops import elementwise
+from nbtrace.passes import buffer_planning, pipeline
+
+IN_TESTS = {"cwd": Path(__file__).parent}
+
+
+def test_it_draws_on_every_function_that_compiles():
+    eager = {"argwhere", "compress", "extract", "flatnonzero", "nonzero", "unique"}
+    assert {*traced_names()} - {*TRACED_SAMPLES} == {f"np.{name}" for name in eager}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_programs_agree_with_numpy(seed):
+    outcomes = list(campaign(seed, 20).values())
+    assert outcomes.count("agreed") >= 0.8 * len(outcomes) > 10
+
+
+def mentioning(pattern, count=25):
+    """Short programs that have a chance to meet a fault."""
+    drawn = (program(seed, range(3)) for seed in itertools.count())
+    return itertools.islice((p for p in drawn if re.search(pattern, repr(p), re.DOTALL)), count)
+
+
+def assert_caught(pattern, message):
+    with pytest.raises(AssertionError, match=message):
+        for each in mentioning(pattern):
+            check(each)
+
+
+def test_a_pass_that_loses_nans_is_caught_and_named(monkeypatch):
+    def careless(graph):
+        def rule(builder, node):
+            if node.op.name != "maximum":
+                return None
+            a, b = node.operands
+            return builder.emit("where", builder.emit("less", a, b), b, a)
+
+        return nt.ir.rewrite(graph, rule)
+
+    monkeypatch.setattr(pipeline, "row_indexing", careless)
+    assert_caught(r"maximum.*'f[48]', values='special'", "after careless")
+
+
+def test_a_kernel_that_is_slightly_wrong_in_vectors_is_caught(monkeypatch):
+    def apply(name, dtype, *operands, right=arithmetic.apply):
+        result = right(name, dtype, *operands)
+        is_hit = name == "multiply" and result.type.is_float and result.type.lanes > 1
+        return result * (1 + 1000 * float(np.finfo(dtype).eps)) if is_hit else result
+
+    monkeypatch.setattr(arithmetic, "apply", apply)
+    assert_caught(r" \* ", "result . has")
+
+
+def test_buffers_that_share_memory_too_early_are_caught(monkeypatch):
+    monkeypatch.setattr(buffer_planning._Slots, "offsets", lambda self: ((x, 0) for x in self.held))
+    assert_caught(" @ .* @ |for ", "result . has")
+
+
+def test_a_wrong_derivative_is_caught(monkeypatch):
+    monkeypatch.setattr(elementwise.tanh, "derivative", elementwise.sin.derivative)
+    assert_caught(r"tanh.*, True, \d+\)$", "differences")
+
+
+def test_a_read_past_the_end_crashes():
+    source = """if True:
+        from fuzzing.campaign import campaign
+        from nbtrace.backends.cpu.frame import Frame
+        load = Frame.load
+        Frame.load = lambda self, *at: load(self.but(mask=None, leading=None), *at)
+        campaign(0, 60, shrinks=False)
+    """
+    done = subprocess.run([sys.executable, "-c", source], capture_output=True, **IN_TESTS)
+    assert -done.returncode in (signal.SIGSEGV, signal.SIGBUS), done.stderr
+
+
+AVX2 = "+avx,+avx2,+fma,+bmi,+bmi2,+sse4.2"
+MACHINES = {
+    "generic": ("generic", "", 16),
+    "avx2": ("haswell", AVX2, 32),
+    "avx512": ("skylake-avx512", f"{AVX2},+avx512f,+avx512vl,+avx512bw,+avx512dq", 64),
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
+@pytest.mark.parametrize("machine", MACHINES)
+def test_no_kernel_strays_on_any_vector_width(machine):
+    """Where this processor lacks the instructions, LLVM splits that schedule's vectors."""
+    name, features, width = MACHINES[machine]
+    if width > jit.host().vector_bytes:
+        name, features = "generic", ""
+    source = f"""
+        import sys; sys.path.append("../benchmarks")
+        from fuzzing.campaign import campaign
+        from fuzzing.fences import fenced_copy, fences
+        from nbtrace.backends.cpu import jit
+        from small_sizes import SMALL
+        from support import assert_same, nt
+        from systems import plain_numpy
+        from workloads import WORKLOADS
+        jit.Machine.vector_bytes = {width}
+        for name in ["layernorm", "nbody", "heat", "mlp"]:
+            loss, params, data = WORKLOADS[name][1](plain_numpy(nt.scan), **SMALL[name])
+            for at_end in (False, True):
+                own = [[fenced_copy(x, at_end) for x in arrays] for arrays in (params, data)]
+                with fences(at_end):
+                    got = nt.trace(nt.value_and_grad(loss))(own[0], *own[1])
+                assert_same(got, nt.value_and_grad(loss)(params, *data))
+        print(len(campaign({width}, 8)))
+    """
+    env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    assert int(run_python(source, env=env, **IN_TESTS)) > 3
+
+
+def test_more_elements_than_32_bits_can_count():
+    x = np.zeros((2**16 + 1, 2**15), np.int8)
+    x[-1, -3:], at = (5, 7, 9), np.array([x.size - 1, 2**31, -2])
+
+    @nt.trace
+    def ends(x, at):
+        flat = x.reshape(-1)
+        return x + 1, x.max(1)[-2:], flat.argmax(), flat[at], np.sum(flat[::-4096] == 0)
+
+    more, *rest = ends(x, at)
+    assert more[-1, -4:].tolist() == [1, 6, 8, 10] and more[2**15, 0] == more[-1, 0] == 1
+    assert [y.tolist() for y in rest] == [[0, 9], x.size - 1, [9, 0, 7], x.size // 4096 - 1]
