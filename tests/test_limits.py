@@ -132,7 +132,8 @@ def test_names_and_keys_stay_text(text, tmp_path, monkeypatch, caplog):
     with pytest.raises(AssertionError) as raised:
         f({text: x + 99}, text)
     assert text in str(raised.value)
-    assert caplog.messages and not any(set(line) & set("\n\0\x1b") for line in caplog.messages)
+    assert {message.count("\n") for message in caplog.messages} == {0, 2}  # a call has three lines
+    assert all(message.replace("\n", "").isprintable() for message in caplog.messages)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert files and all(path.parent.parent == dump and path.name.isascii() for path in files)
     for kernel in nt.inspect(fn, backend="cuda")({text: x}, text).kernels:

@@ -1,5 +1,6 @@
 """Locks that a forked child can still take, whatever the parent's other threads were doing."""
 
+import logging  # noqa: F401 - so that a fork takes its lock after ours, as a compile does
 import os
 import threading
 import weakref

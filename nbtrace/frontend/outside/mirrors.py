@@ -22,7 +22,7 @@ from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import CUDA, current_interpreter, device_of, interpreting, on_host
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.arrays import ArrayTracer
-from nbtrace.frontend.context import Stateful, eagerly
+from nbtrace.frontend.context import Stateful, eagerly, printable
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
@@ -100,7 +100,7 @@ def items_of(container: Any) -> tuple[Any, list[Any]]:
 
 
 def child_label(label: str, position: int, key: Any) -> str:
-    return f"{label}.{key}" if isinstance(key, str) else f"{label}[{position}]"
+    return f"{label}.{printable(key)}" if isinstance(key, str) else f"{label}[{position}]"
 
 
 def is_plain_object(kind: type) -> bool:
