@@ -33,7 +33,9 @@ def main() -> None:
         for name, source in [("wheel", wheel), ("git", f"git+{ROOT.as_uri()}")]:
             venv.create(folder / name, with_pip=True, symlinks=os.name != "nt")
             python = folder / name / ("Scripts" if os.name == "nt" else "bin") / "python"
-            subprocess.run([python, "-m", "pip", "install", "--quiet", source], check=True)
+            subprocess.run(
+                [python, "-m", "pip", "install", "--quiet", "--no-compile", source], check=True
+            )
             command = [python, "-I", "-c", example + CHECKS]
             subprocess.run(command, check=True, cwd=folder, stdout=subprocess.DEVNULL)
             print(f"Installed from {name}: the example runs and is right.")

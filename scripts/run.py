@@ -48,7 +48,7 @@ def set_up(extra: str) -> None:
     print(f"Installing nbtrace[{extra}] into {ENVIRONMENT} ...", flush=True)
     if not (ENVIRONMENT / "pyvenv.cfg").exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=os.name != "nt")
-    run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+    run("python", "-m", "pip", "install", "--quiet", "--no-compile", "--editable", f".[{extra}]")
     stamp.write_bytes(wanted)
 
 

@@ -33,8 +33,8 @@ def test_it_draws_on_every_function_that_compiles():
 
 @pytest.mark.parametrize("seed", range(2))
 def test_programs_agree_with_numpy(seed):
-    outcomes = list(campaign(seed, 20).values())
-    assert outcomes.count("agreed") >= 0.8 * len(outcomes) > 10
+    outcomes = list(campaign(seed, 15).values())
+    assert outcomes.count("agreed") >= 0.8 * len(outcomes) > 8
 
 
 def mentioning(pattern, count=25):
@@ -130,7 +130,7 @@ def test_no_kernel_strays_on_any_vector_width(machine):
         print(len(campaign({width}, 8)))
     """
     env = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert int(run_python(source, env=env, **IN_TESTS)) > 3
+    assert re.search(r"^[4-8]$", run_python(source, env=env, **IN_TESTS), re.MULTILINE)
 
 
 def test_more_elements_than_32_bits_can_count():

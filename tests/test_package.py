@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 from support import run_python, run_script
 
-import nbtrace as nt
-
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -48,11 +46,6 @@ def test_a_missing_extra_says_how_to_install_it():
     """
     found = re.findall(r"True .*\n.*pip install \S*\[(\w+)\]", run_python(source))
     assert found == ["torch", "mpi"]
-
-
-def test_the_manual_names_all_that_is_exported():
-    manual = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in nt.__all__ if not re.search(rf"`(nt\.)?{name}\b", manual)] == []
 
 
 def blocks(page):

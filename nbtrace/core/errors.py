@@ -36,6 +36,11 @@ def located(message: str) -> str:
     return f"{location}: {message}" if location else message
 
 
+def printable(name: str) -> str:
+    """A user's name or key, which must not break a line of a log or steer a terminal."""
+    return name if name.isprintable() else repr(name)
+
+
 class Error(Exception):
     """The base of nbtrace's own errors."""
 

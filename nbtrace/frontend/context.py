@@ -45,12 +45,7 @@ def followed(function: Any) -> Any:
 
 
 def name_of(fn: Any) -> str:
-    return printable(str(getattr(fn, "__name__", type(fn).__name__)))
-
-
-def printable(name: str) -> str:
-    """A user's name or key, which must not break a line of a log or steer a terminal."""
-    return name if name.isprintable() else repr(name)
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def without_stores(region: str) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import printable, unsupported
 from nbtrace.core.forking import Lock
 from nbtrace.core.limits import MOST_VARIANTS, beyond_limit
 from nbtrace.core.primitive import type_of
@@ -152,7 +152,7 @@ class Variants:
                 if changed
                 else f"its arguments have a new signature, with the inputs ({types})"
             )
-            _logger.info("tracing %s again: %s", name_of(self._fn), reason)
+            _logger.info("tracing %s again: %s", printable(name_of(self._fn)), reason)
         try:
             with noticed("tracing", name_of(self._fn)):
                 captured = family.trace(self._fn, arguments, self._settings)

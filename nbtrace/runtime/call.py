@@ -17,6 +17,7 @@ from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
 from nbtrace.backends.timings import kernel_names
 from nbtrace.core import forking
+from nbtrace.core.errors import printable
 from nbtrace.core.nans import has_nan, nan_origins
 from nbtrace.core.primitive import CPU, CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
@@ -111,7 +112,7 @@ class Program:
                 outputs = self._runner(is_timed, *sizes.items())(*operands)
             if origins and any(map(has_nan, outputs)):
                 origins.share(interpreted(self.graph, operands, sizes, origins), outputs)
-        tell_of_call(self.title, self.graph, operands, outputs)
+        tell_of_call(printable(self.title), self.graph, operands, outputs)
         return outputs
 
     def _new_runner(self, is_timed: bool, *sizes: tuple[Variable, int]) -> Runner:

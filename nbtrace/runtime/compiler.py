@@ -62,6 +62,7 @@ class _Hooks:
     def __init__(self, first: Graph, program: str, observe: Observer | None) -> None:
         self._first, self._program, self._sizes = first, program, free_symbols(first)
         self._observe, self._dump = observe, _dumper(f"{first.name}_{program}")
+        self._verified: object = None  # most passes find nothing to change
 
     def arrays(self, name: str, graph: Graph, seconds: float) -> None:
         self._run(self._verify_interface, name, graph, seconds)
@@ -75,7 +76,9 @@ class _Hooks:
         try:
             if not isinstance(graph, Graph):
                 raise InvalidGraph(f"it returned {type(graph).__name__}, not a graph")
-            verify(graph)
+            if (parts := (graph.inputs, graph.nodes, graph.outputs)) != self._verified:
+                verify(graph)
+                self._verified = parts
         except InvalidGraph as error:
             raise InvalidGraph(f"the IR is invalid after the pass `{name}`: {error}") from None
         if self._observe:

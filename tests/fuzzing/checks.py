@@ -132,6 +132,7 @@ def derivatives(program, **options):
         truth.check(outcome(split, arguments), "a compiled call on an eager tape")
 
 
+@quietly()
 def check(program, cuda=0.0, everything=False):
     """Every program meets the passes and full optimisation, and a choice of the other ways.
 

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import printable, unsupported
 from nbtrace.core.primitive import CUDA, current_interpreter, device_of, interpreting, on_host
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.arrays import ArrayTracer
-from nbtrace.frontend.context import Stateful, eagerly, printable
+from nbtrace.frontend.context import Stateful, eagerly
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
