@@ -36,7 +36,9 @@ TASKS = {
 
 
 def run(program: str, *arguments: str) -> None:
-    if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT):
+    # Installing compiles no bytecode, since little of it is needed. So an import must keep it.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=env):
         sys.exit(status)
 
 

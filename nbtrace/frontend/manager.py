@@ -183,8 +183,8 @@ class GradManager(Stateful):
                 state.recording.follow(tensor)
         return self
 
-    def is_attached_to(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._state.attachments
+    def is_attached_to(self, t: Tensor) -> bool:
+        return id(t) in self._state.attachments
 
     def record(self) -> None:
         state = self._state

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nbtrace.core.limits import MOST_NESTING, beyond_limit
-from nbtrace.core.primitive import Array, Interpreter, interpreting
+from nbtrace.core.primitive import Array, Interpreter, current_interpreter, interpreting
 from nbtrace.core.staging import Stage
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.rewriting import live_nodes
@@ -19,10 +19,11 @@ class Region(Stage):
     """
 
     def __init__(self, iterators: Collection[int]) -> None:
+        outer = current_interpreter().stage
         super().__init__([])
         self.journal: dict[int, tuple[Any, Array]] = {}
         self.iterators = iterators
-        self.depth: int = getattr(self.parent.stage, "depth", 0) + 1
+        self.depth: int = getattr(outer, "depth", 0) + 1
         if self.depth > MOST_NESTING:
             cause = f"loops and branches on values nest more than {MOST_NESTING} deep here."
             raise beyond_limit(cause, "Use a loop for a recursion, and np.select for many `elif`s.")

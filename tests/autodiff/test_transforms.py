@@ -32,7 +32,7 @@ PEERS = transforms(torch.func, torch, torch.func.jacrev, lambda f: f)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("names", itertools.product(OURS, repeat=3), ids="-".join)
+@pytest.mark.parametrize("names", [*itertools.product(OURS, repeat=3)], ids="-".join)
 def test_any_three_compose(names):
     ours, peer, x = lambda x: model(np, x), lambda x: model(torch, x), normal(3) / 2
     for name in names:

@@ -29,6 +29,8 @@ _Slogdet, _Eigh, _Qr, _Svd = (type(function(np.ones((1, 1)))) for function in _F
 # Beside the largest singular value, one of this share or less is as good as zero.
 ROUNDING = 1e-11
 
+_COND_TAKES_NAN = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
+
 
 def _dtype(*arrays: Any) -> DType:
     return np.dtype("f4" if all(x.dtype == "f4" for x in arrays) else "f8")
@@ -321,7 +323,8 @@ def cond(x: Arr, p: Any = None) -> Any:
     if _matrices(x, square=p not in (None, 2, -2)).shape[-1] * x.shape[-2] == 0:
         raise LinAlgError(located("cond is not defined on empty arrays"))
     if p in (None, 2, -2):
-        values = svdvals(x)
+        has_nan = np.isnan(x).any((-2, -1), keepdims=True)
+        values = svdvals(np.where(has_nan, 0, x) if _COND_TAKES_NAN else x)
         ratio = (values[..., 0] / values[..., -1]) if p != -2 else values[..., -1] / values[..., 0]
     else:
         inverse, failed = linalg.solve(

@@ -289,6 +289,8 @@ def cross(
 
 @composite(np.linalg.cross)
 def cross_in_space(x1: Arr, x2: Arr, *, axis: int = -1) -> Any:
+    if not (x1.ndim and x2.ndim):
+        np.linalg.cross(*(np.ones((3,) * x.ndim) for x in (x1, x2)))  # its error varies by version
     if x1.shape[axis] != 3 or x2.shape[axis] != 3:
         raise ValueError(located("np.linalg.cross needs vectors of three elements"))
     return cross(x1, x2, axis=axis)

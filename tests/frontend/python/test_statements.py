@@ -688,7 +688,9 @@ def test_the_users_exceptions_are_raised_with_that_calls_values(backend):
             f(np.array(x, float))
         with pytest.raises(expected.type) as got:
             compiled(np.array(x, float))
-        assert str(expected.value).splitlines()[0] in str(got.value)
+        message = str(expected.value).splitlines()[0]
+        is_reworded = message.startswith("expected a number")  # by Python 3.14
+        assert ("math domain error" if is_reworded else message) in str(got.value)
         assert vars(expected.value).items() <= vars(got.value).items()
     assert compiled(np.array([1.0, 1, 1])) == 0 and compiled.stats.traces == 1
 
