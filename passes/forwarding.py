@@ -14,6 +14,7 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.rewriting import outline
+from nbtrace.ops.nested_parts import part_of
 from nbtrace.ops.slicing import slice_, update
 
 
@@ -71,15 +72,8 @@ def _writes(old: Value, new: Value) -> list[Node]:
     return writes[::-1] if new is old else []
 
 
-def _are_apart(*accesses: Node) -> bool:
+def _are_apart(first: Node, second: Node) -> bool:
     """Whether, along some axis, each of the two has one position, and never the same."""
-    first, second = (
-        zip(
-            n.attrs["starts"],
-            (n.operands[1] if n.op is update else n.result).type.shape,
-            strict=True,
-        )
-        for n in accesses
-    )
-    pairs = zip(first, second, strict=True)
-    return any(m == n == 1 and isinstance(a - b, int) and a != b for (a, m), (b, n) in pairs)
+    one, other = part_of(first), part_of(second)
+    axes = zip(one.starts, other.starts, one.shape, other.shape, strict=True)
+    return any(m == n == 1 and isinstance(a - b, int) and a != b for a, b, m, n in axes)

@@ -1,11 +1,13 @@
-"""Check fresh programs, and shrink the first that fails."""
+"""Check fresh programs, and shrink each that fails."""
 
 import argparse
 import faulthandler
 import multiprocessing
 import os
 import random
+import sys
 import tempfile
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 from fuzzing.campaign import campaign
 from tqdm import tqdm
 
-BATCH = 50
+BATCH, FAILED = 50, "FAILED"
 
 
 def _start(folder, has_cuda):
@@ -28,8 +30,13 @@ def _start(folder, has_cuda):
 
 
 def _batch(seed, cuda):
-    outcomes = campaign(seed, BATCH, cuda, lambda program: _latest.write_text(repr(program)))
-    assert not (cuda and _driver.faults), _driver.faults
+    try:
+        outcomes = campaign(seed, BATCH, cuda, lambda program: _latest.write_text(repr(program)))
+        if cuda and _driver.faults:
+            raise _driver.faults.pop()
+    except Exception:
+        print(f"\nWith --seed {seed}:\n{traceback.format_exc(-4)}", flush=True)
+        return {seed: FAILED}
     return outcomes
 
 
@@ -52,6 +59,7 @@ def main():
                 progress.update(len(outcomes) - progress.n)
     for outcome, count in Counter(outcomes.values()).most_common():
         print(f"{count:6} {outcome}")
+    sys.exit(FAILED in outcomes.values())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class _Part(NamedTuple):
     shape: Shape
 
 
-def _part_of(node: Node) -> _Part:
+def part_of(node: Node) -> _Part:
     shape = (node.result if node.op is slice_ else node.operands[1]).type.shape
     return _Part(node.attrs["starts"], node.attrs["steps"], shape)
 
@@ -46,7 +46,7 @@ def _within_slice(node: Node) -> tuple[Node, _Part | None] | None:
     outer = _under_reshapes(seen).node
     if outer is None or outer.op is not slice_:
         return None
-    return outer, _composed(_part_of(outer), seen.type.shape, _part_of(node))
+    return outer, _composed(part_of(outer), seen.type.shape, part_of(node))
 
 
 def _rule(builder: Builder, node: Node) -> Value | None:
@@ -57,11 +57,7 @@ def _rule(builder: Builder, node: Node) -> Value | None:
     if inner is None or inner.op is not update or not (found := _within_slice(inner)):
         return None
     read, whole = found
-    if (
-        whole is None
-        or read.operands[0] is not node.operands[0]
-        or _part_of(read) != _part_of(node)
-    ):
+    if whole is None or read.operands[0] is not node.operands[0] or part_of(read) != part_of(node):
         return None
     part = builder.emit(reshape, inner.operands[1], shape=whole.shape)
     return builder.emit(update, node.operands[0], part, starts=whole.starts, steps=whole.steps)

@@ -12,18 +12,10 @@ import numpy as np
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.assembler import I32, I64, POINTER, VOID, Function, Module, Register
 from nbtrace.backends.cpu.entry import HOST_FAILED
-from nbtrace.backends.cpu.pool import CALLABLE, DEADLINE, EXCEPTION, HOST, REQUEST, word
+from nbtrace.backends.cpu.pool import CALLABLE, EXCEPTION, HOST, REQUEST, word
 
 # A request is the number of a host node, or this, or else the complement of a heap slot's number.
 POLL = 1 << 62
-
-# A program looks at the clock after this much work, in the units of `loops.COSTS`: some hundreds of
-# microseconds. It lets Python handle signals, such as Ctrl-C, at this interval.
-WORK_BETWEEN_LOOKS = 1 << 20
-SECONDS_BETWEEN_POLLS = 0.1
-
-# A step or a loop of less work, some milliseconds, is not even counted.
-BRIEF_WORK = 1 << 24
 
 
 def call_python(context: Register, request: Register, argument: Register) -> Register:
@@ -31,18 +23,6 @@ def call_python(context: Register, request: Register, argument: Register) -> Reg
     word(context, REQUEST).store(request)
     word(context, REQUEST + 1).store(argument)
     return context.function.call(I64, word(context, HOST).load(POINTER), context)
-
-
-def poll(context: Register) -> Register:
-    """As `call_python`, if it is time for that."""
-    module = context.function.module
-    if "poll" not in module.functions:
-        function = Function(module, "poll", I64, [POINTER], attributes="cold noinline")
-        (own,), now = function.parameters, function.call(I64, "llvm.readcyclecounter")
-        with function.when(now >= word(own, DEADLINE).load(I64)):
-            function.finish(call_python(own, function.integer(POLL), now))
-        function.finish(function.integer(0))
-    return context.function.call(I64, "poll", context)
 
 
 @functools.cache

@@ -6,7 +6,6 @@ The code embeds no address, so any number of threads can run it at once.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -19,7 +18,6 @@ from nbtrace.backends.cpu.assembler import (
     Module,
     Register,
     Type,
-    Variable,
 )
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.entry import emit_main
@@ -27,9 +25,10 @@ from nbtrace.backends.cpu.frame import Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.kernels import emit_kernel
 from nbtrace.backends.cpu.parallelise import MOST_TASKS
+from nbtrace.backends.cpu.polling import Poller, is_brief
 from nbtrace.backends.cpu.pool import word
 from nbtrace.backends.cpu.routines import emit_routine
-from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
+from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.rewriting import free_symbols
 from nbtrace.passes.buffer_planning import ARENA, SCRATCH, STACK, bytes_needed, late_symbols
 
@@ -103,7 +102,7 @@ class _Steps:
         self._scratch = word(self._context, pool.SCRATCH).load(POINTER)
         self._is_timed = driver.is_timed
         self._is_counting = False  # whether it is in a loop that may run for long
-        self._unpolled = Variable(frame.function.integer(0))  # work since a look at the clock
+        self._poller = Poller(self._context)
 
     def _pointer(self, buffer: Value) -> Register:
         if buffer in self._pointers:
@@ -145,20 +144,9 @@ class _Steps:
         for kernel in kernels:
             with self._timing(kernel), self._scratch_for(kernel):
                 self._step(kernel, in_loop)
-            if not in_loop and not _is_brief(kernel):
-                self._count([kernel])
-                self._poll()
-
-    def _count(self, steps: Sequence[Node]) -> None:
-        done = dims.total(map(_own_work, steps)) + 1
-        self._unpolled.set(self._unpolled.get() + self._frame.scalar(done))
-
-    def _poll(self) -> None:
-        """After enough work, give Python a chance to handle Ctrl-C."""
-        function = self._frame.function
-        with function.when(self._unpolled.get() > callbacks.WORK_BETWEEN_LOOKS):
-            self._unpolled.set(function.integer(0))
-            self._stop_unless_zero(callbacks.poll(self._context))
+            if not in_loop and not is_brief(kernel):
+                self._poller.count([kernel], self._frame)
+                self._poller.poll()
 
     def _apart(self, kernels: Sequence[Node], in_loop: bool) -> None:
         """In a function of their own."""
@@ -194,14 +182,14 @@ class _Steps:
         elif node.op is loops.for_:
             extent, outer = frame.scalar(node.attrs["extent"]), frame.symbols
             is_counted = self._is_counting
-            self._is_counting = is_counted or not _is_brief(node)
+            self._is_counting = is_counted or not is_brief(node)
             with self._pointers_held(node), frame.function.loop(0, extent) as index:
                 self._frame = frame.but(symbols=outer | {dims.variable(node.attrs["index"]): index})
                 self.region(node.attrs["body"].nodes, in_loop=True)
                 if self._is_counting:
-                    self._count(node.attrs["body"].nodes)
+                    self._poller.count(node.attrs["body"].nodes, self._frame)
                     if not loops.is_branch(node):
-                        self._poll()
+                        self._poller.poll()
             self._frame, self._is_counting = frame, is_counted
         elif node.op is loops.read:
             scalar = arithmetic.memory_scalar(node.operands[0].type.dtype)
@@ -313,27 +301,6 @@ def _task(kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Functi
         outcome.store(status)
     function.finish()
     return function
-
-
-def _own_work(node: Node) -> dims.Dim:
-    """Of a step, or 0 for a loop. LAPACK's is not known, so it counts as enough for a look."""
-    if node.op is loops.kernel:
-        return bounds.highest(work(node) * node.attrs.get("tasks", 1))
-    return callbacks.WORK_BETWEEN_LOOKS if node.op is loops.routine else 0
-
-
-def _most_work(node: Node) -> float:
-    def most(dim: dims.Dim) -> float:
-        return dim if isinstance(dim, int) else math.inf
-
-    if node.op is not loops.for_:
-        return most(_own_work(node))
-    steps = 1 if loops.is_branch(node) else most(node.attrs["extent"])
-    return steps * (sum(map(_most_work, node.attrs["body"].nodes)) + 1)
-
-
-def _is_brief(node: Node) -> bool:
-    return _most_work(node) < callbacks.BRIEF_WORK
 
 
 def _is_straight(kernel: Node) -> bool:

@@ -30,23 +30,19 @@ class Sharing:
     def run(self, main: int, table: int, workspace: Any) -> int:
         if self._untimed > 0 or workspace.pool.threads == 1:
             self._untimed -= workspace.pool.threads > 1
-            if not self._is_alone:
-                return self._enter(main, table, workspace.address)
-            return self._alone(main, table, workspace)
+            return self._call(self._is_alone, main, table, workspace)
         times, start = self._times, perf_counter()
         is_alone = _are_enough(times[False])
-        code = (
-            self._alone(main, table, workspace)
-            if is_alone
-            else self._enter(main, table, workspace.address)
-        )
+        code = self._call(is_alone, main, table, workspace)
         times[is_alone].append(perf_counter() - start)
         shared, alone = times.values()
         if _are_enough(alone) or (shared and min(shared) > LONG_SECONDS):
             self._decide(shared, alone)
         return code
 
-    def _alone(self, main: int, table: int, workspace: Any) -> int:
+    def _call(self, is_alone: bool, main: int, table: int, workspace: Any) -> int:
+        if not is_alone:
+            return self._enter(main, table, workspace.address)
         workspace.words[pool.ALONE] = 1
         try:
             return self._enter(main, table, workspace.address)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.backends.cpu import callbacks, pool
+from nbtrace.backends.cpu.polling import SECONDS_BETWEEN_POLLS
 from nbtrace.passes.buffer_planning import ALIGNMENT
 
 
@@ -41,8 +42,8 @@ class Workspace:
         """To run any Python is to handle signals. Two polls tell how fast the clock ticks."""
         now = time.perf_counter()
         first_ticks, first = self._first_poll = self._first_poll or (ticks, now)
-        rate = (ticks - first_ticks) / max(now - first, callbacks.SECONDS_BETWEEN_POLLS)
-        self.words[pool.DEADLINE] = ticks + int(rate * callbacks.SECONDS_BETWEEN_POLLS)
+        rate = (ticks - first_ticks) / max(now - first, SECONDS_BETWEEN_POLLS)
+        self.words[pool.DEADLINE] = ticks + int(rate * SECONDS_BETWEEN_POLLS)
 
     def grow(self, arena_bytes: int, scratch_bytes: int) -> None:
         arena, scratch = max(arena_bytes, self.arena_bytes), max(scratch_bytes, self.scratch_bytes)

@@ -239,6 +239,8 @@ def matrix_rank(A: Arr, tol: Any = None, hermitian: Fixed = False, *, rtol: Any 
     values = svdvals(stop_gradient(A))
     if tol is None:
         rtol = max(A.shape[-2:]) * np.finfo(values.dtype).eps if rtol is None else rtol
+        if values.shape[-1] == 0:
+            np.linalg.matrix_rank(np.zeros((0, 0)))  # which raises before NumPy 2.4
         tol = values.max(-1, initial=0) * rtol
     return (values > np.expand_dims(as_array(tol), -1)).sum(-1)
 
