@@ -114,16 +114,17 @@ def test_ctrl_c_stops_an_endless_loop_and_the_next_call_works(script):
                 x = x % 7 + np.ceil(np.random.rand())
             return x
 
-        for f in map(nt.trace, (scalars, nested, drawing)):
-            f(1.0, 5.0)
+        # On Python's own floats the loop runs while it is traced, and is interrupted there.
+        for f, one in [(scalars, 1.0), *((f, np.float64(1)) for f in (scalars, nested, drawing))]:
+            (f := nt.trace(f))(one, 5.0)
             for _ in range(5):
                 threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
                 try:
-                    f(1.0, -1.0)
+                    f(one, -1.0)
                 except KeyboardInterrupt:
-                    print(f(1.0, 6.0), end=" ")
+                    print(f(one, 6.0), end=" ")
     """
-    assert script(source).split() == ["6.0"] * 15
+    assert script(source).split() == ["6.0"] * 20
 
 
 def test_ctrl_c_between_the_parts_of_a_compile_and_the_next_call_works(monkeypatch):

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,7 +87,8 @@ class Family:
             symbolic = set()  # what fits a budget depends on the sizes
         restless = {label for label, count in self.changes.items() if count > MOST_REFREEZES}
         choices = Choices(set(self.changes), restless, capture_as_const=settings.capture_as_const)
-        return capture(fn, arguments, symbolic, choices, settings.options)
+        # In a context of its own, Ctrl-C can leave no variable set, wherever it lands.
+        return copy_context().run(capture, fn, arguments, symbolic, choices, settings.options)
 
 
 class Variants:
