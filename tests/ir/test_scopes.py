@@ -11,6 +11,7 @@ def test_a_block_that_is_closed_late_does_not_bring_an_ended_one_back():
             yield variable.get()
 
     with setting(variable, "outer"):
-        assert next(generator := stranded()) == "inner"
+        generator = stranded()
+        assert next(generator) == "inner"
     generator.close()
     assert variable.get() == "none"
