@@ -95,6 +95,8 @@ def test_a_fork_while_another_thread_traces_compiles_or_runs(script):
 @posix
 def test_ctrl_c_stops_an_endless_loop_and_the_next_call_works(script):
     source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
         def scalars(x, stop):
             while x != stop:
                 x = x % 7 + 1

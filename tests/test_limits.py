@@ -54,6 +54,13 @@ def test_too_many_nodes_fall_back(monkeypatch):
     added = refused_and_fallen_back(lambda x: sum(x for _ in "a" * 99), X, match="50 operations")
     assert_same(added, 99 * X)
 
+    def countdown(x):
+        while x > 0:
+            x -= 1
+        return x
+
+    assert refused_and_fallen_back(countdown, 99.5, match="50 operations") == -0.5
+
 
 def ladder(depth):
     steps = "".join(f"    elif x[0] < {i}: x = np.sin(x * {i})\n" for i in range(depth - 1))

@@ -229,6 +229,8 @@ class Mirrors:
 
     def computed(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         """An operator among numbers that each call knows before it runs. Python applies it."""
+        if self.stage.tally:
+            self.stage.tally.add(1)
         sources = [
             x.slot if isinstance(x, Number) else self.reads.constant("", x) for x in operands
         ]
