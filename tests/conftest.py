@@ -9,6 +9,7 @@ gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run every program on CUDA, too")
     parser.addoption(
         "--table-backend", default="numpy", help="what the table of functions' samples runs on"
     )

@@ -42,9 +42,15 @@ def test_value_and_gradient(either_schedule, name):
     check(name)
 
 
-@pytest.mark.parametrize("name", APPLICATIONS)
-def test_value_and_gradient_of_other_programs(tiny, name):
-    check(name)
+def pytest_generate_tests(metafunc):
+    """numba-cuda takes some seconds for each, so the usual run has a third of them."""
+    if "application" in metafunc.fixturenames:
+        is_long = metafunc.config.option.long or metafunc.config.option.markexpr == "gpu"
+        metafunc.parametrize("application", [*APPLICATIONS][:: 1 if is_long else 3])
+
+
+def test_value_and_gradient_of_other_programs(tiny, application):
+    check(application)
 
 
 @pytest.mark.parametrize("name", ["layernorm", "softmax_xent", "nbody", "mlp"])
