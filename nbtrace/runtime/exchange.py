@@ -25,7 +25,7 @@ def is_foreign(thing: Any) -> bool:
     """Whether it is another library's array on a GPU. Only PyTorch's class serves the CPU too."""
     kind = type(thing)
     declares = hasattr(kind, _INTERFACE) or _INTERFACE in getattr(thing, "__dict__", ())
-    is_own = kind.__module__.partition(".")[0] == "nbtrace"
+    is_own = str(kind.__module__).partition(".")[0] == "nbtrace"
     return declares and not is_own and not isinstance(thing, type) and hasattr(thing, _INTERFACE)
 
 

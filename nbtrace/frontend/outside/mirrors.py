@@ -391,7 +391,7 @@ def is_ours(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
         return str(thing.__globals__.get("__name__")).startswith("nbtrace")
     kind = thing if isinstance(thing, type) else type(thing)
-    return issubclass(kind, Stateful) or kind.__module__.partition(".")[0] == "nbtrace"
+    return issubclass(kind, Stateful) or str(kind.__module__).partition(".")[0] == "nbtrace"
 
 
 def wraps_users_function(thing: Any) -> bool:

@@ -56,7 +56,7 @@ def is_users(module: object) -> bool:
 def is_jitted(thing: Any) -> bool:
     """Whether it is a function under `numba.njit` or `numba.vectorize`."""
     kind = type(thing)
-    is_numbas = kind.__module__.startswith("numba.")
+    is_numbas = str(kind.__module__).startswith("numba.")
     return is_numbas and (hasattr(thing, "py_func") or kind.__name__ == "DUFunc")
 
 
@@ -207,7 +207,7 @@ class Watch:
         kind = type(thing)
         if not is_users(kind.__module__):
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
-        if kind.__module__.partition(".")[0] in (*_OPAQUE, "nbtrace"):
+        if str(kind.__module__).partition(".")[0] in (*_OPAQUE, "nbtrace"):
             return
         if self._takes != "named" and hasattr(kind, "__array__"):  # an index, say
             self._arrays.append((label, thing, np.array(thing)))
