@@ -4,7 +4,7 @@ How far the two may differ depends on how the function amplifies rounding errors
 by running its graph a few more times with noise of that size added at every op.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -28,6 +28,8 @@ from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import native
 from nbtrace.runtime.exchange import is_foreign
+
+States = Sequence[tuple[Any, Any]]  # random generators, each with a state
 
 NOISY_RUNS = 4
 
@@ -61,6 +63,15 @@ class _Noisy(Interpreter):
         return [self._shaken(result, 1 + terms / 256) for result in results]
 
 
+def states_of(generators: Iterable[Any]) -> States:
+    return [(generator, generator_state(generator)) for generator in generators]
+
+
+def restore(states: States) -> None:
+    for generator, state in states:
+        restore_generator(generator, state)
+
+
 def checked(
     fn: Callable[..., Any],
     run: Callable[..., Any],
@@ -70,29 +81,24 @@ def checked(
 ) -> Any:
     """Run the variant, and the plain function on copies. The caller then commits the stores."""
     captured = variant.capture
-    generators = [(slots[slot], generator_state(slots[slot])) for slot in captured.generators]
+    generators = [slots[slot] for slot in captured.generators]
+    before = states_of(generators)
     sources = captured.sources(arguments, slots)
     inputs = [_snapshot(x) for x in sources] + [*map(on_host, captured.captured)]
-
-    def rewind() -> None:
-        for generator, state in generators:
-            restore_generator(generator, state)
-
     got = run(variant, arguments, slots)
     # Whatever the function stores into is used itself, since the stores are committed over it.
     tree = arguments.tree if captured.stores else _copied(arguments)
     with setting(is_rehearsal, True):
-        rewind()
+        restore(before)
         with no_grad(), np.errstate(all="ignore"):
             result = fn(*tree[0], **(tree[1] if len(tree) > 1 else {}))
             expected = (
                 result,
                 [store.read(slots[store.owner], store.key) for store in captured.stores],
             )
-        after = [(generator, generator_state(generator)) for generator, _ in generators]
-        _compare(got, expected, variant, lambda: _spreads(variant, inputs, rewind))
-        for generator, state in after:
-            restore_generator(generator, state)
+        after = states_of(generators)
+        _compare(got, expected, variant, lambda: _spreads(variant, inputs, before))
+        restore(after)
     return got
 
 
@@ -107,13 +113,11 @@ def _snapshot(x: Any) -> np.ndarray:
     return native(on_host(runtime_value(x))).copy(order="K")
 
 
-def _spreads(
-    variant: Variant, inputs: list[np.ndarray], rewind: Callable[[], None]
-) -> list[np.ndarray]:
+def _spreads(variant: Variant, inputs: list[np.ndarray], states: States) -> list[np.ndarray]:
     """For each output of the graph, how far noise of the size of rounding moves each element."""
     graph, runs = substitute_sizes(variant.program.graph, variant.sizes), []
     for seed in range(NOISY_RUNS):
-        rewind()
+        restore(states)
         with eagerly(), interpreting(_Noisy(seed)), np.errstate(all="ignore"):
             runs.append(replay(graph, inputs))
     with np.errstate(all="ignore"):

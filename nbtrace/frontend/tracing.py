@@ -18,14 +18,14 @@ from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpret
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.capture import Refused
-from nbtrace.frontend.checking import checked
+from nbtrace.frontend.checking import States, checked, states_of
 from nbtrace.frontend.context import current_trace, followed, name_of
 from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
 from nbtrace.frontend.pickling import Recipe, Wrapping
-from nbtrace.frontend.recovery import recover, states_of
+from nbtrace.frontend.recovery import recover
 from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
@@ -153,7 +153,7 @@ class Traced(Wrapping, Generic[P, R]):
             store.write(slots[store.owner], store.key, stored[position])
         return result
 
-    def _recover(self, error: Exception, args: Any, kwargs: Any, states: Any = ()) -> Any:
+    def _recover(self, error: Exception, args: Any, kwargs: Any, states: States = ()) -> Any:
         return recover(error, lambda: self._run_eagerly(args, kwargs), states)
 
     def _take_shortcut(self, arguments: Arguments, variant: Variant, slots: Slots) -> None:

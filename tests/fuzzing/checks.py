@@ -133,7 +133,7 @@ def derivatives(program, **options):
 
 
 @quietly()
-def check(program, cuda=0.0, everything=False):
+def check(program, cuda=0.0):
     """Every program meets the passes and full optimisation, and a choice of the other ways.
 
     Returns what became of it. `cuda` is the share that also runs on the current CUDA device.
@@ -148,8 +148,7 @@ def check(program, cuda=0.0, everything=False):
     try:
         each_pass(program, truth)
         run()
-        for other in others if everything else [rng.choice(others)]:
-            other()
+        rng.choice(others)()
         if rng.random() < cuda:
             run(backend="cuda")
         if program.is_smooth:

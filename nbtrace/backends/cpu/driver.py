@@ -10,15 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from nbtrace.backends.cpu import arithmetic, callbacks, clock, pool
-from nbtrace.backends.cpu.assembler import (
-    I64,
-    POINTER,
-    VOID,
-    Function,
-    Module,
-    Register,
-    Type,
-)
+from nbtrace.backends.cpu.assembler import I64, POINTER, VOID, Function, Module, Register, Type
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.entry import emit_main
 from nbtrace.backends.cpu.frame import Frame

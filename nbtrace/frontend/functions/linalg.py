@@ -324,9 +324,9 @@ def cond(x: Arr, p: Any = None) -> Any:
     """That of a singular matrix is infinite."""
     if _matrices(x, square=p not in (None, 2, -2)).shape[-1] * x.shape[-2] == 0:
         raise LinAlgError(located("cond is not defined on empty arrays"))
+    has_nan = np.isnan(x).any((-2, -1))
     if p in (None, 2, -2):
-        has_nan = np.isnan(x).any((-2, -1), keepdims=True)
-        values = svdvals(np.where(has_nan, 0, x) if _COND_TAKES_NAN else x)
+        values = svdvals(np.where(has_nan[..., None, None], 0, x) if _COND_TAKES_NAN else x)
         ratio = (values[..., 0] / values[..., -1]) if p != -2 else values[..., -1] / values[..., 0]
     else:
         inverse, failed = linalg.solve(
@@ -334,4 +334,4 @@ def cond(x: Arr, p: Any = None) -> Any:
         )
         ratio = matrix_norm(x, ord=p) * matrix_norm(ArrayTracer(inverse), ord=p).astype(_dtype(x))
         ratio = np.where(ArrayTracer(failed), np.nan, ratio)
-    return np.where(np.isnan(ratio) & ~np.isnan(x).any((-2, -1)), np.inf, ratio)[()]
+    return np.where(np.isnan(ratio) & ~has_nan, np.inf, ratio)[()]
