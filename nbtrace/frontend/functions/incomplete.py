@@ -5,20 +5,44 @@ is exact long before its derivative is, so the number of steps follows from the 
 alone.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
+from nbtrace.core.errors import TraceError
 from nbtrace.frontend.control import fori_loop
-from nbtrace.frontend.functions.special import betaln, gammaln
+from nbtrace.frontend.functions.composite import forbid
+from nbtrace.frontend.functions.special import gammaln
 from nbtrace.frontend.functions.ufuncs import on_arrays, register
+from nbtrace.ops.special import ASYMPTOTIC, stirling_rest
 
 # Below a + this the series converges sooner than the fraction.
 SERIES_REACH = 4
+# The number of steps grows as the root of the parameter: at this one it is 100,000.
+LARGEST = 1e8
+# A parameter counts as at least this, so that the sums, which grow as its inverse, are finite.
+SMALLEST = 1e-300
 
 
-def _steps(size: Any) -> Any:
-    return (60 + 10 * np.sqrt(np.clip(size, 0, 1e12).max(initial=0))).astype(int)
+def _steps(size: Any, factor: Any) -> Any:
+    """Where the factor before the sum has underflowed, the sum need not converge."""
+    size = np.where(factor > 0, size, 0).max(initial=0)
+    forbid(
+        size > LARGEST,
+        TraceError,
+        f"the incomplete gamma and beta functions take parameters up to {LARGEST:g} near the "
+        "middle of the distribution.\nUse the normal approximation, with scipy.special.ndtr.",
+    )
+    return (60 + 10 * np.sqrt(np.minimum(size, LARGEST))).astype(int)
+
+
+def _log_factor(a: Any, log_x: Any, gap: Any) -> Any:
+    """The logarithm of `x**a * exp(-x) / gamma(a)`, whose terms cancel. `gap` is x - a."""
+    is_near = abs(gap) < 0.5 * a
+    log_ratio = np.where(is_near, np.log1p(gap / a), log_x - np.log(a))
+    by_stirling = a * log_ratio - gap + 0.5 * np.log(a / math.tau) - stirling_rest(a)
+    return np.where(a < ASYMPTOTIC, a * log_x - (a + gap) - gammaln(a), by_stirling)
 
 
 def _lentz(state: Any, numerator: Any, denominator: Any) -> Any:
@@ -31,10 +55,10 @@ def _lentz(state: Any, numerator: Any, denominator: Any) -> Any:
 def gamma_tails(a: Any, x: Any) -> tuple[Any, Any]:
     """The lower one and the upper one."""
     dtype, (a, x) = np.result_type(a, x), np.broadcast_arrays(a.astype(float), x.astype(float))
-    is_inside = (a > 0) & (x > 0) & np.isfinite(a + x)
+    is_inside = (a > 0) & (x > 0) & np.isfinite(a) & np.isfinite(x)
     is_edge = (a >= 0) & (x >= 0) & ((a != x) | is_inside)
     edge = np.where(is_edge, 1.0 * (x > a), np.nan)
-    a, x = (np.where(is_inside, own, 1) for own in (a, x))
+    a, x = (np.where(is_inside, own, 1) for own in (np.maximum(a, SMALLEST), x))
     is_low = x < a + SERIES_REACH
     low, high = np.where(is_low, x, a), np.where(is_low, a + SERIES_REACH, x)
 
@@ -44,8 +68,9 @@ def gamma_tails(a: Any, x: Any) -> tuple[Any, Any]:
 
     first = 1 / (high + 1 - a)
     start = 1 / a, 1 / a, (first, np.full_like(a, 1e150), first)
-    _, series, (fraction, _, _) = fori_loop(1, _steps(a), step, start)
-    tail = np.where(is_low, series, fraction) * np.exp(a * np.log(x) - x - gammaln(a))
+    factor = np.exp(_log_factor(a, np.log(x), x - a))
+    _, series, (fraction, _, _) = fori_loop(1, _steps(a, factor), step, start)
+    tail = np.where(factor > 0, np.where(is_low, series, fraction) * factor, 0)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)
@@ -57,20 +82,31 @@ def beta_tails(a: Any, b: Any, x: Any, rest: Any) -> tuple[Any, Any]:
     a, b, x, rest = np.broadcast_arrays(*(own.astype(float) for own in (a, b, x, rest)))
     is_valid = (a > 0) & (b > 0) & np.isfinite(a + b)
     is_inside = is_valid & (x > 0) & (rest > 0)
-    edge = np.where((a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (rest >= 0), 0.0, np.nan)
+    has_limit = (a >= 0) & (b >= 0) & (a + b > 0) & np.isfinite(np.minimum(a, b))
+    edge = np.where(has_limit & (x >= 0) & (rest >= 0), 0.0, np.nan)
     edge += (x > 0) & ((rest == 0) | (a == 0) | np.isinf(b))
-    is_low = x < (a + 1) / (a + b + 2)
+    a, b = np.maximum(a, SMALLEST), np.maximum(b, SMALLEST)
+    is_low = x * (b + 1) < rest * (a + 1)
     pairs = (a, b), (b, a), (x, rest), (rest, x)
     a, b, x, rest = (np.where(is_inside, np.where(is_low, *pair), 0.5) for pair in pairs)
+    total, gap = a + b, a * rest - b * x
 
     def step(n: Any, state: Any) -> Any:
-        twice = a + 2.0 * n
-        state = _lentz(state, n * (b - n) * x / ((twice - 1) * twice), 1)
-        return _lentz(state, -(a + n) * (a + b + n) * x / (twice * (twice + 1)), 1)
+        """The fraction of DiDonato and Morris, which cancels nothing where x is near 1."""
+        odd = a + (2.0 * n - 1)
+        shared = n * (b - n) * x / odd
+        numerator = shared * (a + (n - 1)) / odd * (total + (n - 1)) * x
+        denominator = n + shared + (a + n) / (odd + 2) * (gap + 1 + n * (1 + rest))
+        return _lentz(state, numerator, denominator)
 
-    first = 1 / (1 - (a + b) * x / (a + 1))
-    fraction = fori_loop(1, _steps(np.maximum(a, b)), step, (first, np.ones_like(a), first))[0]
-    tail = fraction / a * np.exp(a * np.log(x) + b * np.log(rest) - betaln(a, b))
+    first = 1 / (head := a / (a + 1) * (gap + 1))
+    factor = np.exp(
+        _log_factor(a, np.log(total) + np.log(x), -gap)
+        + _log_factor(b, np.log(total) + np.log(rest), gap)
+        - _log_factor(total, np.log(total), 0 * total)
+    )
+    fraction = fori_loop(1, _steps(np.minimum(a, b), factor), step, (first, 1e150 * head, first))[0]
+    tail = np.where(factor > 0, fraction * factor, 0)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)
