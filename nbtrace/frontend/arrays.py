@@ -171,16 +171,17 @@ class ArrayTracer(Tracer):
         if not can_write(scope, root.interpreter.scope):
             cause = "a loop's step, a branch or a mapped function cannot write to an outer array."
             raise unsupported(cause, _REBIND)
+        for array in (*chain, *root.maybe_same):
+            if array.protected_as:
+                raise unsupported(f"a write to {array.protected_as} cannot be traced.", _REBIND)
         for array in reversed(chain[1:]):
             assert array.viewing
             if not array.viewing.certain:
                 root._is_in_doubt, array.viewing, root = True, None, array
                 break
             value = _written_back(array.viewing.read, array.viewing.base.value, value)
-        for owner in (chain[0], *chain[0].maybe_same):
-            if owner.protected_as:
-                raise unsupported(f"a write to {owner.protected_as} cannot be traced.", _REBIND)
-            owner._is_in_doubt |= owner is not chain[0]
+        for other in chain[0].maybe_same:
+            other._is_in_doubt = True
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
         root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
@@ -277,7 +278,9 @@ class ArrayTracer(Tracer):
 
     def __pow__(self, other: Any) -> Any:
         is_square = type(other) is int and other == 2 and self.form is not Form.SCALAR
-        return np.square(self) if is_square else super().__pow__(other)  # they differ for bools
+        if is_square and np.square(sample := np.ones(1, self.dtype)).dtype == (sample**2).dtype:
+            return np.square(self)  # for bools, that is not the power in every version of NumPy
+        return super().__pow__(other)
 
     sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))
     max, min, argmax, argmin = map(_method, (np.max, np.min, np.argmax, np.argmin))

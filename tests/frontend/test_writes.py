@@ -185,3 +185,15 @@ def test_one_element_writes_in_a_loop_cost_a_constant_each_in_both_directions(bo
         return sum(map(elements_touched, report["lower"].graph.nodes))
 
     assert cost(1000) < 11 * cost(100)
+
+
+def test_a_write_to_what_broadcast_arrays_repeats_is_refused_and_falls_back():
+    def fn(x, y):
+        np.broadcast_arrays(x, y)[0][0] = 7
+        return x + 0
+
+    with pytest.raises(nt.TraceError, match="broadcast_arrays has repeated"):
+        nt.trace(fn)(np.ones(3), np.ones((2, 3)))
+    with pytest.warns() as caught:
+        assert nt.partial_trace(fn)(np.ones(3), np.ones((2, 3))).tolist() == [7, 7, 7]
+    assert nt.FallbackWarning in [warning.category for warning in caught]

@@ -42,7 +42,14 @@ implements(np.linalg.matrix_transpose)(lambda x: np.matrix_transpose(x))
 def broadcast_arrays(*args: Any, subok: Fixed = False) -> Any:
     arrays = [as_array(x) if isinstance(x, Tracer) else np.asarray(x) for x in args]
     shape = tuple(map(python_size, broadcast_shapes(*map(operand_shape, arrays))))
-    return tuple(x[...] if x.shape == shape else np.broadcast_to(x, shape) for x in arrays)
+    return tuple(x[...] if x.shape == shape else _repeated(x, shape) for x in arrays)
+
+
+def _repeated(x: Any, shape: tuple[Any, ...]) -> Any:
+    """Unlike `np.broadcast_to`, NumPy lets this be written, so a write is no user's error."""
+    view = as_array(np.broadcast_to(as_array(x), shape))
+    view.protected_as = "an array that np.broadcast_arrays has repeated"
+    return view
 
 
 def _needs(a: Any, rank: int) -> Any:
