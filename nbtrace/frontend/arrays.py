@@ -263,6 +263,9 @@ class ArrayTracer(Tracer):
             return lambda *args, **kwargs: dispatch(attribute, (self, *args), kwargs)
         return dispatch(attribute.__get__, (self,), {})
 
+    def __array_namespace__(self, **version: Any) -> Any:
+        return np.empty(0).__array_namespace__(**version)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE_IN_NUMPY:
             raise unsupported(f"setting `{name}` of an array cannot be traced.", _REBIND)

@@ -125,6 +125,10 @@ class Tensor(ArrayTracer, Stateful):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _HOST if self.device == CPU else (exchange.DLPACK_CUDA, gpu().ordinal)
 
+    def __dir__(self) -> list[str]:
+        """Its other attributes are internal."""
+        return sorted({*dir(np.ndarray), "detach", "grad", "name", "numpy", "to"})
+
     def __hash__(self) -> int:
         return id(self)
 

@@ -17,6 +17,7 @@ from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.variables import Globals, Variables
 from nbtrace.frontend.python.callees import Callees
 from nbtrace.frontend.python.converter import HOOKS
+from nbtrace.frontend.python.reflection import has_attribute, is_disguised
 from nbtrace.frontend.python.unavailable import available
 
 
@@ -110,6 +111,8 @@ class Hooks(Callees, Variables):
     _builtin_getattr, _builtin_setattr = Variables.attribute, Variables.set_attribute
 
     def _builtin_hasattr(self, thing: Any, name: str) -> bool:
+        if is_disguised(thing):
+            return has_attribute(thing, name)
         absent = object()
         return available(self.attribute(thing, name, absent)) is not absent
 

@@ -18,6 +18,7 @@ from nbtrace.frontend.outside.mirrors import (
 )
 from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.python import reflection
 from nbtrace.frontend.regions import Region
 
 
@@ -94,6 +95,8 @@ class Variables(Mirrors, ABC):
         """Properties and `__setattr__` are calls, which `Hooks` follows."""
 
     def of(self, thing: Any) -> Any:
+        if reflection.is_disguised(thing):
+            return reflection.Disguise(thing)
         kind = type(thing)
         if kind is super:
             is_followed = is_users(thing.__thisclass__.__module__)
@@ -152,7 +155,7 @@ class Variables(Mirrors, ABC):
         value = (
             self._lookup(thing, name)
             if type(self.of(thing)) is _Attributes
-            else getattr(thing, name, MISSING)
+            else reflection.attribute(thing, name, MISSING)
         )
         if value is MISSING and default is MISSING:
             raise AttributeError(f"{type(thing).__name__!r} object has no attribute {name!r}")
@@ -224,8 +227,8 @@ class Variables(Mirrors, ABC):
 
     def set_attribute(self, thing: Any, name: str, value: Any) -> None:
         member = inspect.getattr_static(type(thing), name, None)
-        if type(self.of(thing)) is not _Attributes:
-            setattr(thing, name, value)
+        if type(seen := self.of(thing)) is not _Attributes:
+            setattr(seen, name, value)
         elif isinstance(thing, types.ModuleType):
             self._globals(vars(thing))[name] = value
         elif isinstance(member, property) and member.fset:

@@ -16,6 +16,7 @@ from nbtrace.frontend.outside.watch import cell_contents, is_users
 from nbtrace.frontend.python import copies, libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.objects import Properties, has_properties
+from nbtrace.frontend.python.reflection import Disguise, is_disguised
 from nbtrace.frontend.python.unavailable import assigned, available
 from nbtrace.frontend.registry import stand_in_for
 
@@ -33,6 +34,8 @@ class Callees:
     py = runtime
 
     def of(self, thing: Any) -> Any:
+        if is_disguised(thing):
+            return Disguise(thing)
         return Properties(thing) if has_properties(type(thing)) else thing
 
     def defined(self, kind: type) -> type:

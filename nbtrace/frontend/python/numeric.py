@@ -28,7 +28,7 @@ from nbtrace.frontend.conversion import (
 )
 from nbtrace.frontend.functions.composite import array_of, forbid
 from nbtrace.frontend.numbers import PYTHON_TYPES, Size, as_dim, python_size
-from nbtrace.frontend.python import iterables
+from nbtrace.frontend.python import iterables, reflection
 from nbtrace.frontend.python.branching import truth
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.rows import Row
@@ -223,7 +223,9 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     builtins.min: _at_once(min, _extreme(min, ew.smaller, guards.smaller)),
     builtins.any: _logical(np.any, decisive=True),
     builtins.all: _logical(np.all, decisive=False),
-    builtins.isinstance: lambda x, kinds: isinstance(x if type(x) is list else available(x), kinds),
+    builtins.isinstance: reflection.is_instance,
+    builtins.hasattr: reflection.has_attribute,
+    builtins.getattr: reflection.attribute,
     builtins.range: iterables.range_,
     builtins.enumerate: iterables.enumerate_,
     builtins.reversed: iterables.reversed_,

@@ -6,14 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtrace.frontend.columns.calls import Plain, is_plain
-from nbtrace.frontend.columns.held import Opaque
-from nbtrace.frontend.columns.series import Labelled
 from nbtrace.frontend.context import followed
 from nbtrace.frontend.outside.watch import is_users
-from nbtrace.frontend.python.unavailable import available
-from nbtrace.frontend.tracer import Tracer
 
-_STAND_INS = (Tracer, Labelled, Opaque)
 _OPERATORS = "add sub mul truediv pow matmul getitem setitem"
 
 
@@ -66,11 +61,6 @@ class Properties:
 
     def __delattr__(self, name: str) -> None:
         delattr(object.__getattribute__(self, "thing"), name)
-
-
-def type_of(function: Callable[[Any], Any], x: Any) -> Any:
-    """`type(x)`, which is what a stand-in stands for."""
-    return x.__class__ if function is type and isinstance(available(x), _STAND_INS) else function(x)
 
 
 def has_properties(kind: type) -> bool:

@@ -22,8 +22,9 @@ from nbtrace.frontend.python.branching import (
     truth,
 )
 from nbtrace.frontend.python.looping import for_, listed, while_
-from nbtrace.frontend.python.objects import operand, type_of
+from nbtrace.frontend.python.objects import operand
 from nbtrace.frontend.python.raising import exception, reported, try_
+from nbtrace.frontend.python.reflection import type_of
 from nbtrace.frontend.python.state import iterated
 from nbtrace.frontend.python.subscripts import indexable, updatable
 
