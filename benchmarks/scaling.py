@@ -5,7 +5,10 @@ Times that are compared are taken in turns, so that a change in the machine's lo
 
 import argparse
 import functools
+import multiprocessing
 import os
+import resource
+import signal
 import statistics
 import subprocess
 import sys
@@ -132,24 +135,62 @@ GRAPHS = {
 }
 
 
-def compile_seconds(ops, step, shape, total):
+def longest_deafness(call):
+    """Ctrl-C waits for as long as any signal's handler does, so a timer's is run throughout."""
+    heard = [time.perf_counter()]
+    signal.signal(signal.SIGALRM, lambda *_: heard.append(time.perf_counter()))
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+    call()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return np.diff([*heard, time.perf_counter()]).max()
+
+
+def compile_costs(name, total):
+    """Seconds, growth of the peak memory in MB, and how long Ctrl-C could have had to wait."""
+    ops, step, shape = GRAPHS[name]
+
     def loss(w):
         return np.sum(functools.reduce(lambda x, i: step(x, w, i), range(total // ops), w))
 
-    return seconds(lambda: nt.trace(nt.value_and_grad(loss))(np.full(shape, 0.01)))
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+    nt.trace(np.negative)(np.ones(3))
+    before, start = peak(), time.perf_counter()
+    wait = longest_deafness(lambda: nt.trace(nt.value_and_grad(loss))(np.full(shape, 0.01)))
+    return time.perf_counter() - start, peak() - before, wait
 
 
 def graphs():
-    nt.trace(np.negative)(np.ones(3))
-    ratios = []
-    for name, graph in GRAPHS.items():
-        small, large = (compile_seconds(*graph, total) for total in (300, 3000))
-        ratios.append(f"{name} {large / small:.1f}x ({small:.1f} s to {large:.1f} s)")
-    print(f"Compiling 3,000 ops with their gradient against 300: {', '.join(ratios)}.")
+    print("Compiling 3,000 ops with their gradient against 300:")
+    # A child of a server that has done nothing starts with a low peak.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+        for name in GRAPHS:
+            (a, small, _), (b, large, wait) = (
+                pool.apply(compile_costs, (name, total)) for total in (300, 3000)
+            )
+            print(
+                f"  {name}: {b / a:.1f}x the time ({b:.1f} s), {large / small:.1f}x the memory "
+                f"({large:.0f} MB); Ctrl-C waits at most {wait:.2f} s."
+            )
+
+
+def loops():
+    @nt.trace
+    def spin(x, count):
+        while count > 0:
+            x, count = np.cos(x), count - 1
+        return x
+
+    waits = []
+    for size, count in (1, 1e8), (4_000_000, 1e3):
+        spin(x := np.ones(size), 1.0)
+        waits.append(longest_deafness(functools.partial(spin, x, count)))
+    print(f"In a compiled loop, Ctrl-C waits at most {max(waits):.2f} s.")
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, cache, threads, memory, work, graphs)}
+    parts = {part.__name__: part for part in (calls, cache, threads, memory, work, graphs, loops)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="part", help=", ".join(parts))
     names = parser.parse_args().names or parts

@@ -8,10 +8,9 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
+from nbtrace.core.packages import LIBRARIES, package_of
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
-
-LIBRARIES = frozenset({"nbtrace", "numpy", "scipy", "contextlib", "functools"})
 
 _on_behalf_of: ContextVar[Location | None] = ContextVar("location", default=None)
 
@@ -21,7 +20,7 @@ def user_location() -> Location | None:
     if location := _on_behalf_of.get():
         return location
     frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in LIBRARIES:
+    while frame and package_of(frame.f_globals.get("__name__")) in LIBRARIES:
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 

@@ -74,10 +74,13 @@ class ArrayTracer(Tracer):
         is_contiguous: Whether it is certain to be in row-major order.
         maybe_same: The arrays that it is on some paths through the program, but not on all.
         protected_as: What it is, if that is something that must not be written.
+        is_overwritten: Whether every element is certain to have been written.
+        taken_by: The function, arguments and keywords that have given this view, in a trace.
     """
 
     viewing: View | None = None
-    is_contiguous = False
+    taken_by: tuple[Any, Any, Any] | None = None
+    is_contiguous = is_overwritten = False
     protected_as: str | None = None
     _writes = 0
     _is_in_doubt = False
@@ -165,7 +168,8 @@ class ArrayTracer(Tracer):
         if cell.viewing:
             cell._seen = cell.viewing.base.value
 
-    def write(self, value: Array) -> None:
+    def write(self, value: Array, is_whole: bool = False) -> None:
+        """Unless it `is_whole`, some elements may only have been carried over."""
         chain = self._chain()
         root, scope = chain[0], current_interpreter().scope
         if not can_write(scope, root.interpreter.scope):
@@ -184,6 +188,8 @@ class ArrayTracer(Tracer):
             other._is_in_doubt = True
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
+        elif is_whole and self.type.size == root.type.size:
+            root.is_overwritten = True
         root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
         for array in chain:
             array._was_written()

@@ -19,6 +19,7 @@ from nbtrace.core.errors import (
     surfacing_refusals,
     unsupported,
 )
+from nbtrace.core.forking import cached_property
 from nbtrace.core.limits import Tally
 from nbtrace.core.primitive import CPU, CUDA, Array, device_of, type_of
 from nbtrace.core.staging import stage
@@ -31,7 +32,8 @@ from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.mirrors import BY_VALUE, Again, Choices, Known
 from nbtrace.frontend.outside.reads import ARGUMENTS, LEAVES, Reads, Recalled, Replay, Slots
-from nbtrace.frontend.outside.state import Outside, Store
+from nbtrace.frontend.outside.state import Outside
+from nbtrace.frontend.outside.stores import Store
 from nbtrace.frontend.outside.watch import Watch
 from nbtrace.frontend.python import copies
 from nbtrace.frontend.tracer import Form, Tracer
@@ -95,9 +97,16 @@ class Capture:
         return self.replay.run(arguments.tree, arguments.leaves)
 
     def sources(self, arguments: Arguments, slots: Slots) -> list[Any]:
-        """The user's objects behind the graph's inputs, but for the `captured`."""
+        """The objects behind the graph's inputs, but for the `captured`."""
         given = [arguments.leaves[position] for position in arguments.positions]
-        return given + [slots[slot] for slot in self.inputs]
+        sources = given + [slots[slot] for slot in self.inputs]
+        copies = {id(slots[owner]): slots[copy] for copy, owner in self.copied.items()}
+        return [copies.get(id(x), x) for x in sources] if copies else sources
+
+    @cached_property
+    def copied(self) -> dict[int, int]:
+        """For the slot of each copy that the program reads, that of the array that it writes to."""
+        return {s.key.slot: s.owner for s in self.stores if type(s.key) is Recalled}
 
     def changes(self, arguments: Arguments) -> list[str]:
         watched = filter(None, (watch.change() for watch in self.watches))
@@ -237,6 +246,7 @@ class _Attempt:
         outputs, results = outside.pack(result, [value for _, value in stores])
         self._device, self._asks_for_cuda = outside.device, outside.asks_for_cuda
         recalled = [slot.slot for slot in results.slots if type(slot) is Recalled]
+        recalled += [store.key.slot for store, _ in stores if type(store.key) is Recalled]
         used = [*outside.input_slots, *outside.generators, *recalled, *(s.owner for s, _ in stores)]
         self._capture = functools.partial(
             Capture,

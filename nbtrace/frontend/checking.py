@@ -4,7 +4,7 @@ How far the two may differ depends on how the function amplifies rounding errors
 by running its graph a few more times with noise of that size added at every op.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,8 +19,8 @@ from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.context import eagerly
 from nbtrace.frontend.conversion import is_numeric, tensor
 from nbtrace.frontend.manager import no_grad
+from nbtrace.frontend.outside.generators import States, restore, states_of
 from nbtrace.frontend.outside.reads import Slots
-from nbtrace.frontend.outside.watch import generator_state, restore_generator
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.variants import Variant
 from nbtrace.ir.graph import Attrs
@@ -28,8 +28,6 @@ from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import native
 from nbtrace.runtime.exchange import is_foreign
-
-States = Sequence[tuple[Any, Any]]  # random generators, each with a state
 
 NOISY_RUNS = 4
 
@@ -61,15 +59,6 @@ class _Noisy(Interpreter):
             else attrs.get("length", 1)
         )
         return [self._shaken(result, 1 + terms / 256) for result in results]
-
-
-def states_of(generators: Iterable[Any]) -> States:
-    return [(generator, generator_state(generator)) for generator in generators]
-
-
-def restore(states: States) -> None:
-    for generator, state in states:
-        restore_generator(generator, state)
 
 
 def checked(

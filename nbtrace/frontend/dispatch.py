@@ -112,6 +112,8 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
             return IMPLEMENTATIONS[on_constants][0](function, args, kwargs, traced)
         stand_in = REGISTERED[function]() if function in REGISTERED else None
         result = stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
+        if is_staging() and hasattr(type(result), "taken_by") and result.viewing:
+            result.taken_by = result.taken_by or (function, args, kwargs)
         if origins := nan_origins.get():
             refuse_nans(origins, result)
         return result

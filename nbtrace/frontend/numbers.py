@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array, current_interpreter
-from nbtrace.frontend.context import current_trace, formatted_later, only_reporting
+from nbtrace.core.primitive import Array
+from nbtrace.frontend.context import current_trace
 from nbtrace.frontend.dispatch import dispatch, is_labelled
-from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
@@ -110,16 +109,7 @@ class Number(Tracer):
         )
 
     def __repr__(self) -> str:
-        if self.is_known:
-            return f"{self}"
-        is_shown = only_reporting.get() or formatted_later.get() is not None
-        if (
-            not is_shown
-            and isinstance(current_interpreter().scope, Region)
-            and isinstance(self, int)
-        ):
-            self.concrete("text that is made of this int", "Index a list or an array with it.")
-        return super().__repr__()
+        return f"{self}"
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):

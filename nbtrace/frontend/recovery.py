@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtrace.core.errors import Error
-from nbtrace.frontend.checking import States, is_rehearsal, restore
+from nbtrace.frontend.checking import is_rehearsal
+from nbtrace.frontend.outside.generators import States, restore
 from nbtrace.ir.scopes import setting
 
 

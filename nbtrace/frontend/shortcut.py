@@ -72,6 +72,8 @@ def shortcut(
     slot = captured.replay.write(source, as_tuple(roots), f"[{', '.join(leaves)}]", miss)
 
     names = [*(leaves[p] for p in arguments.positions), *(slot[s] for s in captured.inputs)]
+    copies = {id(slots[copy]): slot[copy] for copy in captured.copied}
+    names = [copies.get(id(x), name) for name, x in zip(names, inputs, strict=True)]
     arrays = (
         name if type(x) is np.ndarray else source.call(np.asarray, name)
         for name, x in zip(names, inputs, strict=True)
@@ -97,7 +99,8 @@ def shortcut(
     result = _put_together(source, structure[2][0], rest)
     for store, part in zip(captured.stores, structure[2][1][2], strict=True):
         value = _put_together(source, part, rest)
-        source.add(source.call(store.write, slot[store.owner], source.constant(store.key), value))
+        key = slot[store.key.slot] if type(store.key) is Recalled else source.constant(store.key)
+        source.add(source.call(store.write, slot[store.owner], key, value))
     source.add(f"return {result}")
     return source.function()
 

@@ -26,7 +26,6 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Attribute, Stateful, current_trace
 from nbtrace.frontend.numbers import PYTHON_TYPES, Number
 from nbtrace.frontend.tracer import Form
-from nbtrace.ir.printer import format_type
 from nbtrace.ops.elementwise import as_dtype, stop_gradient
 from nbtrace.ops.shapes import reshaped
 from nbtrace.runtime import exchange
@@ -137,10 +136,12 @@ class Tensor(ArrayTracer, Stateful):
 
     def __repr__(self) -> str:
         if not isinstance(known := self._known(), np.ndarray):
-            return f"Tensor({format_type(self.type)})"
+            return self._placeholder("Tensor")
         elements = np.array2string(known, separator=", ", prefix="Tensor(")
         device = f", device={self.device!r}" * (self.device != CPU)
         return f"Tensor({elements}, dtype={self.dtype}{device})"
+
+    __str__ = __repr__
 
     def __format__(self, spec: str) -> str:
         known = self._known()

@@ -28,10 +28,12 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import Folding
-from nbtrace.frontend.context import born, current_trace, formatted_later
+from nbtrace.frontend.context import born, current_trace, formatted_later, only_reporting
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
+
+FOR_FOREIGN_CODE = "For foreign code, use nt.register or nt.Function."
 
 
 class Form(enum.Enum):
@@ -107,17 +109,29 @@ class Tracer:
         if formatted_later.get() is not None:
             return Tracer.__format__(self, "")
         known = on_host(self._value)
-        return f"Tracer({known if isinstance(known, np.ndarray) else format_type(self.type)})"
+        return f"Tracer({known})" if isinstance(known, np.ndarray) else self._placeholder("Tracer")
+
+    def _placeholder(self, name: str) -> str:
+        text = f"{name}({format_type(self.type)})"
+        if trace := current_trace():
+            trace.placeholders.add(text)
+        return text
 
     def __str__(self) -> str:
-        return str(self.value) if self.is_constant else repr(self)
+        return format(self)
 
     def __format__(self, spec: str) -> str:
         if (texts := formatted_later.get()) is not None:
             texts.append((self, spec))
             return f"\0{len(texts) - 1}\0"
         known = on_host(self.value if self.is_constant else self._value)
-        return format(known, spec) if isinstance(known, np.ndarray) else repr(self)
+        if isinstance(known, np.ndarray):
+            return format(known, spec) if spec else str(known)
+        may_be_key = self.form is not Form.TENSOR and not (self.type.is_float or self.type.shape)
+        if may_be_key and current_trace() and not only_reporting.get():
+            way_out = "Index a list or an array with it, or use nt.debug_print."
+            return format(self.concrete("text that is made of this int", way_out)[()], spec)
+        return self._placeholder("Tracer")
 
     # What needs the value
 
@@ -163,14 +177,13 @@ class Tracer:
 
     def __float__(self) -> float:
         way_out = (
-            "For foreign code, use nt.register or nt.Function. In a function without a source "
-            "file, use np.* in place of math.*."
+            f"{FOR_FOREIGN_CODE} In a function without a source file, use np.* in place of math.*."
         )
         return float(self.concrete("conversion to a Python number", way_out, keeps_gradient=True))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         way_out = (
-            "For foreign code, use nt.register or nt.Function. In a function without a source "
+            f"{FOR_FOREIGN_CODE} In a function without a source "
             "file, drop np.asarray, join a list with np.stack, and pass tables as arguments."
         )
         return np.array(self.concrete("conversion to a plain array", way_out, True), dtype)

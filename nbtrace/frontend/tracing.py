@@ -18,11 +18,12 @@ from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpret
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.capture import Refused
-from nbtrace.frontend.checking import States, checked, states_of
+from nbtrace.frontend.checking import checked
 from nbtrace.frontend.context import current_trace, followed, name_of
 from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
+from nbtrace.frontend.outside.generators import States, states_of
 from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
 from nbtrace.frontend.pickling import Recipe, Wrapping
 from nbtrace.frontend.recovery import recover
@@ -150,7 +151,7 @@ class Traced(Wrapping, Generic[P, R]):
                 raise
             return self._recover(error, args, kwargs, states)
         for position, store in enumerate(captured.stores):
-            store.write(slots[store.owner], store.key, stored[position])
+            store.commit(slots, stored[position])
         return result
 
     def _recover(self, error: Exception, args: Any, kwargs: Any, states: States = ()) -> Any:
@@ -172,9 +173,9 @@ class Traced(Wrapping, Generic[P, R]):
         """The result, and the values of the stores."""
         captured, program, sizes = variant.capture, variant.program, variant.sizes
         values, is_plain = arguments.values, arguments.are_plain and not captured.captured
-        if captured.inputs:
-            sources = [slots[slot] for slot in captured.inputs]
-            values = values + [x if type(x) is np.ndarray else runtime_value(x) for x in sources]
+        if captured.inputs or captured.copied:
+            sources = captured.sources(arguments, slots)
+            values = [x if type(x) is np.ndarray else runtime_value(x) for x in sources]
             is_plain = is_plain and not any(isinstance(x, Tracer) for x in sources)
         make: Callable[[Any, Form], Any]
         on_gpu = program.options.backend == CUDA

@@ -10,6 +10,7 @@ from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
 from nbtrace.core.primitive import Array, device_of, shape_of, type_of
+from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.columns.held import Held
 from nbtrace.frontend.context import current_trace, followed
 from nbtrace.frontend.conversion import (
@@ -215,7 +216,10 @@ def stop_gradient(x: Any) -> Any:
         if not _is_tracer(leaf):
             return leaf
         if leaf.form is Form.ARRAY:  # a plain array is returned as it is, so this is a view
-            return wrap_view(leaf, elementwise.stop_gradient)
+            view = wrap_view(leaf, elementwise.stop_gradient)
+            if isinstance(view, ArrayTracer):
+                view.taken_by = stop_gradient, (leaf,), {}
+            return view
         return wrap(elementwise.stop_gradient(leaf.value), leaf.form)
 
     return pytree.tree_map(stopped, x)

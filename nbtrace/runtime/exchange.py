@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtrace.backends.cuda.device import Memory
 from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import package_of
 from nbtrace.core.primitive import EVALUATE, interpreting
 from nbtrace.ir.types import DTYPE_NAMES, INDEX, Type
 from nbtrace.ops.elementwise import add
@@ -25,7 +26,7 @@ def is_foreign(thing: Any) -> bool:
     """Whether it is another library's array on a GPU. Only PyTorch's class serves the CPU too."""
     kind = type(thing)
     declares = hasattr(kind, _INTERFACE) or _INTERFACE in getattr(thing, "__dict__", ())
-    is_own = str(kind.__module__).partition(".")[0] == "nbtrace"
+    is_own = package_of(kind.__module__) == "nbtrace"
     return declares and not is_own and not isinstance(thing, type) and hasattr(thing, _INTERFACE)
 
 

@@ -4,6 +4,7 @@ import numba
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.special
 from support import CONFIGURATIONS, assert_same, check, normal
 
 import nbtrace as nt
@@ -183,3 +184,17 @@ def test_a_forward_may_overwrite_its_copy_and_share_a_list(gradient):
     op.calls = []
     assert_same(gradient(lambda x: op(x).sum())(X), np.exp(X))
     assert op.calls == [1]
+
+
+def test_a_foreign_forward_under_vmap_in_a_trace():
+    class Bessel(nt.Function):
+        def forward(self, x):
+            self.x = x
+            return scipy.special.j0(x)
+
+        def backward(self, dy):
+            return -scipy.special.j1(self.x) * dy
+
+    rows = np.arange(6.0).reshape(2, 3)
+    slopes = nt.trace(nt.vmap(nt.grad(lambda x: Bessel()(x).sum())), backend="numpy")(rows)
+    np.testing.assert_allclose(slopes, -scipy.special.j1(rows))

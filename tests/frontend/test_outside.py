@@ -1,16 +1,19 @@
 """State outside the arguments is never stale, and stores and draws happen at every call."""
 
+import array
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import functools
+import importlib
 import logging
 import math
-import os
 import queue
 import random
 import sys
+import threading
 import types
 import warnings
 from collections import deque
@@ -19,6 +22,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.stats
+from scipy.interpolate import CubicSpline
 from support import CONFIGURATIONS, assert_same, run_python
 
 import nbtrace as nt
@@ -352,7 +356,12 @@ def test_disable_runs_everything_eagerly(monkeypatch):
     assert f.stats.traces == f.stats.fallbacks == 0
 
 
-def test_check_finds_a_wrong_pass_and_hidden_state():
+def test_check_finds_a_wrong_pass_and_hidden_state(tmp_path):
+    np.save(file := str(tmp_path / "shift.npy"), 1.0)
+    reads_a_file = nt.trace(lambda v: v + np.load(file), check=True)
+    reads_a_file(V)
+    np.save(file, 2.0)
+
     def swap(graph):
         def rule(builder, node):
             return builder.emit("add", *node.operands) if node.op.name == "subtract" else None
@@ -364,7 +373,7 @@ def test_check_finds_a_wrong_pass_and_hidden_state():
     ):
         nt.trace(lambda v: v - 1e-4, check=True, passes=[swap])(V)
     with pytest.raises(nt.TraceMismatchError):
-        nt.trace(lambda v: v + int.from_bytes(os.urandom(4)), check=True)(V)
+        reads_a_file(V)
 
 
 def test_check_allows_for_rounding_however_it_is_amplified():
@@ -487,3 +496,73 @@ def test_a_function_that_is_given_new_code_is_traced_again(has_source):
         assert direct(np.ones(3))[0] == through(np.ones(3))[0] == 2
     helper.__code__ = (lambda x: x * 5).__code__
     assert direct(np.ones(3))[0] == through(np.ones(3))[0] == 5
+
+
+def test_what_the_standard_library_and_object_arrays_hold_for_the_user():
+    local, variable, event = threading.local(), contextvars.ContextVar("v"), threading.Event()
+    packed, objects = array.array("d", [1]), np.array([types.SimpleNamespace(k=1), None])
+    table, spline = functools.cache(lambda: np.ones(3)), CubicSpline(V, V**2)
+    local.k, objects[1] = 1.0, np.ones(3)
+
+    def fn(v):
+        numbers = local.k, variable.get(0), event.is_set(), packed[0], objects[0].k
+        return v + sum(numbers) + objects[1] + table() + spline(0.5)
+
+    follows(
+        fn,
+        lambda: setattr(local, "k", 2.0),
+        lambda: variable.set(3),
+        event.set,
+        lambda: packed.insert(0, 5),
+        lambda: setattr(objects[0], "k", 7),
+        lambda: objects[1].fill(9),
+        lambda: table().fill(11),
+        lambda: spline.c.fill(13),
+    )
+
+
+def test_a_store_in_a_thread_s_own_attribute():
+    local = threading.local()
+    local.total = np.zeros(3)
+    add = nt.trace(lambda v: setattr(local, "total", local.total + v), backend="numpy")
+    add(V), add(V)
+    assert_same(local.total, 2 * V)
+
+
+def test_a_class_that_gains_or_changes_a_special_method():
+    class Base:
+        def __init__(self):
+            self.k = 1
+
+        def __mul__(self, v):
+            return v * self.k
+
+    class Derived(Base):
+        pass
+
+    kept = Derived()
+    follows(
+        lambda v: kept * v + Derived().k,
+        lambda: setattr(Base, "__init__", lambda self: setattr(self, "k", 2)),
+        lambda: setattr(Derived, "__mul__", lambda self, v: 5 * v),
+    )
+
+
+@pytest.mark.parametrize("options", [{"slots": True}, {"frozen": True}])
+def test_what_a_dataclass_reads_after_its_init(options, monkeypatch):
+    @dataclasses.dataclass(**options)
+    class Scaled:
+        v: np.ndarray
+        power: dataclasses.InitVar[int] = 2
+
+        def __post_init__(self, power):
+            object.__setattr__(self, "v", self.v * SCALE**power)
+
+    follows(lambda v: Scaled(v).v, lambda: monkeypatch.setitem(globals(), "SCALE", 3.0))
+
+
+def test_a_user_s_module_may_be_named_after_nbtrace(tmp_path, monkeypatch):
+    (tmp_path / "nbtrace_demo.py").write_text("K = 1.0\ndef scaled(v):\n    return v * K\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    demo = importlib.import_module("nbtrace_demo")
+    follows(demo.scaled, lambda: setattr(demo, "K", 2.0))

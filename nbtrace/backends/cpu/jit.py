@@ -131,7 +131,7 @@ _loaded: dict[str, Loaded] = {}
 _serials = itertools.count()  # an interrupted link may have taken its name
 
 # Nothing can interrupt LLVM, so it gets no more at a time than takes it a few tenths of a second.
-MOST_INSTRUCTIONS_AT_ONCE = 10_000
+MOST_INSTRUCTIONS_AT_ONCE = 6_000
 
 
 def _key(text: str) -> str:

@@ -48,6 +48,8 @@ _NAP_MICROSECONDS = 50
 # A short job ends before a worker could wake. But many may follow, so now and then one tries.
 _JOBS_BETWEEN_WAKES = 64
 
+WORKER_NAME = "nbtrace-worker"
+
 
 class Pool:
     """`threads` counts the caller."""
@@ -60,7 +62,7 @@ class Pool:
         self._words[_WORKERS], self._words[_NEVER_FREE] = threads - 1, _held_lock()
         for worker in range(1, threads):
             self._words[_LOCK + worker * _WORDS_PER_WORKER] = _held_lock()
-            name = f"nbtrace-worker-{worker}"
+            name = f"{WORKER_NAME}-{worker}"
             threading.Thread(target=self._serve, args=(worker,), name=name, daemon=True).start()
 
     def _serve(self, worker: int) -> None:

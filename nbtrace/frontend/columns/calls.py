@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import package_of
 from nbtrace.frontend.arrays import ArrayTracer, assign
 from nbtrace.frontend.columns.frames import frame
 from nbtrace.frontend.columns.held import Held, Opaque, pandas, refuse
@@ -153,7 +154,7 @@ class Plain:
 
 def refuse_stand_ins(function: Any, *arguments: Any) -> None:
     """A library would treat one differently from the real thing."""
-    if str(getattr(function, "__module__", "")).startswith("nbtrace."):
+    if package_of(getattr(function, "__module__", None)) == "nbtrace":
         return
     for x in tracers_among(arguments):
         if isinstance(x, Labelled):

@@ -12,9 +12,11 @@ import numpy as np
 
 from nbtrace.core.errors import TraceError
 from nbtrace.frontend.control import fori_loop
-from nbtrace.frontend.functions.composite import forbid
+from nbtrace.frontend.conversion import lift
+from nbtrace.frontend.functions.composite import array_of, forbid
 from nbtrace.frontend.functions.special import gammaln
 from nbtrace.frontend.functions.ufuncs import on_arrays, register
+from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.special import ASYMPTOTIC, stirling_rest
 
 # Below a + this the series converges sooner than the fraction.
@@ -45,6 +47,12 @@ def _log_factor(a: Any, log_x: Any, gap: Any) -> Any:
     return np.where(a < ASYMPTOTIC, a * log_x - (a + gap) - gammaln(a), by_stirling)
 
 
+def _probability(total: Any, factor: Any) -> Any:
+    """Rounding may take it past 1. It then keeps its slope."""
+    tail = np.where(factor > 0, total * factor, 0)
+    return tail - array_of(stop_gradient(lift(np.maximum(tail - 1, 0))))
+
+
 def _lentz(state: Any, numerator: Any, denominator: Any) -> Any:
     """One more term of a continued fraction."""
     value, c, d = state
@@ -70,7 +78,7 @@ def gamma_tails(a: Any, x: Any) -> tuple[Any, Any]:
     start = 1 / a, 1 / a, (first, np.full_like(a, 1e150), first)
     factor = np.exp(_log_factor(a, np.log(x), x - a))
     _, series, (fraction, _, _) = fori_loop(1, _steps(a, factor), step, start)
-    tail = np.where(factor > 0, np.where(is_low, series, fraction) * factor, 0)
+    tail = _probability(np.where(is_low, series, fraction), factor)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)
@@ -106,7 +114,7 @@ def beta_tails(a: Any, b: Any, x: Any, rest: Any) -> tuple[Any, Any]:
         - _log_factor(total, np.log(total), 0 * total)
     )
     fraction = fori_loop(1, _steps(np.minimum(a, b), factor), step, (first, 1e150 * head, first))[0]
-    tail = np.where(factor > 0, fraction * factor, 0)
+    tail = _probability(fraction, factor)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)

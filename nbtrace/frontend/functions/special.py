@@ -79,7 +79,9 @@ def _with_logarithm(term: Callable[[Any, Any], Any], at_zero: Callable[[Any], An
     def divergence(x: Any, y: Any) -> Any:
         edge = np.where((x == 0) & (y >= 0), at_zero(y), np.inf)
         edge = np.where(np.isnan(x) | np.isnan(y), np.nan, edge)
-        return np.where((x > 0) & (y > 0), x * np.log(x / y) + term(x, y), edge)
+        is_normal = np.isfinite(x / y) & np.isfinite(y / x)
+        log_ratio = np.where(is_normal, np.log(x / y), np.log(x) - np.log(y))
+        return np.where((x > 0) & (y > 0), x * log_ratio + term(x, y), edge)
 
     return divergence
 

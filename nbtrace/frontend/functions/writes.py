@@ -46,7 +46,7 @@ def _assign(target: ArrayTracer, result: Any) -> ArrayTracer:
         raise ValueError(located("an output of shape {} cannot take one of {}".format(*shapes)))
     if not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise TypeError(located(f"cannot cast the result from {result.dtype} to {target.dtype}"))
-    target.write(as_dtype(lift(result), target.dtype))
+    target.write(as_dtype(lift(result), target.dtype), is_whole=True)
     return target
 
 
@@ -98,7 +98,7 @@ def setitem(a: ArrayTracer, key: Any, value: Any) -> None:
         _set_where(a, items, masks[0], value)
     elif all(map(_is_basic, items)):
         part = _view_of(a, items)
-        part.write(_fitted(value, a.dtype, part.type.shape))
+        part.write(_fitted(value, a.dtype, part.type.shape), is_whole=True)
     else:
         a.write(scattered(a, key, value, _last_wins))
 

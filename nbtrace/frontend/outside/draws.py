@@ -1,30 +1,51 @@
 """Random draws, seeding and the clock, which a compiled program does anew at each call."""
 
 import copy
+import datetime
 import functools
+import os
 import random
 import time
+import types
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import TraceError, unsupported
 from nbtrace.core.primitive import current_interpreter
+from nbtrace.frontend.context import only_reporting
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.numbers import Number, Size
+from nbtrace.frontend.outside.generators import GENERATORS, GLOBAL_GENERATORS
 from nbtrace.frontend.outside.host import call_on_host
 from nbtrace.frontend.outside.reads import Slots
-from nbtrace.frontend.outside.watch import GENERATORS, GLOBAL_GENERATORS
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir.scopes import setting
 from nbtrace.ops.effects import check
 
 _CONSTRUCTORS = (np.random.default_rng, np.random.RandomState, random.Random)
-_CLOCKS = (time.time, time.perf_counter, time.monotonic)
+# The functions of `np.random` that are not themselves methods of it.
+_OF_THE_GLOBAL_GENERATOR = {
+    id(np.random.seed): "seed",
+    id(np.random.sample): "random_sample",
+    id(np.random.ranf): "random_sample",
+}
+_CLOCKS = [
+    getattr(time, clock + unit)
+    for clock in ("time", "perf_counter", "monotonic", "process_time")
+    for unit in ("", "_ns")
+]
+
+# These give something new at each call, which a compiled program cannot hold.
+_EVER_NEW = (
+    *(datetime.datetime.now, datetime.datetime.today, datetime.date.today),
+    *(os.urandom, uuid.uuid1, uuid.uuid4),
+)
 
 # Draws that are a standard one, moved and stretched, so that gradients pass to their parameters.
 _STANDARD: dict[str, tuple[tuple[str, str], Callable[[Any, Any], Any]]] = {
@@ -43,15 +64,32 @@ def drawing_from(token: object, slots: Slots) -> AbstractContextManager[object]:
 def replacement(trace: Any, function: Any) -> Callable[..., Any] | None:
     """What a trace calls in place of a function that draws, seeds or makes a generator."""
     owner = getattr(function, "__self__", None) if hasattr(type(function), "__self__") else None
-    if function is np.random.seed:
-        return functools.partial(_draw, trace, GLOBAL_GENERATORS[0], "seed")
+    if method := _OF_THE_GLOBAL_GENERATOR.get(id(function)):
+        return functools.partial(_draw, trace, GLOBAL_GENERATORS[0], method)
     if isinstance(owner, GENERATORS):
         return functools.partial(_draw, trace, owner, function.__name__)
     if any(function is constructor for constructor in _CONSTRUCTORS):
         return functools.partial(_construct, trace, function)
     if any(function is clock for clock in _CLOCKS):
         return lambda: call_on_host(f"time.{function.__name__}", function, ())
+    is_ever_new = type(function) in (types.FunctionType, types.BuiltinFunctionType) and (
+        function in _EVER_NEW or function.__module__ == "secrets"
+    )
+    if is_ever_new and not only_reporting.get():
+        cause = f"`{function.__qualname__}` gives something new at each call, and cannot be traced."
+        raise unsupported(cause, "Call it outside, or use time.time or a Generator.")
     return None
+
+
+def refuse_state() -> NoReturn:
+    """The draws that a trace has staged have not moved it."""
+    cause = "a generator's state cannot be read, copied or set in a compiled function."
+    raise unsupported(cause, "Do that outside, or make a new generator from a seed.")
+
+
+def unseen() -> TraceError:
+    cause = "a library draws from a random generator here, and each call would get the same."
+    return unsupported(cause, "Call the generator's own methods, or draw outside.")
 
 
 def _construct(trace: Any, constructor: Any, seed: Any = None) -> Any:

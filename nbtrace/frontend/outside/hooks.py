@@ -6,8 +6,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core import pytree
+from nbtrace.frontend.context import name_of
 from nbtrace.frontend.outside import draws
+from nbtrace.frontend.outside.generators import (
+    GENERATORS,
+    GLOBAL_GENERATORS,
+    is_alone,
+    restore,
+    states_of,
+)
 from nbtrace.frontend.outside.mirrors import (
     Choices,
     is_plain_object,
@@ -15,22 +25,32 @@ from nbtrace.frontend.outside.mirrors import (
 from nbtrace.frontend.outside.reads import Reads
 from nbtrace.frontend.outside.source import converted_code
 from nbtrace.frontend.outside.variables import Globals, Variables
+from nbtrace.frontend.python import libraries
 from nbtrace.frontend.python.callees import Callees
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.reflection import has_attribute, is_disguised
 from nbtrace.frontend.python.unavailable import available
 
+# Their functions are called most, and draw only through a generator's methods, which are replaced.
+_NEVER_DRAW = ("builtins", "math", "nbtrace", "numpy")
+_COPIERS = ("copy", "pickle", "_pickle")
+
 
 class Hooks(Callees, Variables):
     """What converted code knows as its hooks, during a trace."""
 
-    of, defined = Variables.of, Variables.defined
+    defined = Variables.defined
 
     def __init__(self, reads: Reads, choices: Choices) -> None:
         super().__init__(reads, choices)
         self.generators: set[int] = set()  # the slots that draws use
-        self.names: set[str] = set()
+        self._global_states = states_of(GLOBAL_GENERATORS)
         self._functions: dict[types.FunctionType, Callable[..., Any]] = {}
+
+    def of(self, thing: Any) -> Any:
+        if issubclass(type(thing), np.random.BitGenerator):
+            draws.refuse_state()
+        return Variables.of(self, thing)
 
     def callee(self, function: Any) -> Any:
         """What to call in its place."""
@@ -47,6 +67,38 @@ class Hooks(Callees, Variables):
         if drawing := draws.replacement(self, function):
             return drawing
         return super().callee(function)
+
+    def _foreign(self, function: Any) -> Callable[..., Any]:
+        plain, package = super()._foreign(function), libraries.home_of(function)
+        if plain is function or package in _NEVER_DRAW:
+            return plain
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if package in _COPIERS and any(isinstance(x, GENERATORS) for x in args):
+                draws.refuse_state()
+            self._hand_over([getattr(function, "__self__", None), *args, *kwargs.values()])
+            met = (generator for generator, _ in self.generator_states.values())
+            states = states_of({*met, *GLOBAL_GENERATORS})
+            try:
+                result = plain(*args, **kwargs)
+            finally:
+                has_drawn = restore(states)
+            if has_drawn:
+                raise draws.unseen()
+            if hasattr(function, "cache_info"):  # it gives the same objects again
+                self.watch([(name_of(function), result)], takes="all")
+            return result
+
+        return run
+
+    def undo_unseen_draws(self) -> bool:
+        """Those of iterators, say, which draw after the call that has made them."""
+        states = [*self.generator_states.values(), *self._global_states]
+        return is_alone() and restore(states)
+
+    def _initialiser_of(self, kind: Any) -> Any:
+        is_defined = isinstance(kind.__init__, types.FunctionType)
+        return self.get(kind, "__init__") if is_defined else kind.__init__
 
     def _receiver(self, thing: Any) -> Any:
         return self.known[id(thing)].view if id(thing) in self.known else thing
@@ -66,7 +118,6 @@ class Hooks(Callees, Variables):
         return self._functions[function]
 
     def _with_code(self, function: types.FunctionType, code: types.CodeType) -> types.FunctionType:
-        self.names.update(function.__code__.co_names)
         # A notebook's automatic reload gives the same function new code.
         slot = self.slot_of(function)
         self.reads.guard_identity(
@@ -117,9 +168,7 @@ class Hooks(Callees, Variables):
         return available(self.attribute(thing, name, absent)) is not absent
 
     def _builtin_id(self, thing: Any) -> int:
-        if self.is_outside(thing):
-            self.reads.guard_identity(self.slot_of(thing))
-        return id(thing)
+        return id(self.original(thing))
 
     def _builtin_vars(self, thing: Any) -> Any:
         return self.attribute(thing, "__dict__")

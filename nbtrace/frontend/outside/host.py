@@ -70,9 +70,10 @@ def origin(value: Value) -> Value:
     while value.node is None:
         outer = next((o for s in stages for o, inner in s.captured.items() if inner is value), None)
         outer = trace.origins.get(value) if outer is None and trace else outer
-        if not isinstance(innermost(outer), Value):
+        # An entry of a batch has no value of its own, and gets a new one each time.
+        if not isinstance(found := innermost(outer), Value) or found is not innermost(outer):
             break
-        value = innermost(outer)
+        value = found
     return value
 
 
@@ -92,12 +93,12 @@ def ancestry(values: Sequence[Array], stop: Callable[[Value], bool]) -> Iterator
 
 def _example(array: Array) -> np.ndarray:
     """Its value in the call that is being traced, as far as that is known: else ones."""
-    if is_concrete(innermost(array)):
+    if is_concrete(wanted := innermost(array)):
         return on_host(array)
     trace = current_trace()
     given = trace.examples if trace else {}
     known: dict[Value, np.ndarray] = {}
-    for value in ancestry([array], stop=given.__contains__):
+    for value in ancestry([wanted], stop=given.__contains__):
         node, shape = value.node, tuple(map(guards.concrete, value.type.shape))
         own = free_symbols(Graph("", (), [node] if node else [], ()))
         if value in given:
@@ -116,4 +117,4 @@ def _example(array: Array) -> np.ndarray:
                     [known[origin(v)] for v in node.operands], node.attrs
                 )
             known[value] = results[node.results.index(value)]
-    return known[origin(innermost(array))]
+    return known[origin(wanted)]

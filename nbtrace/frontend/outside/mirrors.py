@@ -19,6 +19,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import printable, unsupported
+from nbtrace.core.packages import is_users, package_of
 from nbtrace.core.primitive import CUDA, current_interpreter, device_of, interpreting, on_host
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.arrays import ArrayTracer
@@ -26,15 +27,9 @@ from nbtrace.frontend.context import Stateful, eagerly
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.dispatch import one_device
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
+from nbtrace.frontend.outside.generators import GENERATORS, states_of
 from nbtrace.frontend.outside.reads import Reads
-from nbtrace.frontend.outside.watch import (
-    GENERATORS,
-    Watch,
-    cell_contents,
-    is_jitted,
-    is_users,
-    same_contents,
-)
+from nbtrace.frontend.outside.watch import Watch, cell_contents, is_jitted, same_contents
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value, dims
@@ -51,6 +46,9 @@ _HARMLESS = frozenset(
     f"__{name}__"
     for name in "new init post_init call repr str hash getattr setattr del init_subclass".split()  # noqa: SIM905
 )
+
+# The standard library's classes whose instances only hold attributes. The last is `threading`'s.
+_NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
 
 MISSING = object()
 
@@ -104,7 +102,7 @@ def child_label(label: str, position: int, key: Any) -> str:
 
 
 def is_plain_object(kind: type) -> bool:
-    return is_users(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    return is_users(kind.__module__) or kind.__name__ in _NAMESPACES
 
 
 class Mirrors:
@@ -121,6 +119,7 @@ class Mirrors:
         self.watches: list[Watch] = []
         self.write_watches: list[Watch] = []  # for the time of the trace alone
         self.foreign: list[tuple[str, Any]] = []
+        self.generator_states: dict[int, tuple[Any, Any]] = {}  # as they were first met
         self.has_varying_numbers = False
         # The rows of long lists, which have no slots: a label, the mirror and its first items.
         self.copied_rows: list[tuple[str, Any, Any]] = []
@@ -170,6 +169,8 @@ class Mirrors:
             return self.number(slot, varies)
         if self.is_alias(slot):
             return self.known[id(thing)].view
+        if isinstance(thing, GENERATORS):
+            self.meet_generator(thing)
         if isinstance(thing, Tracer) or type(thing) in (np.ndarray, np.memmap) or is_foreign(thing):
             view = self.array(slot)
         elif _is_container(thing):
@@ -261,6 +262,8 @@ class Mirrors:
         if kind in (np.ndarray, np.memmap) and (is_frozen or dtype not in DTYPE_NAMES):
             snapshot = array.copy(order="K")
             snapshot.flags.writeable = False
+            if array.dtype == object:
+                self.watch([(label, array)], takes="all")
             if not self.choices.capture_as_const:
                 self._guard_type(slot)
                 self.reads.guard(slot, lambda now: same_contents(now, snapshot))
@@ -378,10 +381,16 @@ class Mirrors:
             self.reads.guard_identity(slot)
             self.foreign.append(root)
             self.write_watches.append(Watch([root], takes="public"))
+            for generator in Watch([root], takes="all").generators:
+                self.meet_generator(generator)
 
-    def watch(self, roots: list[tuple[str, Any]], ignoring: frozenset[str] = frozenset()) -> None:
+    def meet_generator(self, generator: Any) -> None:
+        if id(generator) not in self.generator_states:
+            self.generator_states[id(generator)] = states_of([generator])[0]
+
+    def watch(self, roots: list[tuple[str, Any]], **options: Any) -> None:
         """For what code will read that the trace cannot follow. Any change means a new trace."""
-        watch = Watch(roots, ignoring)
+        watch = Watch(roots, **options)
         self.watches.append(watch)
         for label, thing in watch.objects:
             self.reads.guard_identity(self.slot_of(thing, label))
@@ -389,9 +398,9 @@ class Mirrors:
 
 def is_ours(thing: Any) -> bool:
     if isinstance(thing, types.FunctionType):
-        return str(thing.__globals__.get("__name__")).startswith("nbtrace")
+        return package_of(thing.__globals__.get("__name__")) == "nbtrace"
     kind = thing if isinstance(thing, type) else type(thing)
-    return issubclass(kind, Stateful) or str(kind.__module__).partition(".")[0] == "nbtrace"
+    return issubclass(kind, Stateful) or package_of(kind.__module__) == "nbtrace"
 
 
 def wraps_users_function(thing: Any) -> bool:

@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from nbtrace.frontend.conversion import Packing, form_of, lift
 from nbtrace.frontend.dispatch import is_labelled
 from nbtrace.frontend.entries import looks_long
 from nbtrace.frontend.numbers import Number
-from nbtrace.frontend.outside import lists
+from nbtrace.frontend.outside import draws, lists
 from nbtrace.frontend.outside.hooks import Hooks
 from nbtrace.frontend.outside.host import ancestry
 from nbtrace.frontend.outside.mirrors import (
@@ -38,15 +38,9 @@ from nbtrace.frontend.outside.mirrors import (
     items_of,
 )
 from nbtrace.frontend.outside.reads import Reads, Recalled, Repeated
-from nbtrace.frontend.outside.watch import (
-    GENERATORS,
-    GLOBAL_GENERATORS,
-    Watch,
-    cell_contents,
-    generator_state,
-    restore_generator,
-    same_contents,
-)
+from nbtrace.frontend.outside.stores import ATTRIBUTE, CONTENTS, ITEM, Store, overwrite, unless_kept
+from nbtrace.frontend.outside.views import slots_of_views
+from nbtrace.frontend.outside.watch import Watch, cell_contents
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
@@ -59,58 +53,23 @@ from nbtrace.runtime.exchange import is_foreign
 _KEEP_OUTSIDE = "Return the value, and store it outside the function."
 
 
-class Store(NamedTuple):
-    """After the call: `write(owner, key, value)`, with the owner in a slot. `read` gets it back."""
-
-    write: Callable[[Any, Any, Any], None]
-    read: Callable[[Any, Any], Any]
-    owner: int
-    key: Any
-    label: str
-
-
-def _overwrite(array: Any, _: Any, value: Any) -> None:
-    if type(array) is Tensor:
-        array.write(lift(value))
-    else:
-        array[...] = value
-
-
-def _set_attribute(owner: Any, name: str, value: Any) -> None:
-    """Any `__setattr__` of the user's has had its say in the trace."""
-    (setattr if isinstance(owner, type) else object.__setattr__)(owner, name, value)
-
-
-def _unless_kept(store: Store, owner: Any, key: Any, value: Any) -> None:
-    old = store.read(owner, key)
-    if not (type(old) is type(value) is np.ndarray and same_contents(old, value)):
-        store.write(owner, key, value)
-
-
-_Access = tuple[Callable[..., None], Callable[..., Any]]
-_ITEM: _Access = operator.setitem, operator.getitem
-_ATTRIBUTE: _Access = _set_attribute, getattr
-_CONTENTS: _Access = _overwrite, lambda array, _: array
-
-
 class Outside(Hooks):
     """
     Attributes:
         scratch: The state of each outside `GradManager` during the trace.
+        placeholders: The texts that have stood for values which are not known.
         origins: For some inputs of inner graphs, the outer values that they are.
     """
 
     def __init__(self, reads: Reads, choices: Choices, options: Options) -> None:
         super().__init__(reads, choices)
         self.options = options
+        self.placeholders: set[str] = set()
         self.scratch: dict[Any, Any] = {}
         self.origins: dict[Value, Array] = {}
-        self._global_states = [generator_state(generator) for generator in GLOBAL_GENERATORS]
-        self._generator_states: dict[int, tuple[Any, Any]] = {}
 
     def admit(self, slot: int, varies: bool = False) -> Any:
-        if isinstance(thing := self.reads.values[slot], GENERATORS):
-            self._generator_states.setdefault(id(thing), (thing, generator_state(thing)))
+        thing = self.reads.values[slot]
         is_pandas = type(thing) is Held or (is_labelled(thing) and pytree.split(thing) is None)
         if not (is_pandas or looks_long(thing)):
             return super().admit(slot, varies)
@@ -215,6 +174,7 @@ class Outside(Hooks):
         things = [known.thing for known in self.known.values()]
         has_tensors = any(isinstance(thing, Tensor) or is_foreign(thing) for thing in things)
         outside = {id(known.view): known.slot for known in self.known.values()}
+        views = slots_of_views(self, leaves[count:], outside)
         outputs: list[Array] = []
         slots: list[Any] = []
         first: dict[int, int] = {}
@@ -226,6 +186,8 @@ class Outside(Hooks):
                 slots.append(leaf if (own := leaf.derived(Held).slot) is None else Recalled(own))
             elif slot is not None and not is_fresh:
                 slots.append(Recalled(slot))
+            elif id(leaf) in views and not is_result:
+                slots.append(Recalled(views[id(leaf)]))
             elif id(leaf) in first and not is_fresh:
                 slots.append(Repeated(first[id(leaf)]))
             elif is_array:
@@ -233,6 +195,9 @@ class Outside(Hooks):
                 outputs.append(lift(leaf))
                 if slots[-1] is form_of(leaf):
                     first[id(leaf)] = position
+            elif type(leaf) is str and any(text in leaf for text in self.placeholders):
+                cause = "this function returns or stores text that is made of a traced value."
+                raise unsupported(cause, "Format the value outside, or use nt.debug_print.")
             elif isinstance(leaf, (*BY_VALUE, *NUMBERS, slice)) or (
                 isinstance(leaf, CODE) and not _is_local(leaf)
             ):
@@ -255,10 +220,7 @@ class Outside(Hooks):
             cause = f"`{changed}` is changed or drawn from by code that the trace cannot follow."
             raise unsupported(cause, "Do that in a function that has a source file, or outside.")
         if self.undo_unseen_draws():
-            cause = (
-                "a library draws from a random generator here, and each call would get the same."
-            )
-            raise unsupported(cause, "Call the generator's own methods, or draw outside.")
+            raise draws.unseen()
         for label, row, first in self.copied_rows:
             if len(row) != len(first) or any(map(operator.is_not, row, first)):
                 raise unsupported(f"this function changes a row of `{label}`.", _KEEP_OUTSIDE)
@@ -293,16 +255,9 @@ class Outside(Hooks):
         with suppress(LookupError, AttributeError):
             old = store.read(self.reads.values[store.owner], store.key)
             if not isinstance(old, Tensor) and all(x is old for x in others):
-                return store._replace(write=functools.partial(_unless_kept, store))
+                return store._replace(write=functools.partial(unless_kept, store))
         cause = f"on some paths only, `{store.label}` becomes an array that has another name."
         raise unsupported(cause, "Store a copy of it.")
-
-    def undo_unseen_draws(self) -> bool:
-        states = list(self._generator_states.values())
-        # Other threads may use the global generators, so look only if this code may have.
-        if not self.names.isdisjoint(("random", "rvs", "sample")):
-            states += zip(GLOBAL_GENERATORS, self._global_states, strict=True)
-        return any([restore_generator(generator, state) for generator, state in states])  # noqa: C419
 
     def _array_stores(self) -> Iterator[tuple[Store, Any]]:
         for slot, tracer, value in self.arrays:
@@ -325,7 +280,11 @@ class Outside(Hooks):
                         label = self.reads.labels[slot]
                         cause = f"this function writes to `{label}`, which a manager is following."
                         raise unsupported(cause, "Write to it outside the function.")
-                yield Store(*_CONTENTS, slot, None, self.reads.labels[slot]), tracer.copy()
+                label, before = self.reads.labels[slot], None
+                if not (isinstance(array, Tracer) or tracer.is_overwritten):
+                    copy = functools.partial(np.array, dtype=tracer.dtype, order="C")
+                    before = Recalled(self.reads.add(label, copy, slot))
+                yield Store(*CONTENTS, slot, before, label), tracer.copy()
 
     def _container_stores(self) -> Iterator[tuple[Store, Any]]:
         for slot, mirror, keys, before in self.containers:
@@ -347,7 +306,7 @@ class Outside(Hooks):
                 )
             if changed and self.copied_rows and type(mirror) is list:
                 raise unsupported(f"`{label}` may be a row of another list.", _KEEP_OUTSIDE)
-            access = _ITEM if isinstance(mirror, list | dict) else _ATTRIBUTE
+            access = ITEM if isinstance(mirror, list | dict) else ATTRIBUTE
             for position, key, value in changed:
                 yield Store(*access, slot, key, child_label(label, position, key)), value
 
@@ -355,18 +314,18 @@ class Outside(Hooks):
         for (slot, name), value in self.stored.items():
             label = f"{self.reads.labels[slot]}.{name.removeprefix('_stored_')}"
             if self.first_read.get((slot, name), MISSING) is not value:
-                yield Store(*_ATTRIBUTE, slot, name, label), value
+                yield Store(*ATTRIBUTE, slot, name, label), value
         for namespace in self.namespaces.values():
             for name, value in namespace.items():
                 if namespace.first.get(name, MISSING) is not value and not name.startswith("__"):
-                    yield Store(*_ITEM, namespace.slot, name, name), value
+                    yield Store(*ITEM, namespace.slot, name, name), value
         for slot, cell, first in self.cells.values():
             if (value := cell_contents(cell, first)) is not first:
-                yield Store(*_ATTRIBUTE, slot, "cell_contents", self.reads.labels[slot]), value
+                yield Store(*ATTRIBUTE, slot, "cell_contents", self.reads.labels[slot]), value
 
     def _guard_against_overlap(self, stores: Sequence[Store]) -> None:
         """The trace took different objects to be independent. Later calls must keep them so."""
-        written = [store.owner for store in stores if store.write is _overwrite]
+        written = [store.owner for store in stores if store.write is overwrite]
         # Without stores only `is` can tell.
         matters = _can_be_stored_in if stores else _has_identity
         others = [known.slot for known in self.known.values() if matters(known.thing)]

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.outside.mirrors import (
     MISSING,
@@ -17,7 +18,7 @@ from nbtrace.frontend.outside.mirrors import (
     is_plain_object,
 )
 from nbtrace.frontend.outside.reads import Reads
-from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.outside.watch import cell_contents
 from nbtrace.frontend.python import reflection
 from nbtrace.frontend.regions import Region
 

@@ -9,28 +9,44 @@ any difference means another trace.
 import dis
 import functools
 import operator
-import pickle
-import random
 import sys
+import threading
 import types
+import weakref
+from array import array as packed_array
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import LIBRARIES, unsupported
+from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import is_users, package_of
 from nbtrace.core.pytree import typed_key
 from nbtrace.frontend.context import followed
 from nbtrace.frontend.dispatch import is_labelled
+from nbtrace.frontend.outside.generators import (
+    GENERATORS,
+    GLOBAL_GENERATORS,
+    States,
+    restore,
+    states_of,
+)
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.tracer import Tracer
 
-_FOREIGN = LIBRARIES | sys.stdlib_module_names | {"numba", "pandas", "sklearn", "torch", "jax"}
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc)
-_SEQUENCES = (list, set, deque, bytearray)
-GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+_SEQUENCES = (list, set, deque, bytearray, packed_array)
+
+# How to read what these hold for the user, which is in no attribute that would be watched.
+_HOLDERS: dict[type, Callable[[Any], Any]] = {
+    ContextVar: lambda variable: variable.get(None),
+    threading.Event: threading.Event.is_set,
+    weakref.ref: operator.call,
+    np.random.SeedSequence: operator.attrgetter("n_children_spawned"),
+}
 
 # Code that mentions one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"})
@@ -44,19 +60,13 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # Even a watch of everything stays out of these, whose state is about reporting or waiting.
 _OPAQUE = frozenset({"logging", "threading", "_thread", "io", "_io", "tqdm", "numba", "_pytest"})
 
-GLOBAL_GENERATORS = np.random.random.__self__, random.random.__self__  # type: ignore[attr-defined]
-
 _MISSING = object()
-
-
-def is_users(module: object) -> bool:
-    return str(module).partition(".")[0] not in _FOREIGN
 
 
 def is_jitted(thing: Any) -> bool:
     """Whether it is a function under `numba.njit` or `numba.vectorize`."""
     kind = type(thing)
-    is_numbas = str(kind.__module__).startswith("numba.")
+    is_numbas = package_of(kind.__module__) == "numba"
     return is_numbas and (hasattr(thing, "py_func") or kind.__name__ == "DUFunc")
 
 
@@ -90,7 +100,7 @@ class Watch:
         self._expected: list[Any] = []
         self._containers: list[tuple[str, Any, list[Any]]] = []
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
-        self._generators: list[tuple[str, Any, str]] = []
+        self._generators: list[tuple[str, States]] = []
         self._names: set[str] = set()
         self._classes: set[type] = set()
         self._namespaces: list[tuple[str, Any, set[str]]] = []
@@ -111,6 +121,10 @@ class Watch:
     @property
     def can_change(self) -> bool:
         return bool(self._readers or self._containers or self._arrays)
+
+    @property
+    def generators(self) -> list[Any]:
+        return [generator for _, states in self._generators for generator, _ in states]
 
     def covers(self, owner: Any, key: Any) -> bool:
         """Whether it watches that attribute or entry, or the whole of the owner."""
@@ -135,7 +149,7 @@ class Watch:
 
     def drawn_from(self) -> str | None:
         """The name of a random generator that has moved on, which is put back."""
-        moved = [name for name, rng, state in self._generators if restore_generator(rng, state)]
+        moved = [name for name, states in self._generators if restore(states)]
         return moved[0] if moved else None
 
     def _follow(self, label: str, reader: Callable[..., Any], *arguments: Any) -> None:
@@ -173,10 +187,13 @@ class Watch:
         if thing is _MISSING or issubclass(kind, (*_ATOMS, Tracer, types.CodeType)):
             return
         if isinstance(thing, GENERATORS):
-            self._generators.append((label, thing, generator_state(thing)))
+            self._generators.append((label, states_of([thing])))
         elif isinstance(thing, np.ndarray):
             self._arrays.append((label, thing, np.array(thing)))
             self._covered.add((id(thing), None))
+            self._pending += [(label, item) for item in thing.flat] if thing.dtype == object else []
+        elif kind in _HOLDERS:
+            self._follow(label, _HOLDERS[kind], thing)
         elif is_labelled(thing):
             if not hasattr(kind, "is_settled"):  # a stand-in does its own reading
                 self._follow(label, _fingerprint, thing)
@@ -207,7 +224,7 @@ class Watch:
         kind = type(thing)
         if not is_users(kind.__module__):
             self._pending += [(label, _wrapped(thing, name)) for name in _WRAPPED]
-        if str(kind.__module__).partition(".")[0] in (*_OPAQUE, "nbtrace"):
+        if package_of(kind.__module__) in (*_OPAQUE, "nbtrace"):
             return
         if self._takes != "named" and hasattr(kind, "__array__"):  # an index, say
             self._arrays.append((label, thing, np.array(thing)))
@@ -278,9 +295,9 @@ def _fingerprint(table: Any) -> bytes:
     return repr((names, np.ravel(table.dtypes).tolist())).encode() + rows
 
 
-def _count_ordinary(attributes: Iterable[str]) -> int:
+def _count_ordinary(attributes: Mapping[str, Any]) -> int:
     """`copy` and `pickle` leave notes of their own on a class."""
-    return sum(not name.startswith("__") for name in attributes)
+    return sum(not name.startswith("__") or callable(x) for name, x in attributes.items())
 
 
 def _wrapped(thing: Any, name: str) -> Any:
@@ -291,9 +308,7 @@ def _wrapped(thing: Any, name: str) -> Any:
 
 
 def _slots(kind: type) -> list[str]:
-    members = (
-        item for base in kind.__mro__ if is_users(base.__module__) for item in vars(base).items()
-    )
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
@@ -309,6 +324,9 @@ def _items(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
+    if isinstance(container, packed_array):
+        container[:] = packed_array(container.typecode, items)
+        return
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(items, items[len(items) // 2 :], strict=False):
@@ -336,27 +354,6 @@ def same_contents(array: np.ndarray, snapshot: np.ndarray) -> bool:
         return array.tobytes() == snapshot.tobytes()
     bits = f"u{array.itemsize}"
     return np.array_equal(array.view(bits), snapshot.view(bits))
-
-
-def generator_state(rng: Any) -> Any:
-    if isinstance(rng, random.Random):
-        return None if isinstance(rng, random.SystemRandom) else rng.getstate()
-    if isinstance(rng, np.random.RandomState):
-        return rng.get_state(legacy=False)
-    return getattr(rng, "bit_generator", rng).state
-
-
-def restore_generator(rng: Any, state: Any) -> bool:
-    """Put a generator back, and say whether it had moved."""
-    if pickle.dumps(generator_state(rng)) == pickle.dumps(state):
-        return False
-    if isinstance(rng, random.Random):
-        rng.setstate(state)
-    elif isinstance(rng, np.random.RandomState):
-        rng.set_state(state)
-    else:
-        getattr(rng, "bit_generator", rng).state = state
-    return True
 
 
 @contextmanager

@@ -159,7 +159,7 @@ class _Side(NamedTuple):
         with interpreting(region := Region(snapshot.iterators)):
             try:
                 exit: Any = block() or exits.certain(NEXT)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if (exit := raiser_of(error)) is None:
                     note_escape(error)
                     raise

@@ -6,13 +6,14 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbtrace.core.packages import is_users
 from nbtrace.frontend import constants
 from nbtrace.frontend.constants import has_traced
 from nbtrace.frontend.context import followed
 from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.outside.mirrors import is_ours, wraps_users_function
 from nbtrace.frontend.outside.source import converted_code
-from nbtrace.frontend.outside.watch import cell_contents, is_users
+from nbtrace.frontend.outside.watch import cell_contents
 from nbtrace.frontend.python import copies, libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.objects import Properties, has_properties
@@ -85,6 +86,9 @@ class Callees:
     def _call_of(self, kind: type) -> Any:
         return getattr(kind, "__call__", None)  # noqa: B004
 
+    def _initialiser_of(self, kind: Any) -> Any:
+        return kind.__init__
+
     def _converted(self, function: types.FunctionType) -> Function:
         own = function.__code__
         if HOOKS in own.co_freevars or (code := converted_code(function)) is None:
@@ -113,7 +117,7 @@ class Callees:
     def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kind.__new__ is not object.__new__ or kind.__init__ is object.__init__:
             return kind(*args, **kwargs)
-        instance, initialise = object.__new__(kind), kind.__init__
+        instance, initialise = object.__new__(kind), self._initialiser_of(kind)
         if not isinstance(initialise, types.FunctionType):
             initialise(instance, *args, **kwargs)
         elif dataclasses.is_dataclass(kind) and initialise.__code__.co_filename == "<string>":
@@ -124,22 +128,25 @@ class Callees:
 
     def _initialise_fields(self, instance: Any, args: Any, kwargs: Any) -> None:
         """A generated `__init__` has no source, but what it calls has."""
-        kind, own = type(instance), getattr(instance, "__dict__", {})
+        kind, init_only = type(instance), list[Any]()
         factories = [field.default_factory for field in dataclasses.fields(kind)]
-        if hasattr(kind, "__post_init__"):
-            own["__post_init__"] = functools.partial(self.callee(kind.__post_init__), instance)
-        self._rewrapped(kind.__init__, [*filter(callable, factories)])(instance, *args, **kwargs)
-        own.pop("__post_init__", None)
+        given = types.SimpleNamespace(__post_init__=lambda *values: init_only.append(values))
+        self._rewrapped(kind.__init__, [*filter(callable, factories)])(given, *args, **kwargs)
+        del given.__post_init__
+        store = object.__setattr__ if kind.__dataclass_params__.frozen else setattr
+        for name, value in vars(given).items():
+            self.callee(store)(instance, name, value)
+        for values in init_only:
+            self.callee(kind.__post_init__)(instance, *values)
 
     def _foreign(self, function: Any) -> Function:
         """A library may call the functions that it is given."""
-        owner = getattr(function, "__self__", None)
-        module = str(getattr(function, "__module__", None) or type(owner).__module__)
+        owner, package = getattr(function, "__self__", None), libraries.home_of(function)
         if isinstance(owner, dict) and function.__name__ in ("keys", "items", "values"):
             available(owner)
         if isinstance(owner, dict) and function.__name__ in ("get", "pop", "setdefault"):
             return lambda *args: assigned(function(*args))
-        if type(owner) in (list, dict, set, tuple, str) or module.startswith(_ONLY_REPORT):
+        if type(owner) in (list, dict, set, tuple, str) or package in _ONLY_REPORT:
             return function
 
         def argument(x: Any) -> Any:
@@ -148,7 +155,7 @@ class Callees:
         def run(*args: Any, **kwargs: Any) -> Any:
             if args and any(function is f for f in _CALL_THEIR_FIRST):
                 args = self.callee(args[0]), *args[1:]
-            if module != "builtins":
+            if package != "builtins":
                 self._hand_over([owner, *args, *kwargs.values()])
             arguments = tuple(map(argument, args)), {k: argument(v) for k, v in kwargs.items()}
             return libraries.call(function, *arguments)

@@ -324,10 +324,9 @@ class _Statements:
             case ast.Try():
                 yield from self._try(node, as_value)
             case ast.With(items, body):
-                node.items, node.body = (
-                    [*map(expressions.visit, items)],
-                    self._block(body, as_value),
-                )
+                for item in map(expressions.visit, items):
+                    item.context_expr = _hook("py.managed", item.context_expr, item.context_expr)
+                node.body = self._block(body, as_value)
                 yield node
             case ast.Match(subject, cases):
                 node.subject = _hook("py.subject", subject, expressions.visit(subject))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import TraceError, unsupported
+from nbtrace.core.packages import package_of
 from nbtrace.frontend import constants
 from nbtrace.frontend.columns import calls as columns
 from nbtrace.frontend.constants import has_traced, mapped
@@ -25,6 +26,7 @@ from nbtrace.frontend.python.creation import CONSTRUCTORS
 from nbtrace.frontend.python.state import refuse_outer_iterators
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.registry import stand_in_for
+from nbtrace.frontend.tracer import FOR_FOREIGN_CODE
 from nbtrace.ir.scopes import setting
 
 Function = Callable[..., Any]
@@ -95,6 +97,12 @@ def _jitted(dispatcher: Any, python: Function, /, *args: Any, **kwargs: Any) -> 
         return python(*args, **kwargs)
 
 
+def home_of(function: Any) -> str:
+    """The package of a function, a method or a callable object."""
+    owner = getattr(function, "__self__", function)
+    return package_of(getattr(function, "__module__", None) or type(owner).__module__)
+
+
 def call(function: Any, args: Any, kwargs: Any) -> Any:
     """Call a library's function, or what stands in for it."""
     refuse_outer_iterators([*args, getattr(function, "__self__", None)])
@@ -120,11 +128,11 @@ def call(function: Any, args: Any, kwargs: Any) -> Any:
         if args and is_one_array and not is_labelled(args[0]):
             args = as_array(args[0]), *args[1:]
         return dispatch(function, args, kwargs)
-    module = str(getattr(function, "__module__", None) or type(owner).__module__)
+    package = home_of(function)
     asks_arguments = isinstance(owner, np.ufunc | type(np.sum))
-    if module.lstrip("_") in _GENERIC or (tracers and asks_arguments):
+    if package.lstrip("_") in _GENERIC or (tracers and asks_arguments):
         return function(*args, **kwargs)
-    is_numpys = module.partition(".")[0] in ("numpy", "scipy", "copy")
+    is_numpys = package in ("numpy", "scipy", "copy")
     return _on_plain_arrays(np.zeros if function is np.empty else function, args, kwargs, is_numpys)
 
 
@@ -156,7 +164,7 @@ def _lending(function: Any, args: Any, kwargs: Any, adopts: bool) -> tuple[Any, 
     try:
         result = function(*mapped(plain, args), **mapped(plain, kwargs))
     except TraceError as error:
-        if "For foreign code" not in str(error) or not hasattr(function, "__name__"):
+        if FOR_FOREIGN_CODE not in str(error) or not hasattr(function, "__name__"):
             raise
         cause = f"{full_name(function)} is foreign code, and cannot take a traced value."
         raise unsupported(cause, _FOREIGN) from None

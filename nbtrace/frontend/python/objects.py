@@ -5,9 +5,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from nbtrace.core.packages import is_users
 from nbtrace.frontend.columns.calls import Plain, is_plain
 from nbtrace.frontend.context import followed
-from nbtrace.frontend.outside.watch import is_users
 
 _OPERATORS = "add sub mul truediv pow matmul getitem setitem"
 

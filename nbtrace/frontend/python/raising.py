@@ -1,7 +1,8 @@
-"""`raise`, `assert` and `try`, where whether an exception is raised depends on values."""
+"""`raise`, `assert`, `try` and `with`, where whether an exception is raised depends on values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +13,7 @@ from nbtrace.core.primitive import Array, current_interpreter, interpreting
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import formatted_later, only_reporting
 from nbtrace.frontend.conversion import in_form
+from nbtrace.frontend.python.handlers import caught_by
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Graph, Node
@@ -52,6 +54,8 @@ class Raiser:
 
         error = self.kind.__new__(self.kind)
         error.args = tuple(map(filled_in, self._args))
+        if isinstance(error, SystemExit):
+            SystemExit.__init__(error, *error.args)  # which sets the status
         vars(error).update({name: filled_in(x) for name, x in self._attributes.items()})
         error.add_note(f"It was raised at {self.location}, in compiled code.")
         return error
@@ -79,14 +83,14 @@ def reported(call: Callable[[], Any]) -> Any:
         return call()
 
 
-def raiser_of(error: Exception) -> Raiser | None:
+def raiser_of(error: BaseException) -> Raiser | None:
     """If the plain function would raise this too, should it ever come that way."""
-    if _MARK not in vars(error) and isinstance(error, ArithmeticError | IndexError):
+    if _MARK not in vars(error) and isinstance(error, ArithmeticError | LookupError | SystemExit):
         return Raiser(error, [])
     return vars(error).get(_MARK)
 
 
-def note_escape(error: Exception) -> None:
+def note_escape(error: BaseException) -> None:
     vars(error)[_ESCAPED] = True
 
 
@@ -104,22 +108,42 @@ def raise_if(condition: Array, raiser: Raiser, side: Region) -> None:
 
 
 def try_(body: Callable[[], Any], caught: Callable[[], Any]) -> Any:
+    with _unhandled("`try`", caught):
+        return body()
+
+
+def managed(manager: Any) -> Any:
+    """What a `with` enters."""
+    caught = caught_by(manager) if current_interpreter().stage else ()
+    return _watching(manager, caught) if caught else manager
+
+
+@contextmanager
+def _watching(manager: Any, caught: tuple[type, ...]) -> Iterator[Any]:
+    with manager as entered, _unhandled("`with`", lambda: caught):
+        yield entered
+
+
+@contextmanager
+def _unhandled(statement: str, caught: Callable[[], Any]) -> Iterator[None]:
     """A compiled program stops at its first error, so no handler could run."""
     stage = current_interpreter().stage
     if not isinstance(stage, Stage):
-        return body()
+        yield
+        return
     first = len(stage.builder.nodes)
     try:
-        return body()
+        yield
     except Exception as error:
         if _ESCAPED in vars(error) and isinstance(error, caught()):
-            cause = f"this `try` catches {type(error).__name__}, which only some paths raise."
+            cause = f"this {statement} catches {type(error).__name__}, which only some paths raise."
             raise unsupported(cause, _TEST_FIRST) from None
         raise
     finally:
         for node in Graph("", (), stage.builder.nodes[first:], ()).walk():
             if (kind := _raised_by(node)) and kind is not TraceError and issubclass(kind, caught()):
-                cause = f"this `try` catches {kind.__name__}, which may be raised at run time."
+                name = kind.__name__
+                cause = f"this {statement} catches {name}, which may be raised at run time."
                 raise unsupported(cause, _TEST_FIRST)
 
 

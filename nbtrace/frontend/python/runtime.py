@@ -23,7 +23,7 @@ from nbtrace.frontend.python.branching import (
 )
 from nbtrace.frontend.python.looping import for_, listed, while_
 from nbtrace.frontend.python.objects import operand
-from nbtrace.frontend.python.raising import exception, reported, try_
+from nbtrace.frontend.python.raising import exception, managed, reported, try_
 from nbtrace.frontend.python.reflection import type_of
 from nbtrace.frontend.python.state import iterated
 from nbtrace.frontend.python.subscripts import indexable, updatable

@@ -30,6 +30,7 @@ class Family(NamedTuple):
         tails: Of the same: the probabilities of no more than the variable, and of more.
         support: Of the shape parameters.
         accepts: Of the shape parameters. By default they must be positive.
+        log_tails: The logarithms of the tails, where those are known though the tails underflow.
     """
 
     log_density: Callable[..., Any]
@@ -37,30 +38,64 @@ class Family(NamedTuple):
     support: Callable[..., tuple[Any, Any]] = lambda *shapes: (-np.inf, np.inf)
     accepts: Callable[..., Any] = lambda *shapes: functools.reduce(np.minimum, shapes, 1) > 0
     is_discrete: bool = False
+    log_tails: Callable[..., tuple[Any, Any]] | None = None
 
 
 def _positive(*shapes: Any) -> tuple[float, float]:
     return 0, np.inf
 
 
-def _by_hazard(hazard: Any) -> tuple[Any, Any]:
-    return -np.expm1(-hazard), np.exp(-hazard)
+def _logarithms(lower: Any, upper: Any) -> tuple[Any, Any]:
+    """That of the larger tail has its digits from the smaller."""
+    is_low = lower < upper
+    return (
+        np.where(is_low, np.log(lower), np.log1p(-upper)),
+        np.where(is_low, np.log1p(-lower), np.log(upper)),
+    )
+
+
+def _by_hazard(hazard: Callable[..., Any], order: int = 1) -> dict[str, Any]:
+    """From minus the logarithm of the upper tail, or with an `order` of -1 of the lower."""
+
+    def tails(*args: Any) -> tuple[Any, Any]:
+        return -np.expm1(-hazard(*args)), np.exp(-hazard(*args))
+
+    return {
+        "tails": lambda *args: tails(*args)[::order],
+        "log_tails": lambda *args: (_logarithms(*tails(*args))[0], -hazard(*args))[::order],
+    }
 
 
 def _symmetric(cdf: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, Any]]:
     return lambda x: (cdf(x), cdf(-x))
 
 
+def _normal(x: Any) -> Any:
+    return -x * x / 2 - _LOG_ROOT_TAU
+
+
 def _student_tails(x: Any, df: Any) -> tuple[Any, Any]:
     """At 0 the beta function's slope is infinite, so the density gives it."""
     total = df + x * x
-    half = beta_tails(df / 2, np.full_like(df, 0.5), df / total, x * x / total)[0] / 2
+    rest = np.where(total == np.inf, 1, x * x / total)
+    half = beta_tails(df / 2, np.full_like(df, 0.5), df / total, rest)[0] / 2
+    half = np.where(df == np.inf, special.ndtr(-abs(x)), half)
     half = np.where(x == 0, 0.5 - x * np.exp(_student(x, df)), half)
     return np.where(x < 0, half, 1 - half), np.where(x < 0, 1 - half, half)
 
 
 def _student(x: Any, df: Any) -> Any:
-    return -betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(x * x / df)
+    finite = -betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(x * x / df)
+    return np.where(df == np.inf, _normal(x), finite)
+
+
+def _half_normal_tails(x: Any) -> tuple[Any, Any]:
+    return special.erf(x / math.sqrt(2)), 2 * special.ndtr(-x)
+
+
+def _half_normal_log_tails(x: Any) -> tuple[Any, Any]:
+    lower, upper = _logarithms(*_half_normal_tails(x))
+    return lower, np.where(x < 1, upper, math.log(2) + special.log_ndtr(-x))
 
 
 def _binomial(k: Any, n: Any, p: Any) -> Any:
@@ -72,7 +107,7 @@ def _is_share(p: Any) -> Any:
 
 
 FAMILIES = {
-    "norm": Family(lambda x: -x * x / 2 - _LOG_ROOT_TAU, _symmetric(special.ndtr)),
+    "norm": Family(_normal, _symmetric(special.ndtr), log_tails=_symmetric(special.log_ndtr)),
     "t": Family(_student, _student_tails),
     "cauchy": Family(
         lambda x: -np.log1p(x * x) - math.log(math.pi),
@@ -81,15 +116,21 @@ FAMILIES = {
     "laplace": Family(
         lambda x: -abs(x) - math.log(2),
         _symmetric(lambda x: np.where(x < 0, np.exp(x) / 2, 1 - np.exp(-x) / 2)),
+        log_tails=_symmetric(lambda x: np.where(x < 0, x - math.log(2), np.log1p(-np.exp(-x) / 2))),
     ),
-    "logistic": Family(lambda x: log_expit(x) + log_expit(-x), _symmetric(special.expit)),
-    "gumbel_r": Family(lambda x: -x - np.exp(-x), lambda x: _by_hazard(np.exp(-x))[::-1]),
+    "logistic": Family(
+        lambda x: log_expit(x) + log_expit(-x),
+        _symmetric(special.expit),
+        log_tails=_symmetric(log_expit),
+    ),
+    "gumbel_r": Family(lambda x: -x - np.exp(-x), **_by_hazard(lambda x: np.exp(-x), order=-1)),
     "uniform": Family(lambda x: np.zeros_like(x), lambda x: (x, 1 - x), lambda: (0, 1)),
-    "expon": Family(lambda x: -x, _by_hazard, _positive),
+    "expon": Family(lambda x: -x, support=_positive, **_by_hazard(lambda x: x)),
     "halfnorm": Family(
-        lambda x: math.log(2) - x * x / 2 - _LOG_ROOT_TAU,
-        lambda x: (special.erf(x / math.sqrt(2)), 2 * special.ndtr(-x)),
+        lambda x: math.log(2) + _normal(x),
+        _half_normal_tails,
         _positive,
+        log_tails=_half_normal_log_tails,
     ),
     "lognorm": Family(
         lambda x, s: np.where(
@@ -97,6 +138,7 @@ FAMILIES = {
         ),
         lambda x, s: _symmetric(special.ndtr)(np.log(x) / s),
         _positive,
+        log_tails=lambda x, s: _symmetric(special.log_ndtr)(np.log(x) / s),
     ),
     "gamma": Family(
         lambda x, a: xlogy(a - 1, x) - x - gammaln(a), lambda x, a: gamma_tails(a, x), _positive
@@ -112,12 +154,14 @@ FAMILIES = {
         _positive,
     ),
     "weibull_min": Family(
-        lambda x, c: np.log(c) + xlogy(c - 1, x) - x**c, lambda x, c: _by_hazard(x**c), _positive
+        lambda x, c: np.log(c) + xlogy(c - 1, x) - x**c,
+        support=_positive,
+        **_by_hazard(lambda x, c: x**c),
     ),
     "pareto": Family(
         lambda x, b: np.log(b) - (b + 1) * np.log(x),
-        lambda x, b: _by_hazard(b * np.log(x)),
-        lambda b: (1, np.inf),
+        support=lambda b: (1, np.inf),
+        **_by_hazard(lambda x, b: b * np.log(x)),
     ),
     "beta": Family(
         lambda x, a, b: xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b),
@@ -156,10 +200,10 @@ FAMILIES = {
     ),
     "geom": Family(
         lambda k, p: xlog1py(k - 1, -p) + np.log(p),
-        lambda k, p: _by_hazard(-k * np.log1p(-p)),
-        lambda p: (1, np.inf),
-        lambda p: (p > 0) & (p <= 1),
+        support=lambda p: (1, np.inf),
+        accepts=lambda p: (p > 0) & (p <= 1),
         is_discrete=True,
+        **_by_hazard(lambda k, p: -k * np.log1p(-p)),
     ),
 }
 
@@ -195,21 +239,19 @@ class Frozen:
         inside = family.log_density(x, *self._shapes) - np.log(self._scale)
         return self._finished(np.where(is_outside, -np.inf, inside), x)
 
-    def _tail(self, x: Any, is_upper: bool) -> Any:
+    def _tail(self, x: Any, is_upper: bool, is_log: bool) -> Any:
         family, x = self._family, (_doubles(x) - self._loc) / self._scale
         low, high = family.support(*self._shapes)
         x = np.floor(x) if family.is_discrete else x
         is_below = x < low if family.is_discrete else x <= low
-        inside = family.tails(as_array(x), *self._shapes)[is_upper]
-        return self._finished(
-            np.where(is_below, 1.0 * is_upper, np.where(x >= high, 1.0 - is_upper, inside)), x
-        )
-
-    def _log_tail(self, x: Any, is_upper: bool) -> Any:
-        if self._name != "norm":
-            return np.log(self._tail(x, is_upper))
-        x = (_doubles(x) - self._loc) / self._scale
-        return self._finished(special.log_ndtr(-x if is_upper else x), x)
+        if is_log and family.log_tails:
+            tails = family.log_tails(as_array(x), *self._shapes)
+        else:
+            tails = family.tails(as_array(x), *self._shapes)
+            tails = _logarithms(*tails) if is_log else tails
+        ends = (-np.inf, 0.0) if is_log else (0.0, 1.0)
+        inside = np.where(x >= high, ends[not is_upper], tails[is_upper])
+        return self._finished(np.where(is_below, ends[is_upper], inside), x)
 
     def __getattr__(self, method: str) -> Callable[[Any], Any]:
         density = "pmf" if self._family.is_discrete else "pdf"
@@ -217,10 +259,9 @@ class Frozen:
             f"log{density}": self._log_density,
             density: lambda x: np.exp(self._log_density(x)),
             **{
-                name: functools.partial(self._tail, is_upper=name == "sf") for name in ("cdf", "sf")
+                name: functools.partial(self._tail, is_upper="sf" in name, is_log="log" in name)
+                for name in ("cdf", "sf", "logcdf", "logsf")
             },
-            "logcdf": functools.partial(self._log_tail, is_upper=False),
-            "logsf": functools.partial(self._log_tail, is_upper=True),
         }
         if method.startswith("_"):
             raise AttributeError(method)

@@ -1,0 +1,51 @@
+"""Distributions and their special functions, far from the sizes that the table's samples have."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import nbtrace as nt
+
+
+def test_large_parameters_lose_no_digits():
+    a = np.array([1e3, 1e5, 5e7, 5e7])
+    x = a + np.sqrt(a) * [-3, 2, -1, 3]
+    np.testing.assert_allclose(nt.trace(special.gammaincc)(a, x), special.gammaincc(a, x), 1e-10)
+    a, b = np.array([5e11, 0.5, 3e6, 0.01]), np.array([0.5, 5e11, 7e6, 0.01])
+    x = np.array([1 - 4e-12, 1e-12, 0.2999, 1e-307])
+    np.testing.assert_allclose(nt.trace(special.betainc)(a, b, x), special.betainc(a, b, x), 1e-10)
+
+
+def test_huge_parameters_are_answered_in_the_tails_and_refused_in_the_middle():
+    lower = nt.trace(lambda a, x: special.gammainc(a, x))
+    assert lower(np.array([4e9, 1e300, 1e-310]), np.array([5e9, 2.0, 3])) == pytest.approx(
+        [1, 0, 1]
+    )
+    with pytest.raises(nt.TraceError, match=r"test_tails.py:\d+: .* up to 1e\+08"):
+        lower(np.full(3, 4e9), np.full(3, 4e9))
+
+
+def test_the_edges_of_the_domain():
+    edges = [0, 0.5, np.inf, np.nan, -1]
+    a, b, x = np.meshgrid(edges, edges, [0, 0.3, 1, 2])
+    np.testing.assert_allclose(nt.trace(special.betainc)(a, b, x), special.betainc(a, b, x), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("method", "args"),
+    [
+        *[(stats.weibull_min.logsf, (30, 2)), (stats.lognorm.logsf, (10, 0.05))],
+        *[(stats.gumbel_r.logcdf, (-7,)), (stats.expon.logsf, (800,))],
+        *[(stats.logistic.logcdf, (-800,)), (stats.geom.logsf, (3000, 0.3))],
+        *[(stats.t.logpdf, (0.3, np.inf)), (stats.t.sf, (2, np.inf)), (stats.t.cdf, (1e200, 3))],
+        *[(stats.t.logsf, (-40, 30)), (special.rel_entr, (1e10, 1e-300))],
+    ],
+)
+def test_far_tails_keep_their_digits(method, args):
+    args = [np.array([x], float) for x in args]
+    got = nt.trace(lambda *args: method(*args), backend="numpy")(*args)
+    np.testing.assert_allclose(got, method(*args), 1e-10)
+
+
+def test_the_slope_of_a_censored_likelihood_in_a_far_tail():
+    assert nt.grad(lambda t: stats.weibull_min.logsf(t, 2))(30.0) == pytest.approx(-60)
