@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from nbtrace.core.packages import LIBRARIES, package_of
+from nbtrace.core.packages import is_users
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
 
@@ -20,7 +20,7 @@ def user_location() -> Location | None:
     if location := _on_behalf_of.get():
         return location
     frame: FrameType | None = sys._getframe(1)
-    while frame and package_of(frame.f_globals.get("__name__")) in LIBRARIES:
+    while frame and not is_users(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 

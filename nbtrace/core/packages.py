@@ -2,11 +2,10 @@
 
 import sys
 
-# An error names the innermost line that is in none of these.
-LIBRARIES = frozenset({"nbtrace", "numpy", "scipy", "contextlib", "functools"})
-
-# Their source is never converted.
-_FOREIGN = LIBRARIES | sys.stdlib_module_names | {"numba", "pandas", "sklearn", "torch", "jax"}
+# Their source is never converted, and no error names a line of theirs.
+_FOREIGN = sys.stdlib_module_names | {
+    *("nbtrace", "numpy", "scipy", "numba", "pandas", "sklearn", "torch", "jax", "tqdm")
+}
 
 
 def package_of(module: object) -> str:

@@ -113,12 +113,17 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
         stand_in = REGISTERED[function]() if function in REGISTERED else None
         result = stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
         if is_staging() and hasattr(type(result), "taken_by") and result.viewing:
-            result.taken_by = result.taken_by or (function, args, kwargs)
+            kept = [*map(_as_it_is_now, args)], {k: _as_it_is_now(v) for k, v in kwargs.items()}
+            result.taken_by = result.taken_by or (function, *kept)
         if origins := nan_origins.get():
             refuse_nans(origins, result)
         return result
     finally:
         tensor_device.reset(token)
+
+
+def _as_it_is_now(argument: Any) -> Any:
+    return argument.copy() if type(argument) in (list, np.ndarray) else argument
 
 
 def tracers_among(things: Iterable[Any]) -> Iterator[Any]:

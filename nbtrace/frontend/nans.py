@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtrace.core import pytree
 from nbtrace.core.nans import Origins
-from nbtrace.core.packages import LIBRARIES, package_of
+from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import innermost, is_staging
 
 _FUNCTIONS = ("nbtrace.frontend.functions", "nbtrace.frontend.scipy")
@@ -22,7 +22,7 @@ def refuse_nans(origins: Origins, tree: Any) -> None:
 def _is_inside_a_function() -> bool:
     """Most of NumPy's functions are written over others, and may drop a NaN that those give."""
     frame: FrameType | None = sys._getframe()
-    while frame and package_of(module := str(frame.f_globals.get("__name__"))) in LIBRARIES:
+    while frame and not is_users(module := str(frame.f_globals.get("__name__"))):
         if module.startswith(_FUNCTIONS):
             return True
         frame = frame.f_back

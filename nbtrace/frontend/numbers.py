@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array
-from nbtrace.frontend.context import current_trace
+from nbtrace.core.primitive import Array, current_interpreter
+from nbtrace.frontend.context import current_trace, formatted_later, only_reporting
 from nbtrace.frontend.dispatch import dispatch, is_labelled
+from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
@@ -102,11 +103,12 @@ class Number(Tracer):
 
     def __format__(self, spec: str) -> str:
         """Text that is made of it may be a result or a key, so it is exact where it can be."""
-        return (
-            format(self.concrete("", "").item(), spec)
-            if self.is_known
-            else super().__format__(spec)
-        )
+        is_shown = only_reporting.get() or formatted_later.get() is not None
+        is_in_region = isinstance(current_interpreter().scope, Region)
+        if self.is_known or (is_in_region and isinstance(self, int) and not is_shown):
+            way_out = "Index a list or an array with it."
+            return format(self.concrete("text that is made of this int", way_out).item(), spec)
+        return super().__format__(spec)
 
     def __repr__(self) -> str:
         return f"{self}"

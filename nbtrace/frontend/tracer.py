@@ -28,7 +28,7 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import Folding
-from nbtrace.frontend.context import born, current_trace, formatted_later, only_reporting
+from nbtrace.frontend.context import born, current_trace, formatted_later
 from nbtrace.frontend.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
@@ -127,10 +127,6 @@ class Tracer:
         known = on_host(self.value if self.is_constant else self._value)
         if isinstance(known, np.ndarray):
             return format(known, spec) if spec else str(known)
-        may_be_key = self.form is not Form.TENSOR and not (self.type.is_float or self.type.shape)
-        if may_be_key and current_trace() and not only_reporting.get():
-            way_out = "Index a list or an array with it, or use nt.debug_print."
-            return format(self.concrete("text that is made of this int", way_out)[()], spec)
         return self._placeholder("Tracer")
 
     # What needs the value

@@ -1,15 +1,18 @@
 """What is new at each call is never frozen, and a trace leaves other threads' streams alone."""
 
+import collections
 import contextlib
 import copy
 import datetime
 import logging
 import os
+import random
 import threading
 
 import numpy as np
 import pytest
 import scipy.stats
+from sklearn.model_selection import ShuffleSplit
 from support import assert_same
 
 import nbtrace as nt
@@ -40,6 +43,9 @@ def another_thread():
         lambda: RNG.random() + copy.deepcopy(RNG).random(),
         lambda: RNG.bit_generator.state["uinteger"],
         lambda: datetime.datetime.now().microsecond,
+        lambda: np.random.default_rng(np.random.SeedSequence()).random(),
+        lambda: collections.defaultdict(random.random)[0],
+        lambda: next(ShuffleSplit().split(range(20)))[0][0],
         lambda: os.urandom(1)[0],
     ],
 )

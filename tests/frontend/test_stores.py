@@ -55,6 +55,44 @@ def test_a_stored_view_follows_its_base():
     assert_same(run(traced(views)), run(views))
 
 
+def test_a_stored_reshape_of_what_is_written():
+    def fn(box, x):
+        x += 1
+        box.flat = x.reshape(shape := [4, 1])
+        shape.reverse()
+
+    box, run = types.SimpleNamespace(), traced(fn)
+    run(box, np.eye(2))
+    assert_same(box.flat, np.array([[2.0], [1], [1], [2]]))
+    with pytest.raises(nt.TraceError, match="not contiguous"):
+        run(box, np.eye(2).T)
+
+
+def test_a_stored_view_stays_where_it_was_taken():
+    def fn(box, x):
+        box.rest = x[(start := np.array(1)) :]
+        start += 1
+
+    traced(fn)(box := types.SimpleNamespace(), np.arange(3))
+    assert box.rest.tolist() == [1, 2]
+
+
+def test_a_stored_view_keeps_its_gradient():
+    box = types.SimpleNamespace()
+    keep = traced(lambda p: setattr(box, "head", p[:2]))
+    assert nt.grad(lambda p: keep(p) or box.head.sum())(np.ones(3)).tolist() == [1, 1, 0]
+
+
+def test_text_that_is_made_of_traced_values_can_be_shown_later(capsys):
+    def fn(x):
+        message = f"{(x < 0).sum()} below {x.min():.1f}"
+        print(message)
+        return x + 1
+
+    assert traced(fn)(np.ones(1)) == 2
+    assert "below" in capsys.readouterr().out
+
+
 def test_tied_tensors():
     box = types.SimpleNamespace(encoder=nt.tensor(np.eye(2, 3)))
     traced(lambda: setattr(box, "decoder", box.encoder.T))()
@@ -101,6 +139,8 @@ def test_state_that_is_kept_by_the_id_of_an_array():
         lambda x: f"loss {x.sum():.1f}",
         lambda x: repr(x),
         lambda x: str(nt.tensor(x)),
+        lambda x: {f"{x[0]}".upper(): x},
+        lambda x: str(x[0]) == "1.0",
         lambda x: {"0": 1.0}.get(str(x.argmax()), 2.0),
     ],
 )

@@ -21,9 +21,10 @@ from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.context import only_reporting
 from nbtrace.frontend.conversion import lift
 from nbtrace.frontend.numbers import Number, Size
-from nbtrace.frontend.outside.generators import GENERATORS, GLOBAL_GENERATORS
+from nbtrace.frontend.outside.generators import GENERATORS, GLOBAL_GENERATORS, is_alone
 from nbtrace.frontend.outside.host import call_on_host
 from nbtrace.frontend.outside.reads import Slots
+from nbtrace.frontend.python import libraries
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir.scopes import setting
 from nbtrace.ops.effects import check
@@ -35,6 +36,7 @@ _OF_THE_GLOBAL_GENERATOR = {
     id(np.random.sample): "random_sample",
     id(np.random.ranf): "random_sample",
 }
+_SEEDED = (np.random.SeedSequence, np.random.BitGenerator)
 _CLOCKS = [
     getattr(time, clock + unit)
     for clock in ("time", "perf_counter", "monotonic", "process_time")
@@ -78,7 +80,16 @@ def replacement(trace: Any, function: Any) -> Callable[..., Any] | None:
     if is_ever_new and not only_reporting.get():
         cause = f"`{function.__qualname__}` gives something new at each call, and cannot be traced."
         raise unsupported(cause, "Call it outside, or use time.time or a Generator.")
+    if isinstance(function, type) and issubclass(function, _SEEDED):
+        return functools.partial(_seeded, function)
     return None
+
+
+def _seeded(kind: type, *args: Any, **kwargs: Any) -> Any:
+    if (args[0] if args else kwargs.get("seed", kwargs.get("entropy"))) is None:
+        cause = f"a {kind.__name__} without a seed is new at each call, and cannot be traced."
+        raise unsupported(cause, "Use np.random.default_rng().")
+    return libraries.call(kind, args, kwargs)
 
 
 def refuse_state() -> NoReturn:
@@ -89,7 +100,9 @@ def refuse_state() -> NoReturn:
 
 def unseen() -> TraceError:
     cause = "a library draws from a random generator here, and each call would get the same."
-    return unsupported(cause, "Call the generator's own methods, or draw outside.")
+    way_out = "Call the generator's own methods, or draw outside."
+    other = " If another thread has drawn from it, give that one a generator of its own."
+    return unsupported(cause, way_out + other * (not is_alone()))
 
 
 def _construct(trace: Any, constructor: Any, seed: Any = None) -> Any:

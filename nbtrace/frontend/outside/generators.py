@@ -1,9 +1,4 @@
-"""Find the draws that a library makes during a trace, which no compiled call would repeat.
-
-They show only in a generator's state, which another thread's draws move too. Putting it back would
-give that thread the same numbers again. So while there are other threads, states are compared
-only across a library's own calls.
-"""
+"""Random generators' states: the only sign of draws that code has made where a trace cannot see."""
 
 import pickle
 import random
@@ -33,10 +28,13 @@ def states_of(generators: Iterable[Any]) -> States:
     return [(generator, _state(generator)) for generator in generators]
 
 
+def moved(states: States) -> States:
+    return [(rng, old) for rng, old in states if pickle.dumps(_state(rng)) != pickle.dumps(old)]
+
+
 def restore(states: States) -> bool:
     """Put the generators back, and say whether any had moved."""
-    moved = [(rng, old) for rng, old in states if pickle.dumps(_state(rng)) != pickle.dumps(old)]
-    for rng, state in moved:
+    for rng, state in (found := moved(states)):
         if isinstance(rng, random.Random):
             rng.setstate(state)
         elif isinstance(rng, np.random.RandomState):
@@ -44,7 +42,7 @@ def restore(states: States) -> bool:
         else:
             bits: Any = getattr(rng, "bit_generator", rng)
             bits.state = state
-    return bool(moved)
+    return bool(found)
 
 
 def is_alone() -> bool:

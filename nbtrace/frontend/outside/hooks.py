@@ -15,11 +15,13 @@ from nbtrace.frontend.outside.generators import (
     GENERATORS,
     GLOBAL_GENERATORS,
     is_alone,
+    moved,
     restore,
     states_of,
 )
 from nbtrace.frontend.outside.mirrors import (
     Choices,
+    has_unseen_methods,
     is_plain_object,
 )
 from nbtrace.frontend.outside.reads import Reads
@@ -31,7 +33,7 @@ from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.reflection import has_attribute, is_disguised
 from nbtrace.frontend.python.unavailable import available
 
-# Their functions are called most, and draw only through a generator's methods, which are replaced.
+# These draw only through a generator's methods, which are replaced, or under a name with "rand".
 _NEVER_DRAW = ("builtins", "math", "nbtrace", "numpy")
 _COPIERS = ("copy", "pickle", "_pickle")
 
@@ -44,7 +46,7 @@ class Hooks(Callees, Variables):
     def __init__(self, reads: Reads, choices: Choices) -> None:
         super().__init__(reads, choices)
         self.generators: set[int] = set()  # the slots that draws use
-        self._global_states = states_of(GLOBAL_GENERATORS)
+        self._global_states, self._may_have_drawn = states_of(GLOBAL_GENERATORS), False
         self._functions: dict[types.FunctionType, Callable[..., Any]] = {}
 
     def of(self, thing: Any) -> Any:
@@ -70,21 +72,14 @@ class Hooks(Callees, Variables):
 
     def _foreign(self, function: Any) -> Callable[..., Any]:
         plain, package = super()._foreign(function), libraries.home_of(function)
-        if plain is function or package in _NEVER_DRAW:
+        if plain is function or (package in _NEVER_DRAW and "rand" not in name_of(function)):
             return plain
+        self._may_have_drawn = True
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if package in _COPIERS and any(isinstance(x, GENERATORS) for x in args):
                 draws.refuse_state()
-            self._hand_over([getattr(function, "__self__", None), *args, *kwargs.values()])
-            met = (generator for generator, _ in self.generator_states.values())
-            states = states_of({*met, *GLOBAL_GENERATORS})
-            try:
-                result = plain(*args, **kwargs)
-            finally:
-                has_drawn = restore(states)
-            if has_drawn:
-                raise draws.unseen()
+            result = plain(*args, **kwargs)
             if hasattr(function, "cache_info"):  # it gives the same objects again
                 self.watch([(name_of(function), result)], takes="all")
             return result
@@ -92,20 +87,28 @@ class Hooks(Callees, Variables):
         return run
 
     def undo_unseen_draws(self) -> bool:
-        """Those of iterators, say, which draw after the call that has made them."""
-        states = [*self.generator_states.values(), *self._global_states]
-        return is_alone() and restore(states)
+        """Whether a generator has moved, though the trace only stages its draws.
 
-    def _initialiser_of(self, kind: Any) -> Any:
-        is_defined = isinstance(kind.__init__, types.FunctionType)
-        return self.get(kind, "__init__") if is_defined else kind.__init__
+        Another thread may have moved it. That is certain if no code has run unconverted. Otherwise
+        a global generator is not put back, which could give that thread the same numbers again.
+        """
+        met, shared = [*self.generator_states.values()], self._global_states
+        if is_alone():
+            return restore([*met, *shared])
+        if not (self._may_have_drawn or self.watches):
+            return False
+        return restore([x for x in met if x[0] not in GLOBAL_GENERATORS]) or bool(moved(shared))
+
+    def _method_of(self, kind: Any, name: str) -> Any:
+        is_defined = isinstance(self._class_member(kind, name), types.FunctionType)
+        return self.get(kind, name) if is_defined else super()._method_of(kind, name)
+
+    def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._may_have_drawn |= has_unseen_methods(kind)
+        return super()._instantiate(kind, *args, **kwargs)
 
     def _receiver(self, thing: Any) -> Any:
         return self.known[id(thing)].view if id(thing) in self.known else thing
-
-    def _call_of(self, kind: type) -> Any:
-        is_defined = isinstance(self._class_member(kind, "__call__"), types.FunctionType)
-        return self.get(kind, "__call__") if is_defined else None
 
     def _converted(self, function: types.FunctionType) -> Callable[..., Any]:
         if isinstance(function.__globals__, Globals):

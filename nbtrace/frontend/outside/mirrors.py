@@ -360,7 +360,7 @@ class Mirrors:
             return slice(*(self._part(slot, name) for name in ("start", "stop", "step")))
         if isinstance(thing, GENERATORS) or (is_plain_object(kind) and not isinstance(thing, type)):
             self._guard_type(slot)
-            if not isinstance(thing, GENERATORS) and _has_unseen_methods(kind):
+            if not isinstance(thing, GENERATORS) and has_unseen_methods(kind):
                 self.watch([(label, thing)], ignoring=_HARMLESS)
             return thing
         self.reads.guard_identity(slot)
@@ -438,7 +438,7 @@ def _layout(array: Any) -> tuple[Any, ...]:
     return (array.dtype, array.shape) if isinstance(array, np.ndarray) else foreign_type(array)
 
 
-def _has_unseen_methods(kind: type) -> bool:
+def has_unseen_methods(kind: type) -> bool:
     bases = [base for base in kind.__mro__ if is_users(base.__module__)]
     members = [(name, member) for base in bases for name, member in vars(base).items()]
     specials = {name for name, member in members if name.startswith("__") and callable(member)}

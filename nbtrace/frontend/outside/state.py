@@ -41,6 +41,7 @@ from nbtrace.frontend.outside.reads import Reads, Recalled, Repeated
 from nbtrace.frontend.outside.stores import ATTRIBUTE, CONTENTS, ITEM, Store, overwrite, unless_kept
 from nbtrace.frontend.outside.views import slots_of_views
 from nbtrace.frontend.outside.watch import Watch, cell_contents
+from nbtrace.frontend.python.texts import looked_at
 from nbtrace.frontend.python.unavailable import available
 from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracer import Form, Tracer
@@ -170,6 +171,7 @@ class Outside(Hooks):
         Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
         """
         leaves, structure = pytree.flatten((result, stored))
+        _look_at_keys(structure)
         count = len(pytree.flatten(result)[0])
         things = [known.thing for known in self.known.values()]
         has_tensors = any(isinstance(thing, Tensor) or is_foreign(thing) for thing in things)
@@ -195,13 +197,10 @@ class Outside(Hooks):
                 outputs.append(lift(leaf))
                 if slots[-1] is form_of(leaf):
                     first[id(leaf)] = position
-            elif type(leaf) is str and any(text in leaf for text in self.placeholders):
-                cause = "this function returns or stores text that is made of a traced value."
-                raise unsupported(cause, "Format the value outside, or use nt.debug_print.")
             elif isinstance(leaf, (*BY_VALUE, *NUMBERS, slice)) or (
                 isinstance(leaf, CODE) and not _is_local(leaf)
             ):
-                slots.append(leaf)
+                slots.append(looked_at(leaf))
             else:
                 available(leaf)
                 verb = "returns" if is_result else "stores"
@@ -308,7 +307,7 @@ class Outside(Hooks):
                 raise unsupported(f"`{label}` may be a row of another list.", _KEEP_OUTSIDE)
             access = ITEM if isinstance(mirror, list | dict) else ATTRIBUTE
             for position, key, value in changed:
-                yield Store(*access, slot, key, child_label(label, position, key)), value
+                yield Store(*access, slot, looked_at(key), child_label(label, position, key)), value
 
     def _variable_stores(self) -> Iterator[tuple[Store, Any]]:
         for (slot, name), value in self.stored.items():
@@ -342,6 +341,16 @@ class Outside(Hooks):
             )
             raise unsupported(cause, "Pass a copy of one of them.")
         self.reads.guard(slot, bool)
+
+
+def _look_at_keys(structure: pytree.Structure) -> None:
+    stack = [structure]
+    while stack:
+        if found := stack.pop():
+            kind, details, children = found
+            stack += children
+            for key in details[0] if details and issubclass(kind, dict) else ():
+                looked_at(key)
 
 
 def _is_local(code: Any) -> bool:

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import interpreting
 from nbtrace.core.staging import folding
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import mapped
-from nbtrace.frontend.context import eagerly
+from nbtrace.frontend.context import tracing
 from nbtrace.frontend.dispatch import tracers_among
 from nbtrace.frontend.outside.mirrors import Mirrors
 from nbtrace.frontend.rows import Row
@@ -31,14 +32,17 @@ def slots_of_views(
 
     `outside` has the slots of outside objects, by the ids of what the trace sees of them.
     """
-    inputs = {id(own.tracer) for own in trace.arrays}
+    inputs = {id(own.tracer): own.slot for own in trace.arrays}
     slots, sharing = {}, defaultdict(list)
     arrays = {id(x): x for x in stored if issubclass(type(x), ArrayTracer) and id(x) not in outside}
     for key, array in arrays.items():
         if id(array.root) in inputs:
-            if array.root.was_written and not all(x.viewing.certain for x in array.chain[1:]):
-                _refuse("a reshape of an array that it writes to")
             slots[key] = _slot(trace, array, outside)
+            if array.root.was_written and not all(x.viewing.certain for x in array.chain[1:]):
+                # If NumPy copies it, that is before the write.
+                shares = trace.reads.add("a view", _is_view, slots[key], inputs[id(array.root)])
+                if not trace.pinned(shares):
+                    _refuse("a reshape of an array that it writes to and that is not contiguous")
         elif type(array) is not Row and not array.is_scalar:
             sharing[id(array.root)].append(array)
     plain = {id(x): x for x in stored if type(x) is np.ndarray and id(x) not in outside}
@@ -49,6 +53,10 @@ def slots_of_views(
     if any(len(group) > 1 and _may_overlap(group) for group in sharing.values()):
         _refuse("two arrays that share memory")
     return slots
+
+
+def _is_view(view: Any, base: Any) -> bool:
+    return type(view) is np.ndarray and np.may_share_memory(view, base)
 
 
 def _slot(trace: Mirrors, view: Any, outside: Mapping[int, int]) -> int:
@@ -62,6 +70,8 @@ def _slot(trace: Mirrors, view: Any, outside: Mapping[int, int]) -> int:
         _refuse("a view of an outside array, at a place that depends on values")
     function, *arguments = view.taken_by
     tracers = [*tracers_among(arguments)]
+    if any(x.root.was_written for x in tracers[1:] if isinstance(x, ArrayTracer)):
+        _refuse("a view at a place that it changes")
     sources = [_slot(trace, x, outside) for x in tracers]
     # Only the tracers' positions are kept, since they hold on to the whole trace.
     positions = {id(x): _Position(i) for i, x in enumerate(tracers)}
@@ -71,7 +81,7 @@ def _slot(trace: Mirrors, view: Any, outside: Mapping[int, int]) -> int:
         args, kwargs = _replaced(lambda x: values[x] if type(x) is _Position else x, pattern)
         return function(*args, **kwargs)
 
-    with eagerly():
+    with tracing(None), interpreting(trace.stage.parent):
         return trace.reads.add("a view", take, *sources)
 
 

@@ -17,7 +17,9 @@ from nbtrace.frontend.outside.watch import cell_contents
 from nbtrace.frontend.python import copies, libraries, runtime
 from nbtrace.frontend.python.converter import HOOKS
 from nbtrace.frontend.python.objects import Properties, has_properties
+from nbtrace.frontend.python.raising import under_decorators
 from nbtrace.frontend.python.reflection import Disguise, is_disguised
+from nbtrace.frontend.python.texts import looked_at
 from nbtrace.frontend.python.unavailable import assigned, available
 from nbtrace.frontend.registry import stand_in_for
 
@@ -67,7 +69,7 @@ class Callees:
         if kind is types.FunctionType and is_users(function.__globals__.get("__name__")):
             return self._converted(function)
         if wraps_users_function(function):
-            return self._rewrapped(function, [function.__wrapped__])
+            return under_decorators(function, self._rewrapped(function, [function.__wrapped__]))
         if (
             isinstance(function, type)
             and is_users(function.__module__)
@@ -75,7 +77,7 @@ class Callees:
         ):
             return functools.partial(self._instantiate, function)
         if is_users(kind.__module__) and isinstance(
-            call := self._call_of(kind), types.FunctionType
+            call := self._method_of(kind, "__call__"), types.FunctionType
         ):
             return types.MethodType(self.callee(call), function)
         return self._foreign(function) if callable(function) else function
@@ -83,11 +85,8 @@ class Callees:
     def _receiver(self, thing: Any) -> Any:
         return thing
 
-    def _call_of(self, kind: type) -> Any:
-        return getattr(kind, "__call__", None)  # noqa: B004
-
-    def _initialiser_of(self, kind: Any) -> Any:
-        return kind.__init__
+    def _method_of(self, kind: Any, name: str) -> Any:
+        return getattr(kind, name, None)
 
     def _converted(self, function: types.FunctionType) -> Function:
         own = function.__code__
@@ -117,7 +116,7 @@ class Callees:
     def _instantiate(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kind.__new__ is not object.__new__ or kind.__init__ is object.__init__:
             return kind(*args, **kwargs)
-        instance, initialise = object.__new__(kind), self._initialiser_of(kind)
+        instance, initialise = object.__new__(kind), self._method_of(kind, "__init__")
         if not isinstance(initialise, types.FunctionType):
             initialise(instance, *args, **kwargs)
         elif dataclasses.is_dataclass(kind) and initialise.__code__.co_filename == "<string>":
@@ -137,7 +136,7 @@ class Callees:
         for name, value in vars(given).items():
             self.callee(store)(instance, name, value)
         for values in init_only:
-            self.callee(kind.__post_init__)(instance, *values)
+            self.callee(self._method_of(kind, "__post_init__"))(instance, *values)
 
     def _foreign(self, function: Any) -> Function:
         """A library may call the functions that it is given."""
@@ -145,7 +144,7 @@ class Callees:
         if isinstance(owner, dict) and function.__name__ in ("keys", "items", "values"):
             available(owner)
         if isinstance(owner, dict) and function.__name__ in ("get", "pop", "setdefault"):
-            return lambda *args: assigned(function(*args))
+            return lambda *args: assigned(function(*map(looked_at, args)))
         if type(owner) in (list, dict, set, tuple, str) or package in _ONLY_REPORT:
             return function
 

@@ -67,6 +67,8 @@ def _later(node: ast.expr, *parameters: str) -> ast.expr:
 def _comparison(origin: ast.AST, left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     if isinstance(op, ast.Is | ast.IsNot):
         return _hook("py.is_" if isinstance(op, ast.Is) else "py.is_not", origin, left, right)
+    if isinstance(op, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
+        left, right = (_hook("py.looked_at", side, side) for side in (left, right))
     if isinstance(op, ast.In | ast.NotIn):
         right = _hook("py.iterated", right, right)
     return _at(ast.Compare(left, [op], [right]), origin)

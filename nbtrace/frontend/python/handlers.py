@@ -1,10 +1,11 @@
 """Which exceptions a context manager may catch or replace, as far as its code shows."""
 
+import builtins
 import contextlib
 import dis
-import inspect
 import itertools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from nbtrace.core.packages import package_of
@@ -13,34 +14,37 @@ from nbtrace.core.packages import package_of
 def caught_by(manager: Any) -> tuple[type, ...]:
     if isinstance(manager, contextlib.suppress):
         return manager._exceptions  # type: ignore[attr-defined]
+    if isinstance(manager, contextlib.ExitStack):
+        exits = (exit for _, exit in manager._exit_callbacks)  # type: ignore[attr-defined]
+        return tuple(kind for exit in exits for kind in caught_by(getattr(exit, "__self__", None)))
     generator = getattr(manager, "__dict__", {}).get("gen")
     if isinstance(generator, types.GeneratorType):
         is_ours = generator.gi_frame and _is_ours(generator.gi_frame.f_globals)
-        handles = not is_ours and _has_except(generator.gi_code)
-    elif isinstance(exit := getattr(type(manager), "__exit__", None), types.FunctionType):
-        handles = not _is_ours(exit.__globals__) and _heeds_errors(exit.__code__)
-    else:
-        handles = False
-    return (BaseException,) if handles else ()
+        return () if is_ours else tuple(_excepted(generator.gi_code))
+    exit = getattr(type(manager), "__exit__", None)
+    is_python = isinstance(exit, types.FunctionType) and not _is_ours(exit.__globals__)
+    return (BaseException,) if exit and is_python and _may_handle(exit.__code__) else ()
 
 
 def _is_ours(namespace: dict[str, Any]) -> bool:
     return package_of(namespace.get("__name__")) == "nbtrace"
 
 
-def _has_except(code: types.CodeType) -> bool:
-    names = [instruction.opname for instruction in dis.get_instructions(code)]
-    return "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)
+def _excepted(code: types.CodeType) -> Iterator[type]:
+    """An `except` that names anything but one built-in class counts as catching all."""
+    for first, second in itertools.pairwise(dis.get_instructions(code)):
+        if second.opname == "CHECK_EXC_MATCH":
+            name = first.argval if first.opname == "LOAD_GLOBAL" else ""
+            yield getattr(builtins, name, BaseException)
+        elif (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP"):
+            yield BaseException
 
 
-def _heeds_errors(code: types.CodeType) -> bool:
-    """Whether an `__exit__` reads what it is given, or can give True."""
-    given = {*code.co_varnames[1 : code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)]}
-    steps = [*dis.get_instructions(code)]
-    loads = (step.argval for step in steps if step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")))
-    read = {name for x in loads for name in (x if type(x) is tuple else [x])}
-    gives_true = any(
-        first.argval is True and "RETURN" in first.opname + second.opname
-        for first, second in itertools.pairwise([*steps, steps[-1]])
-    )
-    return gives_true or bool(given & read)
+def _may_handle(code: types.CodeType) -> bool:
+    """Whether an `__exit__` can raise, or give anything but a constant that is false."""
+    for first, second in itertools.pairwise(dis.get_instructions(code)):
+        if second.opname == "RAISE_VARARGS" or (second.opname == "RETURN_CONST" and second.argval):
+            return True
+        if second.opname == "RETURN_VALUE" and ("CONST" not in first.opname or first.argval):
+            return True
+    return False

@@ -22,7 +22,7 @@ from nbtrace.core.errors import (
     user_location,
 )
 from nbtrace.core.limits import MOST_UNROLLED
-from nbtrace.core.packages import LIBRARIES, package_of
+from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import current_trace
@@ -108,9 +108,7 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
             note_escape(error)
             raise
         frames = traceback.walk_tb(error.__traceback__)
-        own = [
-            (f, n) for f, n in frames if package_of(f.f_globals.get("__name__")) not in LIBRARIES
-        ]
+        own = [(f, n) for f, n in frames if is_users(f.f_globals.get("__name__"))]
         with attributed_to(Location(own[-1][0].f_code.co_filename, own[-1][1]) if own else None):
             cause = _CHANGING
             raise unsupported(

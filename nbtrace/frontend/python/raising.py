@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +13,7 @@ from nbtrace.core.primitive import Array, current_interpreter, interpreting
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.context import formatted_later, only_reporting
 from nbtrace.frontend.conversion import in_form
+from nbtrace.frontend.outside.watch import cell_contents
 from nbtrace.frontend.python.handlers import caught_by
 from nbtrace.frontend.regions import Region
 from nbtrace.frontend.tracer import Form, Tracer
@@ -113,15 +114,31 @@ def try_(body: Callable[[], Any], caught: Callable[[], Any]) -> Any:
 
 
 def managed(manager: Any) -> Any:
-    """What a `with` enters."""
-    caught = caught_by(manager) if current_interpreter().stage else ()
-    return _watching(manager, caught) if caught else manager
+    """What a `with` enters. An `ExitStack` gains its managers later."""
+    may_catch = current_interpreter().stage and (
+        isinstance(manager, ExitStack) or caught_by(manager)
+    )
+    return _watching(manager) if may_catch else manager
 
 
 @contextmanager
-def _watching(manager: Any, caught: tuple[type, ...]) -> Iterator[Any]:
-    with manager as entered, _unhandled("`with`", lambda: caught):
+def _watching(manager: Any) -> Iterator[Any]:
+    with manager as entered, _unhandled("`with`", lambda: caught_by(manager)):
         yield entered
+
+
+def under_decorators(wrapper: Any, converted: Callable[..., Any]) -> Callable[..., Any]:
+    """A library's wrapper may enter a manager, around the user's function."""
+    held = (cell_contents(cell) for cell in wrapper.__closure__)
+    caught = [kind for x in held if isinstance(x, ContextDecorator) for kind in caught_by(x)]
+    if not caught:
+        return converted
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _unhandled("decorator", lambda: tuple(caught)):
+            return converted(*args, **kwargs)
+
+    return run
 
 
 @contextmanager

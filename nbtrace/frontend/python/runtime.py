@@ -27,5 +27,6 @@ from nbtrace.frontend.python.raising import exception, managed, reported, try_
 from nbtrace.frontend.python.reflection import type_of
 from nbtrace.frontend.python.state import iterated
 from nbtrace.frontend.python.subscripts import indexable, updatable
+from nbtrace.frontend.python.texts import looked_at
 
 BREAKS, CONTINUES = exits.certain(exits.BREAK), exits.certain(exits.CONTINUE)

@@ -21,6 +21,8 @@ def translating():
 def tidying():
     try:
         yield
+    except KeyboardInterrupt:
+        print("stopped")
     finally:
         print("done")
 
@@ -29,8 +31,10 @@ class Tidying:
     def __enter__(self):
         return self
 
-    def __exit__(self, *exception):
-        print("done")
+    def __exit__(self, kind, error, traceback):
+        if kind is None:
+            print("done")
+        return False
 
 
 class Swallowing(Tidying):
@@ -43,13 +47,19 @@ class Choosing(Tidying):
         return kind is IndexError
 
 
+def stacked():
+    stack = contextlib.ExitStack()
+    stack.enter_context(Choosing())
+    return stack
+
+
 def within(make, x, i):
     with make():
         return x[i]
 
 
 @pytest.mark.parametrize(
-    "make", [translating, Swallowing, Choosing, lambda: contextlib.suppress(LookupError)]
+    "make", [translating, Swallowing, Choosing, stacked, lambda: contextlib.suppress(LookupError)]
 )
 def test_a_manager_that_may_handle_an_error_at_run_time_is_refused(make):
     with pytest.raises(nt.TraceError, match=r"test_handlers.py:\d+: this `with` catches IndexErr"):
@@ -57,10 +67,23 @@ def test_a_manager_that_may_handle_an_error_at_run_time_is_refused(make):
 
 
 @pytest.mark.parametrize(
-    "make", [tidying, Tidying, np.errstate, nt.no_grad, lambda: contextlib.suppress(OSError)]
+    "make",
+    [
+        tidying,
+        Tidying,
+        np.errstate,
+        nt.no_grad,
+        contextlib.ExitStack,
+        lambda: contextlib.suppress(OSError),
+    ],
 )
 def test_other_managers_compile(make):
     assert nt.trace(within, backend="numpy")(make, np.arange(3.0), np.array(1)) == 1
+
+
+def test_a_manager_as_a_decorator():
+    with pytest.raises(nt.TraceError, match="this decorator catches IndexError"):
+        nt.trace(translating()(lambda x, i: x[i]))(np.arange(3.0), np.array(1))
 
 
 def test_only_the_side_that_is_taken_exits_or_misses_a_key():
