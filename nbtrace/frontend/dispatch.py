@@ -113,7 +113,7 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
         stand_in = REGISTERED[function]() if function in REGISTERED else None
         result = stand_in(*args, **kwargs) if stand_in else _traced(function, args, kwargs)
         if is_staging() and hasattr(type(result), "taken_by") and result.viewing:
-            kept = [*map(_as_it_is_now, args)], {k: _as_it_is_now(v) for k, v in kwargs.items()}
+            kept = _as_it_is_now([*args]), {k: _as_it_is_now(v) for k, v in kwargs.items()}
             result.taken_by = result.taken_by or (function, *kept)
         if origins := nan_origins.get():
             refuse_nans(origins, result)
@@ -123,7 +123,11 @@ def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
 
 
 def _as_it_is_now(argument: Any) -> Any:
-    return argument.copy() if type(argument) in (list, np.ndarray) else argument
+    if type(argument) is slice:
+        return slice(*map(_as_it_is_now, (argument.start, argument.stop, argument.step)))
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_as_it_is_now, argument))
+    return argument.copy() if type(argument) is np.ndarray else argument
 
 
 def tracers_among(things: Iterable[Any]) -> Iterator[Any]:

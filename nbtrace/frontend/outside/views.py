@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import interpreting
+from nbtrace.core.primitive import EVALUATE, interpreting
 from nbtrace.core.staging import folding
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.constants import mapped
@@ -81,7 +81,7 @@ def _slot(trace: Mirrors, view: Any, outside: Mapping[int, int]) -> int:
         args, kwargs = _replaced(lambda x: values[x] if type(x) is _Position else x, pattern)
         return function(*args, **kwargs)
 
-    with tracing(None), interpreting(trace.stage.parent):
+    with tracing(None), interpreting(trace.stage.parent or EVALUATE):
         return trace.reads.add("a view", take, *sources)
 
 

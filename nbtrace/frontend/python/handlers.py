@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import dis
+import inspect
 import itertools
 import types
 from collections.abc import Iterator
@@ -41,9 +42,15 @@ def _excepted(code: types.CodeType) -> Iterator[type]:
 
 
 def _may_handle(code: types.CodeType) -> bool:
-    """Whether an `__exit__` can raise, or give anything but a constant that is false."""
-    for first, second in itertools.pairwise(dis.get_instructions(code)):
-        if second.opname == "RAISE_VARARGS" or (second.opname == "RETURN_CONST" and second.argval):
+    """Whether an `__exit__` can give what is true, or reads the error and can raise another."""
+    steps = [*dis.get_instructions(code)]
+    given = code.co_varnames[1 : code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)]
+    loads = (step.argval for step in steps if step.opname.startswith("LOAD_FAST"))
+    reads = any(name in given for x in loads for name in (x if type(x) is tuple else [x]))
+    for first, second in itertools.pairwise(steps):
+        if second.opname == "RAISE_VARARGS" and reads:
+            return True
+        if second.opname == "RETURN_CONST" and second.argval:
             return True
         if second.opname == "RETURN_VALUE" and ("CONST" not in first.opname or first.argval):
             return True

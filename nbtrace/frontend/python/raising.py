@@ -115,10 +115,9 @@ def try_(body: Callable[[], Any], caught: Callable[[], Any]) -> Any:
 
 def managed(manager: Any) -> Any:
     """What a `with` enters. An `ExitStack` gains its managers later."""
-    may_catch = current_interpreter().stage and (
-        isinstance(manager, ExitStack) or caught_by(manager)
-    )
-    return _watching(manager) if may_catch else manager
+    if current_interpreter().stage and (isinstance(manager, ExitStack) or caught_by(manager)):
+        return _watching(manager)
+    return manager
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,7 @@ def test_a_manager_that_may_handle_an_error_at_run_time_is_refused(make):
         tidying,
         Tidying,
         np.errstate,
+        warnings.catch_warnings,
         nt.no_grad,
         contextlib.ExitStack,
         lambda: contextlib.suppress(OSError),
