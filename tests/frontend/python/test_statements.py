@@ -413,8 +413,8 @@ def a_try_around_a_run_time_error(x):
 @refused("which only some paths raise")
 def a_try_around_a_branch_that_fails(x):
     try:
-        return {}["absent"] if x[0] > 9 else x[1] ** 2
-    except KeyError:
+        return x.absent if x[0] > 9 else x[1] ** 2
+    except AttributeError:
         return x[2]
 
 
