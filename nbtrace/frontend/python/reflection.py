@@ -37,13 +37,18 @@ def is_instance(x: Any, kinds: Any) -> bool:
     if type(kinds) is tuple:
         return any(is_instance(x, kind) for kind in kinds)
     if isinstance(kinds, ABCMeta):
-        x = np.empty(0) if x.form is Form.ARRAY else x.__class__()
+        x = _specimen(x.__class__)
     return isinstance(x, kinds)
+
+
+def _specimen(kind: type) -> Any:
+    return np.empty((0, 0)) if kind is np.ndarray else kind()
 
 
 @functools.cache
 def _names(kind: type) -> frozenset[str]:
-    return frozenset(dir(kind))
+    """NumPy still lists some names that it has removed."""
+    return frozenset(name for name in dir(kind) if hasattr(_specimen(kind), name))
 
 
 def has_attribute(x: Any, name: str) -> bool:
