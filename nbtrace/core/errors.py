@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -19,10 +20,21 @@ def user_location() -> Location | None:
     """The innermost line on the stack that is the user's, unless `attributed_to` names another."""
     if location := _on_behalf_of.get():
         return location
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not is_users(frame.f_globals.get("__name__")):
-        frame = frame.f_back
+    frame, _ = _users_frame()
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def warn_user(message: str, category: type[Warning]) -> None:
+    warnings.warn(message, category, stacklevel=_users_frame()[1])
+
+
+def _users_frame() -> tuple[FrameType | None, int]:
+    """The innermost, and its level, where the caller's is 1."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame and not is_users(frame.f_globals.get("__name__")):
+        frame, level = frame.f_back, level + 1
+    return frame, level
 
 
 def attributed_to(location: Location | None) -> AbstractContextManager[Location | None]:

@@ -21,6 +21,7 @@ from nbtrace.core.errors import (
 )
 from nbtrace.core.forking import cached_property
 from nbtrace.core.limits import Tally
+from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import CPU, CUDA, Array, device_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.arguments import Arguments, parameter_names
@@ -295,6 +296,10 @@ def _input_tracer(outside: Outside, slot: int, value: Value) -> Any:
 
 
 def _definition(fn: Any) -> Location | None:
+    """Unless that is not in the user's code."""
     fn = inspect.unwrap(fn)
-    code = getattr(fn, "__code__", None) or getattr(type(fn).__call__, "__code__", None)
-    return code and Location(code.co_filename, code.co_firstlineno)
+    fn = fn if hasattr(fn, "__code__") else type(fn).__call__
+    code = getattr(fn, "__code__", None)
+    if code and is_users(getattr(fn, "__globals__", {}).get("__name__")):
+        return Location(code.co_filename, code.co_firstlineno)
+    return None

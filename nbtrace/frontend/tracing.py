@@ -3,7 +3,6 @@
 import functools
 import os
 import types
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
@@ -13,7 +12,14 @@ import numpy as np
 import nbtrace.frontend.functions
 import nbtrace.frontend.scipy  # noqa: F401
 from nbtrace.core import pytree
-from nbtrace.core.errors import BeyondLimit, FallbackWarning, OverBudget, TraceError, unsupported
+from nbtrace.core.errors import (
+    BeyondLimit,
+    FallbackWarning,
+    OverBudget,
+    TraceError,
+    unsupported,
+    warn_user,
+)
 from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.arrays import ArrayTracer
@@ -231,7 +237,7 @@ class Traced(Wrapping, Generic[P, R]):
                 how += ", on the GPU only as far as its tensors are there"
             name = name_of(self.__wrapped__)
             message = f"{name} runs {how}, because it cannot be compiled: {cause}"
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            warn_user(message, FallbackWarning)
 
     def _run_eagerly(self, args: Any, kwargs: Any) -> Any:
         if any(map(is_foreign, _leaves((args, kwargs)))):

@@ -1,5 +1,7 @@
 """`Function` and `checkpoint`."""
 
+import re
+
 import numba
 import numpy as np
 import pytest
@@ -142,6 +144,12 @@ def test_checkpoint_draws_once(options):
         nt.grad(nt.trace(loss, **options)),
     ):
         assert_same(f(X, np.random.default_rng(0)), noise * np.cos(X * noise))
+
+
+def test_a_checkpoint_that_falls_back_names_the_user_s_file():
+    with pytest.warns(nt.FallbackWarning, match=f"compiled: {re.escape(__file__)}:") as caught:
+        assert nt.checkpoint(lambda x: {x.size})(X) == {5}
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_checkpoint_keeps_only_its_inputs_and_recomputes_even_in_one_program():
