@@ -3,6 +3,11 @@
 Whatever does not depend on a cotangent can be computed on either side. The backward must be able to
 reach all that it reads of that from the saved values, by recomputing; so the saved values are a cut
 between the inputs and those reads, and the best are a minimum cut.
+
+What is recomputed must come out the same to the bit, since the backward may compare it with a saved
+value: the gradient of `x.max()` goes to where `x` equals it. Products, factorisations and long sums
+may round differently in another program, so they are saved. Where one is recomputed after all,
+under a budget or from a loop's constants, so is a maximum or minimum that follows from it.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -19,7 +24,9 @@ from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, live_nodes, needed_nodes, outline
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import gather
+from nbtrace.ops.linalg import LINEAR_ALGEBRA
 from nbtrace.ops.products import matmul
+from nbtrace.ops.reductions import max_, min_
 from nbtrace.ops.shapes import barrier
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import full
@@ -27,12 +34,12 @@ from nbtrace.ops.sources import full
 # Saving a value that fusion would never store costs a store too: this much more, in percent.
 STORE_PENALTY = 25
 
-# A reduction whose result is this many times smaller than its operand is not worth repeating.
+# A reduction with this many terms for each element of its result is not worth repeating.
 GREAT_REDUCTION = 4
 
 EFFECT = "an effect cannot be repeated"
 REGION = "a loop, a checkpoint or a custom op is not run again"
-PRODUCT = "a matrix product is not recomputed"
+PRODUCT = "a matrix product or factorisation is not recomputed"
 PART = "reading a few elements again would keep their whole array"
 REDUCTION = "a reduction is small to keep and costly to recompute"
 
@@ -70,10 +77,11 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return EFFECT
     if node.regions:
         return REGION
-    if node.op is matmul:
+    if node.op is matmul or node.op in LINEAR_ALGEBRA:
         return PRODUCT
-    if isinstance(primitive_of(node.op).lowering, Fold):
-        before, after = (dims.estimate(v.type.size) for v in (node.operands[0], node.result))
+    if isinstance(fold := primitive_of(node.op).lowering, Fold):
+        terms = dims.product(fold.domain(*(x.type for x in node.operands), **node.attrs))
+        before, after = map(dims.estimate, (terms, node.result.type.size))
         return REDUCTION if before >= GREAT_REDUCTION * after else None
     return None
 
@@ -145,8 +153,14 @@ def _cheapest_cut(
     """Costs are in percent of the bytes. What follows from none of `inputs` is recomputed."""
     percents, sources = dict(inputs), list(inputs)
     edges: list[tuple[Value, Value]] = []
+    inexact: set[Value] = set()
     for node in nodes:
         operands, ban = [x for x in node.operands if x in percents], _ban(node, runs)
+        if ban and not operands and not node.has_effect:
+            inexact.update(node.results)
+        elif not inexact.isdisjoint(node.operands) and (not ban or node.op in (max_, min_)):
+            inexact.update(node.results)
+            ban = None
         for result in node.results if operands or node.has_effect else ():
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if ban and ban not in lifted:
