@@ -175,3 +175,62 @@ def test_multi_dot_whose_overflow_depends_on_its_order():
     small = np.full((2, 2), 100, "i1")
     with pytest.raises(nt.TraceError, match="one dtype"):
         nt.trace(np.linalg.multi_dot)([np.ones((2, 2)), small, small])
+
+
+def least_eigenvalue(m):
+    return np.linalg.eigvalsh(m).min()
+
+
+def alone(m, v):
+    return least_eigenvalue(m) + np.linalg.svdvals(m).max()
+
+
+def in_a_branch(m, v):
+    return least_eigenvalue(m) if v.sum() > 0 else v.sum()
+
+
+def of_a_loops_constant(m, v):
+    total = 0.0
+    for _ in range(30):
+        total += (np.linalg.eigvalsh(m) + v).min() + np.sin(v).sum()
+        v = np.sin(v)
+    return total
+
+
+@pytest.mark.parametrize("opt_level", [0, 2])
+@pytest.mark.parametrize("fn", [alone, in_a_branch, of_a_loops_constant])
+def test_an_extreme_of_values_that_round_differently_beside_their_vectors(fn, opt_level):
+    rng = np.random.default_rng(0)
+    m, v = rng.standard_normal((40, 40)), rng.uniform(0.5, 1, 40)
+    direction, step = rng.standard_normal(m.shape), 1e-6
+    slope = (fn(m + step * direction, v) - fn(m - step * direction, v)) / (2 * step)
+    joint = nt.trace(nt.grad(fn, (0, 1)), opt_level=opt_level)
+    split = nt.grad(nt.trace(fn, opt_level=opt_level), (0, 1))
+    for way in (joint, split):
+        assert np.sum(way(m, v)[0] * direction) == pytest.approx(slope, rel=1e-6)
+
+
+def test_a_scatter_of_many_terms_is_not_recomputed():
+    def binned(v, bins):
+        sums = np.zeros(5)
+        np.add.at(sums, bins, v)
+        return np.sin(sums).sum() + np.sin(v).sum()
+
+    report = nt.inspect(binned, wrt=(0,))(np.ones(100), np.arange(100) % 5)
+    assert (5,) in [saved.shape for saved in report.saved]
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("slide", [np.convolve, np.correlate])
+@pytest.mark.parametrize("weight", [np.inf, np.nan])
+def test_a_weight_that_is_not_finite_does_not_reach_past_the_ends(slide, mode, weight):
+    for dynamic in (False, True):
+        traced = nt.trace(lambda x, w: slide(x, w, mode), dynamic=dynamic)
+        for w in (floats(weight, 1, 2), floats(3, 1, weight), floats(3, 1, 2)):
+            assert_same(traced(x := floats(1, 2, 3, 4, 5), w), slide(x, w, mode))
+
+
+@pytest.mark.parametrize("first", [1, np.nan])
+def test_least_squares_of_an_infinity(first):
+    sides = a([[first, 2, 1], [3, np.inf, 2], [2, 5, 4], [1, 1, 3]])
+    check(lambda m, b: np.linalg.lstsq(m, b)[0], a([[1.0, 2], [3, 1], [1, 1], [2, 7]]), sides)

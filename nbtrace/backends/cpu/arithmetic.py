@@ -155,7 +155,8 @@ def _float_to_integer(x: Register, target: DType) -> Register:
     scalar, limit = memory_scalar(wide), 2 ** (8 * wide.itemsize - 1)
     whole = (abs(x) < limit).select(x.convert("fptosi", scalar), -limit)
     if target == np.uint64:
-        return ((x >= limit) & (x < 2 * limit)).select(x.convert("fptoui", scalar), whole)
+        large = (x < 2 * limit).select(x.convert("fptoui", scalar), 0)
+        return (x >= limit).select(large, whole)
     return cast(whole, wide, target)
 
 

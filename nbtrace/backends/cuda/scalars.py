@@ -210,4 +210,5 @@ class Lines:
             return f"{target.name}({whole})"
         is_large = self.named(f"({x} >= {high}) & ({x} < {literal(2**64, source)})")
         large = f"uint64({select(source, is_large, x, high)})"
-        return select(target, is_large, large, f"uint64({whole})")
+        rest = select(target, f"{x} >= {high}", literal(0, target), f"uint64({whole})")
+        return select(target, is_large, large, rest)

@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nbtrace.core.errors import located
+from nbtrace.frontend.branches import cond as branch
 from nbtrace.frontend.conversion import as_array, operand, result_dtype
 from nbtrace.frontend.functions.composite import (
     Arr,
@@ -156,7 +157,20 @@ def _slid(a: Any, v: Any, mode: str) -> Any:
     widths = {"full": (extra, extra), "same": (before, extra - before), "valid": (0, 0)}
     if mode not in widths:
         raise ValueError(located("mode must be one of 'valid', 'same' or 'full'"))
-    return sliding_window_view(np.pad(a, widths[mode]), v.shape[0]) @ v
+
+    def windows(x: Any) -> Any:
+        return sliding_window_view(np.pad(x, widths[mode]), v.shape[0])
+
+    def product(a: Any, v: Any) -> Any:
+        return windows(a) @ v
+
+    def masked(a: Any, v: Any) -> Any:
+        """The padding's zeros must not meet an infinite weight, which would make NaN of them."""
+        return np.where(windows(np.ones_like(a, bool)), windows(a) * v, 0).sum(1)
+
+    if mode == "valid" or v.dtype.kind != "f":
+        return product(a, v)
+    return branch(np.isfinite(v).all(), product, masked, a, v)
 
 
 @composite(np.convolve)

@@ -209,6 +209,9 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     if rcond is None:
         rcond = np.finfo(float).eps * max(rows, columns)
     rcond = np.where(rcond < 0, np.finfo(float).eps / 2, rcond)
+    # LAPACK scales all columns by the largest element, so one infinity makes every solution NaN.
+    scale = np.where(np.isinf(abs(stop_gradient(b)).max(initial=0)), np.inf, 1.0)
+    b = np.where(np.isinf(b), np.nan, b) / scale
     x, values = pinv(matrix, rcond) @ b, svdvals(matrix)
     rank = as_array((values > rcond * values[:1]).sum(dtype=np.int32))
     residuals: Any = np.atleast_1d(np.square(b - matrix @ x).sum(0)).astype(dtype)
@@ -216,7 +219,7 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
         residuals = residuals[:0]
     elif not is_concrete(innermost(rank.value)):
         residuals = _IfFullRank(lift(residuals), rank != columns)
-    return x.astype(dtype), residuals, rank, values.astype(dtype)
+    return (x * scale).astype(dtype), residuals, rank, values.astype(dtype)
 
 
 @composite(np.linalg.matrix_power)
