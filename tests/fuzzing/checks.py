@@ -107,14 +107,24 @@ def derivatives(program, **options):
             *(np.asarray(x + step * d) for x, d in zip(points, directions, strict=True))
         )
 
+    def both_modes(arguments):
+        own, gradients = [arguments[i] for i in floats], reference(*arguments)
+        forward = nt.trace(lambda: nt.jvp(of_floats, own, directions)[1], backend="numpy")()
+        reverse = sum(np.sum(g * d) for g, d in zip(gradients, directions, strict=True))
+        return gradients, forward, reverse
+
     with quietly():
         reference = nt.trace(gradient, backend="numpy", opt_level=0)
-        exact = reference(*arguments)
-        forward = nt.trace(lambda: nt.jvp(of_floats, points, directions)[1], backend="numpy")()
-        reverse = sum(np.sum(g * d) for g, d in zip(exact, directions, strict=True))
+        exact, forward, reverse = both_modes(arguments)
         scale = 1 + sum(np.sum(abs(g * d)) for g, d in zip(exact, directions, strict=True))
         if not np.isfinite([forward, reverse]).all() or scale > 1e9:
             raise Unstable
+        if (gap := abs(forward - reverse)) >= 1e-8 * scale:
+            # Where there is no derivative, as of the eigenvectors of a repeated eigenvalue, noise
+            # moves each mode as far. It would move them at a tie too, but there they then agree.
+            _, one, other = both_modes(jitter(rng)(arguments))
+            if min(abs(one - forward), abs(other - reverse), abs(one - other)) > gap / 100:
+                raise Unstable
         assert abs(forward - reverse) < 1e-8 * scale, f"forward {forward}, reverse {reverse}"
         slopes = [(at(h) - at(0)) / h for h in (STEP, -STEP, STEP / 7, -STEP / 7)]
     if np.ptp(slopes) < 1e-3 * scale:  # else it has a kink or a jump here

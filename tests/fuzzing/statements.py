@@ -161,7 +161,9 @@ def product(draw):
             lambda: a + ".mT",
         ]
     )()
-    return f"NEW = J(J({a}) @ J({b}))"
+    dtypes = draw[a].dtype, draw.evaluate(b).dtype
+    mark = "F" if np.result_type(*dtypes) not in dtypes and np.result_type(*dtypes) == "f8" else "J"
+    return f"NEW = J({mark}({a}) @ {mark}({b}))"
 
 
 def write(draw):
