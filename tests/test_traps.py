@@ -234,3 +234,14 @@ def test_a_weight_that_is_not_finite_does_not_reach_past_the_ends(slide, mode, w
 def test_least_squares_of_an_infinity(first):
     sides = a([[first, 2, 1], [3, np.inf, 2], [2, 5, 4], [1, 1, 3]])
     check(lambda m, b: np.linalg.lstsq(m, b)[0], a([[1.0, 2], [3, 1], [1, 1], [2, 7]]), sides)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_singular_values_of_an_infinity(backend):
+    stack = np.random.default_rng(0).standard_normal((2, 3, 3))
+    stack[0, 0, 0] = np.inf
+    assert_same(nt.trace(np.linalg.svdvals, backend=backend)(stack), np.linalg.svdvals(stack))
+    slopes = nt.trace(nt.grad(lambda m: np.linalg.svdvals(m).sum()), backend=backend)(stack)
+    u, _, vt = np.linalg.svd(stack[1])
+    assert np.isnan(slopes[0, 1:]).all()
+    np.testing.assert_allclose(slopes[1], u @ vt, 1e-12)

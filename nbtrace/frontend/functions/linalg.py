@@ -145,9 +145,13 @@ def qr(a: Arr, mode: str = "reduced") -> Any:
 def svd(
     a: Arr, full_matrices: bool = True, compute_uv: bool = True, hermitian: Fixed = False
 ) -> Any:
-    complete = bool(full_matrices and compute_uv)
-    factors = _factors(linalg.svd, _matrices(a, False), "SVD did not converge", complete=complete)
-    return _Svd(*factors) if compute_uv else factors[1]
+    a, message = _matrices(a, False), "SVD did not converge"
+    if compute_uv:
+        return _Svd(*_factors(linalg.svd, a, message, complete=bool(full_matrices)))
+    # For an infinity LAPACK gives NaN values, but may never finish the vectors for a gradient.
+    is_infinite = np.isinf(a)
+    values = _factors(linalg.svd, np.where(is_infinite, 0, a), message, complete=False)[1]
+    return values * np.where(is_infinite.any((-2, -1)), np.nan, 1).astype(values.dtype)[..., None]
 
 
 @composite(np.linalg.svdvals)
