@@ -143,9 +143,10 @@ def reduction(draw):
     name = draw.choice("sum sum sum mean max min var any cumsum argmax".split())  # noqa: SIM905
     if name in ("cumsum", "argmax"):
         return f"NEW = J(J({a}).{name}({axes[0]}))"
+    terms = f"F({a})" if name in ("mean", "var") else f"J({a})"
     if draw.chance(0.4):
-        return f"NEW = {a} {draw.choice('-*')} J(J({a}).{name}({axes}, keepdims=True))"
-    return f"NEW = J(J({a}).{name}({axes}))"
+        return f"NEW = {a} {draw.choice('-*')} J({terms}.{name}({axes}, keepdims=True))"
+    return f"NEW = J({terms}.{name}({axes}))"
 
 
 def product(draw):
