@@ -49,3 +49,35 @@ def test_far_tails_keep_their_digits(method, args):
 
 def test_the_slope_of_a_censored_likelihood_in_a_far_tail():
     assert nt.grad(lambda t: stats.weibull_min.logsf(t, 2))(30.0) == pytest.approx(-60)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda d: special.rel_entr(0.3 + 0.3 * d, np.full_like(d, 0.3)),
+        lambda d: special.kl_div(0.3 + 0.3 * d, np.full_like(d, 0.3)),
+        lambda d: np.logaddexp2(0, -1 / np.sqrt(np.sqrt(abs(d) + 1e-8))),
+        lambda d: special.logsumexp(np.stack([0 * d, -1 / np.sqrt(np.sqrt(abs(d) + 1e-7))]), 0),
+        lambda d: special.logsumexp([[0], [-1]] * np.ones_like(d), 0, np.stack([d**0, d])),
+        lambda d: special.logsumexp(
+            [[0], [-1]] * np.ones_like(d), 0, np.stack([-(d**0), d]), return_sign=True
+        )[0],
+    ],
+)
+def test_results_near_zero_keep_their_digits(function, dtype):
+    gaps = np.outer([-1, 1], np.geomspace(1e-12, 1e-2, 40)).ravel().astype(dtype)
+    np.testing.assert_allclose(nt.trace(function)(gaps), function(gaps), 8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: special.logsumexp(x),
+        lambda x: special.logsumexp(x, b=x - 1.4, return_sign=True)[0],
+        lambda x: np.logaddexp2(x[0], x).sum(),
+        lambda x: special.rel_entr(x[0], x).sum() + special.kl_div(x, x[0]).sum(),
+    ],
+)
+def test_equal_terms_have_the_derivatives_of_unequal_ones(function):
+    nt.check_grads(function, (np.array([0.7, 0.2, 0.7]),), order=2)

@@ -97,7 +97,9 @@ def _ignoring_nan(extreme: np.ufunc) -> Any:
 
 
 def _logaddexp2(x: Any, y: Any) -> Any:
-    return np.logaddexp(x * math.log(2), y * math.log(2)) * (1 / math.log(2))
+    top, other = np.where(x > y, x, y), np.where(x > y, y, x)
+    finite = top + np.log1p(np.exp2(other - top)) / math.log(2)
+    return np.where(np.isfinite(top), finite, np.logaddexp(x, y))
 
 
 for _ufunc, _function in {

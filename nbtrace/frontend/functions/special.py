@@ -75,15 +75,27 @@ def _entr(x: Any) -> Any:
     return np.where(x < 0, -np.inf, np.where(x == 0, 0, -x * np.log(x)))
 
 
-def _with_logarithm(term: Callable[[Any, Any], Any], at_zero: Callable[[Any], Any]) -> Any:
-    def divergence(x: Any, y: Any) -> Any:
-        edge = np.where((x == 0) & (y >= 0), at_zero(y), np.inf)
-        edge = np.where(np.isnan(x) | np.isnan(y), np.nan, edge)
-        is_normal = np.isfinite(x / y) & np.isfinite(y / x)
-        log_ratio = np.where(is_normal, np.log(x / y), np.log(x) - np.log(y))
-        return np.where((x > 0) & (y > 0), x * log_ratio + term(x, y), edge)
+def _log_ratio(x: Any, y: Any) -> Any:
+    is_normal = np.isfinite(x / y) & np.isfinite(y / x)
+    return np.where(is_normal, np.log(x / y), np.log(x) - np.log(y))
 
-    return divergence
+
+def _divergence(x: Any, y: Any, inside: Any, at_zero: Any) -> Any:
+    edge = np.where((x == 0) & (y >= 0), at_zero, np.inf)
+    edge = np.where(np.isnan(x) | np.isnan(y), np.nan, edge)
+    return np.where((x > 0) & (y > 0), inside, edge)
+
+
+def _rel_entr(x: Any, y: Any) -> Any:
+    """A ratio near 1 has lost the digits of its logarithm. The difference has them."""
+    logarithm = np.where(abs(x - y) < 0.5 * y, np.log1p((x - y) / y), _log_ratio(x, y))
+    return _divergence(x, y, x * logarithm, np.zeros_like(y))
+
+
+def _kl_div(x: Any, y: Any) -> Any:
+    """The terms cancel near x == y, so they are added in SciPy's order and precision."""
+    a, b = x.astype(np.float64), y.astype(np.float64)
+    return _divergence(x, y, (a * _log_ratio(a, b) - a + b).astype(x.dtype), y)
 
 
 def _huber(delta: Any, r: Any) -> Any:
@@ -113,8 +125,8 @@ for _name, _function in {
     "xlogy": xlogy,
     "xlog1py": xlog1py,
     "entr": _entr,
-    "rel_entr": _with_logarithm(lambda x, y: 0, np.zeros_like),
-    "kl_div": _with_logarithm(lambda x, y: y - x, lambda y: y),
+    "rel_entr": _rel_entr,
+    "kl_div": _kl_div,
     "huber": _huber,
     "log1p": np.log1p,
     "expm1": np.expm1,

@@ -27,8 +27,16 @@ def logsumexp(
     terms = np.exp(a - shift)
     if b is not None:
         terms = np.where((b == 0) & ~np.isfinite(terms), 0, b * terms)
-    total = terms.sum(axis, keepdims=True)
-    result = np.where(total == 0, -np.inf, np.log(abs(total) if return_sign else total) + shift)
+    # The largest terms are added apart, so that a total near 1 keeps the digits of the others.
+    largest = np.where((a == shift) & np.isfinite(terms), stop_gradient(terms), 0)
+    whole, rest = (x.sum(axis, keepdims=True) for x in (largest, terms - largest))
+    total = whole + rest
+    flip = np.sign(total) if return_sign else 1
+    excess = (flip * whole - 1) + flip * rest
+    logarithm = np.log1p(excess)
+    if b is not None:  # only weights can make the total much less than 1
+        logarithm = np.where(abs(excess) < 0.5, logarithm, np.log(flip * total))
+    result = np.where(total == 0, -np.inf, logarithm + shift)
     result, sign = (x if keepdims else np.squeeze(x, axis)[()] for x in (result, np.sign(total)))
     return (result, sign) if return_sign else result
 
