@@ -204,7 +204,7 @@ class Driver:
         (kernel, most), blocks, threads = self._objects[function], _int(gx), _int(bx)
         assert [*map(_int, (gy, gz, by, bz, shared)), extra] == [1, 1, 1, 1, 0, 0]
         assert 0 < blocks < 1 << 31 and 0 < threads <= most
-        words = np.concatenate([at(int(p), np.int64) for p in at(pointers, np.int64, kernel.words)])
+        words = np.array([at(int(p), np.int64) for p in at(pointers, np.int64, kernel.words)])
         first = max(blocks - (self.last_blocks or blocks), 0)
         self._enqueue(stream, lambda: kernel.run(words, blocks, threads, first))
 

@@ -114,7 +114,7 @@ class HostKernel:
     def __init__(self, name):
         library, libm, text = _threads(), ctypes.CDLL("libm.so.6"), _for_host(nvvm_ir[name])
         parameters = re.search(r'define void @"[^"]+"\((.*)\)', text)[1].split(", ")
-        types = ["ptr" if "*" in parameter else "i64" for parameter in parameters]
+        types = ["ptr" if "*" in parameter else "i64" for parameter in parameters if parameter]
         self.words = len(types)
         text += "define void @entry(ptr %words) {\n"
         for i, type in enumerate(types):

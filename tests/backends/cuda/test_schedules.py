@@ -98,6 +98,10 @@ def test_empty_arrays(either_schedule, shape):
     check(lambda x: (x * 2, x.sum(0), x.sum(-1), x.sum(), x.T @ x), normal(*shape))
 
 
+def test_a_kernel_that_is_left_without_arguments(gpu):
+    check(lambda a, b, c: a @ b - c, normal(2, 8), normal(8, 0), normal(1))
+
+
 def test_sizes_that_leave_an_axis_empty(gpu):
     def inner(x):
         return x[2:] * 2, x[2:].sum(0), x[2:].sum()
