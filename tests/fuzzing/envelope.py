@@ -4,6 +4,8 @@ The plain program runs again and again with noise of a few ULP at each `J(...)`.
 each element is its own, and is 0 where nothing inexact leads to it.
 """
 
+import functools
+
 import numpy as np
 
 from fuzzing.generator import defined, quietly
@@ -16,15 +18,18 @@ class Unstable(Exception):
     """Noise changes a shape, or whether the program raises."""
 
 
-def jitter(rng, terms=0, is_normwise=False):
-    """NumPy adds along an outer axis in order, so its own error grows with the `terms`."""
+def jitter(rng, terms=0, is_normwise=False, is_shared=False):
+    """NumPy adds along an outer axis in order, so its own error grows with the `terms`.
+
+    Noise that an array's elements share keeps equal ones equal, as rounding does.
+    """
 
     def noisy(x):
         if isinstance(x, tuple | list):
             return [*map(noisy, x)]
         if not isinstance(x, np.ndarray | np.generic) or x.dtype.kind != "f":
             return x
-        noise = ULPS * rng.uniform(-1, 1, x.shape) + terms * rng.uniform(-1, 1)
+        noise = ULPS * rng.uniform(-1, 1, () if is_shared else x.shape) + terms * rng.uniform(-1, 1)
         size = np.where(np.isfinite(x), abs(x), 0)
         size = size.max(initial=0) if is_normwise else size
         moved = x + float(np.finfo(x.dtype).eps) * noise * size
@@ -95,8 +100,9 @@ def of_program(program):
 
     def noisy(rng):
         terms = rng.choice([0, longest // 4])
-        marks = {"J": jitter(rng, terms), "K": jitter(rng, terms, is_normwise=True)}
-        function = defined(program.marked, F=lambda x: jitter(rng)(x * 1.0), **marks)
+        noise = functools.partial(jitter, rng, is_shared=rng.random() < 0.25)
+        marks = {"J": noise(terms), "K": noise(terms, is_normwise=True)}
+        function = defined(program.marked, F=lambda x: noise()(x * 1.0), **marks)
         return outcome(function, program.arguments())
 
     return Envelope(outcome(defined(program.source), program.arguments()), noisy)
