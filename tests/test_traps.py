@@ -245,3 +245,15 @@ def test_singular_values_of_an_infinity(backend):
     u, _, vt = np.linalg.svd(stack[1])
     assert np.isnan(slopes[0, 1:]).all()
     np.testing.assert_allclose(slopes[1], u @ vt, 1e-12)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric"])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_wide_odd_reflection_has_its_infinities_where_numpy_has(mode, size):
+    def padded(x):
+        widths = (2, 9), (14, 0), (1, 1), (5, 23)
+        return [np.pad(x, (pair, (0, 0)), mode, reflect_type="odd") for pair in widths]
+
+    x = np.where(np.eye(size, size + 1), np.inf, np.arange(size)[:, None] ** 2 / 7)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_equal(nt.trace(padded)(x), padded(x))

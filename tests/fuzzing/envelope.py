@@ -39,6 +39,21 @@ def jitter(rng, terms=0, is_normwise=False, is_shared=False):
     return noisy
 
 
+class InAnyOrder:
+    """A sum whose terms cancel is a multiple of the ULP of its last two parts, however the terms
+    move. Another order gives values in between, and so does a wider sum."""
+
+    def __init__(self, terms):
+        self._terms = terms
+
+    def __getattr__(self, name):
+        def reduced(*args, **options):
+            wide = getattr(self._terms.astype(np.longdouble), name)(*args, **options)
+            return wide.astype(self._terms.dtype.type)
+
+        return reduced if self._terms.dtype.kind == "f" else getattr(self._terms, name)
+
+
 class Envelope:
     """`exact` is a list of arrays, and `noisy(rng)` gives another."""
 
@@ -102,6 +117,7 @@ def of_program(program):
         terms = rng.choice([0, longest // 4])
         noise = functools.partial(jitter, rng, is_shared=rng.random() < 0.25)
         marks = {"J": noise(terms), "K": noise(terms, is_normwise=True)}
+        marks["S"] = InAnyOrder if rng.random() < 0.5 else lambda x: x
         function = defined(program.marked, F=lambda x: noise()(x * 1.0), **marks)
         return outcome(function, program.arguments())
 

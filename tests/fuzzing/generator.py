@@ -31,7 +31,7 @@ MOST_STATEMENTS, MOST_ELEMENTS, TRIES = 10, 60_000, 6
 SMOOTH_LIMIT = 1e4
 
 
-_EXACT = dict.fromkeys("JKF", lambda x: x)
+_EXACT = dict.fromkeys("JKFS", lambda x: x)
 
 
 def defined(source, **names):
@@ -59,7 +59,7 @@ class Program(NamedTuple):
 
     @property
     def source(self):
-        return ast.unparse(ast.parse(re.sub(r"\b[JKF]\(", "(", self.marked))) + "\n"
+        return ast.unparse(ast.parse(re.sub(r"\b[JKFS]\(", "(", self.marked))) + "\n"
 
     def arguments(self):
         return [recipe.array() for recipe in self.inputs]

@@ -1,8 +1,8 @@
 """The statements of generated programs. Each takes a `Draw`, and gives text that may set `NEW`.
 
 `J(...)` marks where NumPy leaves rounding, the order of a sum or the sign of a zero open. `K(...)`
-marks a result whose error is relative to its largest element, and `F(...)` an operand that is
-converted to floats.
+marks a result whose error is relative to its largest element, `F(...)` an operand that is converted
+to floats, and `S(...)` one whose `sum` or `mean` is taken.
 """
 
 import re
@@ -41,6 +41,9 @@ def from_the_table(draw):
             dtype = FIXED[name].dtype.str if name in FIXED else draw.float_dtype()
             names[name] = draw.new_input(shape, dtype, _CONTENTS.get(name, name))
     text = repr(sample)
+    factorised = re.findall(r"(?:svd|pinv|lstsq|polyfit)\((\w+)", text)
+    if any(np.isinf(draw[names[name]]).any() for name in factorised if name in names):
+        raise ValueError("NumPy may never return")
     mark = "J({})" if _INEXACT.search(text) else "{}"
     operands = r"""(?<![\w."'])(\w+)(?![\w"=])"""
     own = "F({})" if re.search("linalg|polyfit", text) else mark
@@ -144,6 +147,7 @@ def reduction(draw):
     if name in ("cumsum", "argmax"):
         return f"NEW = J(J({a}).{name}({axes[0]}))"
     terms = f"F({a})" if name in ("mean", "var") else f"J({a})"
+    terms = f"S({terms})" if name in ("sum", "mean") else terms
     if draw.chance(0.4):
         return f"NEW = {a} {draw.choice('-*')} J({terms}.{name}({axes}, keepdims=True))"
     return f"NEW = J({terms}.{name}({axes}))"

@@ -70,7 +70,9 @@ def pad(array: Arr, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> An
             continue
         if mode != "constant" and array.shape[axis] == 0:
             raise ValueError(located(f"can't extend empty axis {axis} in the mode {mode!r}"))
-        if mode in ("wrap", "reflect", "symmetric") and kwargs.get("reflect_type") != "odd":
+        if kwargs.get("reflect_type") == "odd":
+            edges = _reflected_through_edges(array, axis, [*map(int, pair)], mode == "reflect")
+        elif mode in ("wrap", "reflect", "symmetric"):
             size = int(array.shape[axis])
             sources = np.pad(np.arange(size), [*map(int, pair)], mode)
             edges = [
@@ -93,20 +95,28 @@ def _taken(array: Any, sources: np.ndarray, axis: int) -> Any:
     return along(along(array, axis, slice(int(sources[0]), None, step)), axis, slice(len(sources)))
 
 
-def _reflected_through_edge(array: Any, axis: int, width: int, skips_edge: bool) -> Any:
-    size = len(rows := np.moveaxis(array, axis, 0))
-    first = int(skips_edge and size > 1)
-    while len(rows) < size + width:
-        rows = np.concatenate([2 * rows[:1] - rows[first:size][::-1], rows]).astype(array.dtype)
-    return np.moveaxis(rows[-size - width : -size], 0, axis)
+def _reflected_through_edges(
+    array: Any, axis: int, widths: list[int], skips_edge: bool
+) -> list[Any]:
+    """Each round mirrors all the whole periods so far, as in NumPy: that decides which of the
+    infinities meet and give NaN."""
+    size, skip = len(rows := np.moveaxis(array, axis, 0)), int(skips_edge)
+    if size == 1:
+        return [_before(array, axis, width, "edge", None) for width in widths]
+    missing = widths
+    while any(missing):
+        most = (len(rows) - skip) // (size - skip) * (size - skip)
+        ends = zip((rows, rows[::-1]), missing, strict=True)
+        before, after = (2 * x[:1] - x[skip : skip + min(n, most)] for x, n in ends)
+        rows = np.concatenate([before[::-1], rows, after]).astype(array.dtype)
+        missing = [max(n - most, 0) for n in missing]
+    return [np.moveaxis(x, 0, axis) for x in (rows[: widths[0]], rows[widths[0] + size :])]
 
 
 def _before(array: Any, axis: int, width: Any, mode: str, setting: Any) -> Any:
     shape = (*array.shape[:axis], width, *array.shape[axis + 1 :])
     if mode == "constant":
         return np.full_like(array, setting, shape=shape)
-    if mode in ("reflect", "symmetric"):
-        return _reflected_through_edge(array, axis, width, skips_edge=mode == "reflect")
     if mode == "linear_ramp":
         edge = along(array, axis, 0)
         return np.linspace(as_array(setting), edge, width, False, dtype=array.dtype, axis=axis)
