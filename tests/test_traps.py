@@ -257,3 +257,26 @@ def test_a_wide_odd_reflection_has_its_infinities_where_numpy_has(mode, size):
     x = np.where(np.eye(size, size + 1), np.inf, np.arange(size)[:, None] ** 2 / 7)
     with np.errstate(invalid="ignore"):
         np.testing.assert_equal(nt.trace(padded)(x), padded(x))
+
+
+@pytest.mark.parametrize("n", [2, 3, 5, 6, 11])
+def test_a_matrix_power_has_its_infinities_where_numpy_has(n):
+    stack = np.random.default_rng(0).standard_normal((40, 2, 2))
+    stack[:, 0, 1] = np.inf
+    with np.errstate(invalid="ignore"):
+        check(lambda m: np.linalg.matrix_power(m, n), stack)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "narrow"),
+    [("ij,kj,kl->il", [(3, 3)] * 3, 2), ("ij,jk->k", [(3, 3)] * 2, 1), ("i,i", [(3,), (1,)], 1)],
+)
+def test_an_optimised_einsum_that_may_overflow_on_the_way_is_refused(subscripts, shapes, narrow):
+    arrays = [np.full(shape, 100, "i1" if i < narrow else "f8") for i, shape in enumerate(shapes)]
+    check(lambda *x: np.einsum(subscripts, *x), *arrays)
+    with pytest.raises(nt.TraceError, match=r"test_traps.py:\d+: .* overflows in einsum"):
+        nt.trace(lambda *x: np.einsum(subscripts, *x, optimize=True))(*arrays)
+
+
+def test_an_optimised_einsum_takes_a_mask():
+    check(lambda m, x: np.einsum("ij,jk", m, x, optimize=True), np.eye(3) < 1, np.eye(3) + 2)

@@ -1,5 +1,6 @@
 """`numpy.linalg`. Like NumPy it computes in float64, and gives float32 for float32."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -233,10 +234,12 @@ def matrix_power(a: Arr, n: Any) -> Any:
     a = _matrices(a)
     if n in (0, 1):
         return Itself(a) if n else identities(a)
-    result = a = inv(a) if n < 0 else a
-    for bit in bin(abs(int(n)))[3:]:
-        result = result @ result @ a if bit == "1" else result @ result
-    return result
+    # NumPy's order of products, which decides where an infinity becomes NaN.
+    squares, n = [inv(a) if n < 0 else a], abs(int(n))
+    while len(squares) < n.bit_length():
+        squares.append(squares[-1] @ squares[-1])
+    factors = [x for bit, x in enumerate(squares) if n >> bit & 1]
+    return functools.reduce(np.matmul, factors[::-1] if n == 3 else factors)
 
 
 @composite(np.linalg.matrix_rank)

@@ -161,11 +161,26 @@ def _from_lists(*items: Any) -> tuple[str, tuple[Any, ...]]:
     return ",".join(map(text, items[1::2])) + output, items[: len(items) - 1 : 2]
 
 
+def _check_partial_sums(factors: list[_Factor], dtypes: list[np.dtype], labels: Labels) -> None:
+    """With `optimize`, NumPy sums one operand or a pair in their own dtype, where they overflow."""
+    common = np.result_type(*(type_of(factor.value).dtype for factor in factors))
+    whole = [i for i, dtype in enumerate(dtypes) if dtype.kind != "f"]
+    axes = [{*zip(factor.labels, shape_of(factor.value), strict=True)} for factor in factors]
+    for i in whole:
+        alone = axes[i].difference(*without(axes, (i,)))
+        is_summed_alone = any(label not in labels and size != 1 for label, size in alone)
+        is_paired = len(whole) > 1 and (len(factors) > 2 or np.result_type(*dtypes) != common)
+        if dtypes[i] != common and (is_summed_alone or is_paired):
+            cause = "with these dtypes, what overflows in einsum depends on the order it chooses."
+            raise unsupported(cause, "Convert the arrays to one dtype, or leave out `optimize`.")
+
+
 @implements(np.einsum)
 def einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Any:
     """`optimize` chooses an order of summation, which is the compiler's to choose in any case."""
     if not isinstance(subscripts, str):
         subscripts, operands = _from_lists(subscripts, *operands)
+    given = [type_of(lift(x)).dtype for x in operands]
     if dtype is not None:
         operands = tuple(np.positive(as_array(x), dtype=dtype) for x in operands)
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
@@ -181,6 +196,8 @@ def einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = F
     labels = _parse(output, None, widest=sum(isinstance(label, int) for label in counts))
     if len(set(labels)) < len(labels) or not set(labels) <= set(counts):
         raise ValueError(located("each output subscript must be unique, and appear in an input"))
+    if optimize is not False and optimize is not None:
+        _check_partial_sums(factors, given, labels)
     if len(operands) == 1 and len(labels) == len(counts):
         own = factors[0].labels
         return wrap_view(

@@ -115,7 +115,7 @@ for _primitive in (
     register(f"scipy.special.{_primitive.name}", _primitive)
 register("scipy.special.psi", special.digamma)
 
-for _name, _function in {
+_COMPOSED: dict[str, Callable[..., Any]] = {
     "ndtr": ndtr,
     "erfcinv": lambda x: _ndtri(0.5 * x) * -math.sqrt(0.5),
     "betaln": betaln,
@@ -132,5 +132,6 @@ for _name, _function in {
     "expm1": np.expm1,
     "cbrt": np.cbrt,
     "exp2": np.exp2,
-}.items():
+}
+for _name, _function in _COMPOSED.items():
     register(f"scipy.special.{_name}", on_arrays(_function))
