@@ -53,7 +53,8 @@ def on_nbtrace(build):
     return lambda params: lambda: step(params, *data)
 
 
-def on_jax(build):
+def jax_step(build):
+    """A workload's compiled value and gradient, and its data on JAX's device."""
     import jax
     import jax.scipy.special
 
@@ -65,7 +66,13 @@ def on_jax(build):
 
     xp = Namespace(jax.numpy, erf=jax.scipy.special.erf, scan=jax.lax.scan, conv2d=conv2d)
     loss, _, data = build(xp)
-    step, data = jax.jit(jax.value_and_grad(loss)), jax.device_put(data)
+    return jax.jit(jax.value_and_grad(loss)), jax.device_put(data)
+
+
+def on_jax(build):
+    import jax
+
+    step, data = jax_step(build)
 
     def at(params):
         params = jax.device_put(params)

@@ -21,7 +21,7 @@ TASKS = {
         ["pytest -n auto tests/frontend/test_function_table.py --table-backend=cpu"],
     ),
     "fuzz": ("test", ["python tests/fuzz.py"]),
-    "test-gpu": ("test,cublas", ["pytest -m gpu -rs"]),
+    "test-gpu": ("test,bench,cublas", ["python scripts/check_gpu.py"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),

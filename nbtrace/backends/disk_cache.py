@@ -7,14 +7,13 @@ wrong here costs time and nothing else.
 
 import contextlib
 import hashlib
+import importlib
 import logging
 import os
 import re
 import stat
 import tempfile
 from pathlib import Path
-
-import platformdirs
 
 # Beyond this the entries that were used longest ago are removed. One takes 5 to 200 KB.
 MOST_BYTES = 256 * 1024 * 1024
@@ -79,7 +78,9 @@ def _folder(create: bool = False) -> Path | None:
     setting = os.environ.get("NBTRACE_CACHE_DIR")
     if setting == "":
         return None
-    folder = Path(os.path.expanduser(setting or platformdirs.user_cache_dir("nbtrace", False)))
+    if setting is None:  # so a checkout that is told its folder runs on NumPy and numba alone
+        setting = importlib.import_module("platformdirs").user_cache_dir("nbtrace", False)
+    folder = Path(os.path.expanduser(setting))
     if create:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     if not _is_private(folder.stat()):

@@ -2,11 +2,12 @@
 
 import ctypes
 import sys
+import weakref
 from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Memory
+from nbtrace.backends.cuda.device import Device, Memory
 from nbtrace.core.errors import unsupported
 from nbtrace.core.packages import package_of
 from nbtrace.core.primitive import EVALUATE, interpreting
@@ -94,14 +95,9 @@ def interface_of(array: DeviceArray) -> dict[str, Any]:
 class _AsIfOnHost:
     """Lets NumPy describe memory on the device, and keep it alive. NumPy never reads it."""
 
-    def __init__(self, array: DeviceArray, reader: Memory) -> None:
-        self._array, self._reader = array, reader
+    def __init__(self, array: DeviceArray, device: Device) -> None:
         self.__array_interface__ = interface_of(array) | {"data": (array.memory.address, False)}
-
-    def __del__(self) -> None:
-        """The consumer may have queued reads of memory that is about to serve another array."""
-        with gpu() as device:
-            device.borrow(self._reader)
+        weakref.finalize(self, device.take_back, array.memory)
 
 
 def capsule(array: DeviceArray, stream: int | None) -> Any:
@@ -111,9 +107,8 @@ def capsule(array: DeviceArray, stream: int | None) -> Any:
         copy = DeviceArray(array.type, device.allocate(size))
         if size:
             device.copy(copy.memory.address, array.memory.address, size)
-        reader = Memory(copy.memory.address, stream=None if stream == -1 else stream)
-        device.give_back(reader)
-    exported = np.asarray(_AsIfOnHost(copy, reader)).__dlpack__()
+        device.give_back(Memory(copy.memory.address, stream=None if stream == -1 else stream))
+    exported = np.asarray(_AsIfOnHost(copy, device)).__dlpack__()
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     tensor = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(exported, b"dltensor")
     # In a DLTensor, the device's type and number follow the data pointer.

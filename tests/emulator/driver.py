@@ -136,6 +136,9 @@ class Driver:
         assert stream not in self._captured
         self.finish()
 
+    def cuCtxSynchronize(self):
+        self.finish()
+
     def cuEventCreate(self, out):
         self._new(out)
 

@@ -9,8 +9,12 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import linecache
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nbtrace.backends import disk_cache
 from nbtrace.backends.cuda.printer import ARRAY, IMPORTS, POINTER, Source
@@ -20,6 +24,10 @@ from nbtrace.core.errors import DeviceError, located
 DEFAULT_CAPABILITY = (8, 0)
 
 INSTALL = 'Install nbtrace with its extra: `pip install ".[cuda]"` in a clone.'
+REPAIR = (
+    "Its packages are incomplete, or do not fit each other. In a clone, "
+    '`pip install --upgrade --upgrade-strategy eager ".[cuda]"` replaces them with a set that does.'
+)
 
 
 class Ptx(NamedTuple):
@@ -36,11 +44,34 @@ def require_extra() -> None:
         raise DeviceError(located(f"CUDA needs nbtrace[cuda], which is not installed.\n{INSTALL}"))
 
 
-def _numba_cuda() -> Any:
+@contextmanager
+def _row_stack_supplied() -> Iterator[None]:
+    """numba-cuda 0.30 overloads `np.row_stack` as it loads, and NumPy 2.5 has removed that."""
+    if hasattr(np, "row_stack"):
+        yield
+        return
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     try:
-        return importlib.import_module("numba.cuda")
+        yield
+    finally:
+        del vars(np)["row_stack"]
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # without the toolkit's libraries it is not an ImportError
-        raise DeviceError(located(f"numba-cuda cannot be loaded: {error}\n{INSTALL}")) from error
+        raise DeviceError(located(f"numba-cuda cannot be loaded: {error}\n{REPAIR}")) from error
+
+
+@functools.cache
+def _numba_cuda() -> Any:
+    with _loading(), _row_stack_supplied():
+        cuda = importlib.import_module("numba.cuda")
+        if not is_simulated():
+            importlib.import_module("numba.cuda.np.arrayobj")
+    return cuda
 
 
 def _defined(name: str, text: str, namespace: dict[str, Any]) -> Any:
@@ -53,10 +84,12 @@ def _defined(name: str, text: str, namespace: dict[str, Any]) -> Any:
 
 @functools.cache
 def _versions() -> list[str]:
-    """Of all that decides the PTX. The toolkit may also be one that pip has not installed."""
-    wanted = ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-cuda-nvcc-cu12")
-    found = (d for name in wanted for d in importlib.metadata.distributions(name=name))
-    return [f"{distribution.name} {distribution.version}" for distribution in found]
+    """Of all that decides the PTX. NVVM may be a toolkit's, so it is known by its file."""
+    with _loading():
+        nvvm = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvvm").abs_path
+    status = os.stat(nvvm)
+    packages = [importlib.metadata.version(name) for name in ("numba", "numba-cuda")]
+    return [*packages, f"{nvvm} {status.st_size} {status.st_mtime_ns}"]
 
 
 @functools.cache
@@ -76,7 +109,10 @@ def to_ptx(source: Source, capability: tuple[int, int] = DEFAULT_CAPABILITY) -> 
         for kind, dtype in source.parameters
     )
     function = _defined(source.name, IMPORTS + source.text, {"__name__": "nbtrace"})
-    text, _ = cuda.compile_ptx(function, signature, cc=capability, launch_bounds=source.threads)
+    # Left out, `debug` and `opt` follow numba's settings. In debug mode a division by zero raises.
+    text, _ = cuda.compile_ptx(
+        function, signature, debug=False, opt=True, cc=capability, launch_bounds=source.threads
+    )
     disk_cache.write(key, text.encode())
     return Ptx(text, is_from_disk=False)
 

@@ -78,6 +78,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._idle: dict[int, list[int]] = defaultdict(list)
+        self._returned: list[Memory] = []
 
     def __enter__(self) -> "Device":
         return self
@@ -89,6 +90,8 @@ class Device(ABC):
         unit = max((1 << size.bit_length()) // (2 * SIZES_PER_DOUBLING), SMALLEST_BLOCK)
         rounded = -(-max(size, 1) // unit) * unit
         idle = self._idle[rounded]
+        if not idle:
+            self._reclaim()
         try:
             return _Pooled(idle.pop(), idle)
         except IndexError:
@@ -100,8 +103,25 @@ class Device(ABC):
             raise MemoryError(located(f"the GPU has no room for another {size:,} bytes."))
         return _Pooled(address, idle)
 
+    def take_back(self, memory: Memory) -> None:
+        """Keep memory that another library has dropped, until `_reclaim` finds it safe to reuse.
+
+        The library may have queued reads of it, on a stream that may no longer exist.
+        """
+        self._returned.append(memory)
+
+    def _reclaim(self) -> None:
+        if self._returned:
+            returned, self._returned = self._returned, []
+            self._wait_for_all_streams()
+            returned.clear()
+
+    def _wait_for_all_streams(self) -> None:  # noqa: B027
+        """Wait for the work of every library on this device."""
+
     def _release_idle(self) -> None:
         gc.collect()
+        self._reclaim()
         for idle in list(self._idle.values()):
             try:
                 while True:  # another thread may be taking from it too

@@ -119,6 +119,10 @@ class Gpu(Device):
         _checked(*self._cu.cuStreamSynchronize(self._stream))
         held.clear()
 
+    def _wait_for_all_streams(self) -> None:
+        with self._lock:  # this would spoil a capture that is under way
+            _checked(*self._cu.cuCtxSynchronize())
+
     # Memory
 
     def _reserve(self, size: int) -> int | None:

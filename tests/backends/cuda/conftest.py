@@ -7,7 +7,6 @@ import sys
 import pytest
 from emulator.driver import Driver
 
-import nbtrace as nt
 from nbtrace.backends.cuda.driver import installed_machine
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.runtime import devices
@@ -39,10 +38,7 @@ def emulator(request):
 def real_gpu(request):
     if request.config.option.markexpr != "gpu":
         pytest.skip("tests on a real GPU run only with `-m gpu`")
-    try:
-        devices.gpu()
-    except nt.DeviceError as error:
-        pytest.skip(str(error))
+    devices.gpu()  # since one was asked for, its absence is an error
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])

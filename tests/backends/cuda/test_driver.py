@@ -179,8 +179,16 @@ def test_dlpack_exports_a_copy_on_the_device(emulator):
     gc.collect()
     cuda(np.zeros((7, 5))).numpy()  # it would take that memory, if the capsule did not hold it
     assert_same(at(address, float, 35).reshape(7, 5), normal(5, 7).T)
-    del capsule
-    assert emulator.orders[-1] == (9001, devices.gpu().stream)
+
+
+def test_exported_memory_is_reused_only_once_every_stream_is_idle(emulator):
+    """The consumer's stream may be gone by the time that it drops the array."""
+    x = cuda(normal(123, 77))
+    x.__dlpack__(stream=9001)
+    assert emulator.orders[-1] == (devices.gpu().stream, 9001)
+    emulator.counts.clear()
+    assert_same(cuda(normal(77, 123)).numpy(), normal(77, 123))
+    assert (emulator.counts["cuCtxSynchronize"], emulator.counts["cuMemAlloc"]) == (1, 0)
 
 
 HUGE = (1 << 32) + 1000

@@ -1,12 +1,15 @@
 """Tensors on the GPU, through the public interface."""
 
 import copy
+import gc
 import pickle
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same, normal
+from support import assert_same, normal, run_script
 from training import train
 
 import nbtrace as nt
@@ -279,6 +282,28 @@ def test_exchange_with_pytorch(real_gpu):
         x = torch.arange(1 << 22, device="cuda", dtype=torch.float64).reshape(2048, -1)
         y = torch.from_dlpack(nt.trace(lambda a, b: a + b)(x * 2, x.T))
         assert y.is_cuda and torch.equal(y, x * 2 + x.T)
+
+
+@pytest.mark.gpu
+def test_exchange_with_cupy_on_a_stream_that_is_then_destroyed(real_gpu):
+    cupy = pytest.importorskip("cupy")
+    x, double = normal(1 << 22), nt.trace(lambda x: x * 2)
+    for _ in range(3):
+        with cupy.cuda.Stream(non_blocking=True):
+            exported = cupy.from_dlpack(double(cupy.asarray(x)))
+            sums = [(exported + i).sum() for i in range(50)]
+        gc.collect()  # the stream goes first, and then the array
+        del exported
+        assert not fetched(double(cuda(x * 0))).any()
+        cupy.cuda.Device().synchronize()
+        assert_same(cupy.stack(sums).get(), 2 * x.sum() + np.arange(50) * len(x))
+
+
+@pytest.mark.gpu
+def test_the_manuals_example(real_gpu, tmp_path):
+    manual = (Path(__file__).parents[3] / "docs" / "cuda.md").read_text()
+    (tmp_path / "page.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    assert run_script(tmp_path / "page.py").startswith("cuda [0.04")
 
 
 @pytest.mark.gpu

@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,6 +59,48 @@ def test_the_error_says_what_is_missing(message):
     lines = run(SET_UPS[message] + ATTEMPTS).splitlines()
     assert len(lines) == 5
     assert all(line.startswith("<string>:") and message in line for line in lines), lines
+
+
+def test_a_broken_installation_is_not_advised_to_repeat_itself():
+    source = """
+        import sys, numpy as np, nbtrace as nt
+        sys.modules["cuda.core"] = None
+        try:
+            nt.inspect(np.exp, backend="cuda")(np.ones(3)).kernels[0].ptx
+        except nt.DeviceError as error:
+            print(error)
+    """
+    assert re.search(r"cannot be loaded: .*cuda.core.*\n.*--upgrade-strategy eager", run(source))
+
+
+def test_kernels_compile_with_a_numpy_that_has_no_row_stack():
+    source = """
+        import numpy as np, nbtrace as nt
+        vars(np).pop("row_stack", None)
+        (kernel,) = nt.inspect(np.exp, backend="cuda")(np.ones(3)).kernels
+        print(".entry" in kernel.ptx, hasattr(np, "row_stack"))
+    """
+    assert run(source) == "True False"
+
+
+def test_numbas_debug_settings_do_not_change_a_kernel():
+    source = """
+        import numpy as np, nbtrace as nt
+        from emulator.driver import Driver
+        driver = Driver()
+        print(nt.trace(lambda x: 1 / x, backend="cuda")(np.array([1.0, 0, 2])).tolist())
+    """
+    assert run(source, NUMBA_CUDA_DEBUGINFO="1") == "[1.0, inf, 0.5]"
+
+
+def test_gpu_tests_fail_where_there_is_none(tmp_path):
+    script = Path(TESTS).parent / "scripts" / "check_gpu.py"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    one_test = [f"{TESTS}/backends/cuda/test_tensors.py", "-m", "gpu", "-k", "moving_copies"]
+    for arguments in ([script, "--out", tmp_path], ["-m", "pytest", *one_test]):
+        done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
+        assert done.returncode == 1 and b"DeviceError" in done.stdout
+    assert "DeviceError" in (tmp_path / "report.md").read_text()
 
 
 def test_inspect_gives_source_and_ptx():

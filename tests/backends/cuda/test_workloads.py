@@ -7,7 +7,6 @@ import gpu as gpu_benchmark
 import numpy as np
 import pytest
 from applications import APPLICATIONS
-from compare import seconds
 from emulator.kernels import nvvm_ir, record_nvvm_ir
 from small_sizes import SMALL
 from support import assert_same
@@ -103,9 +102,10 @@ def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, mo
 
 
 def test_the_gpu_benchmark_times_and_checks_each_kind_of_system(emulator, monkeypatch):
-    monkeypatch.setattr(gpu_benchmark, "median_seconds", seconds)
+    monkeypatch.setattr(gpu_benchmark, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(gpu_benchmark, "STEPS", 2)
     build = functools.partial(WORKLOADS["softmax_xent"][1], **SMALL["softmax_xent"])
     peer = functools.partial(gpu_benchmark.on_torch, device="cpu")
     for system in (*gpu_benchmark.OWN.values(), peer):
-        assert min(gpu_benchmark.measure(system, build, emulator.finish)) > 0
+        assert gpu_benchmark.prepare(system, build, emulator.finish)() > 0
     assert emulator.counts["cuGraphLaunch"]
