@@ -23,6 +23,7 @@ from nbtrace.passes.lower import lower
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.target import Target
+from nbtrace.passes.zero_guards import zero_guards
 
 Pass = Callable[[Graph], Graph]
 Hook = Callable[[str, Graph, float], None]
@@ -62,7 +63,7 @@ def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) 
     optional = default_pipeline() if opt_level >= 1 else []
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
     chosen = optional if custom is None else custom
-    return [inline, given(decompose, target=target), *chosen, explicit_copies, *fusing]
+    return [inline, zero_guards, given(decompose, target=target), *chosen, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

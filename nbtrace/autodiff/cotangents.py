@@ -1,48 +1,21 @@
-"""Cotangents, and how each form of derivative rule pulls one back.
-
-A cotangent is absent (None), dense (an array) or masked. `where` starts a mask, and elementwise
-rules pass it on, so a NaN partial in the branch that was not taken is dropped, not multiplied by 0.
-"""
+"""How each form of derivative rule pulls a cotangent back."""
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from nbtrace.autodiff.masks import Lazy, Masked
+from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, scaled
 from nbtrace.core.primitive import Array, shape_of, type_of
-from nbtrace.core.rules import Derivative, Linear, Partials, Pullback, Selection, Weights
+from nbtrace.core.rules import Bilinear, Derivative, Linear, Partials, Selection, Slope, Weights
 from nbtrace.ir.graph import Attrs, Value
-from nbtrace.ops.elementwise import add, bitwise_and, bitwise_or, multiply, negative, where
-from nbtrace.ops.reductions import spread
+from nbtrace.ir.types import BOOL, Type
+from nbtrace.ops.elementwise import bitwise_and, where
+from nbtrace.ops.reductions import spread, sum_
 from nbtrace.ops.sources import filled
-from nbtrace.ops.terms import Term, compute, term
+from nbtrace.ops.terms import Term, term
 
-
-class Masked(NamedTuple):
-    """Zero where `mask` is false. `value` may hold anything there, unless it is `clean`."""
-
-    value: Array
-    mask: Array
-    clean: bool = False
-
-
-Cotangent = Any  # None, an array, or Masked
-
-
-def dense(cotangent: Cotangent) -> Array:
-    if not isinstance(cotangent, Masked):
-        return cotangent
-    value, mask, clean = cotangent
-    return value if clean else where(mask, value, filled(type_of(value), 0))
-
-
-def accumulate(total: Cotangent, more: Cotangent) -> Cotangent:
-    if total is None:
-        return more
-    if not (isinstance(total, Masked) and isinstance(more, Masked)):
-        return add(dense(total), dense(more))
-    if total.mask is more.mask:
-        return Masked(add(total.value, more.value), total.mask, total.clean and more.clean)
-    return Masked(add(dense(total), dense(more)), bitwise_or(total.mask, more.mask), clean=True)
+Cotangents = Sequence[Masked | None]
 
 
 def pullback_of(
@@ -51,30 +24,43 @@ def pullback_of(
     result: Array,
     attrs: Attrs,
     positions: tuple[int, ...],
-) -> Pullback:
-    """It holds only the values that the rule will read. The others' types stand in for them."""
+    varying: Sequence[int],
+) -> Callable[[Cotangents], Cotangents]:
+    """To the operands at `positions`. Those that are not `varying` are the same all around.
+
+    It holds only the values that the rule will read. The others' types stand in for them.
+    """
     values = [*operands, result]
     match derivative:
         case Partials(rule):
-            read: Container[int] = _read_by_partials(rule, len(operands), positions)
-        case Linear(bilinear=True):
+            arguments = rule, len(operands), positions, len(varying) == 1
+            read: Container[int] = _read_by_partials(*arguments, **attrs)
+        case Bilinear():
             read = [1 - position for position in positions]
         case Linear() | Selection():
             read = [i for i, operand in enumerate(operands) if not type_of(operand).is_float]
         case _:
             read = range(len(values))
     *operands, result = (x if i in read else Value(type_of(x)) for i, x in enumerate(values))
-    return lambda cotangents: _pull_back(
-        derivative, operands, result, attrs, cotangents[0], positions
-    )
+
+    def pullback(cotangents: Any) -> Cotangents:
+        return _pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
+
+    return pullback
 
 
 @functools.cache
-def _read_by_partials(rule: Callable[..., Any], arity: int, positions: tuple[int, ...]) -> set[int]:
-    partials = rule(*(Term(None, (), number) for number in range(arity + 1)))
+def _read_by_partials(
+    rule: Callable[..., Any], arity: int, positions: tuple[int, ...], is_alone: bool, **attrs: Any
+) -> set[int]:
+    partials = rule(*(Term(None, (), number) for number in range(arity + 1)), **attrs)
     read, stack = set(), [partials[position] for position in positions]
     while stack:
-        if isinstance(formula := stack.pop(), Term):
+        if isinstance(formula := stack.pop(), Slope):
+            stack += (
+                formula._replace(flat=True) if is_alone and formula.flat_if_constant else formula
+            )
+        elif isinstance(formula, Term):
             stack += formula.operands
             read |= set() if formula.op else {formula.value}
     return read
@@ -85,35 +71,58 @@ def _pull_back(
     operands: Sequence[Array],
     result: Array,
     attrs: Attrs,
-    cotangent: Cotangent,
+    x: Masked,
     positions: Sequence[int],
-) -> list[Cotangent]:
-    """The cotangents of the operands at `positions`."""
-    mask = cotangent.mask if isinstance(cotangent, Masked) else None
-    value = cotangent if mask is None else cotangent.value
+    varying: Sequence[int],
+) -> Cotangents:
     match derivative:
         case Partials(rule):
-            partials = rule(*map(term, operands), term(result))
-            terms = [scaled(value, partials[position]) for position in positions]
-            return [x if x is None or mask is None else Masked(x, mask) for x in terms]
-        case Selection(rule):
-            taken = [rule(position, *operands) for position in positions]
-            return [Masked(value, t if mask is None else bitwise_and(mask, t)) for t in taken]
+            partials = rule(*map(term, operands), term(result), **attrs)
+            is_alone = len(varying) == 1
+            return [
+                scaled(x, partials[at], forwards=False, is_constant=is_alone) for at in positions
+            ]
+        case Selection(rule, is_branch):
+            return [_selected(x, rule(at, *operands), is_branch) for at in positions]
         case Weights(rule):
             (operand,), axes = operands, attrs["axes"]
-            weights = rule(operand, result, axes)
-            return [multiply(spread(dense(cotangent), axes, shape_of(operand)), weights)]
-        case Linear(transpose, carry_mask):
-            value = dense(cotangent)
-            pulled = [transpose(value, position, *operands, **attrs) for position in positions]
-            if mask is None or carry_mask is None:
-                return pulled
-            return [Masked(pulled[0], carry_mask(mask, *operands, **attrs), clean=True)]
+            repeat = functools.partial(spread, axes=axes, shape=shape_of(operand))
+            repeated = x._replace(value=repeat(x.value), mask=x.mask and Lazy(repeat, x.mask))
+            return [scaled(repeated, rule(operand, result, axes), forwards=False)]
+        case Bilinear():
+            left, right, own = product_labels(operands, attrs)
+            labels = (own, right, left), (left, own, right)
+            return [
+                contracted(x, operands, at, labels[at], is_flat_factor(1 - at, varying, attrs))
+                for at in positions
+            ]
+        case Linear():
+            return [_transposed(x, derivative, at, operands, attrs) for at in positions]
     raise AssertionError("a custom derivative brings its own pullback")
 
 
-def scaled(cotangent: Array, partial: Term | int) -> Array | None:
-    if isinstance(partial, Term):
-        return multiply(cotangent, compute(partial, type_of(cotangent)))
-    assert partial in (-1, 0, 1)
-    return negative(cotangent) if partial == -1 else cotangent if partial else None
+def _selected(x: Masked, taken: Array, is_branch: bool) -> Masked:
+    mask, reached = Lazy(lambda: taken), x.reached
+    if is_branch:
+        is_taken = sum_(taken, axes=tuple(range(len(shape_of(taken)))))
+        reached = is_taken if reached is None else bitwise_and(reached, is_taken)
+    value = where(taken, x.value, filled(type_of(x.value), 0))
+    return Masked(value, Lazy(bitwise_and, x.mask, mask) if x.mask else mask, True, reached)
+
+
+def _transposed(
+    x: Masked, rule: Linear, position: int, operands: Sequence[Array], attrs: Attrs
+) -> Masked:
+    """On bools, the same transpose says which entries the cotangent reaches."""
+    value = rule.transpose(x.value, position, *operands, **attrs)
+    drops = position == 0 and rule.drops
+    if not (x.mask or drops):
+        return x._replace(value=value)
+    shape = shape_of(x.value)
+
+    def pull(mask: Array) -> Array:
+        like = (Value(Type(BOOL, shape_of(y))) if type_of(y).is_float else y for y in operands)
+        return rule.transpose(mask, position, *like, **attrs)
+
+    mask = Lazy(pull, x.mask or Lazy(lambda: filled(Type(BOOL, shape), True)))
+    return Masked(value, mask, x.hides_nan or drops, x.reached).bounded()

@@ -10,8 +10,9 @@ from itertools import compress
 
 import numpy as np
 
-from nbtrace.autodiff.cotangents import scaled
+from nbtrace.autodiff.masks import Lazy, Masked, accumulate, dense, masked, packed, unpacked
 from nbtrace.autodiff.reverse import linearize, or_zeros, spread
+from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, scaled
 from nbtrace.core.primitive import (
     Array,
     Interpreter,
@@ -21,18 +22,19 @@ from nbtrace.core.primitive import (
     current_interpreter,
     interpreting,
     settled,
+    shape_of,
     type_of,
 )
-from nbtrace.core.rules import Custom, Linear, Partials, Pullback, Pushed, Weights
+from nbtrace.core.rules import Bilinear, Custom, Partials, Pullback, Pushed, Weights
 from nbtrace.core.staging import replay
 from nbtrace.ir.graph import Attrs, Graph
-from nbtrace.ir.types import Type
-from nbtrace.ops.elementwise import add, multiply
+from nbtrace.ir.types import BOOL, Type
+from nbtrace.ops.elementwise import cast
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import term
 
-Tangents = Sequence[Array | None]
+Tangents = Sequence[Masked | None]
 
 
 class Dual(Wrapper):
@@ -45,12 +47,12 @@ class Dual(Wrapper):
         self._tangent = tangent
 
     @property
-    def tangent(self) -> Array | None:
+    def tangent(self) -> Masked | None:
         if callable(self._tangent):
             assert self.interpreter.parent
             with interpreting(self.interpreter.parent):
                 self._tangent = self._tangent()
-        return self._tangent
+        return masked(self._tangent)
 
 
 class Forward(Interpreter):
@@ -67,7 +69,7 @@ class Forward(Interpreter):
     def primal(self, value: Array) -> Array:
         return dual.primal if (dual := self.own(value)) else settled(value)
 
-    def tangent(self, value: Array) -> Array | None:
+    def tangent(self, value: Array) -> Masked | None:
         return dual.tangent if (dual := self.own(value)) else None
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
@@ -85,32 +87,57 @@ def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs:
     derivative, needed = primitive.derivative, [tangent is not None for tangent in tangents]
     if isinstance(derivative, Custom):
         if derivative.forward:
-            return derivative.forward(primals, tangents, **attrs)
-        results, pullback, varies = derivative.linearize(primals, needed, **attrs)
+            given = tangents if derivative.takes_masks else [*map(dense, tangents)]
+            return derivative.forward(primals, given, **attrs)
+        results, pullback, varies, *_ = derivative.linearize(primals, needed, **attrs)
         flags = [type_of(x).is_float and (not varies or varies[i]) for i, x in enumerate(results)]
         return results, transposed(pullback, [*map(type_of, results)], flags, needed)(tangents)
     (result,) = bind(primitive, primals, attrs)
     if not type_of(result).is_float:
         return [result], [None]
-    given = [(position, t) for position, t in enumerate(tangents) if t is not None]
-    # An infinite partial in a branch that `where` will drop is nothing to warn about.
+    given = {position: t for position, t in enumerate(tangents) if t}
+    # An infinite partial at an entry that will be dropped is nothing to warn about.
     with np.errstate(all="ignore"):
         match derivative:
             case Partials(rule):
-                partials = rule(*map(term, primals), term(result))
-                terms = [scaled(tangent, partials[position]) for position, tangent in given]
+                partials = rule(*map(term, primals), term(result), **attrs)
+                terms = [
+                    scaled(t, partials[at], forwards=True, is_constant=len(given) == 1)
+                    for at, t in given.items()
+                ]
             case Weights(rule):
-                weights = rule(primals[0], result, attrs["axes"])
-                terms = [sum_(multiply(tangents[0], weights), axes=attrs["axes"])]
-            case Linear(bilinear=True):
-                factors = ([*primals[:at], t, *primals[at + 1 :]] for at, t in given)
-                terms = [primitive(*operands, **attrs) for operands in factors]
+                each = scaled(given[0], rule(primals[0], result, attrs["axes"]), forwards=True)
+                terms = [_linear(sum_, primals, [each], attrs)]
+            case Bilinear():
+                labels = product_labels(primals, attrs)
+                terms = [
+                    contracted(t, primals, at, labels, is_flat_factor(1 - at, [*given], attrs))
+                    for at, t in given.items()
+                ]
             case _:
-                pairs = zip(tangents, primals, strict=True)
-                operands = [or_zeros(t, x) if type_of(x).is_float else x for t, x in pairs]
-                terms = [primitive(*operands, **attrs)]
-        terms = [x for x in terms if x is not None]
-        return [result], [functools.reduce(add, terms) if terms else None]
+                terms = [_linear(primitive, primals, tangents, attrs)]
+        return [result], [functools.reduce(accumulate, filter(None, terms), None)]
+
+
+def _linear(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs: Attrs) -> Masked:
+    """The op itself, on the tangents and then on their masks."""
+    is_float = [type_of(x).is_float for x in primals]
+    own = list(compress(tangents, is_float))
+
+    def applied(floats: Sequence[Array]) -> Array:
+        pairs = zip(spread(floats, is_float), others, strict=True)
+        return primitive(*(other if x is None else x for x, other in pairs), **attrs)
+
+    def mask_of(tangent: Masked | None, like: Array) -> Lazy:
+        type, is_present = Type(BOOL, shape_of(like)), tangent is not None
+        return (tangent and tangent.mask) or Lazy(lambda: filled(type, is_present))
+
+    others = [None if flag else x for x, flag in zip(primals, is_float, strict=True)]
+    value = applied([*map(or_zeros, own, compress(primals, is_float))])
+    if primitive is cast or all(t and not t.mask for t in own):
+        return Masked(value, own[0] and own[0].mask, hides_nan=True)
+    masks = map(mask_of, own, compress(primals, is_float))
+    return Masked(value, Lazy(lambda *masks: applied(masks), *masks), hides_nan=True).bounded()
 
 
 def transposed(
@@ -122,10 +149,11 @@ def transposed(
     def pull(*cotangents: Array) -> list[Array]:
         gradients = pullback(spread(cotangents, flags))
         reached.extend(g is not None and need for g, need in zip(gradients, needed, strict=False))
-        return list(compress(gradients, reached))
+        return [*map(dense, compress(gradients, reached))]
 
     with np.errstate(all="ignore"):
-        _, push = linearize(pull, [filled(type, 1) for type in compress(results, flags)])
+        ones = [filled(type, 1) for type in compress(results, flags)]
+        _, push = linearize(pull, ones, is_transposing=True)
     return lambda tangents: spread(push(list(compress(tangents, reached))), flags)
 
 
@@ -146,19 +174,33 @@ def push_forward(
 def push_through(
     graph: Graph, primals: Sequence[Array], tangents: Tangents, wanted: Sequence[bool]
 ) -> tuple[Sequence[Array], list[Array]]:
-    """A graph's results, and the tangents of the wanted ones, with zeros for any that is absent."""
+    """A graph's results, and the packed tangents of the wanted ones."""
     results, pushed = push_forward(lambda *inputs: replay(graph, inputs), primals, tangents)
-    return results, [*map(or_zeros, compress(pushed, wanted), compress(results, wanted))]
+    return results, packed(compress(pushed, wanted), compress(results, wanted))
 
 
 def with_tangents(
     graph: Graph, given: Sequence[bool], wanted: Sequence[bool]
 ) -> Callable[..., list[Array]]:
-    """From a graph's inputs and the given tangents, to its outputs and the wanted ones."""
+    """From a graph's inputs and the given tangents, to its outputs and the wanted ones, packed."""
 
     def run(*values: Array) -> list[Array]:
-        primals, tangents = values[: len(given)], spread(values[len(given) :], given)
+        primals, tangents = values[: len(given)], spread(unpacked(values[len(given) :]), given)
         results, pushed = push_through(graph, primals, tangents, wanted)
         return [*results, *pushed]
 
     return run
+
+
+def push_region(
+    bind_region: Callable[[list[Array]], Sequence[Array]],
+    operands: Sequence[Array],
+    tangents: Tangents,
+    varies: Sequence[bool],
+) -> Pushed:
+    """For an op with a graph. `bind_region` binds it with that graph `with_tangents`."""
+    given = [tangent is not None for tangent in tangents]
+    outputs = bind_region(
+        [*operands, *packed(compress(tangents, given), compress(operands, given))]
+    )
+    return outputs[: len(varies)], spread(unpacked(outputs[len(varies) :]), varies)

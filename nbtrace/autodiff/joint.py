@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import NamedTuple
 
+from nbtrace.autodiff.masks import packed, part_types, unpacked
 from nbtrace.autodiff.reverse import linearize_some, spread
 from nbtrace.core.primitive import Array, primitive_of
 from nbtrace.core.staging import replay, stage
@@ -12,6 +13,8 @@ from nbtrace.ir.graph import Graph, Node, Value
 
 class Joint(NamedTuple):
     """`graph` maps the inputs and then the cotangents to the outputs and then the gradients.
+
+    Both are packed, as `masks.py` says.
 
     Attributes:
         has_cotangent: For each output, whether the graph takes one.
@@ -31,13 +34,22 @@ def differentiate(graph: Graph, needed: Sequence[bool], present: Sequence[bool] 
     def run(*values: Array) -> list[Array]:
         inputs, cotangents = values[: len(needed)], values[len(needed) :]
         outputs, pullback = linearize_some(lambda inputs: replay(graph, inputs), inputs, needed)
-        gradients = pullback(spread(cotangents, has_cotangent))
+        gradients = pullback(spread(unpacked(cotangents), has_cotangent))
         has_gradient.extend(gradient is not None for gradient in gradients)
-        return [*outputs, *compress(gradients, has_gradient)]
+        return [*outputs, *packed(filter(None, gradients), compress(inputs, has_gradient))]
 
     inputs = [Value(value.type, name=value.name) for value in graph.inputs]
-    cotangents = [Value(v.type, name="dy") for v in compress(graph.outputs, has_cotangent)]
+    cotangents = [
+        Value(type, name=name)
+        for output in compress(graph.outputs, has_cotangent)
+        for type, name in zip(part_types(output.type), ("dy", "mask", "reached"), strict=True)
+    ]
     return Joint(stage(graph.name, run, inputs + cotangents)[0], has_cotangent, has_gradient)
+
+
+def has_branch(*graphs: Graph) -> bool:
+    """Whether values decide which of the inputs are used at all."""
+    return any(n.op.name in ("cond", "branch_where", "while") for g in graphs for n in g.walk())
 
 
 def _passes_gradients(node: Node) -> bool:

@@ -14,7 +14,10 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
+
 from nbtrace.autodiff.joint import Joint
+from nbtrace.autodiff.masks import PARTS, for_parts
 from nbtrace.autodiff.min_cut import min_vertex_cut
 from nbtrace.autodiff.reverse import spread
 from nbtrace.core.primitive import primitive_of
@@ -22,6 +25,8 @@ from nbtrace.core.rules import Fold
 from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, live_nodes, needed_nodes, outline
+from nbtrace.ops.chain import seed
+from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.linalg import LINEAR_ALGEBRA
@@ -77,9 +82,10 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return EFFECT
     if node.regions:
         return REGION
-    if node.op is matmul or node.op in LINEAR_ALGEBRA:
+    if node.op in (matmul, chain_matmul, *LINEAR_ALGEBRA):
         return PRODUCT
-    if isinstance(fold := primitive_of(node.op).lowering, Fold):
+    is_mask = node.location and node.location.is_backward and not node.results[0].type.is_float
+    if isinstance(fold := primitive_of(node.op).lowering, Fold) and not is_mask:
         terms = dims.product(fold.domain(*(x.type for x in node.operands), **node.attrs))
         before, after = map(dims.estimate, (terms, node.result.type.size))
         return REDUCTION if before >= GREAT_REDUCTION * after else None
@@ -182,8 +188,8 @@ def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[
 
     An absent cotangent is not an array of zeros: that times an infinite partial would be NaN.
     """
-    cotangents = backward.inputs[len(backward.inputs) - sum(joint.has_cotangent) :]
-    flowing = set(compress(cotangents, compress(present, joint.has_cotangent)))
+    cotangents = backward.inputs[len(backward.inputs) - PARTS * sum(joint.has_cotangent) :]
+    flowing = set(compress(cotangents, for_parts(compress(present, joint.has_cotangent))))
     missing = set(cotangents) - flowing
     inputs = [value for value in backward.inputs if value not in missing]
     values = {value: value for value in inputs}
@@ -196,7 +202,8 @@ def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[
 
     for node in backward.nodes:
         flows, builder.location = not flowing.isdisjoint(node.operands), node.location
-        if not missing.isdisjoint(node.operands) and not flows:
+        is_sum = node.op is add and not missing.issuperset(node.operands)  # a mask may be early
+        if not missing.isdisjoint(node.operands) and not (flows or is_sum):
             missing.update(node.results)
             continue
         terms = [values[operand] for operand in node.operands if operand not in missing]
@@ -204,8 +211,40 @@ def restricted(joint: Joint, backward: Graph, present: Sequence[bool]) -> tuple[
             terms = list(builder.emit_all(node.op, [*map(or_zeros, node.operands)], node.attrs))
         values.update(zip(node.results, terms, strict=True))
         flowing.update(node.results if flows else ())
-    exists = [output not in missing for output in backward.outputs]
-    outputs = [values[output] for output in compress(backward.outputs, exists)]
+    exists = [output not in missing for output in backward.outputs[::PARTS]]
+    outputs = [*map(or_zeros, compress(backward.outputs, for_parts(exists)))]
     return Graph(backward.name, inputs, builder.nodes, outputs), [
         bool(e) for e in spread(exists, joint.has_gradient)
     ]
+
+
+# For each cotangent of a backward, whether it comes with a mask, and with `reached`.
+Parts = tuple[tuple[bool, bool], ...]
+
+
+def with_parts(graph: Graph, parts: Parts, is_seeded: bool) -> Graph:
+    """Of a graph whose last inputs are packed cotangents. The parts that are not given are true.
+
+    If it `is_seeded`, the cotangents may hold zeros and infinities that need guards.
+    """
+    count = len(graph.inputs) - PARTS * len(parts)
+    builder, cotangents = Builder(), graph.inputs[count:]
+    is_given = [flag for own in parts for flag in (True, *own)]
+    inputs = [Value(x.type, name=x.name) for x in compress(cotangents, is_given)]
+    values = {}
+    for old, new in zip(cotangents, spread(inputs, is_given), strict=True):
+        if new is None:
+            new = builder.emit(full, value=np.True_, shape=old.type.shape)
+        elif is_seeded and new.type.is_float:
+            new = builder.emit(seed, new, is_finite=False)
+        values[old] = new
+    builder.replay(graph.nodes, values)
+    outputs = [values.get(x, x) for x in graph.outputs]
+    nodes = live_nodes(builder.nodes, outputs)
+    return Graph(graph.name, [*graph.inputs[:count], *inputs], nodes, outputs)
+
+
+def unmasked(joint: Joint, backward: Graph) -> Graph:
+    """A backward from plain cotangents, which hold no zeros or infinities, to plain gradients."""
+    graph = backward.replace(outputs=backward.outputs[::PARTS])
+    return with_parts(graph, ((False, False),) * sum(joint.has_cotangent), is_seeded=False)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbtrace.autodiff.cotangents import Cotangent, accumulate, dense, pullback_of
+from nbtrace.autodiff.cotangents import Cotangents, pullback_of
+from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.primitive import (
     Array,
@@ -20,10 +21,11 @@ from nbtrace.core.primitive import (
     current_interpreter,
     interpreting,
     is_concrete,
+    on_host,
     settled,
     type_of,
 )
-from nbtrace.core.rules import Custom, Pullback
+from nbtrace.core.rules import Custom, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import stop_gradient
@@ -52,11 +54,13 @@ class Entry(NamedTuple):
 
 
 class Tape(Interpreter):
+    """One that `is_transposing` records a pullback, whose constants vary with the real inputs."""
+
     parent: Interpreter
 
-    def __init__(self) -> None:
+    def __init__(self, is_transposing: bool = False) -> None:
         self.nest_in(current_interpreter())
-        self.is_paused = False
+        self.is_paused, self.is_transposing = False, is_transposing
         self.entries: list[Entry] = []
 
     def slot(self, value: Array) -> Slot | None:
@@ -93,11 +97,13 @@ class Tape(Interpreter):
         varies = None
         if isinstance(derivative, Custom):
             with interpreting(self.parent):
-                results, custom, varies = derivative.linearize(primals, needed, **attrs)
-            pullback = _chosen(custom, positions)
+                linearized = derivative.linearize(primals, needed, **attrs)
+            results, varies = linearized.results, linearized.varies
+            pullback = _chosen(linearized._replace(results=()), derivative.takes_masks, positions)
         else:
             results = self.parent.apply(primitive, primals, attrs)
-            pullback = pullback_of(derivative, primals, results[0], attrs, positions)
+            varying = range(len(operands)) if self.is_transposing else positions
+            pullback = pullback_of(derivative, primals, results[0], attrs, positions, varying)
 
         taped = [
             Taped(result, self) if type_of(result).is_float and (not varies or varies[i]) else None
@@ -110,27 +116,46 @@ class Tape(Interpreter):
         return [new or result for new, result in zip(taped, results, strict=True)]
 
 
-def _chosen(custom: Pullback, positions: Sequence[int]) -> Pullback:
-    def pullback(cotangents: Sequence[Cotangent]) -> list[Cotangent]:
-        pulled = custom([dense(cotangent) for cotangent in cotangents])
-        return [pulled[position] for position in positions]
+def _chosen(custom: Linearized, takes_masks: bool, positions: Sequence[int]) -> Pullback:
+    """A custom pullback as a tape needs it: of masked cotangents, and to some operands alone."""
+
+    def pullback(cotangents: Cotangents) -> Cotangents:
+        arriving = [x for x in cotangents if x]
+        pulled = custom.pullback(cotangents if takes_masks else [*map(dense, cotangents)])
+        reached = any_reached(arriving)
+
+        def completed(x: Masked, position: int) -> Masked:
+            if takes_masks:
+                return x if custom.has_branch else x._replace(reached=reached)
+            pull, mask = custom.mask, arriving[0].mask
+            mask = Lazy(lambda own: pull(own, position), mask) if pull and mask else None
+            return Masked(x.value, mask, arriving[0].hides_nan, reached).bounded()
+
+        return [
+            (x := masked(pulled[position])) and completed(x, position) for position in positions
+        ]
 
     return pullback
 
 
 def sweep(
     backwards: Iterable[Entry],
-    seeds: Iterable[tuple[Slot | None, Array | None]],
+    seeds: Iterable[tuple[Slot | None, Masked | Array | None]],
     wanted: Sequence[Slot],
-) -> list[Array | None]:
+) -> list[Masked | None]:
     """Pull the seeds' cotangents back through the entries, last first, to the wanted slots."""
-    totals: dict[Slot | None, Cotangent] = {}
+    totals: dict[Slot | None, Masked] = {}
     kept = set(wanted)
 
-    def send(pairs: Iterable[tuple[Slot | None, Cotangent]]) -> None:
-        for slot, amount in pairs:
-            if slot is not None and amount is not None:
-                totals[slot] = accumulate(totals.get(slot), amount)
+    def send(pairs: Iterable[tuple[Slot | None, Masked | Array | None]]) -> None:
+        for slot, given in pairs:
+            if slot is None or (amount := masked(given)) is None:
+                continue
+            if is_concrete(amount.reached):
+                if not on_host(amount.reached):
+                    continue
+                amount = amount._replace(reached=None)
+            totals[slot] = accumulate(totals.get(slot), amount)
 
     # An infinite partial that a mask will drop is nothing to warn about.
     with np.errstate(all="ignore"):
@@ -140,14 +165,16 @@ def sweep(
             if any(cotangent is not None for cotangent in arriving):
                 with attributed_to(entry.location and entry.location._replace(is_backward=True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
-        return [dense(totals.get(slot)) for slot in wanted]
+        return [totals.get(slot) for slot in wanted]
 
 
 def linearize(
-    function: Callable[..., Sequence[Array]], arguments: Sequence[Array]
+    function: Callable[..., Sequence[Array]],
+    arguments: Sequence[Array],
+    is_transposing: bool = False,
 ) -> tuple[list[Array], Pullback]:
-    """Run `function`. The pullback maps its results' cotangents to the arguments', or to None."""
-    tape = Tape()
+    """Run `function`. The pullback maps its results' cotangents to the arguments' masked ones."""
+    tape = Tape(is_transposing)
     tape.is_transform = True
     inputs = [Taped(argument, tape) for argument in arguments]
     try:
@@ -183,9 +210,9 @@ def spread(values: Iterable[Array], flags: Iterable[bool]) -> list[Array | None]
     return [next(rest) if flag else None for flag in flags]
 
 
-def or_zeros(cotangent: Array | None, like: Array | Type) -> Array:
+def or_zeros(cotangent: Masked | Array | None, like: Array | Type) -> Array:
     if cotangent is not None:
-        return cotangent
+        return dense(cotangent)
     return filled(like if isinstance(like, Type) else type_of(like), 0)
 
 

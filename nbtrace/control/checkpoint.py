@@ -1,13 +1,14 @@
 """`checkpoint`: a region of which the backward keeps only the inputs, and runs the rest again."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from typing import Any
 
 from nbtrace.autodiff.batching import batch_graph, batch_size
-from nbtrace.autodiff.forward import with_tangents
-from nbtrace.autodiff.joint import influenced_outputs
-from nbtrace.autodiff.reverse import linearize_some, spread
+from nbtrace.autodiff.forward import push_region, with_tangents
+from nbtrace.autodiff.joint import has_branch, influenced_outputs
+from nbtrace.autodiff.masks import Masked
+from nbtrace.autodiff.reverse import linearize_some
 from nbtrace.control.scan import scan, scan_over, split
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
@@ -34,25 +35,26 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, body: Graph
     made_once = [result for node in once for result in node.results]
     if any(influenced_outputs(body.replace(outputs=made_once), needed)):
         # Gradients pass through something that must not run twice, so it saves as usual.
-        return Linearized(*linearize_some(lambda xs: replay(body, xs), operands, needed), varies)
+        linearized = linearize_some(lambda xs: replay(body, xs), operands, needed)
+        return Linearized(*linearized, varies, has_branch=has_branch(body))
     # Draws and prints happen in the forward alone, and their results are kept as inputs are.
     outputs = checkpoint(*operands, body=body.replace(outputs=[*body.outputs, *made_once]))
     results, drawn = split(outputs, len(body.outputs))
     pure = [node for node in body.nodes if node not in once]
     again = outline(body.name, [*body.inputs, *made_once], pure, body.outputs)
 
-    def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
+    def pullback(cotangents: Sequence[Masked | None]) -> Sequence[Masked | None]:
         inputs, flags = [*map(barrier, [*operands, *drawn])], [*needed, *[False] * len(drawn)]
         return linearize_some(lambda xs: replay(again, xs), inputs, flags)[1](cotangents)
 
-    return Linearized(results, pullback, varies)
+    return Linearized(results, pullback, varies, has_branch=has_branch(body))
 
 
-def _push(operands: Sequence[Array], tangents: Sequence[Array | None], *, body: Graph) -> Pushed:
+def _push(operands: Sequence[Array], tangents: Sequence[Masked | None], *, body: Graph) -> Pushed:
     given = [tangent is not None for tangent in tangents]
-    varies, values = influenced_outputs(body, given), [*operands, *compress(tangents, given)]
-    outputs = checkpointed(body.name, with_tangents(body, given, varies), values)
-    return outputs[: len(varies)], spread(outputs[len(varies) :], varies)
+    varies = influenced_outputs(body, given)
+    bind_region = functools.partial(checkpointed, body.name, with_tangents(body, given, varies))
+    return push_region(bind_region, operands, tangents, varies)
 
 
 def _batch(flags: Sequence[bool], *operands: Array, body: Graph) -> Mapped:
@@ -70,7 +72,7 @@ checkpoint: Primitive = Primitive(
     "checkpoint",
     infer=body_type,
     evaluate=lambda *operands, body: evaluate_graph(body, operands),
-    derivative=Custom(_linearize, _push),
+    derivative=Custom(_linearize, _push, takes_masks=True),
     batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,

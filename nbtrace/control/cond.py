@@ -8,12 +8,13 @@ import numpy as np
 
 from nbtrace.autodiff import partition
 from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size, map_over
-from nbtrace.autodiff.forward import with_tangents
+from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import differentiate, influenced_outputs
+from nbtrace.autodiff.masks import Masked, packed, unpacked
 from nbtrace.autodiff.reverse import or_zeros, spread
 from nbtrace.control.predication import guarded, selected
 from nbtrace.control.scan import each_in_turn, split
-from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
+from nbtrace.core.primitive import Array, Primitive, Sample, shape_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage_like
 from nbtrace.ir.graph import Graph
@@ -71,12 +72,11 @@ def _linearize(
         for own, extra in zip(splits, saved, strict=True)
     ]
 
-    def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
+    def pullback(cotangents: Sequence[Masked | None]) -> list[Masked | None]:
         present = [c is not None and flag for c, flag in zip(cotangents, varies, strict=True)]
         pairs = zip(joints, splits, strict=True)
         graphs = [partition.restricted(joint, own.backward, present) for joint, own in pairs]
         reached = _either(graphs[0][1], graphs[1][1])
-        types = [type_of(x) for x in inputs]
 
         def backward(side: int) -> Branch:
             def run(*values: Array) -> list[Array]:
@@ -84,26 +84,28 @@ def _linearize(
                 graph, has_gradient = graphs[side]
                 last = graph.inputs[len(graph.inputs) - len(given) :]
                 graph = graph.replace(inputs=[*(graph.inputs[p] for p in reads[side]), *last])
-                gradients = spread(replay(graph, own[side] + given), has_gradient)
-                return [*map(or_zeros, compress(gradients, reached), compress(types, reached))]
+                gradients = spread(unpacked(replay(graph, own[side] + given)), has_gradient)
+                return packed(compress(gradients, reached), compress(then.inputs, reached))
 
             return run
 
-        values = [*reads[0].values(), *reads[1].values(), *compress(cotangents, present)]
-        return [None, *spread(_branch(choice, values, backward(0), backward(1)), reached)]
+        given = packed(compress(cotangents, present), compress(then.outputs, present))
+        values = [*reads[0].values(), *reads[1].values(), *given]
+        pulled = unpacked(_branch(choice, values, backward(0), backward(1)))
+        return [None, *spread(pulled, reached)]
 
-    return Linearized(results, pullback, varies)
+    return Linearized(results, pullback, varies, has_branch=True)
 
 
 def _push(
-    operands: Sequence[Array], tangents: Sequence[Array | None], *, then: Graph, otherwise: Graph
+    operands: Sequence[Array], tangents: Sequence[Masked | None], *, then: Graph, otherwise: Graph
 ) -> Pushed:
     given, graphs = [tangent is not None for tangent in tangents[1:]], (then, otherwise)
     varies = _either(*(influenced_outputs(graph, given) for graph in graphs))
-    values = [*operands[1:], *compress(tangents[1:], given)]
-    branches = (with_tangents(graph, given, varies) for graph in graphs)
-    results, pushed = split(_branch(operands[0], values, *branches), len(varies))
-    return results, spread(pushed, varies)
+    branches = [with_tangents(graph, given, varies) for graph in graphs]
+    return push_region(
+        lambda values: _branch(operands[0], values, *branches), operands[1:], tangents[1:], varies
+    )
 
 
 def _batch(flags: Sequence[bool], *operands: Array, then: Graph, otherwise: Graph) -> Mapped:
@@ -145,7 +147,7 @@ cond: Primitive = Primitive(
     evaluate=lambda choice, *operands, then, otherwise, **_: evaluate_graph(
         then if choice else otherwise, operands
     ),
-    derivative=Custom(_linearize, _push),
+    derivative=Custom(_linearize, _push, takes_masks=True),
     batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,

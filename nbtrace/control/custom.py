@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbtrace.autodiff.batching import batch_graph
-from nbtrace.autodiff.cotangents import accumulate
 from nbtrace.autodiff.forward import push_forward, transposed
+from nbtrace.autodiff.masks import accumulate, masked
 from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.core.errors import unsupported
@@ -92,7 +92,7 @@ def _linearize(
             _, pull = linearize_some(definition.forward, operands, needed)
             pairs = zip(gradients, pull([*[None] * count, *cotangents[count:]]), strict=True)
             gradients = [
-                total if more is None else accumulate(total, more) for total, more in pairs
+                total if more is None else accumulate(masked(total), more) for total, more in pairs
             ]
         return gradients
 

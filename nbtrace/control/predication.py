@@ -14,7 +14,7 @@ from nbtrace.core.primitive import Array, bind, primitive_of, shape_of, type_of
 from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ops.effects import check
-from nbtrace.ops.elementwise import Elementwise, bitwise_or, invert, stop_gradient, where
+from nbtrace.ops.elementwise import Elementwise, bitwise_or, branch_where, invert, stop_gradient
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.slicing import slice_, update
 
@@ -24,7 +24,7 @@ COSTLY = 30
 
 
 def selected(condition: Array, if_true: Array, if_false: Array) -> Array:
-    return where(broadcast_to(condition, shape_of(if_true)), if_true, if_false)
+    return branch_where(broadcast_to(condition, shape_of(if_true)), if_true, if_false)
 
 
 def guarded(condition: Array, x: Array) -> Array:

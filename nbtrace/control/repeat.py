@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size
-from nbtrace.autodiff.forward import with_tangents
-from nbtrace.autodiff.joint import influenced_outputs
+from nbtrace.autodiff.forward import push_region, with_tangents
+from nbtrace.autodiff.joint import has_branch, influenced_outputs
+from nbtrace.autodiff.masks import Masked, packed, unpacked
 from nbtrace.autodiff.reverse import linearize_some, spread
 from nbtrace.control.scan import (
     batched_body,
@@ -80,18 +81,18 @@ def _linearize_while(
     counted = stage_like(body.name, counting, values)
     *results, steps = while_(*values, body=counted, carries=carries + 1, **indexed)
 
-    def pullback(cotangents: Sequence[Array | None]) -> Sequence[Array | None]:
+    def pullback(cotangents: Sequence[Masked | None]) -> Sequence[Masked | None]:
         length, step = dims.symbol("steps"), _repeatable(body)
         loop = {"carries": carries, "slices": 0, "length": length, "reverse": False, **indexed}
         again = stage_like(body.name, lambda *xs: scan(*xs, body=step, **loop), operands)
         return _pull_through(steps, operands, needed, cotangents, symbol=length, body=again)
 
-    return Linearized(results, pullback, varying_carries(body, carries, needed))
+    return Linearized(results, pullback, varying_carries(body, carries, needed), has_branch=True)
 
 
 def _push_while(
     operands: Sequence[Array],
-    tangents: Sequence[Array | None],
+    tangents: Sequence[Masked | None],
     *,
     body: Graph,
     carries: int,
@@ -130,7 +131,7 @@ while_: Primitive = Primitive(
     binds=("index",),
     infer=_while_type,
     evaluate=_while,
-    derivative=Custom(_linearize_while, _push_while),
+    derivative=Custom(_linearize_while, _push_while, takes_masks=True),
     batching=Batching(_batch_while, selective=True, mixed=True),
     samples=_while_samples,
     variadic=True,
@@ -160,11 +161,11 @@ def _pull_through(
     count: Array,
     operands: Sequence[Array],
     needed: Sequence[bool],
-    cotangents: Sequence[Array | None],
+    cotangents: Sequence[Masked | None],
     *,
     symbol: Expr,
     body: Graph,
-) -> list[Array | None]:
+) -> list[Masked | None]:
     """Nothing of that size can leave the region, so the backward runs the body again."""
     present = [cotangent is not None for cotangent in cotangents]
     reached: list[bool] = []
@@ -172,14 +173,14 @@ def _pull_through(
     def backward(*values: Array) -> list[Array]:
         inputs, given = split(values, len(operands))
         gradients = linearize_some(lambda xs: replay(body, xs), inputs, needed)[1](
-            spread(given, present)
+            spread(unpacked(given), present)
         )
         reached.extend(gradient is not None for gradient in gradients)
-        return list(compress(gradients, reached))
+        return packed(filter(None, gradients), compress(inputs, reached))
 
-    values = [*operands, *compress(cotangents, present)]
+    values = [*operands, *packed(filter(None, cotangents), compress(body.outputs, present))]
     graph = stage_like(f"{body.name}_backward", backward, values)
-    return spread(sized(count, *values, symbol=symbol, body=graph), reached)
+    return spread(unpacked(sized(count, *values, symbol=symbol, body=graph)), reached)
 
 
 def _linearize_sized(operands: Sequence[Array], needed: Sequence[bool], **attrs: Any) -> Linearized:
@@ -188,20 +189,21 @@ def _linearize_sized(operands: Sequence[Array], needed: Sequence[bool], **attrs:
         sized(*operands, **attrs),
         lambda cotangents: [None, *_pull_through(count, rest, needed[1:], cotangents, **attrs)],
         influenced_outputs(attrs["body"], needed[1:]),
+        has_branch=has_branch(attrs["body"]),
     )
 
 
 def _push_sized(
-    operands: Sequence[Array], tangents: Sequence[Array | None], *, symbol: Expr, body: Graph
+    operands: Sequence[Array], tangents: Sequence[Masked | None], *, symbol: Expr, body: Graph
 ) -> Pushed:
     given = [tangent is not None for tangent in tangents[1:]]
-    values, varies = (
-        [*operands[1:], *compress(tangents[1:], given)],
-        influenced_outputs(body, given),
-    )
-    graph = stage_like(body.name, with_tangents(body, given, varies), values)
-    results, pushed = split(sized(operands[0], *values, symbol=symbol, body=graph), len(varies))
-    return results, spread(pushed, varies)
+    varies = influenced_outputs(body, given)
+
+    def bind_region(values: list[Array]) -> list[Array]:
+        graph = stage_like(body.name, with_tangents(body, given, varies), values)
+        return sized(operands[0], *values, symbol=symbol, body=graph)
+
+    return push_region(bind_region, operands[1:], tangents[1:], varies)
 
 
 def _batch_sized(flags: Sequence[bool], *operands: Array, symbol: Expr, body: Graph) -> Mapped:
@@ -226,7 +228,7 @@ sized: Primitive = Primitive(
     binds=("symbol",),
     infer=_sized_type,
     evaluate=_sized,
-    derivative=Custom(_linearize_sized, _push_sized),
+    derivative=Custom(_linearize_sized, _push_sized, takes_masks=True),
     batching=Batching(_batch_sized, selective=True, mixed=True),
     samples=_sized_samples,
     variadic=True,

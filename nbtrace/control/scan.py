@@ -17,8 +17,9 @@ import numpy as np
 from nbtrace.autodiff import partition
 from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size
 from nbtrace.autodiff.forward import push_through
-from nbtrace.autodiff.joint import differentiate, influenced_outputs, influencing_inputs
-from nbtrace.autodiff.reverse import or_zeros, spread
+from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs, influencing_inputs
+from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
+from nbtrace.autodiff.reverse import spread
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
@@ -29,7 +30,7 @@ from nbtrace.ir.loops import require
 from nbtrace.ir.rewriting import Builder, at_step
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
-from nbtrace.ops.reductions import sum_
+from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed
 from nbtrace.ops.slicing import pad, slice_, sliced, update
@@ -141,7 +142,7 @@ def _linearize(
     loop = {"carries": carries, "slices": slices, "length": length, "reverse": reverse}
     results, stacks = split(scan(*operands, body=forward, **loop, **indexed), count)
 
-    def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
+    def pullback(cotangents: Sequence[Masked | None]) -> list[Masked | None]:
         given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
         flowing, by_row = split(given, carries)
         flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + by_row))
@@ -150,30 +151,35 @@ def _linearize(
         places = [
             *stacked,
             *sliced,
-            *range(len(backward.inputs))[len(backward.inputs) - sum(flowing + by_row) :],
+            *range(len(backward.inputs))[len(backward.inputs) - PARTS * sum(flowing + by_row) :],
             *fixed,
         ]
         backward = backward.replace(inputs=[backward.inputs[place] for place in places])
         _, by_slice, by_constant = split(has_gradient, carries, slices)
         # The backward loop carries the carries' cotangents and the constants' running gradients.
-        flows = [
-            or_zeros(*pair) for pair in compress(zip(cotangents, results, strict=True), flowing)
-        ]
-        sums = [or_zeros(None, x) for x in compress(operands[carries + slices :], by_constant)]
+        flows = packed(compress(cotangents, flowing), compress(results, flowing))
+        sums = packed(
+            [None] * sum(by_constant), compress(operands[carries + slices :], by_constant)
+        )
         saved = [*stacks, *(operands[position] for position in sliced)]
 
         def backward_step(*values: Array) -> list[Array]:
             flow, totals, rows, rest = split(values, len(flows), len(sums), len(saved))
             rows[: len(kept)] = [_part(x, v.type.shape) for x, v in zip(rows, kept, strict=False)]
-            gradients = spread(replay(backward, [*rows, *flow, *rest]), has_gradient)
-            of_carry, of_slice, of_constant = split(gradients, carries, slices)
+            gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
+            of_carry, of_slice, of_constant = split(
+                spread(gradients, has_gradient), carries, slices
+            )
             return [
-                *map(or_zeros, compress(of_carry, flowing), flow),
-                *map(add, totals, compress(of_constant, by_constant)),
-                *compress(of_slice, by_slice),
+                *packed(compress(of_carry, flowing), flow[::PARTS]),
+                *map(add, totals, packed(filter(None, of_constant), totals[::PARTS])),
+                *packed(filter(None, of_slice), compress(body.inputs[carries:], by_slice)),
             ]
 
-        arrays = [*saved, *compress(cotangents[carries:], by_row)]
+        arrays = list(saved)
+        for rows in compress(cotangents[carries:], by_row):
+            value, mask, reached = packed([rows], [None])
+            arrays += [value, mask, broadcast_to(reached, (length,))]
         constants = [operands[position] for position in fixed]
         pulled = scan_over(
             backward.name,
@@ -185,16 +191,17 @@ def _linearize(
             not reverse,
             **indexed,
         )
-        of_initial, of_constants, of_arrays = split(pulled, len(flows), len(sums))
+        of_initial, of_constants, of_arrays = map(unpacked, split(pulled, len(flows), len(sums)))
+        of_arrays = [x._replace(reached=sum_(x.reached, axes=(0,))) for x in of_arrays]
         return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
 
-    return Linearized(results, pullback, varies)
+    return Linearized(results, pullback, varies, has_branch=has_branch(body))
 
 
 def push_loop(
     loop: Callable[..., list[Array]],
     operands: Sequence[Array],
-    tangents: Sequence[Array | None],
+    tangents: Sequence[Masked | None],
     body: Graph,
     carries: int,
     slices: int,
@@ -204,25 +211,33 @@ def push_loop(
     given[:carries] = varying_carries(body, carries, given)
     varies = given[:carries] + influenced_outputs(body, given)[carries:]
     groups = split(range(len(operands)), carries, slices)
-    layout = [(p, side) for own in groups for side in (0, 1) for p in own if given[p] or not side]
-    values = [or_zeros(tangents[p], operands[p]) if side else operands[p] for p, side in layout]
-    more = [sum(given[p] for p in own) for own in groups]
+    more = [PARTS * sum(given[p] for p in own) for own in groups]
+    values: list[Array] = []
+    for own in groups:
+        chosen = [p for p in own if given[p]]
+        parts = packed((tangents[p] for p in chosen), (operands[p] for p in chosen))
+        if own is groups[1]:  # each step needs a slice of every part
+            parts = [x if shape_of(x) else broadcast_to(x, shape_of(parts[0])[:1]) for x in parts]
+        values += [*(operands[p] for p in own), *parts]
 
     def step(*inputs: Array) -> list[Array]:
-        found = dict(zip(layout, inputs, strict=True))
-        primals, own = ([found.get((p, side)) for p in range(len(given))] for side in (0, 1))
-        outputs, pushed = push_through(body, primals, own, varies)
+        runs = split(inputs, carries, more[0], slices, more[1], len(groups[2]))
+        primals, parts = ([x for run in runs[side::2] for x in run] for side in (0, 1))
+        outputs, pushed = push_through(body, primals, spread(unpacked(parts), given), varies)
         return [*outputs[:carries], *pushed[: more[0]], *outputs[carries:], *pushed[more[0] :]]
 
-    graph, _ = stage(body.name, step, [Value(body.inputs[p].type) for p, _ in layout])
-    outputs = loop(*values, body=graph, carries=carries + more[0], slices=slices + more[1])
+    counts = {"carries": carries + more[0], "slices": slices + more[1]}
+    initial, arrays, constants = split([*map(type_of, values)], *counts.values())
+    types = [*initial, *map(slice_type, arrays), *constants]
+    outputs = loop(*values, body=stage(body.name, step, [*map(Value, types)])[0], **counts)
     final, of_final, stacks, of_stacks = split(outputs, carries, more[0], len(varies) - carries)
-    return final + stacks, spread(of_final + of_stacks, varies)
+    pushed = [x._replace(reached=None) for x in unpacked(of_final + of_stacks)]
+    return final + stacks, spread(pushed, varies)
 
 
 def _push(
     operands: Sequence[Array],
-    tangents: Sequence[Array | None],
+    tangents: Sequence[Masked | None],
     *,
     body: Graph,
     carries: int,
@@ -305,7 +320,7 @@ scan: Primitive = Primitive(
     binds=("index",),
     infer=_scan_type,
     evaluate=_scan,
-    derivative=Custom(_linearize, _push),
+    derivative=Custom(_linearize, _push, takes_masks=True),
     batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,

@@ -15,39 +15,86 @@ from nbtrace.ir.types import DType
 # Derivatives. A primitive without one is constant wherever it is differentiable.
 
 
+class Slope(NamedTuple):
+    """A partial, with what it means where that is zero or not finite.
+
+    By default a zero tangent or cotangent beats a partial that is not finite, which then stems from
+    a NaN or an infinity that the result has dropped. A zero partial beats nothing. Each kind below
+    changes that. It is a condition, or for a kind of zero it may be True: wherever `value` is 0.
+
+    Attributes:
+        flat: The result stays the same as the operand moves. This zero beats anything.
+        flat_if_constant: All zeros are flat if no other operand varies.
+        even: The op is symmetric about this point, so this zero beats what comes after the op.
+        level: The op levels off towards an infinite operand. This zero beats an infinite tangent.
+        steep: The slope is infinite at a finite result. Only a masked zero beats it.
+        root: Steep, but no more than a square root. So any zero tangent beats it too.
+        pole: Steep, and the result is infinite too.
+        nested: The partial is itself a tangent or a cotangent, of an inner derivative.
+        is_transposed: The op is a step of reverse mode, so "after" and "before" change places.
+        inner: A further factor, as if of an op before this one. It has its own kinds.
+    """
+
+    value: Any
+    flat: Any = False
+    flat_if_constant: bool = False
+    even: Any = False
+    level: Any = False
+    steep: Any = False
+    root: Any = False
+    pole: Any = False
+    nested: bool = False
+    is_transposed: bool = False
+    inner: Slope | None = None
+
+
+KINDS = ("flat", "even", "level", "steep", "root", "pole", "nested")
+
+
 @dataclass(frozen=True)
 class Partials:
-    """For elementwise ops: `rule(*operands, result)` gives one factor per operand."""
+    """For elementwise ops: `rule(*operands, result, **attrs)` gives one factor per operand.
+
+    That is a term, a `Slope` of one, or -1, 0 or 1.
+    """
 
     rule: Callable[..., Sequence[Any]]
 
 
 @dataclass(frozen=True)
 class Selection:
-    """For ops that copy elements: `rule(position, *operands)` is where that operand is taken."""
+    """For ops that copy elements: `rule(position, *operands)` is where that operand is taken.
+
+    If it `is_branch`, it stands for an `if`: an operand that is taken nowhere has no gradient.
+    """
 
     rule: Callable[..., Any]
+    is_branch: bool = False
 
 
 @dataclass(frozen=True)
 class Weights:
-    """For reductions over `axes`: `rule(operand, result, axes)` is each element's partial."""
+    """For reductions over `axes`: `rule(operand, result, axes)` is the elements' `Slope`."""
 
-    rule: Callable[..., Any]
+    rule: Callable[..., Slope]
 
 
 @dataclass(frozen=True)
 class Linear:
-    """For ops that are linear in each float operand, or in all of them together.
+    """For ops that copy and add up the elements of their float operands.
 
-    `transpose(cotangent, position, *operands, **attrs)` is one operand's cotangent. If the op only
-    repeats or converts its operand, `carry_mask` maps a mask over the result in the same way.
-    Of the float operands it reads only the types, unless the op is `bilinear`.
+    `transpose(cotangent, position, *operands, **attrs)` is one operand's cotangent. Of the float
+    operands it reads only the types, and it must work on bools too. If the op `drops`, its result
+    may leave out elements of its first operand.
     """
 
     transpose: Callable[..., Any]
-    carry_mask: Callable[..., Any] | None = None
-    bilinear: bool = False
+    drops: bool = False
+
+
+@dataclass(frozen=True)
+class Bilinear:
+    """For matrix products, which have the attributes of `matmul`."""
 
 
 Pullback = Callable[[Sequence[Any]], Sequence[Any]]
@@ -58,11 +105,16 @@ class Linearized(NamedTuple):
 
     Attributes:
         varies: Which results depend on the needed operands, if not all do.
+        mask: For a pullback of plain arrays: from the mask of the first result's cotangent, and the
+            position of an operand, to that operand's.
+        has_branch: For a pullback of masked cotangents: whether it may find an operand unreached.
     """
 
     results: Sequence[Any]
     pullback: Pullback
     varies: Sequence[bool] | None = None
+    mask: Callable[[Any, int], Any] | None = None
+    has_branch: bool = False
 
 
 # Results, and their tangents. One that is absent is None, and one that may never be needed can be
@@ -74,14 +126,16 @@ Pushed = tuple[Sequence[Any], Sequence[Any]]
 class Custom:
     """`linearize(operands, needed, **attrs)` computes the results, and a pullback for them.
 
-    Forward mode transposes that, unless there is a `forward(operands, tangents, **attrs)`.
+    Forward mode transposes that, unless there is a `forward(operands, tangents, **attrs)`. Both
+    deal in plain arrays, or if the rule `takes_masks` in those of `autodiff/masks.py`.
     """
 
     linearize: Callable[..., Linearized]
     forward: Callable[..., Pushed] | None = None
+    takes_masks: bool = False
 
 
-Derivative = Partials | Selection | Weights | Linear | Custom
+Derivative = Partials | Selection | Weights | Linear | Bilinear | Custom
 
 
 @dataclass(frozen=True)

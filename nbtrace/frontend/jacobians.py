@@ -6,6 +6,7 @@ from typing import Any
 
 from nbtrace.autodiff.batching import all_batched, map_over
 from nbtrace.autodiff.forward import push_forward, transposed
+from nbtrace.autodiff.masks import seeded
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, surfacing_refusals
@@ -140,7 +141,7 @@ def _on_identity(linear: Linear, sources: Sequence[Array], targets: Sequence[Arr
         return shapes.reshaped(as_dtype(is_unit, type.dtype), (count, *type.shape))
 
     def run(*units: Array) -> list[Array]:
-        results = linear(units)
+        results = linear([*map(seeded, units)])
         return [*map(or_zeros, results, targets or results)]
 
     if not sources:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nbtrace.autodiff.cotangents import accumulate
+from nbtrace.autodiff.masks import accumulate, dense
 from nbtrace.autodiff.reverse import Entry, NoGrad, Slot, Tape, sweep
 from nbtrace.core.errors import NotDifferentiable, TapeError, located, unsupported
 from nbtrace.core.nans import nan_origins
@@ -321,7 +321,7 @@ class _Pending:
             gradient = None
             for part in [next(parts) for _ in own]:
                 gradient = gradient if part is None else accumulate(gradient, part)
-            gradient = None if gradient is None else moved(gradient, tensor.device)
+            gradient = None if gradient is None else moved(dense(gradient), tensor.device)
             compiled = recording.compilers.get(id(tensor.cell), followed)
             for callback in callbacks:
                 if isinstance(callback, Collective):

@@ -6,6 +6,7 @@ from types import NoneType
 from typing import Any
 
 from nbtrace.autodiff.forward import push_forward
+from nbtrace.autodiff.masks import seeded
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
@@ -61,7 +62,7 @@ def beside(value: Array, other: Array) -> Array:
 
 def linearized(
     fn: Callable[..., tuple[Any, Any]], arguments: tuple[Any, ...]
-) -> tuple[list[Array], Packing, Any, Callable[[Sequence[Array]], tuple[Any, ...]]]:
+) -> tuple[list[Array], Packing, Any, Callable[..., tuple[Any, ...]]]:
     """For a function that returns (out, aux): out's values and packing, aux, and the pullback."""
     values, packing = differentiable(arguments)
     packings: list[Packing] = []
@@ -83,8 +84,9 @@ def linearized(
         raise
     count = sum(type(slot) is Form for slot in packings[0].slots)
 
-    def pullback(cotangents: Sequence[Array]) -> tuple[Any, ...]:
-        pulled = pull([*map(beside, cotangents, results), *[None] * (len(results) - count)])
+    def pullback(cotangents: Sequence[Array], are_given: bool = False) -> tuple[Any, ...]:
+        own = [*map(beside, cotangents, results), *[None] * (len(results) - count)]
+        pulled = pull([*map(seeded, own)] if are_given else own)
         return packing.strong().rebuild(map(beside, map(or_zeros, pulled, values), values))
 
     return results[:count], packings[0], packings[1].rebuild(results[count:]), pullback
@@ -120,7 +122,7 @@ def jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) ->
         return outputs
 
     with leaving_no_tracers():
-        outputs, pushed = push_forward(run, values, list(given))
+        outputs, pushed = push_forward(run, values, [*map(seeded, given)])
     pushed = [*map(beside, map(or_zeros, pushed, outputs), outputs)]
     return packings[0].rebuild(outputs), packings[0].strong().rebuild(pushed)
 
@@ -153,7 +155,7 @@ def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[
     outputs, packing, _, pull = linearized(lambda *args: (followed(fn)(*args), None), args)
 
     def pullback(dy: Any) -> tuple[Any, ...]:
-        return pull(fitted(dy, packing, outputs, "cotangent", "result"))
+        return pull(fitted(dy, packing, outputs, "cotangent", "result"), are_given=True)
 
     return packing.rebuild(outputs), pullback
 

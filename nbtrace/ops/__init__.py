@@ -1,6 +1,8 @@
 """The primitives, by family. Importing this package fills the table `Op.by_name`."""
 
 from nbtrace.ops import (
+    chain,
+    chain_matmul,
     cumulative,
     effects,
     elementwise,
@@ -19,6 +21,8 @@ from nbtrace.ops import (
 )
 
 __all__ = [
+    "chain",
+    "chain_matmul",
     "cumulative",
     "effects",
     "elementwise",

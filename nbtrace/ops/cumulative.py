@@ -10,7 +10,8 @@ from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Scal
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
-from nbtrace.ops.elementwise import multiply
+from nbtrace.ops.chain import chain, is_nonzero
+from nbtrace.ops.elementwise import bitwise_or, isfinite, where
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import replaced
 from nbtrace.ops.slicing import concatenate, flipped, roll, sliced
@@ -47,17 +48,26 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, axis: int) 
     factors, terms = operands
     result = recurrence(factors, terms, axis=axis)
 
+    def from_the_end(steps: Array, x: Array) -> Array:
+        return flipped(recurrence(steps, flipped(x, axis), axis=axis), axis)
+
+    def reached(mask: Array) -> Array:
+        return from_the_end(filled(type_of(mask), True), mask)
+
     def pullback(cotangents: Sequence[Array]) -> list[Array]:
         # The same recurrence from the far end, where each step has the factor of the one after.
-        following = roll(flipped(factors, axis), shift=1, axis=axis)
-        total = flipped(recurrence(following, flipped(cotangents[0], axis), axis=axis), axis)
+        (cotangent,), steps = cotangents, factors
+        if needed[0]:  # past the last element that is used, a factor may be NaN
+            counts = bitwise_or(reached(is_nonzero(cotangent)), isfinite(factors))
+            steps = where(counts, factors, filled(type_of(factors), 0))
+        total = from_the_end(roll(flipped(steps, axis), shift=1, axis=axis), cotangent)
         if not needed[0]:
             return [None, total]
         count = shape_of(total)[axis] - 1
-        scaled = multiply(sliced(total, axis, 1, count), sliced(result, axis, 0, count))
-        return [_prepended(0, scaled, axis), total]
+        pair = sliced(total, axis, 1, count), sliced(result, axis, 0, count)
+        return [_prepended(0, chain(*pair, kinds=(), forwards=False, beats_nan=True), axis), total]
 
-    return Linearized([result], pullback)
+    return Linearized([result], pullback, mask=lambda mask, position: reached(mask))
 
 
 # result[i] = factors[i] * result[i - 1] + terms[i] along a non-empty axis; factors[0] is unused.

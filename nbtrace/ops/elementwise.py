@@ -20,6 +20,7 @@ from nbtrace.core.rules import (
     Partials,
     Scalars,
     Selection,
+    Slope,
 )
 from nbtrace.ir import loops
 from nbtrace.ir.dims import Shape
@@ -119,34 +120,29 @@ def _where_type(condition: Type, if_true: Type, if_false: Type) -> Type:
     return if_true
 
 
-where = Elementwise(
-    "where",
-    infer=_where_type,
-    evaluate=np.where,
-    derivative=Selection(lambda side, condition, *_: condition if side == 1 else invert(condition)),
-    samples=lambda rng: [
-        ([draw(rng, 21, dtype=d) for d in (bool, dtype, dtype)], {}) for dtype in dtypes_of(ANY)
-    ],
-)
+def _selection(name: str, is_branch: bool, formula: Callable[..., Term] | None) -> Elementwise:
+    return Elementwise(
+        name,
+        infer=_where_type,
+        evaluate=np.where if formula is None else lambda c, x, y: np.where(c, x, y),
+        derivative=Selection(lambda side, c, *_: c if side == 1 else invert(c), is_branch),
+        samples=lambda rng: [
+            ([draw(rng, 21, dtype=d) for d in (bool, dtype, dtype)], {}) for dtype in dtypes_of(ANY)
+        ],
+        formula=formula,
+    )
 
-# As `where`, but a NaN in the derivative of the side that is not taken gets through.
-replaced_unless = Elementwise(
-    "replaced_unless",
-    infer=_where_type,
-    evaluate=lambda keeps, x, other: np.where(keeps, x, other),
-    derivative=Partials(lambda keeps, x, other, y: (0, where(keeps, 1, 0), where(keeps, 0, 1))),
-    formula=lambda keeps, x, other: where(keeps, x, other),
-    samples=lambda rng: [([draw(rng, 21, dtype=d) for d in (bool, float, float)], {})],
-)
+
+where: Elementwise = _selection("where", False, None)
+
+# A `where` that stands for an `if`, of which both sides have run.
+branch_where = _selection("branch_where", True, lambda c, x, y: where(c, x, y))
 
 cast: Elementwise = Elementwise(
     "cast",
     infer=lambda x, *, dtype: Type(dtype, x.shape),
     evaluate=lambda x, *, dtype: x.astype(dtype),
-    derivative=Linear(
-        lambda cotangent, _, x, *, dtype: cast(cotangent, dtype=type_of(x).dtype),
-        carry_mask=lambda mask, x, *, dtype: mask,
-    ),
+    derivative=Linear(lambda cotangent, _, x, *, dtype: as_dtype(cotangent, type_of(x).dtype)),
     samples=lambda rng: [
         ([draw(rng, 21, dtype=source, between=(0, 3) if target.kind == "u" else (-3, 3))], attrs)
         for source in dtypes_of(ANY)
@@ -214,11 +210,28 @@ def _by_order(code: Term, below: float, tied: float, above: float) -> Term:
 
 add = elementwise("add", np.add, ANY, partials=lambda x, y, z: (1, 1))
 subtract = elementwise("subtract", np.subtract, NUMBER, partials=lambda x, y, z: (1, -1))
-multiply = elementwise("multiply", np.multiply, ANY, partials=lambda x, y, z: (y, x))
-# Both partials use 1 / y: one division in all, and none per element where y is broadcast.
-divide = elementwise(
-    "divide", np.divide, partials=lambda x, y, z: (1 / y, -z * (1 / y)), domain=(0.2, 3)
+
+
+def factor_slope(x: Term, others: Term) -> Slope:
+    """Of a product by its factor `x`. If that is 0 too, as in `x * x * x`, both may move."""
+    return Slope(others, flat=equal(others, 0) & not_equal(x, 0), flat_if_constant=True)
+
+
+def _quotient_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
+    """Both use 1 / y: one division in all, and none per element where y is broadcast.
+
+    z / y would underflow long before z does, so it is never formed.
+    """
+    inverse = 1 / y
+    by_numerator = Slope(inverse, pole=equal(y, 0), level=True)
+    rest = Slope(-z, flat=equal(z, 0) & not_equal(inverse, 0), level=True)
+    return by_numerator, by_numerator._replace(inner=rest)
+
+
+multiply = elementwise(
+    "multiply", np.multiply, ANY, partials=lambda x, y, z: (factor_slope(x, y), factor_slope(y, x))
 )
+divide = elementwise("divide", np.divide, partials=_quotient_partials, domain=(0.2, 3))
 floor_divide = elementwise("floor_divide", np.floor_divide, NUMBER)
 remainder = elementwise(
     "remainder", np.remainder, NUMBER, partials=lambda x, y, z: (1, -floor_divide(x, y))
@@ -226,7 +239,10 @@ remainder = elementwise(
 fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
 negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
 absolute: Elementwise = elementwise(
-    "absolute", np.absolute, ANY, partials=lambda x, y: (_by_order(order(x, 0), -1, 0, 1),)
+    "absolute",
+    np.absolute,
+    ANY,
+    partials=lambda x, y: (Slope(_by_order(order(x, 0), -1, 0, 1), even=True),),
 )
 sign: Elementwise = elementwise(
     "sign",
@@ -243,20 +259,22 @@ trunc = elementwise("trunc", np.trunc)
 rint: Elementwise = elementwise("rint", np.rint)
 
 
-def _shares(x: Term, y: Term) -> tuple[Term, Term]:
+def _shared(first: Term) -> tuple[Slope, Slope]:
+    return Slope(first, flat=True, level=True), Slope(1 - first, flat=True, level=True)
+
+
+def _shares(x: Term, y: Term) -> tuple[Slope, Slope]:
     """The partials of `maximum(x, y)`. A tie is shared."""
-    first = _by_order(order(x, y), 0, 0.5, 1)
-    return first, 1 - first
+    return _shared(_by_order(order(x, y), 0, 0.5, 1))
 
 
 maximum = elementwise("maximum", np.maximum, ANY, partials=lambda x, y, z: _shares(x, y))
 minimum = elementwise("minimum", np.minimum, ANY, partials=lambda x, y, z: _shares(y, x))
 
 
-def _first_unless_below(x: Term, y: Term) -> tuple[Term, Term]:
+def _first_unless_below(x: Term, y: Term) -> tuple[Slope, Slope]:
     """As `_shares`, for scalar loops, where a choice by an integer would be a jump."""
-    first = 0.5 * cast(minimum(order(x, y), ABOVE))
-    return first, 1 - first
+    return _shared(0.5 * cast(minimum(order(x, y), ABOVE)))
 
 
 # Python's `max` and `min`, in which a NaN wins only if it comes first. Each is one instruction.
@@ -282,37 +300,89 @@ def _unless_zero(x: Term) -> Term:
     return where(equal(x, 0), 1, x)
 
 
-def _power_partials(x: Term, y: Term, z: Term) -> tuple[Term, Term]:
+def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
     """At x = 0, x ** 0 is constant in x and 0 ** y is constant in y: neither is 0 * inf."""
-    return y * power(x, where(equal(y, 0) & equal(x, 0), 1, y - 1)), z * log(_unless_zero(x))
+    at_zero = equal(x, 0)
+    by_base = Slope(
+        y * power(x, where(equal(y, 0) & at_zero, 1, y - 1)),
+        flat=equal(y, 0),
+        even=at_zero & equal(y, 2),
+        level=True,
+        steep=at_zero & (y > 0) & (y < 1) & not_equal(y, 0.5),
+        root=at_zero & equal(y, 0.5),
+        pole=at_zero & (y < 0),
+    )
+    return by_base, Slope(z * log(_unless_zero(x)), flat=at_zero & (y > 0), level=True)
+
+
+def _unbounded(slope: Term, x: Term) -> Term:
+    """The slope of a function that grows for ever. At infinity 0 would hide an overflow before it,
+    as in `log(1 + exp(800))`."""
+    return where(x < np.inf, slope, np.nan)
+
+
+def _logarithm(name: str, slope: Callable[[Term], Term], pole: float = 0) -> Elementwise:
+    def partials(x: Term, y: Term) -> tuple[Slope]:
+        return (Slope(_unbounded(slope(x), x), pole=equal(x, pole)),)
+
+    return elementwise(name, getattr(np, name), partials=partials, domain=POSITIVE)
+
+
+def levelling(slope: Term) -> tuple[Slope]:
+    """The partials of a function that tends to a limit."""
+    return (Slope(slope, level=True),)
 
 
 POSITIVE = (0.2, 3)
 
 square = elementwise(
-    "square", np.square, NUMBER, partials=lambda x, y: (2 * x,), formula=lambda x: x * x
+    "square",
+    np.square,
+    NUMBER,
+    partials=lambda x, y: (Slope(2 * x, even=equal(x * x, 0)),),
+    formula=lambda x: x * x,
 )
 power = elementwise("power", np.power, NUMBER, partials=_power_partials, domain=POSITIVE)
-sqrt = elementwise("sqrt", np.sqrt, partials=lambda x, y: (0.5 * (1 / y),), domain=POSITIVE)
-cbrt = elementwise("cbrt", np.cbrt, partials=lambda x, y: (1 / (3 * y * y),))
-hypot = elementwise(
-    "hypot", np.hypot, partials=lambda x, y, z: (x / _unless_zero(z), y / _unless_zero(z))
+sqrt = elementwise(
+    "sqrt",
+    np.sqrt,
+    partials=lambda x, y: (Slope(_unbounded(0.5 * (1 / y), y), root=equal(y, 0)),),
+    domain=POSITIVE,
 )
-exp = elementwise("exp", np.exp, partials=lambda x, y: (y,))
+cbrt = elementwise(
+    "cbrt", np.cbrt, partials=lambda x, y: (Slope(1 / (3 * y * y), steep=equal(y, 0)),)
+)
+
+
+def _hypot_partials(x: Term, y: Term, z: Term) -> tuple[Slope, ...]:
+    """As those of `sqrt(x * x + y * y)`, at the origin. Elsewhere nothing overflows."""
+    at_origin = equal(z, 0)
+    outer = Slope(1 / where(at_origin, z, 1), root=at_origin)
+    return tuple(outer._replace(inner=Slope(a / _unless_zero(z), even=at_origin)) for a in (x, y))
+
+
+hypot = elementwise("hypot", np.hypot, partials=_hypot_partials)
+exp = elementwise("exp", np.exp, partials=lambda x, y: levelling(y))
 exp2 = elementwise(
-    "exp2", np.exp2, partials=lambda x, y: (y * math.log(2),), formula=lambda x: power(2, x)
+    "exp2", np.exp2, partials=lambda x, y: levelling(y * math.log(2)), formula=lambda x: power(2, x)
 )
-expm1 = elementwise("expm1", np.expm1, partials=lambda x, y: (exp(x),))
-log = elementwise("log", np.log, partials=lambda x, y: (1 / x,), domain=POSITIVE)
-log1p = elementwise("log1p", np.log1p, partials=lambda x, y: (1 / (1 + x),), domain=POSITIVE)
-log2 = elementwise("log2", np.log2, partials=lambda x, y: (1 / math.log(2) / x,), domain=POSITIVE)
-log10 = elementwise(
-    "log10", np.log10, partials=lambda x, y: (1 / math.log(10) / x,), domain=POSITIVE
-)
+expm1 = elementwise("expm1", np.expm1, partials=lambda x, y: levelling(exp(x)))
+log = _logarithm("log", lambda x: 1 / x)
+log1p = _logarithm("log1p", lambda x: 1 / (1 + x), pole=-1)
+log2 = _logarithm("log2", lambda x: 1 / math.log(2) / x)
+log10 = _logarithm("log10", lambda x: 1 / math.log(10) / x)
+
+
+def _logaddexp_partials(x: Term, y: Term, z: Term) -> tuple[Slope, ...]:
+    """Two infinities of one sign share, as a tie does."""
+    gap = where(isinf(x) & equal(x, y), 0, x - y)
+    return *levelling(1 / (1 + exp(-gap))), *levelling(1 / (1 + exp(gap)))
+
+
 logaddexp = elementwise(
     "logaddexp",
     np.logaddexp,
-    partials=lambda x, y, z: (1 / (1 + exp(y - x)), 1 / (1 + exp(x - y))),
+    partials=_logaddexp_partials,
     formula=lambda x, y: maximum(x, y) + log1p(exp(where(equal(x, y), 0, -absolute(x - y)))),
 )
 
@@ -321,7 +391,7 @@ _erf = np.frompyfunc(math.erf, 1, 1)
 erf = elementwise(
     "erf",
     lambda x: np.asarray(_erf(x), x.dtype),
-    partials=lambda x, y: (2 / math.sqrt(math.pi) * exp(-(x * x)),),
+    partials=lambda x, y: levelling(2 / math.sqrt(math.pi) * exp(-(x * x))),
 )
 
 # Circular and hyperbolic functions
@@ -329,29 +399,41 @@ erf = elementwise(
 UNIT = (-0.9, 0.9)
 
 
-def _arctan2_partials(y: Term, x: Term, angle: Term) -> tuple[Term, Term]:
+def _arctan2_partials(y: Term, x: Term, angle: Term) -> tuple[Slope, ...]:
+    """At an infinite radius they are 0, and not inf / inf."""
     radius = hypot(x, y)
-    return x / radius / radius, -y / radius / radius
+    slopes = (where(isinf(radius), 0, a / radius / radius) for a in (x, -y))
+    return tuple(Slope(slope, level=True, steep=equal(radius, 0)) for slope in slopes)
+
+
+def _over_root(numerator: float, square: Term) -> tuple[Slope]:
+    return (Slope(numerator / sqrt(square), root=equal(square, 0)),)
 
 
 sin = elementwise("sin", np.sin, partials=lambda x, y: (cos(x),))
-cos: Elementwise = elementwise("cos", np.cos, partials=lambda x, y: (-sin(x),))
+cos: Elementwise = elementwise("cos", np.cos, partials=lambda x, y: (Slope(-sin(x), even=True),))
 tan = elementwise("tan", np.tan, partials=lambda x, y: (1 + y * y,), domain=UNIT)
 arcsin = elementwise(
-    "arcsin", np.arcsin, partials=lambda x, y: (1 / sqrt((1 - x) * (1 + x)),), domain=UNIT
+    "arcsin", np.arcsin, partials=lambda x, y: _over_root(1, (1 - x) * (1 + x)), domain=UNIT
 )
 arccos = elementwise(
-    "arccos", np.arccos, partials=lambda x, y: (-1 / sqrt((1 - x) * (1 + x)),), domain=UNIT
+    "arccos", np.arccos, partials=lambda x, y: _over_root(-1, (1 - x) * (1 + x)), domain=UNIT
 )
-arctan = elementwise("arctan", np.arctan, partials=lambda x, y: (1 / (1 + x * x),))
+arctan = elementwise("arctan", np.arctan, partials=lambda x, y: levelling(1 / (1 + x * x)))
 arctan2 = elementwise("arctan2", np.arctan2, partials=_arctan2_partials)
 sinh = elementwise("sinh", np.sinh, partials=lambda x, y: (cosh(x),))
-cosh: Elementwise = elementwise("cosh", np.cosh, partials=lambda x, y: (sinh(x),))
-tanh = elementwise("tanh", np.tanh, partials=lambda x, y: (1 - y * y,))
+cosh: Elementwise = elementwise("cosh", np.cosh, partials=lambda x, y: (Slope(sinh(x), even=True),))
+tanh = elementwise("tanh", np.tanh, partials=lambda x, y: levelling(1 - y * y))
 arcsinh = elementwise("arcsinh", np.arcsinh, partials=lambda x, y: (1 / hypot(x, 1),))
 arccosh = elementwise(
-    "arccosh", np.arccosh, partials=lambda x, y: (1 / sqrt(x - 1) / sqrt(x + 1),), domain=(1.2, 4)
+    "arccosh",
+    np.arccosh,
+    partials=lambda x, y: (Slope(1 / sqrt(x - 1) / sqrt(x + 1), root=equal(x, 1)),),
+    domain=(1.2, 4),
 )
 arctanh = elementwise(
-    "arctanh", np.arctanh, partials=lambda x, y: (1 / ((1 - x) * (1 + x)),), domain=UNIT
+    "arctanh",
+    np.arctanh,
+    partials=lambda x, y: (Slope(1 / ((1 - x) * (1 + x)), pole=equal(absolute(x), 1)),),
+    domain=UNIT,
 )

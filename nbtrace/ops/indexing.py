@@ -84,7 +84,7 @@ gather: Primitive = Primitive(
     "gather",
     infer=_gather_type,
     evaluate=lambda x, *indices: x[indices],
-    derivative=Linear(_gather_transpose),
+    derivative=Linear(_gather_transpose, drops=True),
     lowering=Map(lambda scalars, at, x, *indices: x[_place(scalars, at, indices)]),
     batching=Batching(_batch_gather, selective=True),
     samples=lambda rng: [
@@ -155,7 +155,7 @@ scatter: Primitive = Primitive(
     "scatter",
     infer=_scatter_type,
     evaluate=_scatter,
-    derivative=Linear(_scatter_transpose),
+    derivative=Linear(_scatter_transpose, drops=True),
     lowering=_scattering(None),
     batching=Batching(lambda *operands: _batch_scatter(scatter, *operands)),
     samples=lambda rng: [

@@ -157,14 +157,21 @@ solve = _linear_algebra(
     Batching(_batch_solve, selective=True, mixed=True),
 )
 
+
+def _pull_slogdet(
+    a: Matrix, sign: Matrix, size: Matrix, dsign: Cotangent, dsize: Cotangent
+) -> list[Cotangent]:
+    """The sign's slope is 0, but NaN where it jumps: there `sign * exp(size)` must not get 0."""
+    factor = _total(dsize, dsign and dsign * 0)
+    return [factor and solved(a, a.identity(), transposed=True) * factor]
+
+
 # The determinant's sign, and the logarithm of its size.
 slogdet = _linear_algebra(
     "slogdet",
     lambda a: [(), ()],
     np.linalg.slogdet,
-    lambda a, sign, size, dsign, dsize: [
-        dsize and solved(a, a.identity(), transposed=True) * dsize
-    ],
+    _pull_slogdet,
     lambda rng: (([draw(rng, *batch, n, n)], {}) for batch, n in [((5,), 3), ((2,), 8)]),
 )
 

@@ -1,13 +1,13 @@
 """The matrix product, over groups of axes so that no operand has to be reshaped (and copied)."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of
-from nbtrace.core.rules import Batching, Elements, Fold, Linear, Scalars
+from nbtrace.core.rules import Batching, Bilinear, Elements, Fold, Scalars
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
@@ -52,17 +52,14 @@ def matmul_labels(left: Shape, right: Shape, batch: int, depth: int) -> tuple[li
     return [*b, *m, *k], [*b, *k, *n], [*b, *m, *n]
 
 
-def _matmul_transpose(
-    cotangent: Array, position: int, left: Array, right: Array, **attrs: int
-) -> Array:
-    of_left, of_right, of_result = matmul_labels(shape_of(left), shape_of(right), **attrs)
-    if position == 0:
-        return contract(cotangent, of_result, right, of_right, of_left)
-    return contract(left, of_left, cotangent, of_result, of_right)
-
-
 def each_product(
-    flags: Sequence[bool], left: Array, right: Array, *, summed: bool = False, **attrs: int
+    flags: Sequence[bool],
+    left: Array,
+    right: Array,
+    *,
+    summed: bool = False,
+    product: Callable[..., Array] | None = None,
+    **attrs: int,
 ) -> Array:
     """The products along the flagged operands' first axis, stacked or else `summed`."""
     a, b = (shape_of(x)[flag:] for x, flag in zip((left, right), flags, strict=True))
@@ -70,7 +67,7 @@ def each_product(
         ["each"] * flag + labels
         for flag, labels in zip([*flags, not summed], matmul_labels(a, b, **attrs), strict=True)
     )
-    return contract(left, of_left, right, of_right, of_result)
+    return contract(left, of_left, right, of_right, of_result, product)
 
 
 # [batch..., rows..., depth...] by [batch..., depth..., columns...]. The attributes count axes.
@@ -78,7 +75,7 @@ matmul = Primitive(
     "matmul",
     infer=_matmul_type,
     evaluate=_matmul,
-    derivative=Linear(_matmul_transpose, bilinear=True),
+    derivative=Bilinear(),
     lowering=Fold(
         "add",
         domain=lambda left, right, *, batch, depth: left.shape + right.shape[batch + depth :],
@@ -99,21 +96,29 @@ matmul = Primitive(
 
 
 def contract(
-    left: Array, left_labels: Labels, right: Array, right_labels: Labels, labels: Labels
+    left: Array,
+    left_labels: Labels,
+    right: Array,
+    right_labels: Labels,
+    labels: Labels,
+    product: Callable[..., Array] | None = None,
 ) -> Array:
-    """A two-operand einsum, in which each label is in two or three of the lists, once in each."""
+    """A two-operand einsum, in which each label is in two or three of the lists, once in each.
+
+    `product` takes the place of `matmul`.
+    """
     shared = [label for label in left_labels if label in right_labels]
     batch = [label for label in shared if label in labels]
     depth = [label for label in right_labels if label in shared and label not in labels]
     rows = [label for label in left_labels if label not in shared]
     columns = [label for label in right_labels if label not in shared]
-    product = matmul(
+    result = (product or matmul)(
         arranged(left, left_labels, batch + rows + depth),
         arranged(right, right_labels, batch + depth + columns),
         batch=len(batch),
         depth=len(depth),
     )
-    return arranged(product, batch + rows + columns, labels)
+    return arranged(result, batch + rows + columns, labels)
 
 
 def arranged(x: Array, labels: Labels, wanted: Labels) -> Array:

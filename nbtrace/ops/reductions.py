@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
-from nbtrace.core.rules import Batching, Derivative, Fold, Linear, View, Weights
+from nbtrace.core.rules import Batching, Derivative, Fold, Linear, Slope, View, Weights
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.cumulative import products_before
-from nbtrace.ops.elementwise import cast, divide, equal, multiply
+from nbtrace.ops.elementwise import cast, divide, equal, factor_slope, multiply
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import reshaped, shifted, transposed, untransposed
 from nbtrace.ops.slicing import flipped
 from nbtrace.ops.sources import filled
+from nbtrace.ops.terms import term
 
 Axes = tuple[int, ...]
 
@@ -36,10 +37,10 @@ def _broadcast_index(index: Shape, before: Shape, *, shape: Shape) -> Shape:
     return tuple(0 if size == 1 else i for i, size in zip(trailing, before, strict=True))
 
 
-def _unbroadcast(reduction: Primitive, x: Array, shape: Shape) -> Array:
+def _unbroadcast(x: Array, shape: Shape) -> Array:
     padded = (1,) * (len(shape_of(x)) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(shape_of(x)) if size != padded[axis])
-    return reshaped(reduction(x, axes=axes) if axes else x, shape)
+    return reshaped(sum_(x, axes=axes) if axes else x, shape)
 
 
 def _broadcast_each(x: Array, *, shape: Shape) -> Array:
@@ -51,10 +52,7 @@ broadcast = Primitive(
     "broadcast",
     infer=_broadcast_type,
     evaluate=np.broadcast_to,
-    derivative=Linear(
-        lambda cotangent, _, x, *, shape: _unbroadcast(sum_, cotangent, shape_of(x)),
-        carry_mask=lambda mask, x, *, shape: _unbroadcast(sum_, mask, shape_of(x)),
-    ),
+    derivative=Linear(lambda cotangent, _, x, *, shape: _unbroadcast(cotangent, shape_of(x))),
     lowering=View(_broadcast_index),
     batching=Batching(_broadcast_each),
     samples=lambda rng: [([draw(rng, 5, 1)], {"shape": (2, 5, 9)}), ([draw(rng)], {"shape": (9,)})],
@@ -104,25 +102,25 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
     return reduction
 
 
-def _shared_by_ties(x: Array, result: Array, axes: Axes) -> Array:
+def _shared_by_ties(x: Array, result: Array, axes: Axes) -> Slope:
     """Where the result is NaN nothing equals it, and the weights are 0 / 0 = NaN."""
     type = type_of(x)
     chosen = cast(equal(x, spread(result, axes, type.shape)), dtype=type.dtype)
     share = divide(filled(type_of(result), 1), sum_(chosen, axes=axes))
-    return multiply(chosen, spread(share, axes, type.shape))
+    return Slope(term(multiply(chosen, spread(share, axes, type.shape))), flat=True, level=True)
 
 
-def _product_of_others(x: Array, result: Array, axes: Axes) -> Array:
+def _product_of_others(x: Array, result: Array, axes: Axes) -> Slope:
     """Dividing the result by each element would fail at zeros, in every order of derivative."""
     order = (*without(range(len(shape_of(x))), axes), *axes)
     moved = transposed(x, order)
     last = len(order) - len(axes)
     rows = reshaped(moved, (*shape_of(moved)[:last], dims.product(shape_of(moved)[last:])))
     if shape_of(rows)[last] == 0:
-        return x
+        return Slope(term(x))
     after = flipped(products_before(flipped(rows, last), last), last)
     others = multiply(products_before(rows, last), after)
-    return untransposed(reshaped(others, shape_of(moved)), order)
+    return factor_slope(term(x), term(untransposed(reshaped(others, shape_of(moved)), order)))
 
 
 sum_: Primitive = _reduction(

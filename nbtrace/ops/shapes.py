@@ -52,10 +52,7 @@ reshape = Primitive(
     "reshape",
     infer=_reshape_type,
     evaluate=lambda x, *, shape: x.reshape(shape),
-    derivative=Linear(
-        lambda cotangent, _, x, *, shape: reshaped(cotangent, shape_of(x)),
-        carry_mask=lambda mask, x, *, shape: reshaped(mask, shape_of(x)),
-    ),
+    derivative=Linear(lambda cotangent, _, x, *, shape: reshaped(cotangent, shape_of(x))),
     lowering=View(_reshape_index),
     batching=Batching(lambda x, *, shape: reshaped(x, shape_of(x)[:1] + shape)),
     samples=lambda rng: [

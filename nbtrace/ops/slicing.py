@@ -44,7 +44,8 @@ slice_: Primitive = Primitive(
     infer=_part_type,
     evaluate=_part,
     derivative=Linear(
-        lambda cotangent, _, x, *, shape, **place: pad(cotangent, shape=shape_of(x), **place)
+        lambda cotangent, _, x, *, shape, **place: pad(cotangent, shape=shape_of(x), **place),
+        drops=True,
     ),
     lowering=View(lambda index, _, *, shape, **place: _within(index, **place)),
     batching=Batching(lambda x, **place: slice_(x, **_each_part(x, **place))),
@@ -142,7 +143,7 @@ update: Primitive = Primitive(
     "update",
     infer=_update_type,
     evaluate=_update,
-    derivative=Linear(_update_transpose),
+    derivative=Linear(_update_transpose, drops=True),
     lowering=Fold(
         None,
         domain=lambda base, part, **place: part.shape,

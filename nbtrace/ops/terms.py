@@ -37,7 +37,7 @@ class Term:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __lt__, __gt__ = _operator("less"), _operator("less", True)
-    __and__ = _operator("bitwise_and")
+    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
 
     def __neg__(self) -> Term:
         return Term(Op.by_name["negative"], (self,))

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import compress
-from typing import Any
+from itertools import compress, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrace.autodiff.batching import batch_graph, batch_size
-from nbtrace.autodiff.forward import with_tangents
-from nbtrace.autodiff.joint import differentiate, influenced_outputs
-from nbtrace.autodiff.partition import restricted
+from nbtrace.autodiff.forward import push_region, with_tangents
+from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
+from nbtrace.autodiff.masks import PARTS, Lazy, Masked, for_parts, packed, part_types, unpacked
+from nbtrace.autodiff.partition import Parts, restricted, unmasked, with_parts
 from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
@@ -19,13 +21,25 @@ from nbtrace.backends.timings import kernel_names
 from nbtrace.core import forking
 from nbtrace.core.errors import printable
 from nbtrace.core.nans import has_nan, nan_origins
-from nbtrace.core.primitive import CPU, CUDA, Array, Primitive, Sample, is_staging, on_host, type_of
+from nbtrace.core.primitive import (
+    CPU,
+    CUDA,
+    Array,
+    Primitive,
+    Sample,
+    innermost,
+    is_staging,
+    on_host,
+    shape_of,
+    type_of,
+)
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import stage, stage_like
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
+from nbtrace.ops.chain import is_finite, seed
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
@@ -147,11 +161,14 @@ class Program:
     def _pushed(self, given: tuple[bool, ...]) -> tuple["Program", list[bool]]:
         """The program that also takes the given tangents, and which results it gives one for."""
         varies, inputs = influenced_outputs(self.graph, given), self.graph.inputs
-        function, like = (
-            with_tangents(self.graph, given, varies),
-            [*inputs, *compress(inputs, given)],
-        )
-        return self.related(stage_like(self.graph.name, function, like), self._role), varies
+        like = [*inputs, *(Value(t) for x in compress(inputs, given) for t in part_types(x.type))]
+
+        def run(*values: Array) -> list[Array]:
+            tangents = [*values[len(inputs) :]]
+            tangents[::PARTS] = [seed(x, is_finite=False) for x in tangents[::PARTS]]
+            return with_tangents(self.graph, given, varies)(*values[: len(inputs)], *tangents)
+
+        return self.related(stage_like(self.graph.name, run, like), self._role), varies
 
     def _pulled(
         self, needed: tuple[bool, ...], present: tuple[bool, ...]
@@ -159,7 +176,8 @@ class Program:
         """From the inputs and the present cotangents to the gradients, and who has one."""
         joint = differentiate(self.graph, needed, present)
         gradients = joint.graph.outputs[len(self.graph.outputs) :]
-        return self.related(joint.graph.replace(outputs=gradients), "backward"), joint.has_gradient
+        graph = unmasked(joint, joint.graph.replace(outputs=gradients))
+        return self.related(graph, "backward"), joint.has_gradient
 
     def _batched(self, flags: tuple[bool, ...], size: int) -> tuple["Program", list[bool]]:
         graph, has_axis = batch_graph(self.graph, flags, size)
@@ -173,6 +191,19 @@ class Program:
             return self._derivatives[needed]
 
 
+class Backward(NamedTuple):
+    """Programs that take the saved values and then the cotangents.
+
+    Attributes:
+        gradients: If the function has a branch, it also gives whether each input was reached.
+        masks: It gives the gradients' masks, and is compiled only if one is ever needed.
+    """
+
+    gradients: Program
+    masks: Program
+    has_gradient: list[bool]
+
+
 class _Derivative:
     """One forward program, and a backward for each set of cotangents when it is first needed."""
 
@@ -180,18 +211,33 @@ class _Derivative:
         self._graph, self._needed = program.graph, needed
         self.joint, self.split = derive(program.graph, needed, program.options)
         self.forward = program.related(self.split.forward, "forward")
+        self.has_branch = has_branch(program.graph)
+        self.whole_backward = functools.cache(self._whole_backward)
         self.backward = functools.cache(self._backward)
 
-    def _backward(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
+    def _whole_backward(self, present: tuple[bool, ...]) -> tuple[Program, list[bool]]:
+        """From the saved values and the packed cotangents to the packed gradients."""
         graph, has_gradient = restricted(self.joint, self.split.backward, present)
+        outputs = graph.outputs
         if list(present) != self.joint.has_cotangent:
             # A loop is kept whole if any of its cotangents is present, so ask what really flows.
             flows = differentiate(self._graph, self._needed, present).has_gradient
-            graph = graph.replace(outputs=compress(graph.outputs, compress(flows, has_gradient)))
+            outputs = tuple(compress(outputs, for_parts(compress(flows, has_gradient))))
             has_gradient = [a and b for a, b in zip(flows, has_gradient, strict=True)]
-        cotangents = graph.inputs[len(graph.inputs) - sum(present) :]
+        cotangents = graph.inputs[len(graph.inputs) - PARTS * sum(present) :]
         inputs = [*(graph.inputs[position] for position in self.split.saved), *cotangents]
-        return self.forward.related(graph.replace(inputs=inputs), "backward"), has_gradient
+        graph = graph.replace(inputs=inputs, outputs=outputs)
+        return self.forward.related(graph, "backward"), has_gradient
+
+    def _backward(self, present: tuple[bool, ...], parts: Parts, is_seeded: bool) -> Backward:
+        whole, has_gradient = self.whole_backward(present)
+
+        def program(outputs: Sequence[Value]) -> Program:
+            graph = with_parts(whole.graph.replace(outputs=outputs), parts, is_seeded)
+            return whole.related(graph, "backward")
+
+        values, masks, reached = (whole.graph.outputs[part::PARTS] for part in range(PARTS))
+        return Backward(program(values + reached * self.has_branch), program(masks), has_gradient)
 
 
 def _linearize(
@@ -215,27 +261,51 @@ def _linearize(
         outputs[: len(program.graph.outputs)],
         functools.partial(_pull_back, derivative, sizes, saved),
         derivative.joint.has_cotangent,
+        has_branch=derivative.has_branch,
     )
+
+
+def is_ordinary(cotangent: Masked) -> bool:
+    """Whether it is known to hold no zero, infinity or NaN. Then the backward needs few guards."""
+    known = innermost(cotangent.value)
+    if type(known) is np.ndarray:
+        return is_finite(known) and bool(known.all())
+    return not (cotangent.mask or cotangent.hides_nan or shape_of(known))
 
 
 def _pull_back(
-    derivative: _Derivative, sizes: Sizes, saved: list[Array], cotangents: Sequence[Array | None]
-) -> list[Array | None]:
+    derivative: _Derivative, sizes: Sizes, saved: list[Array], cotangents: Sequence[Masked | None]
+) -> list[Masked | None]:
     present = tuple(cotangent is not None for cotangent in cotangents)
-    program, has_gradient = derivative.backward(present)
-    saved = [*map(barrier, saved)] if is_staging() else saved
-    return spread(
-        call(*saved, *compress(cotangents, present), program=program, sizes=sizes), has_gradient
-    )
+    given = [cotangent for cotangent in cotangents if cotangent]
+    if is_staging():  # the backward joins the graph that its cotangents come from
+        program, has_gradient = derivative.whole_backward(present)
+        operands = [*map(barrier, saved), *packed(given, given)]
+        return spread(unpacked(call(*operands, program=program, sizes=sizes)), has_gradient)
+    is_seeded, operands, parts = not all(map(is_ordinary, given)), list(saved), []
+    for x in given:
+        mask = x.mask() if x.mask and is_seeded else None
+        operands += [part for part in (x.value, mask, x.reached) if part is not None]
+        parts.append((mask is not None, x.reached is not None))
+    backward = derivative.backward(present, tuple(parts), is_seeded)
+    results = call(*operands, program=backward.gradients, sizes=sizes)
+    count = sum(backward.has_gradient)
+    masks = Lazy(lambda: call(*operands, program=backward.masks, sizes=sizes))
+    has_masks = not backward.masks.calls_python
+    gradients = [
+        Masked(value, Lazy(operator.itemgetter(at), masks) if has_masks else None, True, reached)
+        for at, (value, reached) in enumerate(zip_longest(results[:count], results[count:]))
+    ]
+    return spread(gradients, backward.has_gradient)
 
 
 def _push(
-    operands: Sequence[Array], tangents: Sequence[Array | None], *, program: Program, **attrs: Any
+    operands: Sequence[Array], tangents: Sequence[Masked | None], *, program: Program, **attrs: Any
 ) -> Pushed:
-    given = tuple(tangent is not None for tangent in tangents)
-    pushing, varies = program.pushed(given)
-    outputs = call(*operands, *compress(tangents, given), program=pushing, **attrs)
-    return outputs[: len(varies)], spread(outputs[len(varies) :], varies)
+    pushing, varies = program.pushed(tuple(tangent is not None for tangent in tangents))
+    return push_region(
+        lambda values: call(*values, program=pushing, **attrs), operands, tangents, varies
+    )
 
 
 def _batch(flags: Sequence[bool], *operands: Array, program: Program, **attrs: Any) -> Mapped:
@@ -263,7 +333,7 @@ call: Primitive = Primitive(
         output.type for output in substitute_sizes(program.graph, sizes).outputs
     ],
     evaluate=_evaluate,
-    derivative=Custom(_linearize, _push),
+    derivative=Custom(_linearize, _push, takes_masks=True),
     batching=Batching(_batch, selective=True, mixed=True),
     samples=_samples,
     variadic=True,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from nbtrace.autodiff.partition import Saved
+from nbtrace.autodiff.partition import Saved, unmasked
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.driver import step_module
 from nbtrace.backends.cuda.adapter import to_ptx
@@ -202,8 +202,8 @@ def inspect(
         if wrt is not None:
             observe("main", "traced", captured.graph, 0.0)
             needed = _needed(captured, arguments, wrt if isinstance(wrt, Sequence) else [wrt])
-            _, split = derive(captured.graph, needed, captured.options, observe)
-            graphs = {"forward": split.forward, "backward": split.backward}
+            joint, split = derive(captured.graph, needed, captured.options, observe)
+            graphs = {"forward": split.forward, "backward": unmasked(joint, split.backward)}
             sizes = captured.sizes_for(arguments.shapes) or {}
             saved = [
                 _saved_value(entry, split.backward, position, sizes)

@@ -10,7 +10,6 @@ from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.functions.composite import Arr, Itself, composite, forbid
 from nbtrace.frontend.functions.indexing import within
 from nbtrace.frontend.tracer import Form
-from nbtrace.ops.elementwise import replaced_unless
 
 implements(np.real)(lambda val: val)
 implements(np.imag)(
@@ -65,7 +64,6 @@ def sinc(x: Arr) -> Any:
 def nan_to_num(
     x: Arr, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
-    """A gradient that is NaN stays NaN: the factor of 0 is not hidden, as `where` would hide it."""
     if not copy and x.form is not Form.SCALAR:
         x[...] = nan_to_num(x, True, nan, posinf, neginf)
         return Itself(x) if x.ndim else x[()]
@@ -74,7 +72,7 @@ def nan_to_num(
     limits = np.finfo(x.dtype)
     high, low = limits.max if posinf is None else posinf, limits.min if neginf is None else neginf
     others = np.where(np.isnan(x), nan, np.where(x > 0, high, low)).astype(x.dtype)
-    return wrap(replaced_unless(lift(np.isfinite(x)), lift(x), lift(others)))
+    return np.where(np.isfinite(x), x, others)[()]
 
 
 @composite(np.isclose)

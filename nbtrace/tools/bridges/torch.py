@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.autodiff.masks import Masked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.core import pytree
 from nbtrace.core.errors import DeviceError, located, optional, unsupported
@@ -17,7 +18,7 @@ from nbtrace.frontend.tensor import Tensor
 from nbtrace.frontend.tracing import strictly_traced
 from nbtrace.ir.graph import Attrs
 from nbtrace.ir.types import DTYPE_NAMES
-from nbtrace.runtime.call import Program, Sizes, call
+from nbtrace.runtime.call import Program, Sizes, call, is_ordinary
 
 _DTYPES = {f"torch.{dtype}" for dtype in DTYPE_NAMES}
 
@@ -155,10 +156,11 @@ def _backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
             return (None,) * (3 + len(needed))
         if not optional("torch", "torch").is_grad_enabled():
             derivative = program.derivative(needed)
-            backward, has_gradient = derivative.backward(present)
-            gradients: Sequence[Any] = _run(
-                backward, sizes, [*(kept[position] for position in derivative.split.saved), *given]
-            )
+            is_seeded = not all(is_ordinary(Masked(_array(x))) for x in given)
+            parts = ((False, False),) * len(given)
+            backward, _, has_gradient = derivative.backward(present, parts, is_seeded)
+            saved = [kept[position] for position in derivative.split.saved]
+            gradients: Sequence[Any] = _run(backward, sizes, saved + given)
         elif program.calls_python:
             cause = "create_graph=True would repeat the function's draws, prints or foreign calls."
             raise unsupported(cause, "Do those outside, and pass what they give as an argument.")
