@@ -22,6 +22,7 @@ from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
+from nbtrace.passes.speculation import speculation
 from nbtrace.passes.target import Target
 from nbtrace.passes.zero_guards import zero_guards
 
@@ -58,12 +59,15 @@ def default_pipeline() -> list[Pass]:
     ]
 
 
-def array_passes(opt_level: int, custom: Sequence[Pass] | None, target: Target) -> list[Pass]:
+def array_passes(
+    opt_level: int, custom: Sequence[Pass] | None, target: Target, speculates: bool
+) -> list[Pass]:
     """From the traced graph to the one that is lowered, or that the NumPy back end interprets."""
     optional = default_pipeline() if opt_level >= 1 else []
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
     chosen = optional if custom is None else custom
-    return [inline, zero_guards, given(decompose, target=target), *chosen, explicit_copies, *fusing]
+    guards = speculation if speculates else zero_guards
+    return [inline, guards, given(decompose, target=target), *chosen, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

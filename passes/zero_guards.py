@@ -13,17 +13,18 @@ import enum
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
+from typing import Any
 
 from nbtrace.control.repeat import LOOPS
-from nbtrace.core.primitive import Array
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, literal
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.chain import chain, guarded_product, seed
+from nbtrace.ops.chain import MASK, chain, guarded_product, seed
 from nbtrace.ops.chain_matmul import chain_matmul, guarded_matmul
+from nbtrace.ops.products import matmul
 from nbtrace.ops.slicing import pad
 
 
@@ -40,14 +41,26 @@ class Holds(enum.Flag):
 
 Known = dict[Value, Holds]
 
+# From a product, its new operands, and the attributes of the guards that it needs, to its value.
+Expansion = Callable[[Builder, Node, Sequence[Value], Attrs], Value]
+
+PRODUCTS = (chain, chain_matmul)
+
 
 def zero_guards(graph: Graph) -> Graph:
-    if not any(node.op in (chain, chain_matmul, seed) for node in graph.walk()):
-        return graph
+    return with_products_as(graph, _guarded) if has_products(graph) else graph
+
+
+def has_products(graph: Graph) -> bool:
+    return any(node.op in (*PRODUCTS, seed) for node in graph.walk())
+
+
+def with_products_as(graph: Graph, expand: Expansion) -> Graph:
+    """`expand` gets the products that need a guard. The others become plain."""
     known: Known = defaultdict(lambda: Holds.NOTHING)
     while _follow(graph, known):
         pass
-    return _expanded(graph, known)
+    return _expanded(graph, known, expand)
 
 
 def _follow(graph: Graph, known: Known) -> bool:
@@ -81,9 +94,8 @@ def _of_result(node: Node, known: Known) -> Holds:
     if node.op is seed:
         return union | (Holds.ZEROS if node.attrs["is_finite"] else Holds.ANYTHING)
     if node.op in (ew.add, ew.subtract):
-        # If one term drops nothing, every entry counts.
-        has_zeros = all(own & Holds.ZEROS for own in operands)
-        return union if has_zeros else union & Holds.INFINITIES
+        # An entry counts if it does in either term.
+        return functools.reduce(operator.and_, operands, Holds.ANYTHING) | union & Holds.INFINITIES
     is_padded = node.op is pad and node.result.type.size != node.operands[0].type.size
     return union | Holds.ZEROS if is_padded or literal(node.results[0]) == 0 else union
 
@@ -98,37 +110,50 @@ def _of_product(linear: Holds, partial: Holds, kinds: Sequence[str], forwards: b
     return linear | partial if "nested" in kinds else linear
 
 
-def _expanded(graph: Graph, known: Known) -> Graph:
+def _expanded(graph: Graph, known: Known, expand: Expansion) -> Graph:
     builder, values = Builder(), {value: value for value in graph.inputs}
     for node in graph.nodes:
         builder.location, operands = node.location, [values[x] for x in node.operands]
         if node.op is seed:
-            results: Sequence[Value] = operands
-        elif node.op in (chain, chain_matmul):
-            expand = _product if node.op is chain else _matrix_product
-            holds = [known[x] for x in node.operands[:2]]
-            results = staged_into(builder, functools.partial(expand, holds, node.attrs), operands)
+            values[node.result] = operands[0]
+        elif node.op not in PRODUCTS:
+            inner = {k: v for k, v in node.attrs.items() if isinstance(v, Graph)}
+            attrs = {**node.attrs, **{k: _expanded(v, known, expand) for k, v in inner.items()}}
+            results = builder.emit_all(node.op, operands, attrs)
+            values.update(zip(node.results, results, strict=True))
+        elif guards := _needed_guards(node, [known[x] for x in node.operands[:2]]):
+            values[node.result] = expand(builder, node, operands, {**node.attrs, **guards})
         else:
-            regions = {
-                k: _expanded(v, known) for k, v in node.attrs.items() if isinstance(v, Graph)
-            }
-            results = builder.emit_all(node.op, operands, {**node.attrs, **regions})
-        values.update(zip(node.results, results, strict=True))
+            values[node.result] = plain_product(builder, node, operands)
     return graph.replace(nodes=builder.nodes, outputs=[values[x] for x in graph.outputs])
 
 
-def _product(holds: Sequence[Holds], attrs: Attrs, *operands: Array) -> list[Array]:
-    linear, partial = holds
+def _needed_guards(node: Node, holds: Sequence[Holds]) -> Attrs | None:
+    if node.op is chain_matmul:
+        wins = [
+            may_win and bool(own & Holds.DROPPED or other & Holds.INFINITIES)
+            for may_win, own, other in zip(node.attrs["wins"], holds, holds[::-1], strict=True)
+        ]
+        return {"wins": wins} if any(wins) else None
+    (linear, partial), kinds = holds, {*node.attrs["kinds"]}
     # Where the first derivative dropped an entry, the second may meet anything.
-    is_dropped = "nested" in attrs["kinds"] and partial & Holds.ZEROS
-    has_infinities = bool(linear & Holds.INFINITIES or is_dropped)
+    is_dropped = "nested" in kinds and partial & Holds.ZEROS
+    has_infinities = bool(linear & Holds.INFINITIES or is_dropped) and bool(
+        kinds & {"flat", "even"}
+    )
     has_zeros = bool(linear & Holds.ZEROS)
-    return [guarded_product(*operands, **attrs, has_zeros=has_zeros, has_infinities=has_infinities)]
+    always = {MASK, "level", "pole"} if node.attrs["forwards"] else {MASK}
+    if has_zeros or has_infinities or kinds & always:
+        return {"has_zeros": has_zeros, "has_infinities": has_infinities}
+    return None
 
 
-def _matrix_product(holds: Sequence[Holds], attrs: Attrs, *factors: Array) -> list[Array]:
-    wins = [
-        may_win and bool(own & Holds.DROPPED or other & Holds.INFINITIES)
-        for may_win, own, other in zip(attrs["wins"], holds, holds[::-1], strict=True)
-    ]
-    return [guarded_matmul(*factors, **{**attrs, "wins": wins})]
+def plain_product(builder: Builder, node: Node, operands: Sequence[Value]) -> Value:
+    if node.op is chain:
+        return builder.emit(ew.multiply, *operands[:2])
+    return builder.emit(matmul, *operands, batch=node.attrs["batch"], depth=node.attrs["depth"])
+
+
+def _guarded(builder: Builder, node: Node, operands: Sequence[Value], attrs: Attrs) -> Value:
+    product: Any = guarded_product if node.op is chain else guarded_matmul
+    return staged_into(builder, lambda *values: [product(*values, **attrs)], operands)[0]

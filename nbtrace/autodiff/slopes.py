@@ -13,7 +13,7 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, either, is_finite, is_nonzero
 from nbtrace.ops.chain_matmul import any_along, chain_matmul
 from nbtrace.ops.products import Labels, contract, matmul_labels
-from nbtrace.ops.signs import is_positive
+from nbtrace.ops.signs import is_nonnegative, is_positive
 from nbtrace.ops.terms import Term, compute, term
 
 
@@ -71,8 +71,10 @@ def _may_hold(condition: Array) -> bool:
     known = innermost(condition)
     if type(known) is np.ndarray:
         return bool(known.any())
-    found = type(known) is Value and match(known, ("equal", "x", 0))
-    return not (found and is_positive(found["x"]))
+    found = type(known) is Value and match(known, ("equal", "x", "limit"))
+    if not found or (limit := literal(found["limit"])) is None or limit > 0:
+        return True
+    return not (is_nonnegative if limit < 0 else is_positive)(found["x"])
 
 
 def _mask(x: Masked, slope: Slope, forwards: bool) -> Lazy | None:

@@ -18,11 +18,11 @@ def is_positive(x: Value, depth: int = DEPTH) -> bool:
     name, operands = x.node.op.name, x.node.operands
     if name == "add":
         is_one = any(is_positive(operand, depth - 1) for operand in operands)
-        return is_one and _is_nonnegative(x, depth)
+        return is_one and is_nonnegative(x, depth)
     return name in (*_KEEP_SIGNS, "sqrt") and is_positive(operands[0], depth - 1)
 
 
-def _is_nonnegative(x: Value, depth: int) -> bool:
+def is_nonnegative(x: Value, depth: int = DEPTH) -> bool:
     if (number := literal(x)) is not None:
         return bool(number >= 0)
     if x.node is None or not depth:
@@ -31,4 +31,4 @@ def _is_nonnegative(x: Value, depth: int) -> bool:
     if name in _NEVER_NEGATIVE or (name == "multiply" and operands[0] is operands[1]):
         return True
     keeps = name in (*_KEEP_SIGNS, "add", "sum", "multiply", "divide")
-    return keeps and all(_is_nonnegative(operand, depth - 1) for operand in operands)
+    return keeps and all(is_nonnegative(operand, depth - 1) for operand in operands)

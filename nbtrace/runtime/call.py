@@ -44,6 +44,7 @@ from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import barrier
+from nbtrace.passes.speculation import NeedsGuards
 from nbtrace.runtime import threads
 from nbtrace.runtime.compiler import Options, derive, optimise
 from nbtrace.runtime.device_arrays import OnDevice
@@ -89,7 +90,8 @@ class Program:
         self.title = self._name if role == "main" else f"{self._name}.{role}"
         self.graph, self.options, self._stats, self._role = graph, options, stats, role
         self._lock = forking.Lock()
-        self._compiled: dict[bool, Compiled] = {}  # without a clock, and with one
+        self._compiled: dict[tuple[bool, bool], Compiled] = {}
+        self._is_guarded = False
         self._derivatives: dict[tuple[bool, ...], _Derivative] = {}
         self.pushed = functools.cache(self._pushed)
         self.batched = functools.lru_cache(MOST_SIZES)(self._batched)
@@ -130,17 +132,32 @@ class Program:
         return outputs
 
     def _new_runner(self, is_timed: bool, *sizes: tuple[Variable, int]) -> Runner:
-        return self.compiled(is_timed).with_sizes(dict(sizes))
+        """Once a call has needed the chain rule's guards, all later ones have them."""
+        compiled = self.compiled(is_timed, self._is_guarded)
+        current = compiled.with_sizes(dict(sizes))
+        if not (isinstance(compiled, Executable) and compiled.may_raise(NeedsGuards)):
+            return current
 
-    def compiled(self, is_timed: bool = False) -> Compiled:
+        def run(*arrays: Array) -> Sequence[Array]:
+            nonlocal current
+            try:
+                return current(*arrays)
+            except NeedsGuards:
+                self._is_guarded = True
+            current = self.compiled(is_timed).with_sizes(dict(sizes))
+            return current(*arrays)
+
+        return run
+
+    def compiled(self, is_timed: bool = False, is_guarded: bool = True) -> Compiled:
         with self._lock:
-            if is_timed not in self._compiled:
+            if (key := (is_timed, is_guarded)) not in self._compiled:
                 with noticed("compiling", self.title), forking.compiling:
-                    self._compiled[is_timed] = self._compile(is_timed)
-            return self._compiled[is_timed]
+                    self._compiled[key] = self._compile(*key)
+            return self._compiled[key]
 
-    def _compile(self, is_timed: bool) -> Compiled:
-        arrays, loops = optimise(self.graph, self.options, self._role)
+    def _compile(self, is_timed: bool, is_guarded: bool) -> Compiled:
+        arrays, loops = optimise(self.graph, self.options, self._role, is_guarded=is_guarded)
         positions = {value: position for position, value in enumerate(self.graph.inputs)}
         used = [positions[value] for value in arrays.inputs]
         if loops is None:

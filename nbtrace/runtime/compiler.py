@@ -95,13 +95,24 @@ class _Hooks:
 
 
 def optimise(
-    graph: Graph, options: Options, program: str = "main", observe: Observer | None = None
+    graph: Graph,
+    options: Options,
+    program: str = "main",
+    observe: Observer | None = None,
+    is_guarded: bool = False,
 ) -> Optimised:
-    """`observe` sees the graph as it is given, and after each pass."""
+    """`observe` sees the graph as it is given, and after each pass.
+
+    Unless it `is_guarded`, a program for the CPU may raise `NeedsGuards`. On a GPU that check would
+    have to be waited for.
+    """
     machine = gpu_machine() if options.backend == "cuda" else None
     hooks, target = _Hooks(graph, program, observe), machine.target if machine else Target()
     hooks.arrays("traced" if program == "main" else "backward_opt", graph, 0.0)
-    passes = pipeline.array_passes(options.opt_level, options.passes, target)
+    speculates = (
+        options.backend not in ("cuda", "numpy") and options.opt_level > 0 and not is_guarded
+    )
+    passes = pipeline.array_passes(options.opt_level, options.passes, target, speculates)
     arrays = pipeline.run(passes, graph, hooks.arrays)
     if options.backend == "numpy":
         return Optimised(arrays, None)

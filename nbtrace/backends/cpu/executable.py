@@ -72,6 +72,9 @@ class Executable:
         )
         self._bytes = bytes_needed(program, ARENA), dims.round_up(scratch, ALIGNMENT)
 
+    def may_raise(self, error: type[Exception]) -> bool:
+        return any(check.attrs["error"] is error for check in self._checks)
+
     def with_sizes(self, sizes: Mapping[dims.Variable, int]) -> Callable[..., Sequence[np.ndarray]]:
         """A function from ndarrays of the program's types, in any layout, to new ones."""
         names = [f"array{position}" for position in range(self._count)]
