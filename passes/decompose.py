@@ -86,7 +86,8 @@ def _replacement(
         return functools.partial(getattr(tiny_matrices, name), **attrs)
     has_elements = all(dims.is_nonnegative(size - 1) for size in shape[-2:])
     if node.op in linalg.LINEAR_ALGEBRA and is_native and has_elements:
-        attrs |= {"used": used} if node.op in (linalg.eigh, linalg.svd) else {}
+        if attrs.pop("rounding", None):  # of `eigh` and `svd`
+            attrs["used"] = used
         return functools.partial(getattr(lapack_calls, name), **attrs)
     return functools.partial(host_op, op=primitive_of(node.op), attrs=tuple(attrs.items()))
 

@@ -14,16 +14,15 @@ from collections.abc import Sequence
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.control.custom import custom
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
-from nbtrace.ops.elementwise import (
-    ABOVE,
-    BELOW,
-    TIED,
-    branch_where,
-    equal,
-    less,
-    stop_gradient,
-    where,
-)
+from nbtrace.ir.graph import Op
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.elementwise import ABOVE, BELOW, TIED, equal, less
+
+_PLAIN: dict[Op, Op] = {
+    ew.branch_where: ew.where,
+    ew.absolute_left: ew.absolute,
+    ew.absolute_right: ew.absolute,
+}
 
 
 def inline(graph: Graph) -> Graph:
@@ -40,6 +39,6 @@ def _inline(builder: Builder, node: Node) -> Sequence[Value] | None:
         # The one-byte code is for saving. Within one program the comparison itself is quicker.
         x, y = (found["y"], found["x"]) if code == ABOVE else (found["x"], found["y"])
         return [builder.emit(equal if code == TIED else less, x, y)]
-    if node.op is branch_where:
-        return [builder.emit(where, *node.operands)]
-    return node.operands if node.op is stop_gradient else None
+    if node.op in _PLAIN:
+        return [builder.emit(_PLAIN[node.op], *node.operands)]
+    return node.operands[:1] if node.op in (ew.stop_gradient, ew.derived_as) else None

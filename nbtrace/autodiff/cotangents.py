@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from nbtrace.autodiff.masks import Lazy, Masked
-from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, scaled
+from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, resolved, scaled
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Derivative, Linear, Partials, Selection, Slope, Weights
 from nbtrace.ir.graph import Attrs, Value
@@ -24,16 +24,17 @@ def pullback_of(
     result: Array,
     attrs: Attrs,
     positions: tuple[int, ...],
-    varying: Sequence[int],
+    is_transposing: bool,
 ) -> Callable[[Cotangents], Cotangents]:
-    """To the operands at `positions`. Those that are not `varying` are the same all around.
+    """To the operands at `positions`. Unless it `is_transposing`, the others are constants.
 
     It holds only the values that the rule will read. The others' types stand in for them.
     """
     values = [*operands, result]
+    varying = () if is_transposing else positions
     match derivative:
         case Partials(rule):
-            arguments = rule, len(operands), positions, len(varying) == 1
+            arguments = rule, len(operands), positions, len(varying)
             read: Container[int] = _read_by_partials(*arguments, **attrs)
         case Bilinear():
             read = [1 - position for position in positions]
@@ -51,15 +52,13 @@ def pullback_of(
 
 @functools.cache
 def _read_by_partials(
-    rule: Callable[..., Any], arity: int, positions: tuple[int, ...], is_alone: bool, **attrs: Any
+    rule: Callable[..., Any], arity: int, positions: tuple[int, ...], varying: int, **attrs: Any
 ) -> set[int]:
     partials = rule(*(Term(None, (), number) for number in range(arity + 1)), **attrs)
     read, stack = set(), [partials[position] for position in positions]
     while stack:
         if isinstance(formula := stack.pop(), Slope):
-            stack += (
-                formula._replace(flat=True) if is_alone and formula.flat_if_constant else formula
-            )
+            stack += resolved(formula, varying)
         elif isinstance(formula, Term):
             stack += formula.operands
             read |= set() if formula.op else {formula.value}
@@ -78,9 +77,8 @@ def _pull_back(
     match derivative:
         case Partials(rule):
             partials = rule(*map(term, operands), term(result), **attrs)
-            is_alone = len(varying) == 1
             return [
-                scaled(x, partials[at], forwards=False, is_constant=is_alone) for at in positions
+                scaled(x, partials[at], forwards=False, varying=len(varying)) for at in positions
             ]
         case Selection(rule, is_branch):
             return [_selected(x, rule(at, *operands), is_branch) for at in positions]

@@ -1,7 +1,7 @@
 """Forward mode: an interpreter whose values carry their tangents.
 
 It reads the same rules as reverse mode. An op with a pullback of its own and no forward rule is
-transposed: a pullback is linear, so its own pullback pushes tangents forward.
+transposed.
 """
 
 import functools
@@ -10,22 +10,20 @@ from itertools import compress
 
 import numpy as np
 
+from nbtrace.autodiff.differentiator import Differentiator
+from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, dense, masked, packed, unpacked
-from nbtrace.autodiff.reverse import linearize, or_zeros, spread
+from nbtrace.autodiff.reverse import or_zeros, slope, spread, transposed
 from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, scaled
 from nbtrace.core.primitive import (
     Array,
-    Interpreter,
     Primitive,
-    Wrapper,
     bind,
-    current_interpreter,
     interpreting,
-    settled,
     shape_of,
     type_of,
 )
-from nbtrace.core.rules import Bilinear, Custom, Partials, Pullback, Pushed, Weights
+from nbtrace.core.rules import Bilinear, Custom, Partials, Pushed, Weights
 from nbtrace.core.staging import replay
 from nbtrace.ir.graph import Attrs, Graph
 from nbtrace.ir.types import BOOL, Type
@@ -37,7 +35,7 @@ from nbtrace.ops.terms import term
 Tangents = Sequence[Masked | None]
 
 
-class Dual(Wrapper):
+class Dual(Followed):
     """The tangent may be given as a function, which is called only if it is needed."""
 
     __slots__ = ("_tangent",)
@@ -55,24 +53,20 @@ class Dual(Wrapper):
         return masked(self._tangent)
 
 
-class Forward(Interpreter):
-    parent: Interpreter
+class Forward(Differentiator):
     is_transform = True
 
     def __init__(self) -> None:
-        self.nest_in(current_interpreter())
+        super().__init__(slope)
 
-    def own(self, value: Array) -> Dual | None:
-        value = settled(value)
-        return value if isinstance(value, Dual) and value.interpreter is self else None
-
-    def primal(self, value: Array) -> Array:
-        return dual.primal if (dual := self.own(value)) else settled(value)
+    def derived_as(self, value: Array, model: Array) -> Followed:
+        return Dual(self.primal(value), self.tangent(model), self)
 
     def tangent(self, value: Array) -> Masked | None:
-        return dual.tangent if (dual := self.own(value)) else None
+        return dual.tangent if isinstance(dual := self.own(value), Dual) else None
 
-    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+    def differentiated(self, step: Step) -> list[Array]:
+        primitive, operands, attrs = step
         primals = [*map(self.primal, operands)]
         tangents = [*map(self.tangent, operands)] if primitive.derivative else []
         if all(tangent is None for tangent in tangents):
@@ -102,7 +96,7 @@ def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs:
             case Partials(rule):
                 partials = rule(*map(term, primals), term(result), **attrs)
                 terms = [
-                    scaled(t, partials[at], forwards=True, is_constant=len(given) == 1)
+                    scaled(t, partials[at], forwards=True, varying=len(given))
                     for at, t in given.items()
                 ]
             case Weights(rule):
@@ -140,23 +134,6 @@ def _linear(primitive: Primitive, primals: list[Array], tangents: Tangents, attr
     return Masked(value, Lazy(lambda *masks: applied(masks), *masks), hides_nan=True).bounded()
 
 
-def transposed(
-    pullback: Pullback, results: Sequence[Type], flags: Sequence[bool], needed: Sequence[bool]
-) -> Callable[[Tangents], Tangents]:
-    """From the needed operands' tangents to the flagged results'."""
-    reached: list[bool] = []
-
-    def pull(*cotangents: Array) -> list[Array]:
-        gradients = pullback(spread(cotangents, flags))
-        reached.extend(g is not None and need for g, need in zip(gradients, needed, strict=False))
-        return [*map(dense, compress(gradients, reached))]
-
-    with np.errstate(all="ignore"):
-        ones = [filled(type, 1) for type in compress(results, flags)]
-        _, push = linearize(pull, ones, is_transposing=True)
-    return lambda tangents: spread(push(list(compress(tangents, reached))), flags)
-
-
 def push_forward(
     function: Callable[..., Sequence[Array]], primals: Sequence[Array], tangents: Tangents
 ) -> Pushed:
@@ -166,9 +143,10 @@ def push_forward(
     try:
         with interpreting(forward):
             outputs = function(*(x if t is None else Dual(x, t, forward) for x, t in pairs))
-        return [*map(forward.primal, outputs)], [*map(forward.tangent, outputs)]
+        pushed = [forward.tangent(forward.finished(output)) for output in outputs]
+        return [*map(forward.primal, outputs)], pushed
     finally:
-        forward.is_active = False
+        forward.end()
 
 
 def push_through(

@@ -4,6 +4,8 @@ Both directions only call `bind`. Under the evaluating interpreter they run eage
 they become a graph, and under another tape they are differentiated again.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -11,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtrace.autodiff.cotangents import Cotangents, pullback_of
+from nbtrace.autodiff.differentiator import Differentiator
+from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.primitive import (
@@ -28,15 +32,17 @@ from nbtrace.core.primitive import (
 from nbtrace.core.rules import Custom, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location
 from nbtrace.ir.types import Type
-from nbtrace.ops.elementwise import stop_gradient
-from nbtrace.ops.sources import filled
+from nbtrace.ops.elementwise import as_dtype, stop_gradient
+from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.sources import filled, iota
+from nbtrace.ops.terms import compute, term
 
 # Where a value's cotangent collects. Entries refer to these and not to the values, so that only
 # what a pullback holds stays alive.
 Slot = object
 
 
-class Taped(Wrapper):
+class Taped(Followed):
     """A value that depends on what a tape watches."""
 
     __slots__ = ("slot",)
@@ -53,14 +59,12 @@ class Entry(NamedTuple):
     location: Location | None
 
 
-class Tape(Interpreter):
+class Tape(Differentiator):
     """One that `is_transposing` records a pullback, whose constants vary with the real inputs."""
 
-    parent: Interpreter
-
     def __init__(self, is_transposing: bool = False) -> None:
-        self.nest_in(current_interpreter())
-        self.is_paused, self.is_transposing = False, is_transposing
+        super().__init__(slope)
+        self.is_transposing = is_transposing
         self.entries: list[Entry] = []
 
     def slot(self, value: Array) -> Slot | None:
@@ -76,22 +80,23 @@ class Tape(Interpreter):
             if value.interpreter is self:
                 return value
             return Taped(self.watch(value.primal), value.interpreter, value.slot)
-        return Taped(value, self)
+        return Taped(self.primal(value), self)
 
-    def primal(self, value: Array) -> Array:
-        value = settled(value)
-        return value.primal if isinstance(value, Taped) and value.interpreter is self else value
+    def derived_as(self, value: Array, model: Array) -> Followed:
+        return Taped(self.primal(value), self, self.slot(model))
 
     def close(self) -> list[Entry]:
         """Values refer to their tape, so the entries leave it: else any value would keep them."""
-        self.is_active, entries, self.entries = False, self.entries, []
+        self.end()
+        entries, self.entries = self.entries, []
         return entries
 
-    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+    def differentiated(self, step: Step) -> list[Array]:
+        primitive, operands, attrs = step
         primals = [self.primal(operand) for operand in operands]
-        needed = [primal is not settled(x) for primal, x in zip(primals, operands, strict=True)]
+        needed = [type(self.own(operand)) is Taped for operand in operands]
         derivative = primitive.derivative
-        if derivative is None or self.is_paused or not any(needed):
+        if derivative is None or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
         positions = tuple(position for position, need in enumerate(needed) if need)
         varies = None
@@ -102,8 +107,9 @@ class Tape(Interpreter):
             pullback = _chosen(linearized._replace(results=()), derivative.takes_masks, positions)
         else:
             results = self.parent.apply(primitive, primals, attrs)
-            varying = range(len(operands)) if self.is_transposing else positions
-            pullback = pullback_of(derivative, primals, results[0], attrs, positions, varying)
+            pullback = pullback_of(
+                derivative, primals, results[0], attrs, positions, self.is_transposing
+            )
 
         taped = [
             Taped(result, self) if type_of(result).is_float and (not varies or varies[i]) else None
@@ -202,6 +208,38 @@ def linearize_some(
 
     outputs, pullback = linearize(run, list(compress(arguments, needed)))
     return outputs, lambda cotangents: spread(pullback(cotangents), needed)
+
+
+def transposed(
+    pullback: Pullback, results: Sequence[Type], flags: Sequence[bool], needed: Sequence[bool]
+) -> Pullback:
+    """From the needed operands' tangents to the flagged results'.
+
+    A pullback is linear, so its own pullback pushes tangents forward.
+    """
+    reached: list[bool] = []
+
+    def pull(*cotangents: Array) -> list[Array]:
+        gradients = pullback(spread(cotangents, flags))
+        reached.extend(g is not None and need for g, need in zip(gradients, needed, strict=False))
+        return [*map(dense, compress(gradients, reached))]
+
+    with np.errstate(all="ignore"):
+        points = [*map(_unequal, compress(results, flags), itertools.count())]
+        _, push = linearize(pull, points, is_transposing=True)
+    return lambda tangents: spread(push(list(compress(tangents, reached))), flags)
+
+
+def _unequal(type: Type, number: int) -> Array:
+    """Any cotangent would do, but the rules of `eigh` and `svd` look for equal entries."""
+    places = term(as_dtype(reshaped(iota(shape=(type.size,)), type.shape), type.dtype))
+    return compute(places + (1 + math.sqrt(2) * number), type)
+
+
+def slope(function: Callable[[Array], Array], point: Array, direction: Array) -> Array:
+    """The derivative of a function of one array, in a direction."""
+    (result,), pullback = linearize(lambda x: [function(x)], [point])
+    return or_zeros(transposed(pullback, [type_of(result)], [True], [True])([direction])[0], result)
 
 
 def spread(values: Iterable[Array], flags: Iterable[bool]) -> list[Array | None]:

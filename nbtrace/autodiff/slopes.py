@@ -17,22 +17,25 @@ from nbtrace.ops.signs import is_nonnegative, is_positive
 from nbtrace.ops.terms import Term, compute, term
 
 
+def resolved(slope: Slope, varying: int) -> Slope:
+    """For an op of which so many operands vary. In a pullback that is transposed it is 0: what
+    seems constant there varies with the real inputs."""
+    return slope._replace(flat=bool(varying)) if slope.flat_if_constant and varying < 2 else slope
+
+
 def scaled(
-    x: Masked, partial: Slope | Term | int, *, forwards: bool, is_constant: bool = False
+    x: Masked, partial: Slope | Term | int, *, forwards: bool, varying: int = 2
 ) -> Masked | None:
-    """`x` times a partial, or None if that is 0. `is_constant`: no other operand varies."""
+    """`x` times a partial, or None if that is 0."""
     if isinstance(partial, int):
         assert partial in (-1, 0, 1)
         return x._replace(value=ew.negative(x.value)) if partial < 0 else x if partial else None
-    slope = partial if isinstance(partial, Slope) else Slope(partial)
-    if is_constant and slope.flat_if_constant:
-        slope = slope._replace(flat=True)
-    if slope.inner and forwards:
-        x = scaled(x, slope.inner, forwards=True, is_constant=is_constant) or x
-    is_forwards = forwards != slope.is_transposed
-    x = x._replace(value=_product(x, slope, is_forwards), mask=_mask(x, slope, is_forwards))
-    if slope.inner and not forwards:
-        return scaled(x, slope.inner, forwards=False, is_constant=is_constant)
+    factors = [resolved(partial, varying) if isinstance(partial, Slope) else Slope(partial)]
+    while inner := factors[-1].inner:
+        factors.append(inner)
+    for slope in factors[:: -1 if forwards else 1]:
+        is_forwards = forwards != slope.is_transposed
+        x = x._replace(value=_product(x, slope, is_forwards), mask=_mask(x, slope, is_forwards))
     return x.bounded()
 
 
@@ -56,7 +59,7 @@ def _product(x: Masked, slope: Slope, forwards: bool) -> Array:
     return chain(x.value, partial, *conditions.values(), **attrs)
 
 
-def _known_number(x: Array) -> Any:
+def known_number(x: Array) -> Any:
     """The number that fills an array which nothing follows, or None."""
     if type(x) is np.ndarray:
         return x.flat[0] if x.size and not any(x.strides) else None
@@ -64,7 +67,7 @@ def _known_number(x: Array) -> Any:
 
 
 def _is_ordinary_number(x: Array) -> bool:
-    return bool((number := _known_number(x)) and np.isfinite(number))
+    return bool((number := known_number(x)) and np.isfinite(number))
 
 
 def _may_hold(condition: Array) -> bool:
@@ -125,4 +128,4 @@ def product_labels(operands: Sequence[Array], attrs: Any) -> tuple[Labels, ...]:
 
 def is_flat_factor(other: int, varying: Sequence[int], attrs: Any) -> bool:
     """Whether the zeros of a product's `other` factor beat an infinite tangent or cotangent."""
-    return attrs["wins"][other] if "wins" in attrs else other not in varying
+    return attrs["wins"][other] if "wins" in attrs else bool(varying) and other not in varying

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbtrace.autodiff.batching import batch_graph
-from nbtrace.autodiff.forward import push_forward, transposed
+from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.masks import accumulate, masked
-from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread
+from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread, transposed
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of

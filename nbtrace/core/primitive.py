@@ -111,6 +111,7 @@ class Wrapper:
 
     __slots__ = ("interpreter", "primal", "type")
     is_opaque = False
+    has_derivative: Any = True
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
         self.primal, self.interpreter, self.type = primal, interpreter, type_of(primal)

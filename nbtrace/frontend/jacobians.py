@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtrace.autodiff.batching import all_batched, map_over
-from nbtrace.autodiff.forward import push_forward, transposed
+from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.masks import seeded
-from nbtrace.autodiff.reverse import linearize, or_zeros
+from nbtrace.autodiff.reverse import linearize, or_zeros, transposed
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of, type_of

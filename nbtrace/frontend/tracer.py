@@ -133,7 +133,8 @@ class Tracer:
 
     @property
     def carries_gradient(self) -> bool:
-        return isinstance(self.value, Wrapper) and not isinstance(current_interpreter(), NoGrad)
+        is_followed = isinstance(value := self.value, Wrapper) and value.has_derivative
+        return is_followed and not isinstance(current_interpreter(), NoGrad)
 
     def concrete(self, use: str, way_out: str, keeps_gradient: bool = False) -> Any:
         """The value as an ndarray. The result of `use` would need its gradient or not."""

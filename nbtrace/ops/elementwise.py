@@ -244,6 +244,27 @@ absolute: Elementwise = elementwise(
     ANY,
     partials=lambda x, y: (Slope(_by_order(order(x, 0), -1, 0, 1), even=True),),
 )
+
+
+def _one_sided(name: str, at_zero: int) -> Elementwise:
+    """`absolute` with the slope of one side at 0, for `autodiff/idioms/kinks.py`."""
+    return elementwise(
+        name,
+        lambda x: np.absolute(x),
+        partials=lambda x, y: (_by_order(order(x, 0), -1, at_zero, 1),),
+        formula=lambda x: absolute(x),
+    )
+
+
+absolute_left, absolute_right = _one_sided("absolute_left", -1), _one_sided("absolute_right", 1)
+
+# The first operand, with the derivatives of the second, which is a better formula for the same.
+derived_as = elementwise(
+    "derived_as",
+    lambda x, model: x,
+    partials=lambda x, model, y: (0, 1),
+    formula=lambda x, model: x,
+)
 sign: Elementwise = elementwise(
     "sign",
     np.sign,

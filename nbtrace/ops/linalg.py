@@ -4,6 +4,7 @@ None raises. Each has a last result that says for which matrices it has failed, 
 checks that. So they are pure: one that is not needed is dropped, and two alike are merged.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,13 +16,17 @@ from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import BOOL, Type
-from nbtrace.ops.elementwise import equal, stop_gradient, where
+from nbtrace.ops.chain import chain, is_nonzero
+from nbtrace.ops.chain_matmul import chain_matmul
+from nbtrace.ops.elementwise import add, equal, isfinite, stop_gradient, where
 from nbtrace.ops.matrices import Matrix, apply
-from nbtrace.ops.reductions import broadcast_to
+from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed, untransposed
+from nbtrace.ops.ties import Ties
 
 DOUBLE = np.dtype(np.float64)
+EPSILON = float(np.finfo(DOUBLE).eps)
 
 Cotangent = Matrix | None
 
@@ -75,7 +80,18 @@ def _linear_algebra(
         def pullback(cotangents: Sequence[Array | None]) -> list[Array | None]:
             values = [*operands, *results[:-1], *cotangents[:-1]]
             pulled = pull(*(x if x is None else _as_matrix(x, batch) for x in values), **attrs)
-            return [x and x.value for x in pulled]
+            if not batch:
+                return [x and x.value for x in pulled]
+            # A matrix of a stack whose results are all unused may hold anything.
+            given = (is_nonzero(x) for x in cotangents[:-1] if x is not None)
+            is_used = Matrix.scalar(functools.reduce(add, map(by_matrix, given)))
+            return [
+                x and apply(where, apply(add, is_used, apply(isfinite, x)), x, 0).value
+                for x in pulled
+            ]
+
+        def by_matrix(flags: Array) -> Array:
+            return sum_(flags, axes=tuple(range(len(batch), len(shape_of(flags)))))
 
         return Linearized(results, pullback)
 
@@ -101,6 +117,13 @@ def _total(*terms: Cotangent) -> Cotangent:
     return sum(present[1:], present[0]) if present else None
 
 
+def _chained(cotangent: Matrix, partial: Matrix) -> Matrix:
+    """Their product, which is 0 where the cotangent is."""
+    return apply(
+        functools.partial(chain, kinds=(), forwards=False, beats_nan=True), cotangent, partial
+    )
+
+
 # Solving
 
 
@@ -117,7 +140,10 @@ def _pull_solve(
     a: Matrix, b: Matrix, x: Matrix, dx: Matrix, *, lower: bool, transposed: bool
 ) -> list[Cotangent]:
     db = solved(a, dx, lower, not transposed)
-    da = -x @ db.T if transposed else -db @ x.T
+    # A column of `b` that is not used may hold anything.
+    left, right = (x, db) if transposed else (db, x)
+    attrs = {"batch": len(a.batch), "depth": 1, "wins": (not transposed, transposed)}
+    da = -Matrix(chain_matmul(left.value, right.T.value, **attrs))
     return [da.lower() if lower else da, db]
 
 
@@ -199,29 +225,33 @@ cholesky = _linear_algebra(
 )
 
 
-def _inverse_gaps(values: Matrix) -> Matrix:
-    """1 / (values[j] - values[i]) off the diagonal."""
-    gaps = values - values.T
-    inverses = 1 / gaps.by_side(gaps, 1, gaps)
-    return gaps.by_side(inverses, 0, inverses)
-
-
 def _pull_eigh(
-    a: Matrix, values: Matrix, vectors: Matrix, dvalues: Cotangent, dvectors: Cotangent, upper: bool
+    a: Matrix,
+    values: Matrix,
+    vectors: Matrix,
+    dvalues: Cotangent,
+    dvectors: Cotangent,
+    upper: bool,
+    rounding: float,
 ) -> list[Cotangent]:
+    ties = Ties(values, rounding)
     left = _total(
-        dvalues and vectors * dvalues,
-        dvectors and vectors @ (_inverse_gaps(values) * (vectors.T @ dvectors)),
+        dvalues and vectors * ties.of_values(dvalues),
+        dvectors and vectors @ (ties.inverse_gaps() * (vectors.T @ ties.of_vectors(dvectors))),
     )
     return [left and _in_triangle(left @ vectors.T, upper)]
 
 
+# Only its derivative reads `rounding`, the precision in which the user has computed the matrix.
 eigh = _linear_algebra(
     "eigh",
-    lambda a, upper: [a[:1], a],
-    lambda a, upper: np.linalg.eigh(a, "U" if upper else "L"),
+    lambda a, upper, rounding: [a[:1], a],
+    lambda a, upper, rounding: np.linalg.eigh(a, "U" if upper else "L"),
     _pull_eigh,
-    lambda rng: (([draw(rng, 2, n, n)], {"upper": upper}) for n, upper in [(3, True), (8, False)]),
+    lambda rng: (
+        ([draw(rng, 2, n, n)], {"upper": upper, "rounding": EPSILON})
+        for n, upper in [(3, True), (8, False)]
+    ),
 )
 
 
@@ -275,7 +305,7 @@ qr = _linear_algebra(
 )
 
 
-def _svd_shapes(a: Shape, complete: bool) -> list[Shape]:
+def _svd_shapes(a: Shape, complete: bool, rounding: float) -> list[Shape]:
     count = dims.minimum(*a)
     return [(a[0], a[0] if complete else count), (count,), (a[1] if complete else count, a[1])]
 
@@ -289,25 +319,32 @@ def _pull_svd(
     ds: Cotangent,
     dvt: Cotangent,
     complete: bool,
+    rounding: float,
 ) -> list[Cotangent]:
     (u, du), (v, dv) = _thin(u, du, s.columns), _thin(vt.T, dvt and dvt.T, s.columns)
+    ties = Ties(s, rounding)
 
     def through(basis: Matrix, dbasis: Matrix) -> Matrix:
         """The cotangent of `a`, or of its transpose, times the other basis."""
-        inner = basis.T @ dbasis
-        turned = basis @ (_inverse_gaps(s * s) * (inner - inner.T) * s)
-        return turned if basis.rows == basis.columns else turned + (dbasis - basis @ inner) / s
+        inner = basis.T @ (dbasis := ties.of_vectors(dbasis))
+        turned = basis @ (ties.inverse_gaps(s * s) * (inner - inner.T) * s)
+        if basis.rows == basis.columns:
+            return turned
+        return turned + _chained(dbasis - basis @ inner, ties.inverses())
 
-    left = _total(ds and u * ds, du and through(u, du))
+    left = _total(ds and u * ties.of_values(ds), du and through(u, du))
     return [_total(left and left @ v.T, dv and u @ through(v, dv).T)]
 
 
 svd = _linear_algebra(
     "svd",
     _svd_shapes,
-    lambda a, complete: np.linalg.svd(a, complete),
+    lambda a, complete, rounding: np.linalg.svd(a, complete),
     _pull_svd,
-    lambda rng: (([draw(rng, *shape)], {"complete": flag}) for shape, flag in _RECTANGLES),
+    lambda rng: (
+        ([draw(rng, *shape)], {"complete": flag, "rounding": EPSILON})
+        for shape, flag in _RECTANGLES
+    ),
 )
 
 

@@ -75,6 +75,10 @@ class Matrix:
         rest = apply(ew.where, apply(ew.equal, rows, columns), on, above)
         return apply(ew.where, apply(ew.less, columns, rows), below, rest)
 
+    def diagonal(self) -> Matrix:
+        """As a row."""
+        return Matrix.row(sum_(self.by_side(0, self, 0).value, axes=(len(self.batch),)))
+
     def identity(self) -> Matrix:
         return self.by_side(0, 1, 0)
 
@@ -82,7 +86,7 @@ class Matrix:
         return self.by_side(self, self, 0)
 
 
-def apply(primitive: Primitive, *operands: Any) -> Matrix:
+def apply(primitive: Callable[..., Array], *operands: Any) -> Matrix:
     """An elementwise op. Numbers take the dtype of the last matrix."""
     matrices = [x for x in operands if isinstance(x, Matrix)]
     rank = max(len(x.shape) for x in matrices)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from nbtrace.core.errors import TraceError, located
-from nbtrace.core.primitive import Array, Primitive, innermost, is_concrete
+from nbtrace.core.primitive import Array, Primitive, innermost, is_concrete, is_staging
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.branches import cond as branch
 from nbtrace.frontend.conversion import as_array, broadcast_shapes, lift, wrap
@@ -21,6 +21,7 @@ from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.transforms import stop_gradient
 from nbtrace.ir.types import DType
 from nbtrace.ops import linalg
+from nbtrace.ops.elementwise import derived_as
 
 # NumPy's named tuples, which it does not export.
 _FACTORISING: Any = (np.linalg.slogdet, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
@@ -55,7 +56,9 @@ def _checked(results: Sequence[Array], dtype: DType, message: str) -> list[Any]:
     return [value.astype(dtype)[()] for value in values]
 
 
-def _factors(primitive: Primitive, a: Any, message: str, **attrs: bool) -> list[Any]:
+def _factors(primitive: Primitive, a: Any, message: str, **attrs: Any) -> list[Any]:
+    if primitive in (linalg.eigh, linalg.svd):
+        attrs["rounding"] = float(np.finfo(_dtype(a)).eps)
     return _checked(primitive(_doubles(a), **attrs), _dtype(a), message)
 
 
@@ -95,21 +98,71 @@ def slogdet(a: Arr) -> Any:
     return _Slogdet(*_factors(linalg.slogdet, _matrices(a), ""))
 
 
+# Up to so many rows, a determinant is computed as the polynomial that it is.
+POLYNOMIAL_ROWS = 3
+
+# Beyond this condition number, the second derivatives of `exp(slogdet)` lose too many digits.
+ILL_CONDITIONED = 1e6
+
+
 @composite(np.linalg.det)
 def det(a: Arr) -> Any:
-    """Up to three rows it is a polynomial, which has a slope at a singular matrix too."""
     x, size = _matrices(a).astype(float), a.type.shape[-1]
-    if size not in (1, 2, 3):
-        sign, logarithm = slogdet(x)
-        return (sign * np.exp(logarithm)).astype(_dtype(a))
+    if size in range(1, POLYNOMIAL_ROWS + 1):
+        return _polynomial(x).astype(_dtype(a))[()]
+    if size == 0 or not (is_staging() or as_array(x).carries_gradient):
+        return _by_logarithm(x).astype(_dtype(a))
+    fixed = stop_gradient(x)
+    inverse, failed = _solution(fixed, identities(x))
+    condition = abs(inverse).max((-2, -1)) * abs(fixed).max((-2, -1))
+    is_singular = (failed | (condition > ILL_CONDITIONED)) & np.isfinite(fixed).all((-2, -1))
+    result = _by_logarithm(np.where(is_singular[..., None, None], fixed, x))
+    model = branch(is_singular.any(), _of_singular, lambda x, _: x[..., 0, 0] * 0, x, is_singular)
+    model = np.where(is_singular, model, result)
+    return wrap(derived_as(lift(result), lift(model))).astype(_dtype(a))
 
+
+def _by_logarithm(x: Any) -> Any:
+    sign, logarithm, _ = map(ArrayTracer, linalg.slogdet(lift(x)))
+    return (sign * np.exp(logarithm))[()]
+
+
+def _solution(a: Any, b: Any) -> tuple[Any, Any]:
+    """With which matrices are singular, in place of an error."""
+    x, failed = linalg.solve(_doubles(a), _doubles(b), lower=False, transposed=False)
+    return ArrayTracer(x), ArrayTracer(failed)
+
+
+def _polynomial(x: Any) -> Any:
     def minor(row: int, columns: list[int]) -> Any:
         if len(columns) == 1:
             return x[..., row, columns[0]]
         terms = (x[..., row, c] * minor(row + 1, [d for d in columns if d != c]) for c in columns)
         return sum(term if i % 2 == 0 else -term for i, term in enumerate(terms))
 
-    return minor(0, list(range(size))).astype(_dtype(a))[()]
+    return minor(0, list(range(x.shape[-1])))
+
+
+def _of_singular(x: Any, is_singular: Any) -> Any:
+    """A formula for `det` whose derivatives hold at a singular matrix.
+
+    Fixed rotations bring the smallest singular values into the last rows, and the determinant of
+    that Schur complement is a polynomial. If there are more zeros than those rows hold, the first
+    three derivatives are 0. Its ops raise nothing, so that it is dropped where it is not needed.
+    """
+    x = np.where(is_singular[..., None, None], x, identities(x))
+    attrs = {"complete": False, "rounding": linalg.EPSILON}
+    u, values, vt, _ = map(ArrayTracer, linalg.svd(lift(stop_gradient(x)), **attrs))
+    turned, first, last = u.mT @ x @ vt.mT, slice(-POLYNOMIAL_ROWS), slice(-POLYNOMIAL_ROWS, None)
+    if not x.shape[-1] > POLYNOMIAL_ROWS:  # a symbolic size, which a guard then keeps on this side
+        return _polynomial(x)
+    is_flat = values[..., -POLYNOMIAL_ROWS - 1] <= values[..., 0] * 8 * linalg.EPSILON
+    corner = turned[..., first, first]
+    corner = np.where(is_flat[..., None, None], identities(corner), corner)
+    solution, _ = _solution(corner, turned[..., first, last])
+    rest = turned[..., last, last] - turned[..., last, first] @ solution
+    whole = _by_logarithm(u @ vt) * _by_logarithm(corner) * _polynomial(rest)
+    return np.where(is_flat, 0, whole)[()]
 
 
 @composite(np.linalg.cholesky)
@@ -272,21 +325,21 @@ def tensorsolve(a: Arr, b: Arr, axes: Fixed = None) -> Any:
 # Norms
 
 
-def _root(total: Any, order: Any) -> Any:
-    """With a slope of 0 at 0."""
-    return np.where(total == 0, 0, np.sqrt(total) if order == 2 else total ** (1 / order))[()]
-
-
 def _of_vectors(x: Any, order: Any, axes: tuple[int, ...]) -> Any:
     if isinstance(order, str):
         raise ValueError(located(f"Invalid norm order {order!r} for vectors"))
     if order is None or order == 2:
-        return _root((x * x).sum(axes), 2)
+        return np.sqrt(np.square(x).sum(axes))
     if order == 0:
         return (x != 0).astype(x.dtype).sum(axes)
     if abs(order) == np.inf:
         return abs(x).max(axes, initial=0) if order > 0 else abs(x).min(axes)
-    return abs(x).sum(axes) if order == 1 else _root((abs(x) ** order).sum(axes), order)
+    if order == 1:
+        return abs(x).sum(axes)
+    # At the origin it is like the Euclidean norm: it has the slope 0, and no second derivative.
+    total = (abs(x) ** order).sum(axes)
+    at_zero = np.where((x == 0).all(axes), _of_vectors(x, 2, axes), 0)
+    return np.where(total == 0, at_zero, total ** (1 / order))[()]
 
 
 def _of_matrices(x: Any, order: Any, axes: tuple[int, ...]) -> Any:
@@ -339,9 +392,7 @@ def cond(x: Arr, p: Any = None) -> Any:
         values = svdvals(np.where(has_nan[..., None, None], 0, x) if _COND_TAKES_NAN else x)
         ratio = (values[..., 0] / values[..., -1]) if p != -2 else values[..., -1] / values[..., 0]
     else:
-        inverse, failed = linalg.solve(
-            _doubles(x), _doubles(identities(x)), lower=False, transposed=False
-        )
-        ratio = matrix_norm(x, ord=p) * matrix_norm(ArrayTracer(inverse), ord=p).astype(_dtype(x))
-        ratio = np.where(ArrayTracer(failed), np.nan, ratio)
+        inverse, failed = _solution(x, identities(x))
+        ratio = matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p).astype(_dtype(x))
+        ratio = np.where(failed, np.nan, ratio)
     return np.where(np.isnan(ratio) & ~has_nan, np.inf, ratio)[()]

@@ -1,0 +1,88 @@
+"""What both modes share: each op is offered to the idioms, around its own derivative rule."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from nbtrace.autodiff.idioms import squares
+from nbtrace.autodiff.idioms.kinks import Kinks
+from nbtrace.autodiff.idioms.numbering import Numbering
+from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
+from nbtrace.autodiff.idioms.steps import Followed, Level, Step
+from nbtrace.core.primitive import Array, Primitive, current_interpreter, interpreting, type_of
+from nbtrace.core.rules import Custom
+from nbtrace.ir.graph import Attrs
+from nbtrace.ops import elementwise as ew
+
+
+class Differentiator(Level):
+    def __init__(self, differentiate: Differentiate) -> None:
+        self.nest_in(current_interpreter())
+        self.is_paused = self._is_modelling = False
+        self._numbering, self._kinks, self._spectra = Numbering(), Kinks(), Spectra(differentiate)
+
+    def end(self) -> None:
+        """Its values may live on, and must not keep alive what the idioms remember."""
+        self.is_active, self._numbering, self._kinks = False, Numbering(), Kinks()
+
+    @abstractmethod
+    def differentiated(self, step: Step) -> list[Array]:
+        """A step's results, by its own rule."""
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        if self.is_paused or not any(own := [*map(self.own, operands)]):
+            return self.parent.apply(primitive, [*map(self.primal, operands)], attrs)
+        step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
+        if self._is_modelling:
+            return self.differentiated(step)
+        if current_interpreter() is self:
+            return self._with_idioms(step)
+        with interpreting(self):
+            return self._with_idioms(step)
+
+    def _with_idioms(self, step: Step) -> list[Array]:
+        primitive, kink = step.primitive, None
+        if primitive is ew.multiply and squares.are_same(self, *step.operands):
+            step = Step(ew.square, step.operands[:1], {})
+        if isinstance(primitive, ew.Elementwise) and (primitive.derivative or primitive is ew.sign):
+            step, kink = self._kinks.rewritten(self, step)
+        results = self.differentiated(step)
+        if primitive in (ew.less, ew.less_equal):
+            self._kinks.note_comparison(self, step, results[0])
+        if type(primitive.derivative) is Custom:
+            self._spectra.note(self, step, results)
+            return results
+        (result,) = results
+        if not self.own(result):
+            if not (kink and kink.ops and type_of(result).is_float):
+                return results
+            result = Followed(result, self)  # a multiple of `sign(x)`
+        elif (model := squares.model(self, step, result)) is not None:
+            result = self.derived_as(result, model)
+        else:
+            squares.note(self, step, result)
+        result.kink = kink
+        self._numbering.note(step, result)
+        self._spectra.note(self, step, [result])
+        if result.spectra:
+            with self._modelling():
+                result = self._spectra.completed(self, step, result)
+        return [result]
+
+    def finished(self, output: Array) -> Array:
+        if not ((own := self.own(output)) and own.spectra):
+            return output
+        with self._modelling():
+            return self._spectra.finished(self, own)
+
+    @contextmanager
+    def _modelling(self) -> Iterator[None]:
+        """Steps that are taken again meet no idiom. Their values are not the user's to hear of."""
+        self._is_modelling = True
+        try:
+            with interpreting(self), np.errstate(all="ignore"):
+                yield
+        finally:
+            self._is_modelling = False

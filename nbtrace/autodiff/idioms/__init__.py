@@ -1,0 +1,1 @@
+"""Formulas that are smooth as a whole, though one of their ops is not. Only derivatives change."""

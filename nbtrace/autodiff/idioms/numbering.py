@@ -1,0 +1,56 @@
+"""Notice that an expression has been written twice, as `a - b` is in `sign(a - b) * abs(a - b)`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.autodiff.idioms.steps import Followed, Step
+from nbtrace.core.primitive import Array
+from nbtrace.ir.graph import Value, node_key
+
+# The ops that are remembered, with the arrays that they have read.
+RECENT_OPS = 32
+
+# So many ops of a staged constant are compared, such as its cast and its broadcast.
+CONSTANT_DEPTH = 3
+
+
+class _Contents:
+    """An ndarray as a key. Its elements are compared only if all the rest of a key is equal."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return hash(self.array.shape)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is _Contents and np.array_equal(self.array, other.array, equal_nan=True)
+
+
+def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Hashable:
+    if isinstance(x, Followed):
+        return x.number
+    if type(x) is np.ndarray:
+        return _Contents(x) if any(x.strides) or not x.size else x.flat[0].tobytes()
+    if type(x) is Value and depth and (node := x.node) and len(node.results) == 1:
+        return (
+            x
+            if node.has_effect
+            else node_key(node.op, [_key(y, depth - 1) for y in node.operands], node.attrs)
+        )
+    return x
+
+
+class Numbering:
+    def __init__(self) -> None:
+        self._recent: dict[Hashable, object] = {}
+
+    def note(self, step: Step, result: Followed) -> None:
+        key = (step.primitive, *map(_key, step.operands), *step.attrs.values())
+        result.number = self._recent.setdefault(key, result.number)
+        if len(self._recent) > RECENT_OPS:
+            del self._recent[next(iter(self._recent))]

@@ -1,0 +1,74 @@
+"""What the idioms see of a differentiating interpreter: its values, and the ops that made them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nbtrace.core.primitive import Array, Interpreter, Primitive, Wrapper, bind, settled
+from nbtrace.ir.graph import Attrs
+
+
+class Step(NamedTuple):
+    primitive: Primitive
+    operands: Sequence[Array]
+    attrs: Attrs
+
+    def again(self, operands: Sequence[Array]) -> list[Array]:
+        return bind(self.primitive, operands, self.attrs)
+
+
+class Followed(Wrapper):
+    """A value of a differentiating interpreter. One of this very class has no derivative.
+
+    Attributes:
+        number: Values that share it are the same function of the inputs.
+        kink, root, spectra: What the idioms of those names know of how it was made.
+    """
+
+    __slots__ = ("kink", "number", "root", "spectra")
+
+    def __init__(self, primal: Array, interpreter: Interpreter) -> None:
+        super().__init__(primal, interpreter)
+        self.number: object = object()
+        self.kink: Any = None
+        self.root: Any = None
+        self.spectra: Any = None
+
+    @property
+    def has_derivative(self) -> bool:
+        is_inner = isinstance(self.primal, Wrapper) and self.primal.has_derivative
+        return type(self) is not Followed or is_inner
+
+
+class Level(Interpreter, ABC):
+    """One level of differentiation, in either mode."""
+
+    parent: Interpreter
+
+    def own(self, value: Array) -> Any:
+        value = settled(value)
+        return value if isinstance(value, Followed) and value.interpreter is self else None
+
+    def primal(self, value: Array) -> Array:
+        return own.primal if (own := self.own(value)) else settled(value)
+
+    @abstractmethod
+    def derived_as(self, value: Array, model: Array) -> Followed:
+        """`value`, with the derivative that `model` has at this level."""
+
+
+def replayed(
+    value: Array, step_of: Callable[[Array], Step | None], leaf: Callable[[Array], Array]
+) -> Array:
+    """Compute a value again by the steps that made it. `leaf` replaces what has no step."""
+    done: dict[int, Array] = {}
+
+    def visit(x: Array) -> Array:
+        if id(x) not in done:
+            step = step_of(x)
+            done[id(x)] = step.again([*map(visit, step.operands)])[0] if step else leaf(x)
+        return done[id(x)]
+
+    return visit(value)

@@ -1,0 +1,127 @@
+"""Which eigenvalues or singular values are equal but for rounding, for their derivative rules."""
+
+import numpy as np
+
+from nbtrace.core.primitive import type_of
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.chain import MASK, chain, is_nonzero
+from nbtrace.ops.matrices import Matrix, apply
+from nbtrace.ops.reductions import max_, sum_
+from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.slicing import concatenate
+from nbtrace.ops.sources import filled, iota
+
+
+def _room(rounding: float) -> tuple[float, float]:
+    """The gap that counts as none: a share of the largest value, and one of the values themselves.
+
+    The first is what rounding the matrix, and LAPACK, can do. Within the second, a quotient of
+    differences has lost more than half its digits.
+    """
+    return 8 * rounding + 64 * float(np.finfo(float).eps), rounding**0.6
+
+
+def _down(x: Matrix) -> Matrix:
+    """The sum of each column, as a row. Of bools, whether any is true."""
+    return Matrix.row(sum_(x.value, axes=(len(x.batch),)))
+
+
+def _largest(row: Matrix) -> Matrix:
+    sizes, axis = apply(ew.absolute, row).value, len(row.batch) + 1
+    zero = filled(type_of(sizes).with_shape((*row.batch, 1, 1)), 0)  # a row may be empty
+    return Matrix.scalar(max_(concatenate(sizes, zero, axis=axis), axes=(axis - 1, axis)))
+
+
+class Ties:
+    """Of a row of sorted values, from a matrix whose elements have a relative error of `rounding`.
+
+    Attributes:
+        places: The row 0, 1, 2 and so on.
+    """
+
+    def __init__(self, values: Matrix, rounding: float) -> None:
+        self._values, self._rounding = values, rounding
+        fixed, (of_largest, of_own) = apply(ew.stop_gradient, values), _room(rounding)
+        self._gaps, self._scale = apply(ew.absolute, fixed - fixed.T), _largest(fixed)
+        self._noise = self._scale * of_largest
+        is_near = apply(ew.less_equal, self._gaps, self._noise + apply(ew.absolute, fixed) * of_own)
+        numbers = ew.as_dtype(iota(shape=(values.columns,)), np.dtype(float))
+        self.places = Matrix(reshaped(numbers, (1, values.columns))) + fixed.by_side(0, 0, 0)
+        # Ties are made transitive: a new group starts at each value that is near no earlier one.
+        is_earlier = apply(ew.less, self.places.T, self.places)
+        starts = apply(
+            ew.where, _down(apply(ew.bitwise_and, is_near, is_earlier)), 0, self.places * 0 + 1
+        )
+        groups = _down(apply(ew.where, is_earlier.T, 0, starts.T))
+        self._together = apply(ew.equal, groups.T, groups)
+        self._members = apply(ew.where, self._together, self.places * 0 + 1, 0)
+        self._is_tied = apply(ew.less, 1, _down(self._members))
+
+    @staticmethod
+    def are_among(values: np.ndarray, rounding: float) -> bool:
+        sizes, (of_largest, of_own) = abs(values), _room(rounding)
+        room = sizes.max(-1, keepdims=True, initial=0) * of_largest + sizes[..., 1:] * of_own
+        with np.errstate(invalid="ignore"):
+            return bool((abs(np.diff(values)) <= room).any())
+
+    def mean(self, row: Matrix) -> Matrix:
+        """With each entry replaced by the mean of its group."""
+        return _down(apply(ew.where, self._together, row.T, 0)) / _down(self._members)
+
+    def inverse_gaps(self, values: Matrix | None = None) -> Matrix:
+        """1 / (values[j] - values[i]), and 0 within a group."""
+        values = values or self._values
+        return _inverse_unless(self._together, values - values.T, 0)
+
+    def inverse_distances(self) -> Matrix:
+        """1 / (j - i) between two members of a group, and else 0."""
+        distances = (self.places - self.places.T) * self._members
+        return _inverse_unless(apply(ew.equal, distances, 0), distances, 0)
+
+    def inverse_sums(self) -> Matrix:
+        """1 / (values[i] + values[j]) off the diagonal."""
+        sums = self._values + self._values.T
+        inverses = _inverse_unless(apply(ew.less_equal, sums, self._noise), sums, np.nan)
+        return inverses.by_side(inverses, 0, inverses)
+
+    def inverses(self) -> Matrix:
+        """NaN for a singular value that is 0 but for rounding."""
+        is_zero = apply(ew.less_equal, self._values, self._noise)
+        return _inverse_unless(is_zero, self._values, np.nan)
+
+    def reflection(self) -> Matrix:
+        """An orthogonal matrix that mixes the vectors of each group, in no special direction."""
+        normal = apply(ew.where, self._is_tied, apply(ew.sqrt, self.places + 2.3), 0)
+        outer, length = (
+            normal.T * normal * self._members,
+            _down(self._members * (normal * normal).T),
+        )
+        return outer.identity() - outer * 2 / apply(ew.where, self._is_tied, length, 1)
+
+    def of_vectors(self, cotangent: Matrix) -> Matrix:
+        """The cotangent of a basis, with NaN for each tied vector that is used."""
+        return nan_where(self._is_tied, cotangent, unless_zero=True)
+
+    def of_values(self, cotangent: Matrix) -> Matrix:
+        """The cotangent of the values, with NaN for tied ones that are not treated alike.
+
+        A symmetric function's slopes differ by its curvature times the gap.
+        """
+        slopes = apply(ew.stop_gradient, cotangent)
+        curvature = apply(ew.maximum, 1 / (self._scale * self._scale + 1e-300), 1) * 1e3
+        room = _largest(slopes) * self._rounding**0.4 + self._gaps * curvature
+        differ = apply(ew.less, room, apply(ew.absolute, slopes - slopes.T))
+        return nan_where(_down(apply(ew.bitwise_and, differ, self._together)), cotangent)
+
+
+def _inverse_unless(condition: Matrix, x: Matrix, otherwise: float) -> Matrix:
+    return apply(ew.where, condition, otherwise, 1 / apply(ew.where, condition, 1, x))
+
+
+def nan_where(condition: Matrix, cotangent: Matrix, unless_zero: bool = False) -> Matrix:
+    """As a step of the chain rule, so that forward mode gets NaN at the same places."""
+    factor = apply(ew.where, condition, np.nan, cotangent.by_side(1, 1, 1)).value
+    masks = [is_nonzero(cotangent.value)] * unless_zero
+    kinds = ("steep", MASK)[: 1 + unless_zero]
+    attrs = {"kinds": kinds, "forwards": False, "beats_nan": True}
+    return Matrix(chain(cotangent.value, factor, ew.isnan(factor), *masks, **attrs))
