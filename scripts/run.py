@@ -18,10 +18,10 @@ TASKS = {
     "test": ("test", ["pytest -n auto"]),
     "test-table": (
         "test",
-        ["pytest -n auto tests/frontend/test_function_table.py --table-backend=cpu"],
+        ["pytest -n auto tests/frontend/test_function_table.py --all --table-backend=cpu"],
     ),
-    "fuzz": ("test", ["python tests/fuzz.py"]),
-    "test-gpu": ("test,bench,cublas", ["python scripts/check_gpu.py"]),
+    "fuzz": ("test-all", ["python tests/fuzz.py"]),
+    "test-gpu": ("test-all,bench,cublas", ["python scripts/check_gpu.py"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
@@ -60,6 +60,9 @@ def main() -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task")
     args = parser.parse_args()
     extra, commands = TASKS[args.task]
+    # These options go beyond the quick run. tests/conftest.py reads them too.
+    if extra == "test" and any(x.startswith(("--all", "--long", "-m")) for x in args.arguments):
+        extra = "test-all"
     set_up(extra)
     for command in commands:
         run(*command.split(), *args.arguments)

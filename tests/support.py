@@ -15,6 +15,8 @@ from nbtrace.core import pytree
 from nbtrace.ir.printer import format_graph
 
 CONFIGURATIONS = [{"opt_level": 0}, {"opt_level": 1}, {"opt_level": 2}, {"backend": "numpy"}]
+# What `check` runs by default. For the quick run, conftest.py shortens it.
+CHECKED = CONFIGURATIONS
 
 # Sums are ordered differently, and maths functions differ by a few ULP.
 TOLERANCES = {np.dtype("f4"): 2e-5, np.dtype("f8"): 1e-12}
@@ -43,11 +45,11 @@ def assert_same(got, expected):
         np.testing.assert_allclose(leaf, truth, rtol=tolerance, atol=tolerance * scale)
 
 
-def check(fn, *args, configurations=CONFIGURATIONS, **options):
+def check(fn, *args, configurations=None, **options):
     """The traced function returns what the plain one does."""
     with np.errstate(all="ignore"):
         expected = fn(*args)
-    for configuration in configurations:
+    for configuration in configurations or CHECKED:
         assert_same(nt.trace(fn, **configuration, **options)(*args), expected)
 
 

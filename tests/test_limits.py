@@ -67,6 +67,7 @@ def ladder(depth):
     return defined(f"def f(x):\n    if x[0] < -9: x = -x\n{steps}    return x.sum()\n")
 
 
+@pytest.mark.slow
 def test_branches_nest_up_to_the_limit():
     x = X * 40.5
     gradient = nt.trace(nt.grad(ladder(limits.MOST_NESTING)))(x)
@@ -91,6 +92,7 @@ def test_a_loop_that_is_too_long_to_unroll():
     assert len(refused_and_fallen_back(gathered, X, match="")) == 50 + limits.MOST_UNROLLED + 1
 
 
+@pytest.mark.slow
 def test_variants_run_out_and_those_that_exist_still_serve():
     def scaled(x, text):
         return x * len(text)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from support import assert_same, normal
 
 import nbtrace as nt
@@ -27,6 +26,8 @@ def loss(xp, params, x):
 
 
 def with_torch(name, settings):
+    import torch
+
     params = [torch.tensor(p, requires_grad=True) for p in initial()]
     optimiser, losses = getattr(torch.optim, name)(params, **settings), []
     for i in range(STEPS):

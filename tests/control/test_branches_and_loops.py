@@ -102,6 +102,7 @@ PROGRAMS = [
 XS, W = np.stack([normal(17), -normal(17)]), normal(17, seed=1)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_values_and_both_modes_to_second_order(program):
     def f(x, w):
@@ -119,6 +120,7 @@ def test_values_and_both_modes_to_second_order(program):
     check(lambda x, w: nt.jvp(f, (x, w), (w, x)), XS[1], W, configurations=[{}, {"dynamic": True}])
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)], ids=str)
 def test_under_vmap_each_entry_takes_its_own_path(program, axes):

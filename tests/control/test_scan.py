@@ -16,6 +16,7 @@ def test_eager_and_compiled_match_a_cumulative_sum(reverse):
     check(f, x)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("width", [2, 19])
 @pytest.mark.parametrize("length", [0, 1, 4, 5])
 def test_a_recurrent_network_to_second_order(length, width):

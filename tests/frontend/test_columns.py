@@ -99,6 +99,7 @@ LOSSES = [
 ]
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_loss_and_its_gradient(loss):

@@ -63,6 +63,7 @@ def with_nans_of(got, expected):
 ELIMINATING = ("solve", "inv", "slogdet")
 
 
+@pytest.mark.sampled(one_in=5)  # still each sample, in one variant or two
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("sample", SAMPLES, ids=repr)
 def test_value_dtype_and_shape(sample, variant, traced):
@@ -103,6 +104,7 @@ def has_derivatives(sample):
     return has_results and any(x.dtype == "f8" for x in args)
 
 
+@pytest.mark.sampled(one_in=11)
 @pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
 def test_derivatives_to_second_order_in_both_modes(sample, traced):
     function, args = float_results(sample.function), arguments(sample, "float64")
@@ -111,6 +113,7 @@ def test_derivatives_to_second_order_in_both_modes(sample, traced):
     check_forward_mode(function, args)
 
 
+@pytest.mark.sampled(one_in=11)
 @pytest.mark.parametrize("sample", [s for s in SAMPLES if is_valid(s) and not s.is_eager], ids=repr)
 def test_vmap_matches_a_loop(sample, traced):
     def function(*args):

@@ -14,6 +14,8 @@ from nbtrace.core import pytree
 from nbtrace.frontend.dispatch import IMPLEMENTATIONS
 from nbtrace.ir.types import DTYPE_NAMES
 
+pytestmark = pytest.mark.interpreted
+
 NAMES = {
     "np": np,
     "erf": scipy.special.erf,
@@ -166,6 +168,7 @@ def outcome(fn, *args):
         return next(kind for kind in ERRORS if isinstance(error, kind))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize(
     "ufunc", [f for f in IMPLEMENTATIONS if isinstance(f, np.ufunc) and not f.signature], ids=repr
 )

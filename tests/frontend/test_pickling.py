@@ -89,7 +89,14 @@ class Scaled:
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, through_pickle])
 @pytest.mark.parametrize(
-    "transform", [nt.grad, nt.jacobian, compiled_gradient, through_numba, through_torch]
+    "transform",
+    [
+        nt.grad,
+        nt.jacobian,
+        compiled_gradient,
+        through_numba,
+        pytest.param(through_torch, marks=pytest.mark.slow),
+    ],
 )
 def test_a_copied_model_reads_its_own_attributes(copier, transform):
     twin = copier(model := Scaled(transform))

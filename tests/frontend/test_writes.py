@@ -55,6 +55,8 @@ def function(statement):
     return namespace["f"]
 
 
+@pytest.mark.interpreted
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("statement", STATEMENTS)
 def test_arguments_tensors_and_gradients(statement):
     f, changed = function(statement), normal(6, 8)

@@ -40,6 +40,7 @@ def test_both_back_ends_match_numpy(primitive):
             )
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
 def test_derivatives_match_finite_differences_to_second_order(primitive):
     """An op that declares no derivative is checked too: its finite differences must be zero."""

@@ -41,6 +41,7 @@ def test_accuracy(name, dtype):
     )
 
 
+@pytest.mark.slow
 def test_the_coefficients_are_current():
     script = Path(__file__).parents[2] / "scripts/derive_special.py"
     subprocess.run([sys.executable, script, "--check"], check=True)

@@ -106,6 +106,7 @@ def simulation(w, x, reverse=False):
     return last.sum() + np.sum(sums * np.arange(103.0))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("fn", [network, simulation, lambda w, x: simulation(w, x, True)])
 def test_a_budget_is_met_or_the_least_is_named(fn):
     w, x = normal(8, 8) / 9, normal(50, 8)

@@ -56,6 +56,7 @@ def test_only_a_scatter_with_one_update_in_each_row_becomes_a_selection(pick, is
     check_gradient(loss, *args)
 
 
+@pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize(
     ("reduce", "is_rewritten"),
     [

@@ -37,6 +37,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_value_and_gradient(name, shape):
@@ -109,6 +110,7 @@ def test_a_long_chain_is_cut_into_kernels():
         check(nt.value_and_grad(chain), x, configurations=[{}])
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(
     ("m", "k", "n"), [(5, 41, 5), (6, 16, 16), (37, 300, 53), (400, 70, 600), (11, 20_000, 9)]

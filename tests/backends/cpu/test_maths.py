@@ -260,6 +260,7 @@ def test_sigmoids_reach_exactly_one(name, start, dtype, has_fma):
     assert_identical(run(FUNCTIONS[name], x, has_fma=has_fma), np.sign(x))
 
 
+@pytest.mark.sampled(one_in=3)
 @each_fusing
 @each_dtype
 @each_function
@@ -299,6 +300,7 @@ def test_by_lane_calls_the_c_library(dtype, lanes):
     np.testing.assert_array_max_ulp(angle, np.arctan(x), MAXIMUM_ULP)
 
 
+@pytest.mark.slow
 def test_coefficients_are_current():
     script = Path(__file__).parents[3] / "scripts" / "derive_coefficients.py"
     subprocess.run([sys.executable, script, "--check"], check=True)

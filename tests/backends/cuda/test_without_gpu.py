@@ -93,6 +93,7 @@ def test_numbas_debug_settings_do_not_change_a_kernel():
     assert run(source, NUMBA_CUDA_DEBUGINFO="1") == "[1.0, inf, 0.5]"
 
 
+@pytest.mark.slow
 def test_gpu_tests_fail_where_there_is_none(tmp_path):
     script = Path(TESTS).parent / "scripts" / "check_gpu.py"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}

@@ -12,6 +12,8 @@ import nbtrace as nt
 from nbtrace.frontend.python.numeric import ON_TRACED
 from nbtrace.frontend.scipy.distributions import FAMILIES
 
+pytestmark = pytest.mark.interpreted
+
 REFERENCE = [{"backend": "numpy"}]
 
 
@@ -80,6 +82,7 @@ def test_values_and_gradients(call):
 SHAPES = {"bernoulli": [0.3], "geom": [0.3], "binom": [7, 0.3], "nbinom": [2.5, 0.3]}
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_distributions_inside_and_outside_their_support(name):

@@ -22,6 +22,7 @@ def assert_gradient(function, args, value, gradient):
     np.testing.assert_allclose(np.sum(gradient * direction), (above - below) / 2e-6, 1e-5)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_value_and_gradient(program, caplog):
     assert_gradient(program, [POINT], *nt.value_and_grad(program)(POINT))
@@ -32,6 +33,7 @@ def test_value_and_gradient(program, caplog):
     assert compiled.stats.traces == 1 and "unrolled" not in caplog.text
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
 @pytest.mark.parametrize("name", BENCHMARKED)
 def test_the_benchmarks_programs(name):
@@ -42,6 +44,7 @@ def test_the_benchmarks_programs(name):
     assert compiled.stats.fallbacks == (name == "mixed_model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernels_in_every_mode(name):
     function, args = KERNELS[name](19)
@@ -64,6 +67,7 @@ def test_the_graph_does_not_grow_with_the_loops(name):
     assert nodes(30) == nodes(900)
 
 
+@pytest.mark.sampled(one_in=4)
 @pytest.mark.parametrize("name", KERNELS)
 def test_many_sizes_share_a_program(name):
     compiled = nt.trace(nt.value_and_grad(KERNELS[name](3)[0]))

@@ -318,6 +318,8 @@ def the_first_step_changes_the_order_of_keys(x):
     return np.array(list(state.values()))
 
 
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.interpreted
 @pytest.mark.parametrize("function", CASES)
 def test_every_path_in_one_program(function, caplog):
     compiled = nt.trace(function)
@@ -571,6 +573,8 @@ def a_chosen_array_is_recognised(x):
     return x[2] * (2 if (a if x[3] > 0 else b) is a else 3)
 
 
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.interpreted
 @pytest.mark.parametrize(("function", "message"), REFUSED)
 def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with pytest.raises(nt.TraceError, match=rf"test_statements.py:\d+: .*{message}.*\n.+"):
