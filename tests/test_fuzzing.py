@@ -1,5 +1,6 @@
 """A short, seeded run of the fuzzer; and faults that are planted, to show that it can fail."""
 
+import ctypes
 import itertools
 import os
 import platform
@@ -13,12 +14,14 @@ import numpy as np
 import pytest
 from fuzzing.campaign import campaign
 from fuzzing.checks import check
-from fuzzing.generator import program
+from fuzzing.generator import Program, program
+from fuzzing.inputs import Input
 from fuzzing.statements import TRACED_SAMPLES
 from support import run_python
 
 import nbtrace as nt
 from nbtrace.backends.cpu import arithmetic, jit
+from nbtrace.core.rules import Partials
 from nbtrace.frontend.dispatch import traced_names
 from nbtrace.ops import elementwise
 from nbtrace.passes import buffer_planning, pipeline
@@ -34,13 +37,14 @@ def test_it_draws_on_every_function_that_compiles():
 @pytest.mark.parametrize("seed", range(2))
 def test_programs_agree_with_numpy(seed):
     outcomes = list(campaign(seed, 15).values())
-    assert outcomes.count("agreed") >= 0.8 * len(outcomes) > 8
+    assert sum(x.startswith(("agreed", "not finite")) for x in outcomes) >= 0.8 * len(outcomes) > 8
 
 
 def mentioning(pattern, count=25):
     """Short programs that have a chance to meet a fault."""
     drawn = (program(seed, range(3)) for seed in itertools.count())
-    return itertools.islice((p for p in drawn if re.search(pattern, repr(p), re.DOTALL)), count)
+    plain = (p for p in drawn if p.kind != "degenerate")
+    return itertools.islice((p for p in plain if re.search(pattern, repr(p), re.DOTALL)), count)
 
 
 def assert_caught(pattern, message):
@@ -80,7 +84,94 @@ def test_buffers_that_share_memory_too_early_are_caught(monkeypatch):
 
 def test_a_wrong_derivative_is_caught(monkeypatch):
     monkeypatch.setattr(elementwise.tanh, "derivative", elementwise.sin.derivative)
-    assert_caught(r"tanh.*, True, \d+\)$", "differences")
+    assert_caught(r"tanh.*, 'smooth', \d+\)$", "differences")
+
+
+def degenerate(expression, seed=0):
+    """A program of a parameter `a` that has zeros, and of data `d` that have a gap."""
+    inputs = [Input((6,), "f8", values, "c", 0) for values in ("zeros", "gaps")]
+    assert 0 < np.count_nonzero(inputs[0].array()) < 6
+    return Program(f"def f(a, d):\n    return [{expression}]\n", inputs, "degenerate", seed)
+
+
+def plant(monkeypatch, op, slope):
+    monkeypatch.setattr(op, "derivative", Partials(lambda x, y: (slope(x, y),)))
+
+
+def at_zero(x, there, elsewhere):
+    return elementwise.where(elementwise.equal(x, 0), there, elsewhere)
+
+
+def test_a_zero_that_hides_a_slope_is_caught(monkeypatch):
+    identity = degenerate("J(np.cbrt(a)) ** 3")
+    assert check(identity) in ("agreed", "not finite: reverse mode")
+    plant(monkeypatch, elementwise.cbrt, lambda x, y: at_zero(x, 0, 1 / (3 * y * y)))
+    with pytest.raises(AssertionError, match=r"reverse mode gives .* and differences"):
+        check(identity)
+
+
+def test_a_nan_is_counted_and_is_no_failure(monkeypatch):
+    plant(monkeypatch, elementwise.sin, lambda x, y: at_zero(x, np.nan, elementwise.cos(x)))
+    assert check(degenerate("J(np.sin(a))")) == "not finite: reverse mode"
+
+
+def test_a_second_derivative_that_is_wrong_only_at_zero_is_caught(monkeypatch):
+    plant(monkeypatch, elementwise.cos, lambda x, y: at_zero(x, 0, -elementwise.sin(x)))
+    with pytest.raises(AssertionError, match=r"Hessian's product gives .* and differences"):
+        for seed in range(20):
+            check(degenerate("J(np.cos(a))", seed))
+
+
+@pytest.mark.parametrize("wrong", [np.nan, 1.0])
+def test_a_kink_excuses_no_difference_between_eager_and_compiled(monkeypatch, wrong):
+    def apply(name, dtype, *operands, right=arithmetic.apply):
+        return right("sin" if name == "cos" else name, dtype, *operands)
+
+    def slope(x, y):
+        """At 0 it is 0, unless `cos(0)` is not 1."""
+        is_right = elementwise.equal(elementwise.cos(x), 1)
+        return at_zero(x, elementwise.where(is_right, 0, wrong), elementwise.sign(x))
+
+    kinked = degenerate("T(np.abs)(J(np.tanh(a)))")
+    plant(monkeypatch, elementwise.absolute, slope)
+    assert check(kinked) == "agreed"
+    monkeypatch.setattr(arithmetic, "apply", apply)
+    with pytest.raises(AssertionError, match="result 1 has"):
+        check(kinked)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "T(np.minimum)(T(np.maximum)(a, 0), 0)",
+        "np.where(T(np.greater)(a, 0), a, 0) + np.where(T(np.greater)(0, a), a, 0)",
+        "T(np.abs)(a * a)",
+        "T(np.median)(a * (a == 0))",
+        "a * a / a",
+        "J(np.tanh(a + d))",
+    ],
+)
+def test_kinks_that_hide_each_other_and_gaps_raise_no_alarm(expression):
+    for seed in range(2):
+        assert check(degenerate(expression, seed)) != "unstable"
+
+
+def test_a_hang_in_native_code_is_reported_and_the_campaign_goes_on():
+    source = """
+        import contextlib
+        from fuzzing.workers import reports
+        from test_fuzzing import hangs_in_loops
+        with contextlib.closing(reports(0, 1, 1, hangs_in_loops, only_degenerate=True)) as found:
+            hung = next(report for report in found if report.outcome == "FAILED")
+            print("range(" in hung.program, hung.details, next(found).outcome)
+    """
+    assert "True It took over 1 s. agreed" in run_python(source, **IN_TESTS)
+
+
+def hangs_in_loops(program, cuda):
+    if "range(" in program.source:
+        ctypes.PyDLL(None).sleep(600)  # it keeps the GIL
+    return "agreed"
 
 
 def test_a_read_past_the_end_crashes():

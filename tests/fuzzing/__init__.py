@@ -1,5 +1,7 @@
 """Differential fuzzing: generate NumPy programs, and run each in ways that must agree.
 
-`generator` draws a program from `statements` and `inputs`. `checks` runs it, `envelope` says how
-far rounding can move a result, and `fences` makes a stray access crash.
+`generator` draws a program from `statements` or `degenerate`, and `inputs`. `checks` runs it in
+several `ways`, and holds the `derivatives` of its `loss` against `differences`. `envelope` says how
+far rounding can move a result, `fences` makes a stray access crash, and `workers` reports a crash
+or a hang.
 """

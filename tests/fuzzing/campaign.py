@@ -6,7 +6,7 @@ from fuzzing.checks import check
 from fuzzing.generator import programs
 
 
-def campaign(seed, count, cuda=0.0, announce=lambda program: None, shrinks=True):
+def campaign(seed, count, cuda=0.0, shrinks=True, only_degenerate=False, check=check):
     """What became of each program, by its source and inputs. Repeats are not run again."""
     outcomes = {}
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrinks]
@@ -20,10 +20,9 @@ def campaign(seed, count, cuda=0.0, announce=lambda program: None, shrinks=True)
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs)
+    @hypothesis.given(programs(only_degenerate))
     def run(program):
         if program.inputs and (key := (program.source, *program.inputs)) not in outcomes:
-            announce(program)
             outcomes[key] = check(program, cuda)
 
     run()

@@ -8,7 +8,7 @@ import functools
 
 import numpy as np
 
-from fuzzing.generator import defined, quietly
+from fuzzing.generator import EXACT, defined, quietly
 
 ULPS, MARGIN = 16, 4
 RUNS = 0, 4, 32, 256
@@ -39,6 +39,20 @@ def jitter(rng, terms=0, is_normwise=False, is_shared=False):
     return noisy
 
 
+def noisy_marks(rng):
+    """Marks that can be differentiated. They keep the zeros and ties that no rounding leads to."""
+
+    def noisy(x, absolute=0):
+        if isinstance(x, tuple | list):
+            return [noisy(part, absolute) for part in x]
+        if not hasattr(x, "dtype") or x.dtype.kind != "f":
+            return x
+        noise = ULPS * np.finfo(float).eps * rng.uniform(-1, 1, (2, *x.shape))
+        return x * (1 + noise[0]) + absolute * noise[1]
+
+    return EXACT | {"J": noisy, "F": noisy, "K": functools.partial(noisy, absolute=1)}
+
+
 class InAnyOrder:
     """A sum whose terms cancel is a multiple of the ULP of its last two parts, however the terms
     move. Another order gives values in between, and so does a wider sum."""
@@ -57,8 +71,8 @@ class InAnyOrder:
 class Envelope:
     """`exact` is a list of arrays, and `noisy(rng)` gives another."""
 
-    def __init__(self, exact, noisy, floor=0.0):
-        self.exact, self._noisy, self._floor = exact, noisy, floor
+    def __init__(self, exact, noisy, floor=0.0, runs=RUNS):
+        self.exact, self._noisy, self._floor, self._stages = exact, noisy, floor, runs
         self._rng, self._runs = np.random.default_rng(0), 0
         self._low, self._high = ([np.array(x) for x in exact] for _ in range(2))
         self._is_free = [np.zeros(np.shape(x), bool) for x in exact]
@@ -90,7 +104,7 @@ class Envelope:
             found, expected = ((x.dtype.str[1:], x.shape) for x in (got, truth))
             assert found == expected, f"{how}: result {number} is {found}, not {expected}"
             with quietly():
-                for runs in RUNS:
+                for runs in self._stages:
                     self._widen(runs)
                     if not (wrong := self._outside(number, got)).any():
                         break

@@ -16,22 +16,26 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+import scipy.spatial
 import scipy.special
 from function_samples import written
 from hypothesis import strategies as st
 
 import nbtrace as nt
-from fuzzing.inputs import FLOATS, LAYOUTS, OTHER_DTYPES, SIZES, Input
+from fuzzing.degenerate import DEGENERATE
+from fuzzing.inputs import DATA, FLOATS, LAYOUTS, OTHER_DTYPES, PARAMETERS, SIZES, Input
 from fuzzing.statements import STATEMENTS
 from nbtrace.core import pytree
 
 MOST_STATEMENTS, MOST_ELEMENTS, TRIES = 10, 60_000, 6
 
-# In a smooth program all floats are doubles of at most this size, so finite differences work.
+# A degenerate program is small, since each of its parameters' entries is differenced.
+DEGENERATE_STATEMENTS, DEGENERATE_ELEMENTS = 4, 150
+
+# Where derivatives are checked, a finite float is a double below this, so that differences work.
 SMOOTH_LIMIT = 1e4
 
-
-_EXACT = dict.fromkeys("JKFS", lambda x: x)
+EXACT = dict.fromkeys("JKFST", lambda x: x)
 
 
 def defined(source, **names):
@@ -50,22 +54,25 @@ def quietly():
 
 
 class Program(NamedTuple):
-    """`marked` is the source with its `J(...)`."""
+    """`marked` is the source with its `J(...)`.
+
+    The `kind` is "smooth" or "degenerate" if its derivatives are checked, and otherwise "any".
+    """
 
     marked: str
     inputs: list
-    is_smooth: bool
+    kind: str
     seed: int
 
     @property
     def source(self):
-        return ast.unparse(ast.parse(re.sub(r"\b[JKFS]\(", "(", self.marked))) + "\n"
+        return ast.unparse(ast.parse(re.sub(r"\b[JKFST]\(", "(", self.marked))) + "\n"
 
     def arguments(self):
         return [recipe.array() for recipe in self.inputs]
 
     def __repr__(self):
-        return f'Program("""\n{self.marked}""", {self.inputs}, {self.is_smooth}, {self.seed})'
+        return f'Program("""\n{self.marked}""", {self.inputs}, {self.kind!r}, {self.seed})'
 
 
 class Draw:
@@ -80,10 +87,10 @@ class Draw:
         return self._values[name]
 
     def evaluate(self, expression):
-        return eval(expression, {"np": np}, self._values)
+        return eval(expression, {"np": np, **EXACT}, self._values)
 
     def rehearse(self, statement):
-        exec(statement, {"np": np, **_EXACT}, self._values)
+        exec(statement, {"np": np, **EXACT}, self._values)
 
     def chance(self, probability):
         return self._random.random() < probability
@@ -109,24 +116,27 @@ class Draw:
         if dtype is None:
             is_float = not self.chance(self._style.integers)
             dtype = self.float_dtype() if is_float else self.choice(OTHER_DTYPES)
-        if values is None:
+        if values is None and self._style.kind == "degenerate":
+            values = self.choice(PARAMETERS)
+        elif values is None:
             values = "special" if self.chance(self._style.special) else "normal"
-        name, dtype = self.name("a"), np.dtype(dtype).str[1:]
+        name, dtype = self.name("d" if values in DATA else "a"), np.dtype(dtype).str[1:]
         self.inputs[name] = Input(shape, dtype, values, self.choice(LAYOUTS), self.below(1000))
         self._values[name] = self.inputs[name].array()
         return name
 
     def variable(self, fits=lambda x: True, or_new=True, dtype=None):
-        """Results come before inputs, so that statements build on each other."""
+        """Results come before inputs, so that statements build on each other. Data never do."""
         salt = self.below(1 << 40)
 
         def rank(name):
             return random.Random(f"{salt}{name}").random() + 0.4 * name.startswith("v")
 
-        found = [name for name, value in self._values.items() if fits(value)]
+        found = [name for name, value in self._values.items() if name[0] != "d" and fits(value)]
         if found or not or_new:
             return max(found, key=rank, default=None)
-        shape = tuple(self.size() for _ in range(self.choice([1, 2, 2, 2, 3, 3, 4])))
+        ranks = [1, 2, 2] if self._style.kind == "degenerate" else [1, 2, 2, 2, 3, 3, 4]
+        shape = tuple(self.size() for _ in range(self.choice(ranks)))
         name = self.new_input(shape, dtype and self.float_dtype())
         if not fits(self[name]):
             raise ValueError("no variable fits")
@@ -147,15 +157,17 @@ class _Style(NamedTuple):
     floats: list
     integers: float
     special: float
-    is_smooth: bool
+    kind: str
 
 
-def _style(rng):
+def _style(rng, is_degenerate):
     sizes = [rng.choice(SIZES) for _ in range(4)]
-    if rng.random() < 0.4:
-        return _Style(sizes, ["f8"], 0.05, 0, True)
+    if (share := rng.random()) < 0.25 or is_degenerate:
+        return _Style([rng.choice([2, 3, 3, 4, 5]) for _ in range(2)], ["f8"], 0, 0, "degenerate")
+    if share < 0.5:
+        return _Style(sizes, ["f8"], 0.05, 0, "smooth")
     floats = rng.choice([["f4"], ["f4"], ["f8"], FLOATS])
-    return _Style(sizes, floats, rng.choice([0, 0.2, 0.8]), rng.choice([0, 0, 0.6]), False)
+    return _Style(sizes, floats, rng.choice([0, 0.2, 0.8]), rng.choice([0, 0, 0.6]), "any")
 
 
 def _source(inputs, statements, result):
@@ -170,34 +182,39 @@ def _is_array(x):
 def _is_allowed(x, style):
     if x.size > MOST_ELEMENTS or x.ndim > 5 or x.dtype.kind == "c" or x.dtype.char == "e":
         return False
+    if style.kind == "degenerate":
+        if x.size > DEGENERATE_ELEMENTS:
+            return False
+        x = np.asarray(x)[np.isfinite(x)]
     is_tame = x.dtype.kind != "f" or (x.itemsize == 8 and np.all(abs(x) < SMOOTH_LIMIT))
-    return is_tame or not style.is_smooth
+    return is_tame or style.kind == "any"
 
 
 def _extended(seed, style, inputs, statements, values):
     """The program with one more statement. It raises if NumPy does."""
     draw = Draw(seed, values, style)
-    name, text = draw.name("v"), draw.choice(STATEMENTS)(draw)
+    choices = DEGENERATE if style.kind == "degenerate" else STATEMENTS
+    name, text = draw.name("v"), draw.choice(choices)(draw)
     text = re.sub(r"\b(n|i|j|out|carry|other|total|row|states)\b(?![=\"])", rf"\1{name}", text)
     inputs = inputs | {key: recipe for key, recipe in draw.inputs.items() if key in text}
 
     def run(text):
-        function = defined(_source(inputs, [*statements, text], "locals()"), **_EXACT)
+        function = defined(_source(inputs, [*statements, text], "locals()"), **EXACT)
         return function(*(recipe.array() for recipe in inputs.values()))
 
     found = run(text := text.replace("NEW", name))
     if name in found and not _is_array(found[name]):
         parts = [i for i, x in enumerate(found[name]) if _is_array(x)]
         found = run(text := f"{text}\n{name} = {name}[{draw.choice(parts)}]")
-    values = {key: x for key, x in found.items() if re.fullmatch(r"[av][0-9a-f]+_", key)}
+    values = {key: x for key, x in found.items() if re.fullmatch(r"[adv][0-9a-f]+_", key)}
     if not all(_is_allowed(x, style) for x in pytree.flatten(values)[0]):
         raise ValueError("out of bounds")
     return inputs, [*statements, text], values
 
 
-def program(seed, seeds):
-    style, inputs, statements, values = _style(random.Random(seed)), {}, [], {}
-    for own in seeds:
+def program(seed, seeds, is_degenerate=False):
+    style, inputs, statements, values = _style(random.Random(seed), is_degenerate), {}, [], {}
+    for own in seeds[: DEGENERATE_STATEMENTS if style.kind == "degenerate" else None]:
         for attempt in range(TRIES):
             with quietly(), contextlib.suppress(Exception):
                 state = _extended(f"{seed} {own} {attempt}", style, inputs, statements, values)
@@ -214,10 +231,10 @@ def program(seed, seeds):
     for number, name in enumerate(values):
         text = re.sub(rf"\b{name}", f"{name[0]}{number}", text).replace(name, f"_{number}")
     text = re.sub(r"v([0-9a-f]{3})[0-9a-f]+_", r"_\1", text)
-    return Program(text, list(inputs.values()), style.is_smooth, seed)
+    return Program(text, list(inputs.values()), style.kind, seed)
 
 
-_seeds = st.integers(0, 2**40)
-programs = st.builds(
-    program, _seeds, st.lists(_seeds, min_size=1, max_size=MOST_STATEMENTS, unique=True)
-)
+def programs(only_degenerate=False):
+    seed = st.integers(0, 2**40)
+    seeds = st.lists(seed, min_size=1, max_size=MOST_STATEMENTS, unique=True)
+    return st.builds(program, seed, seeds, st.just(only_degenerate))

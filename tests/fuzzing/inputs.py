@@ -16,6 +16,10 @@ SIZES = [
     *[0, 1, 1, 1, 13, 15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 67, 127, 129, 133, 257, 1025, 4099],
 ]
 
+# What degenerate programs differentiate, and their data, which hold NaN, 0 and -inf.
+PARAMETERS = ["normal", "normal", "zeros", "zeros", "repeated", "repeated", "unit"]
+DATA = {"gaps": np.nan, "times": 0.0, "logits": -np.inf}
+
 
 class Input(NamedTuple):
     """`values` names a kind of contents, or is the size of the axis that it indexes."""
@@ -56,6 +60,19 @@ class Input(NamedTuple):
         if self.values == "unit":
             return rng.uniform(0.1, 0.9, shape)
         x = rng.standard_normal(shape)
+        if self.values in DATA:
+            is_hit = rng.random(shape) < rng.choice([0, 0.15])
+            is_hit.flat[rng.integers(x.size)] = True
+            return np.where(is_hit, DATA[self.values], abs(x) if self.values == "times" else x)
+        if self.values == "zeros":
+            return np.where(rng.random(shape) < rng.choice([0.3, 0.3, 1]), 0, x)
+        if self.values == "repeated" and x.ndim:
+            return x[rng.integers(0, max(len(x) - 1, 1), len(x))]
+        if self.values == "identity":
+            shared = rng.choice([0, 0.3, 0.5])
+            return (
+                (1 - shared) * np.eye(len(x)) + shared + rng.choice([0, 0, 2]) * np.diag(x[0] > 0)
+            )
         if self.values == "definite":
             return x @ x.mT + shape[-1] * np.eye(shape[-1])
         if dtype.kind == "b":

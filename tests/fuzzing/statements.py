@@ -48,7 +48,7 @@ def from_the_table(draw):
     operands = r"""(?<![\w."'])(\w+)(?![\w"=])"""
     own = "F({})" if re.search("linalg|polyfit", text) else mark
     text = re.sub(operands, lambda m: own.format(names[m[1]]) if m[1] in names else m[1], text)
-    has_integers = any(not _is_float(draw[name]) for name in names.values())
+    has_integers = any(not is_float(draw[name]) for name in names.values())
     if mark != "{}" and (has_integers or own != mark):
         mark = "K({})"
     return f"NEW = {mark.format(text)}"
@@ -62,7 +62,7 @@ def _has_axes(x):
     return x.ndim > 0
 
 
-def _is_float(x):
+def is_float(x):
     return x.dtype.kind == "f"
 
 
@@ -96,7 +96,7 @@ def outer(draw):
 def cast(draw):
     """C leaves a float that is out of an integer's range open."""
     a, dtype = draw.variable(), draw.choice([draw.float_dtype()] * 5 + OTHER_DTYPES)
-    if _is_float(draw[a]) and dtype not in FLOATS:
+    if is_float(draw[a]) and dtype not in FLOATS:
         a = f"np.where(abs({a}) < 100, abs({a}), 0)"
     return f"NEW = {a}.astype({dtype!r})"
 
@@ -180,7 +180,7 @@ def write(draw):
     value = _broadcasting(draw, place.shape)
     if draw.chance(0.25):
         value = f"{a}[{key}][::-1]"
-    if not _is_float(place) and np.result_type(draw.evaluate(value)).kind == "f":
+    if not is_float(place) and np.result_type(draw.evaluate(value)).kind == "f":
         value = f"({value} > 0)"
     if draw.chance(0.2):
         return f"np.add.at({a}, np.s_[{key}], J({value}))\n{a}[...] = J({a})"
@@ -199,7 +199,7 @@ def _expression(draw, terms, depth=2):
     return draw.choice(forms)
 
 
-def _block(header, *lines):
+def block(header, *lines):
     return "\n    ".join([header, *"\n".join(filter(None, lines)).splitlines()])
 
 
@@ -209,7 +209,7 @@ def _scalar(name):
 
 def _rows(draw):
     """A float array with no more rows than a Python loop gets through quickly."""
-    return draw.variable(lambda x: _is_float(x) and x.ndim and 2 < len(x) < 260, dtype="float")
+    return draw.variable(lambda x: is_float(x) and x.ndim and 2 < len(x) < 260, dtype="float")
 
 
 def for_loop(draw):
@@ -234,10 +234,10 @@ def for_loop(draw):
         term = _expression(draw, [*terms, f"{y}[j % n]", "out[j % n]"], 1)
         return draw.choice(
             [
-                _block(test, step(False)),
-                _block(test, step(False)) + "\n" + _block("else:", step(False)),
-                _block(test, draw.choice(["break", "continue"])),
-                _block(f"for j in range({inner}):", f"carry = J(carry * 0.5 + {term})"),
+                block(test, step(False)),
+                block(test, step(False)) + "\n" + block("else:", step(False)),
+                block(test, draw.choice(["break", "continue"])),
+                block(f"for j in range({inner}):", f"carry = J(carry * 0.5 + {term})"),
             ]
         )
 
@@ -245,7 +245,7 @@ def for_loop(draw):
     start = f"n, out = len({x}), {draw.choice([f'np.zeros_like({x})', f'{y}.copy()'])}"
     carries = f"carry, other, total = {x}[0] * 1, {y}[1] * 1, {x}[1] * 0"
     result = "NEW = " + draw.choice(["out + carry * total - other", "out", "carry + total"])
-    return "\n".join([start, carries, _block(f"for i in range({loop}):", *steps), result])
+    return "\n".join([start, carries, block(f"for i in range({loop}):", *steps), result])
 
 
 def recurrence(draw):
@@ -254,26 +254,26 @@ def recurrence(draw):
     width = draw[x].shape[-1]
     w = draw.shaped((width, width), draw[x].dtype)
     step = f"carry = J(np.tanh(J(J(carry) @ J({w})) / {width} + row))"
-    loop = _block(f"for row in {x}:", step, "states.append(carry * row)")
+    loop = block(f"for row in {x}:", step, "states.append(carry * row)")
     return f"carry, states = {x}[0] * 0, []\n{loop}\nNEW = np.array(states)"
 
 
 def while_loop(draw):
-    x = draw.variable(_is_float, dtype="float")
+    x = draw.variable(is_float, dtype="float")
     value = _expression(draw, ["carry", "carry", x, draw.shaped(draw[x].shape, draw[x].dtype)])
     test = f"while {_scalar('abs(carry)')} > 0.3 and n < {draw.choice([3, 12])}:"
-    loop = _block(test, f"carry = ({value}) * 0.7", "n += 1")
+    loop = block(test, f"carry = ({value}) * 0.7", "n += 1")
     return f"carry, n = {x} * 1, 0\n{loop}\nNEW = carry * n"
 
 
 def branch(draw):
-    x = draw.variable(_is_float, dtype="float")
+    x = draw.variable(is_float, dtype="float")
     terms = [x, draw.shaped(draw[x].shape, draw[x].dtype)]
     sides = [f"NEW = 2 * ({_expression(draw, terms)})" for _ in range(2)]
     test = f"if {_scalar(draw.variable())} > 0.1:"
     change = write(draw) if draw.chance(0.4) else ""
     draw.rehearse(change)  # both sides are traced, so a fault in the one not taken would raise
-    return _block(test, change, sides[0]) + "\n" + _block("else:", sides[1])
+    return block(test, change, sides[0]) + "\n" + block("else:", sides[1])
 
 
 def scan(draw):
