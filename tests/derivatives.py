@@ -53,7 +53,9 @@ SECOND = {
 
 def derivatives(f, x, order=1):
     with np.errstate(all="ignore"):
-        return {name: way(f)(np.array(x, float)) for name, way in (FIRST, SECOND)[order - 1].items()}
+        return {
+            name: way(f)(np.array(x, float)) for name, way in (FIRST, SECOND)[order - 1].items()
+        }
 
 
 def assert_right(f, x, order=1, truth=None, or_nan=False):
@@ -67,4 +69,4 @@ def assert_right(f, x, order=1, truth=None, or_nan=False):
         for name, got in derivatives(f, x, order).items()
         if not np.all((abs(got - truth) < room) | (np.isnan(got) & or_nan))
     }
-    assert not wrong, f"the truth is {truth}"
+    assert not wrong, f"not {truth.tolist()}: {[(k, v.tolist()) for k, v in wrong.items()]}"

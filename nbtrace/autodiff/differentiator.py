@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from nbtrace.autodiff.idioms import squares
-from nbtrace.autodiff.idioms.kinks import Kinks
+from nbtrace.autodiff.idioms.kinks import COMPARING, Kinks
 from nbtrace.autodiff.idioms.numbering import Numbering
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step
@@ -49,7 +49,7 @@ class Differentiator(Level):
         if isinstance(primitive, ew.Elementwise) and (primitive.derivative or primitive is ew.sign):
             step, kink = self._kinks.rewritten(self, step)
         results = self.differentiated(step)
-        if primitive in (ew.less, ew.less_equal):
+        if primitive in COMPARING:
             self._kinks.note_comparison(self, step, results[0])
         if type(primitive.derivative) is Custom:
             self._spectra.note(self, step, results)

@@ -5,7 +5,6 @@ they become a graph, and under another tape they are differentiated again.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -32,10 +31,9 @@ from nbtrace.core.primitive import (
 from nbtrace.core.rules import Custom, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location
 from nbtrace.ir.types import Type
-from nbtrace.ops.elementwise import as_dtype, stop_gradient
-from nbtrace.ops.shapes import reshaped
-from nbtrace.ops.sources import filled, iota
-from nbtrace.ops.terms import compute, term
+from nbtrace.ops.elementwise import stop_gradient
+from nbtrace.ops.sources import filled
+from nbtrace.ops.ties import unequal
 
 # Where a value's cotangent collects. Entries refer to these and not to the values, so that only
 # what a pullback holds stays alive.
@@ -225,15 +223,10 @@ def transposed(
         return [*map(dense, compress(gradients, reached))]
 
     with np.errstate(all="ignore"):
-        points = [*map(_unequal, compress(results, flags), itertools.count())]
+        # Any cotangents would do, but the rules of `eigh` and `svd` look for equal entries.
+        points = [*map(unequal, compress(results, flags), itertools.count())]
         _, push = linearize(pull, points, is_transposing=True)
     return lambda tangents: spread(push(list(compress(tangents, reached))), flags)
-
-
-def _unequal(type: Type, number: int) -> Array:
-    """Any cotangent would do, but the rules of `eigh` and `svd` look for equal entries."""
-    places = term(as_dtype(reshaped(iota(shape=(type.size,)), type.shape), type.dtype))
-    return compute(places + (1 + math.sqrt(2) * number), type)
 
 
 def slope(function: Callable[[Array], Array], point: Array, direction: Array) -> Array:

@@ -13,6 +13,7 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, either, is_finite, is_nonzero
 from nbtrace.ops.chain_matmul import any_along, chain_matmul
 from nbtrace.ops.products import Labels, contract, matmul_labels
+from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.signs import is_nonnegative, is_positive
 from nbtrace.ops.terms import Term, compute, term
 
@@ -63,7 +64,11 @@ def known_number(x: Array) -> Any:
     """The number that fills an array which nothing follows, or None."""
     if type(x) is np.ndarray:
         return x.flat[0] if x.size and not any(x.strides) else None
-    return literal(x) if type(x) is Value else None
+    if type(x) is not Value or not x.node:
+        return None
+    if x.node.op in (ew.cast, broadcast) and (number := known_number(*x.node.operands)) is not None:
+        return number.astype(x.type.dtype)
+    return literal(x)
 
 
 def _is_ordinary_number(x: Array) -> bool:

@@ -93,8 +93,14 @@ def _chain_partials(
     given.pop(MASK, None)
     # An infinite slope that was beaten at a kink leaves no second derivative.
     other = ew.where(ew.isinf(linear), np.nan, linear) if "even" in kinds else linear
+    # Where a zero has beaten an ordinary partial, the result stays the same all around.
+    singular = either(*map(given.get, ("root", "steep", "pole")))
+    is_beaten = ew.equal(linear, 0) & ew.invert(either(ew.isfinite(partial), singular))
+    given["flat"] = (
+        is_beaten | flat if isinstance(flat := given.get("flat"), Term) else flat or is_beaten
+    )
     return (
-        Slope(partial, **given, is_transposed=not forwards),
+        Slope(ew.where(is_beaten, 0, partial), **given, is_transposed=not forwards),
         Slope(other, flat=True, nested=True),
         *[0] * len(conditions),
     )

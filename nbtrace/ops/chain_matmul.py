@@ -13,7 +13,6 @@ from nbtrace.ops.chain import is_finite, is_nonzero
 from nbtrace.ops.products import each_product, matmul, matmul_labels
 from nbtrace.ops.reductions import spread, sum_
 from nbtrace.ops.sampling import draw
-from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import compute, term
 
 
@@ -27,17 +26,13 @@ def any_along(flags: Array, labels: Sequence[Any], wanted: Sequence[Any], shape:
 def guarded_matmul(*factors: Array, wins: Sequence[bool], **attrs: int) -> Array:
     """`chain_matmul` in plain ops.
 
-    What is not finite is taken out of one factor, and the entries of the other that meet it become
-    NaN in its place, unless they are zero.
+    What is not finite is taken out of one factor, if all that it meets in the other is zero.
     """
     labels, safe = matmul_labels(*map(shape_of, factors), **attrs), list(factors)
     for own, other in [(own, 1 - own) for own in (0, 1) if wins[own]]:
-        x, y = safe[own], safe[other]
-        is_bad = any_along(ew.invert(ew.isfinite(y)), labels[other], labels[own], shape_of(x))
-        safe[own] = compute(
-            ew.where(term(is_bad) & term(is_nonzero(x)), np.nan, term(x)), type_of(x)
-        )
-        safe[other] = ew.where(ew.isfinite(y), y, filled(type_of(y), 0))
+        y = factors[other]
+        counts = any_along(is_nonzero(factors[own]), labels[own], labels[other], shape_of(y))
+        safe[other] = compute(ew.where(term(counts) | ew.isfinite(term(y)), term(y), 0), type_of(y))
     return matmul(*safe, **attrs)
 
 

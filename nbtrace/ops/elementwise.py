@@ -223,9 +223,8 @@ def _quotient_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
     z / y would underflow long before z does, so it is never formed.
     """
     inverse = 1 / y
-    by_numerator = Slope(inverse, pole=equal(y, 0), level=True)
     rest = Slope(-z, flat=equal(z, 0) & not_equal(inverse, 0), level=True)
-    return by_numerator, by_numerator._replace(inner=rest)
+    return Slope(inverse, level=True), Slope(inverse, pole=equal(y, 0), level=True, inner=rest)
 
 
 multiply = elementwise(
@@ -328,12 +327,13 @@ def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
         y * power(x, where(equal(y, 0) & at_zero, 1, y - 1)),
         flat=equal(y, 0),
         even=at_zero & equal(y, 2),
-        level=True,
+        level=isinf(x) & (y < 0),
         steep=at_zero & (y > 0) & (y < 1) & not_equal(y, 0.5),
         root=at_zero & equal(y, 0.5),
         pole=at_zero & (y < 0),
     )
-    return by_base, Slope(z * log(_unless_zero(x)), flat=at_zero & (y > 0), level=True)
+    by_exponent = z * log(where(at_zero | equal(z, 0) & isinf(x), 1, x))
+    return by_base, Slope(by_exponent, flat=at_zero & (y > 0), level=equal(z, 0))
 
 
 def _unbounded(slope: Term, x: Term) -> Term:

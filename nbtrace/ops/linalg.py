@@ -18,12 +18,13 @@ from nbtrace.ir.loops import require
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.chain import chain, is_nonzero
 from nbtrace.ops.chain_matmul import chain_matmul
-from nbtrace.ops.elementwise import add, equal, isfinite, stop_gradient, where
+from nbtrace.ops.elementwise import add, isfinite, where
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed, untransposed
-from nbtrace.ops.ties import Ties
+from nbtrace.ops.sources import filled
+from nbtrace.ops.ties import Ties, nan_where
 
 DOUBLE = np.dtype(np.float64)
 EPSILON = float(np.finfo(DOUBLE).eps)
@@ -270,12 +271,10 @@ def _thin(basis: Matrix, dbasis: Cotangent, count: Dim) -> tuple[Matrix, Cotange
     if dbasis is None:
         return first, None
     dfirst, drest = dbasis.split(count)
-    dfirst -= rest @ (drest.T @ first)
-    if rest.columns != 1:
-        is_unused = apply(equal, apply(stop_gradient, drest), 0)
-        nans = drest.by_side(np.nan, np.nan, np.nan)
-        dfirst += (drest * apply(where, is_unused, 0, nans)).total()
-    return first, dfirst
+    if rest.columns == 1:
+        return first, dfirst - rest @ (drest.T @ first)
+    everywhere = Matrix(filled(Type(BOOL, (1, 1)), True))
+    return first, dfirst + nan_where(everywhere, drest, unless_zero=True).total()
 
 
 def _pull_qr(

@@ -1,8 +1,11 @@
 """Which eigenvalues or singular values are equal but for rounding, for their derivative rules."""
 
+import math
+
 import numpy as np
 
-from nbtrace.core.primitive import type_of
+from nbtrace.core.primitive import Array, type_of
+from nbtrace.ir.types import Type
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, is_nonzero
 from nbtrace.ops.matrices import Matrix, apply
@@ -10,6 +13,7 @@ from nbtrace.ops.reductions import max_, sum_
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import concatenate
 from nbtrace.ops.sources import filled, iota
+from nbtrace.ops.terms import compute, term
 
 
 def _room(rounding: float) -> tuple[float, float]:
@@ -125,3 +129,9 @@ def nan_where(condition: Matrix, cotangent: Matrix, unless_zero: bool = False) -
     kinds = ("steep", MASK)[: 1 + unless_zero]
     attrs = {"kinds": kinds, "forwards": False, "beats_nan": True}
     return Matrix(chain(cotangent.value, factor, ew.isnan(factor), *masks, **attrs))
+
+
+def unequal(type: Type, number: int = 0) -> Array:
+    """Entries that differ from each other and from those of any other `number`, and do not cancel."""
+    places = term(ew.as_dtype(reshaped(iota(shape=(type.size,)), type.shape), type.dtype))
+    return compute(ew.sqrt(places + (2 + math.e * number)), type)

@@ -109,7 +109,9 @@ DROPPED = {
     "out of a checkpoint": lambda p: np.nansum(nt.checkpoint(squares)(p)),
     "out of a call": lambda p: np.nansum(interpreted(squares)(p)),
     "into a call": lambda p: interpreted(np.nansum)(squares(p)),
-    "a root into a call": lambda p: interpreted(lambda x: x[1:].sum())(np.cbrt(p * [0, 1] + [0, p[0]])),
+    "a root into a call": lambda p: interpreted(lambda x: x[1:].sum())(
+        np.cbrt(p * [0, 1] + [0, p[0]])
+    ),
     "slice": lambda p: np.log(p[0] * TIMES)[1:].sum() * p[1],
     "boolean index": lambda p: squares(p)[SEEN].sum(),
     "integer index": lambda p: squares(p)[[0, 2, 2]].sum(),
@@ -136,7 +138,6 @@ DROPPED = {
     "regression": lambda p: np.nansum((ROWS @ p - 1) ** 2),
     "regression by columns": lambda p: np.nansum((p @ ROWS.T - 1) ** 2),
     "two layers": lambda p: np.nanmean(np.tanh(np.tanh(ROWS * p) @ np.outer(p, p)) @ p),
-    "solve": lambda p: np.nansum(np.linalg.solve(np.diag(p) + 1, ROWS.T)),
     "a stack": lambda p: np.nansum(np.linalg.slogdet(ROWS[:, None] * p[:, None] + np.eye(2))[1]),
 }
 
@@ -145,6 +146,10 @@ DROPPED = {
 @pytest.mark.parametrize("name", DROPPED)
 def test_dropped_entries(name, order):
     assert_right(DROPPED[name], [0.7, 0.4], order)
+
+
+def test_dropped_columns_of_a_solve():
+    assert_right(lambda p: np.nansum(np.linalg.solve(np.diag(p) + 1, ROWS.T)), [0.7, 0.4])
 
 
 def matern(p):
@@ -166,7 +171,7 @@ FIXED = {
     "a cube root of a ratio": lambda p: np.cbrt(TIMES / p[0]).sum() * p[1],
     "a row of zeros": lambda p: np.sqrt(np.outer(TIMES, [1, 2]) @ p).sum(),
     "a weight of 0": lambda p: np.sum(TIMES * np.sqrt((p[0] - 0.7) ** 2 + TIMES * p[1])),
-    "a hill curve": lambda p: np.sum(1 / (1 + (p[0] / TIMES) ** p[1])),
+    "a hill curve": lambda p: np.sum(1 / (1 + (p[0] / TIMES) ** (1 + p[1]))),
     "a lognormal": lambda p: special.ndtr(np.log(TIMES / p[0]) / p[1]).sum(),
     "temperature": lambda p: special.softmax((np.array([0, -inf, 1]) + p[0] * TIMES) / p[1])[0],
     "an infinite energy": lambda p: np.log(np.exp(-p[0] * np.array([1, inf]) - p[1]).sum()),

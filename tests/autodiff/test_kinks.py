@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 from derivatives import assert_right, derivatives
-from scipy.spatial.distance import cdist, pdist
-
 from numpy.linalg import norm
+from scipy.spatial.distance import cdist, pdist
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -63,7 +62,9 @@ SMOOTH = {
     "cross entropy": cross_entropy,
     "sigmoid": sigmoid,
     "log of a sigmoid": lambda x: np.log(sigmoid(x - DATA)),
-    "sigmoid with one quotient": lambda x: np.where(x < 0, np.exp(-abs(x)), 1) / (1 + np.exp(-abs(x))),
+    "sigmoid with one quotient": lambda x: (
+        np.where(x < 0, np.exp(-abs(x)), 1) / (1 + np.exp(-abs(x)))
+    ),
     "sigmoid of a number": lambda x: sigmoid_of_a_number(x[0]) * x[1],
     "tanh": lambda x: np.sign(x) * (1 - np.exp(-2 * abs(x))) / (1 + np.exp(-2 * abs(x))),
 }

@@ -135,7 +135,7 @@ def test_a_simple_vector_or_value_whose_neighbours_tie(simple, point):
         lambda a: eigh(a)[1][0, 0] ** 2,
         lambda a: (lambda v: v[:, 0] @ np.diag(B) @ v[:, 0])(eigh(a)[1]),
         lambda a: (lambda v: np.sum(WEIGHTS * ((v * B) @ v.T)))(eigh(a)[1]),
-        lambda a: svd(a)[0][0, 2] ** 2,
+        lambda a: svd(a)[0][:, 2] @ B,
     ],
 )
 def test_anything_else_is_nan(f, point):

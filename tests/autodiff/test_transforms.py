@@ -156,13 +156,13 @@ EDGES = [
     (lambda p: np.sum(np.array([0.0, 1]) ** p[0]), [2.5], [0]),
     (np.prod, [3, 0, 5], [0, 15, 0]),
     (lambda v: np.cumprod(v).sum(), [3, 0, 5], [1, 18, 0]),
-    (lambda v: np.nan_to_num(np.sqrt(v)).sum(), [-1], [np.nan]),
+    (lambda v: np.nan_to_num(np.sqrt(v)).sum(), [-1], [0]),
     (np.nansum, [np.nan, 1], [0, 1]),
     (np.nanvar, [np.nan, 1, 3], [0, -1, 1]),
     (lambda v: np.sinc(v).sum() + scipy.special.xlogy(0, v).sum(), [0], [0]),
     (lambda v: scipy.special.expit(v).sum(), [-1000, 0, 1000], [0, 0.25, 0]),
     (lambda v: np.linalg.det(v.reshape(2, 2)), [1, 2, 2, 4], [4, -2, -2, 1]),
-    (lambda v: np.linalg.det(np.diag(v)), [2, 3, 0, 1, 1, 1, 1], [np.nan] * 7),  # no wrong zero
+    (lambda v: np.linalg.det(np.diag(v)), [2, 3, 0, 1, 1, 1, 1], [0, 0, 6, 0, 0, 0, 0]),
     (lambda v: np.linalg.eigvalsh(np.diag(v)).sum(), [1, 1, 1], [1, 1, 1]),
 ]
 

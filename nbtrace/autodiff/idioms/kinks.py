@@ -21,6 +21,9 @@ MOST_STEPS = 10
 
 RECENT_COMPARISONS = 4
 
+_ORDERS = (ew.less, ew.less_equal)
+COMPARING = (*_ORDERS, ew.maximum, ew.minimum, ew.larger, ew.smaller)
+
 
 class Kink(NamedTuple):
     """An elementwise function of `x`.
@@ -54,11 +57,14 @@ class Kinks:
         self._comparisons: list[tuple[Array, Kink]] = []  # of a value with 0, the latest first
 
     def note_comparison(self, level: Level, step: Step, result: Array) -> None:
+        """`maximum(x, 0)` takes neither side, and suits an `abs` that takes none."""
         for position, operand in enumerate(step.operands):
             if (x := level.own(operand)) and known_number(step.operands[1 - position]) == 0:
+                others = [pair for pair in self._comparisons if pair[1].x.number is not x.number]
                 is_right = (step.primitive is ew.less) == (position == 0)  # x < 0, or 0 <= x
                 kink = Kink(x, side=ew.absolute_right if is_right else ew.absolute_left)
-                self._comparisons = [(result, kink), *self._comparisons[: RECENT_COMPARISONS - 1]]
+                latest = [(result, kink), *self._comparisons[: RECENT_COMPARISONS - 1]]
+                self._comparisons = latest if step.primitive in _ORDERS else others
 
     def rewritten(self, level: Level, step: Step) -> tuple[Step, Kink | None]:
         """An elementwise step with the sides that it settles, and what its result then is."""
@@ -72,7 +78,7 @@ class Kinks:
             return step, None
         kinks = [kink if kink and kink.x.number is first.x.number else None for kink in kinks]
         if odd := _as_odd_function(level, step, kinks):
-            return odd, None
+            return odd, Kink(first.x, side=ew.absolute_right, depth=1)
         side = next((kink.side for kink in (choice, *kinks) if kink and kink.side), None)
         operands, ops = list(operands), set()
         for position, kink in enumerate(kinks):

@@ -24,8 +24,9 @@ from nbtrace.ops.linalg import eigh, solve, svd
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import Term, compute, term
-from nbtrace.ops.ties import Ties
+from nbtrace.ops.ties import Ties, unequal
 
 # So many steps in a row are kept. Past that, a derivative at a tie is NaN.
 MOST_STEPS = 100
@@ -201,12 +202,31 @@ class _Function:
     def _moving(self, x: Matrix, change: Matrix) -> Matrix:
         return Matrix(self._level.derived_as(x.value, change.value))
 
+    def _total(self, x: Array) -> Term:
+        """The sum of all elements, in the value's type."""
+        total = sum_(x, axes=tuple(range(len(shape_of(x)))))
+        return term(
+            broadcast_to(ew.as_dtype(total, self._value.type.dtype), self._value.type.shape)
+        )
+
+    def _nan_slope(self, condition: Term, operand: Array) -> Term:
+        """A term whose slope by the operand is NaN where the condition holds, and else 0."""
+        return self._total(ew.multiply(operand, unequal(type_of(operand)))) * ew.where(
+            condition, np.nan, 0
+        )
+
     def _unless_changed(self, model: Term, change: Term, size: Array, floor: float = 0) -> Array:
-        """The model, with a NaN derivative where `change` is more than rounding beside `size`."""
-        type = type_of(size)
-        total = broadcast_to(sum_(size, axes=tuple(range(len(type.shape)))), type.shape)
-        room = term(total) * self._spectrum.rounding**0.5 + floor
-        return compute(model * ew.where(room < ew.absolute(change), np.nan, 1), type)
+        """The model, with a NaN derivative where `change` is more than rounding beside `size`.
+
+        At a tie it holds to first order alone, so its derivative gets a factor of 1 that has none.
+        """
+        (operand,), type = self._spectrum.step.operands, self._value.type
+        room = self._total(size) * self._spectrum.rounding**0.5 + floor
+        has_tie = self._total(ew.absolute(self._ties.inverse_distances().value)) > 0
+        one = ew.derived_as(
+            term(filled(type, 1)), self._nan_slope(has_tie, self._level.primal(operand))
+        )
+        return compute(model * one + self._nan_slope(room < ew.absolute(change), operand), type)
 
     def of_matrix(self) -> Array:
         values, ties, bases = self._spectrum.values, self._ties, self._bases

@@ -113,7 +113,7 @@ def det(a: Arr) -> Any:
     if size == 0 or not (is_staging() or as_array(x).carries_gradient):
         return _by_logarithm(x).astype(_dtype(a))
     fixed = stop_gradient(x)
-    inverse, failed = _solution(fixed, identities(x))
+    inverse, failed = _solution(fixed, identities(x), transposed=True)  # as the gradient needs
     condition = abs(inverse).max((-2, -1)) * abs(fixed).max((-2, -1))
     is_singular = (failed | (condition > ILL_CONDITIONED)) & np.isfinite(fixed).all((-2, -1))
     result = _by_logarithm(np.where(is_singular[..., None, None], fixed, x))
@@ -127,9 +127,9 @@ def _by_logarithm(x: Any) -> Any:
     return (sign * np.exp(logarithm))[()]
 
 
-def _solution(a: Any, b: Any) -> tuple[Any, Any]:
+def _solution(a: Any, b: Any, transposed: bool = False) -> tuple[Any, Any]:
     """With which matrices are singular, in place of an error."""
-    x, failed = linalg.solve(_doubles(a), _doubles(b), lower=False, transposed=False)
+    x, failed = linalg.solve(_doubles(a), _doubles(b), lower=False, transposed=transposed)
     return ArrayTracer(x), ArrayTracer(failed)
 
 
