@@ -1,6 +1,5 @@
 """Data-parallel training on MPI. Every rank must attach the same tensors in the same order."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,7 @@ from nbtrace.core.primitive import Array, is_staging
 from nbtrace.frontend.checking import is_rehearsal
 from nbtrace.frontend.manager import Collective, no_grad
 from nbtrace.frontend.tensor import Tensor
+from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.sources import filled
 from nbtrace.runtime.transfers import moved
@@ -27,24 +27,25 @@ class _Allreduce(Collective):
         super().__init__()
         self._comm, self._is_mean = comm, is_mean
 
-    def combined(self, tensor: Tensor, gradient: Array | None) -> Array | None:
+    def combined(
+        self, tensor: Tensor, gradient: Array | None, presence: Array | None = None
+    ) -> tuple[Array | None, Array | None]:
         type, device = tensor.type, tensor.device
         if gradient is None and not is_staging():
             total = self._total(np.zeros(tensor.shape, type.dtype), is_used=False)
-            return None if total is None else moved(total, device)
-        (total,) = host_call(
+            return None if total is None else moved(total, device), None
+        total, is_present = host_call(
             filled(type, 0) if gradient is None else gradient,
-            function=functools.partial(self._at_run_time, gradient is not None),
-            types=((type.dtype, tuple(map(int, tensor.shape))),),
+            filled(Type(BOOL), gradient is not None) if presence is None else presence,
+            function=self._at_run_time,
+            types=((type.dtype, tuple(map(int, tensor.shape))), (BOOL, ())),
             name="allreduce",
         )
-        return total
+        return total, None if gradient is not None and presence is None else is_present
 
-    def _at_run_time(self, is_used: bool, gradient: np.ndarray) -> list[np.ndarray]:
-        if (total := self._total(gradient, is_used)) is None:
-            cause = "no rank has a gradient for a tensor, and a compiled step cannot leave it None."
-            raise unsupported(cause, "Do not attach that tensor, or use nt.partial_trace.")
-        return [total]
+    def _at_run_time(self, gradient: np.ndarray, is_used: np.ndarray) -> list[Any]:
+        total = self._total(gradient, bool(is_used))
+        return [np.zeros_like(gradient) if total is None else total, total is not None]
 
     def _total(self, gradient: np.ndarray, is_used: bool) -> np.ndarray | None:
         """A last element counts the ranks that have a gradient."""

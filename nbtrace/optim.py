@@ -9,7 +9,8 @@ import numpy as np
 from nbtrace.frontend.context import Attribute, Stateful
 from nbtrace.frontend.conversion import tensor
 from nbtrace.frontend.manager import no_grad
-from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.numbers import Number
+from nbtrace.frontend.tensor import Tensor, presence_of
 
 __all__ = ["SGD", "AdamW"]
 
@@ -53,10 +54,20 @@ class _Optimiser(Stateful, ABC):
         with no_grad():
             for number, param in enumerate(self._params):
                 if param.grad is not None:
-                    param[...] = self._updated(
-                        param, self._steps[number] + 1, *self._buffers[number]
+                    self._steps[number] += self._update(
+                        param, self._steps[number], self._buffers[number]
                     )
-                    self._steps[number] += 1
+
+    def _update(self, param: Tensor, steps: int, buffers: list[Tensor]) -> int:
+        """Returns the steps taken: none in a compiled call that proves to have no gradient."""
+        presence, state = presence_of(param.grad), [param, *buffers]
+        before = [x.copy() for x in state] if presence is not None else []
+        param[...] = self._updated(param, steps + 1, *buffers)
+        if presence is None:
+            return 1
+        for own, old in zip(state, before, strict=True):
+            own[...] = np.where(Number(presence), own, old)
+        return Number(presence)  # type: ignore[return-value]
 
     def zero_grad(self) -> None:
         """Set each parameter's `.grad` to None."""

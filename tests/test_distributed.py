@@ -12,7 +12,7 @@ DATA = normal(3, 2, 6, 4)  # step, rank, example, feature
 def train(how, shares, callbacks, seed):
     """Only rank 1's share of the data uses `rare`, and nobody uses `idle`."""
     w, rare, idle = (nt.tensor(normal(*shape, seed=seed)) for shape in [(4, 3), (4,), (2,)])
-    params = [w, rare] if how == "wholly" else [w, rare, idle]
+    params = [w, rare, idle]
     if callbacks:
         nt.distributed.broadcast(params)
     optimiser = nt.optim.AdamW(params, lr=0.1)
@@ -43,7 +43,7 @@ def on_each_rank():
     expected = train("eager", [0, 1], None, seed=0)
     for how in ("eager", "partly", "wholly"):
         got = train(how, [rank], [nt.distributed.allreduce()], seed=rank)
-        for pair in zip(got, expected, strict=False):
+        for pair in zip(got, expected, strict=True):
             np.testing.assert_allclose(*pair, rtol=1e-10)
 
     x = nt.tensor(np.ones(2, "f4"))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbtrace.autodiff.comparisons import Comparisons
 from nbtrace.autodiff.cotangents import Cotangents, pullback_of
 from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
@@ -63,6 +64,11 @@ class Tape(Differentiator):
     def __init__(self, is_transposing: bool = False) -> None:
         super().__init__(slope)
         self.is_transposing = is_transposing
+        self.comparisons: Comparisons | None = None
+        # A derivative of a derivative is often 0 for that reason, and nobody needs to be told.
+        for outer in self.parent.lineage():
+            if isinstance(outer, Tape) and outer.is_transform:
+                outer.comparisons = None
         self.entries: list[Entry] = []
 
     def slot(self, value: Array) -> Slot | None:
@@ -94,6 +100,8 @@ class Tape(Differentiator):
         primals = [self.primal(operand) for operand in operands]
         needed = [type(self.own(operand)) is Taped for operand in operands]
         derivative = primitive.derivative
+        if self.comparisons and (derivative is None or type(derivative) is Custom):
+            self.comparisons.note(step, [*map(self.slot, operands)])
         if derivative is None or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
         positions = tuple(position for position, need in enumerate(needed) if need)
@@ -175,20 +183,32 @@ def sweep(
 def linearize(
     function: Callable[..., Sequence[Array]],
     arguments: Sequence[Array],
+    *,
     is_transposing: bool = False,
+    warns: bool = False,
 ) -> tuple[list[Array], Pullback]:
-    """Run `function`. The pullback maps its results' cotangents to the arguments' masked ones."""
+    """Run `function`. The pullback maps its results' cotangents to the arguments' masked ones.
+
+    If it `warns`, that is of an argument that reaches the results through comparisons alone.
+    """
     tape = Tape(is_transposing)
-    tape.is_transform = True
+    tape.is_transform, tape.comparisons = True, Comparisons() if warns else None
     inputs = [Taped(argument, tape) for argument in arguments]
     try:
         with interpreting(tape):
             outputs = list(function(*inputs))
         primals, seeds = [*map(tape.primal, outputs)], [*map(tape.slot, outputs)]
     finally:
-        entries = tape.close()
+        entries, comparisons, tape.comparisons = tape.close(), tape.comparisons, None
     wanted = [value.slot for value in inputs]
-    return primals, lambda dys: sweep(reversed(entries), zip(seeds, dys, strict=True), wanted)
+
+    def pullback(cotangents: Sequence[Masked | Array | None]) -> list[Masked | None]:
+        gradients = sweep(reversed(entries), zip(seeds, cotangents, strict=True), wanted)
+        if comparisons:
+            comparisons.warn(entries, compress(wanted, (x is None for x in gradients)))
+        return gradients
+
+    return primals, pullback
 
 
 def linearize_some(

@@ -4,6 +4,7 @@ How far the two may differ depends on how the function amplifies rounding errors
 by running its graph a few more times with noise of that size added at every op.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -20,7 +21,7 @@ from nbtrace.frontend.context import eagerly
 from nbtrace.frontend.conversion import is_numeric, tensor
 from nbtrace.frontend.manager import no_grad
 from nbtrace.frontend.outside.generators import States, restore, states_of
-from nbtrace.frontend.outside.reads import Slots
+from nbtrace.frontend.outside.reads import IfPresent, Slots
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.frontend.variants import Variant
 from nbtrace.ir.graph import Attrs
@@ -125,11 +126,13 @@ def _compare(
     labels = [*pytree.leaf_names(structure[2][0], "the result")]  # type: ignore[index]
     for store, part in zip(variant.capture.stores, structure[2][1][2], strict=True):  # type: ignore[index]
         labels += pytree.leaf_names(part, store.label)
-    outputs, spreads = iter(range(len(leaves))), None
+    outputs, spreads = itertools.count(), None
     for label, slot, leaf, truth in zip(
         labels, variant.capture.results.slots, leaves, true_leaves, strict=True
     ):
-        number = next(outputs) if type(slot) is Form else None
+        number = next(outputs) if type(slot) in (Form, IfPresent) else None
+        if type(slot) is IfPresent:
+            next(outputs)
         if not (is_numeric(leaf) and is_numeric(truth)):
             fault = (
                 None

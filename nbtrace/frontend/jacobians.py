@@ -106,7 +106,7 @@ def _count(values: Sequence[Array]) -> Dim:
 
 def _in_cheaper_mode(function: Callable[..., list[Array]], values: list[Array]) -> Blocks:
     """Only the run shows how large the results are. Its pullback then serves either mode."""
-    outputs, pullback = linearize(function, values)
+    outputs, pullback = linearize(function, values, warns=True)
     if dims.estimate(_count(values)) < dims.estimate(_count(outputs)):
         flags = [True] * len(outputs), [True] * len(values)
         try:

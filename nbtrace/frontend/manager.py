@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nbtrace.autodiff.masks import accumulate, dense
+from nbtrace.autodiff.masks import accumulate
 from nbtrace.autodiff.reverse import Entry, NoGrad, Slot, Tape, sweep
+from nbtrace.control.predication import selected
+from nbtrace.control.reaching import is_surely_true
 from nbtrace.core.errors import NotDifferentiable, TapeError, located, unsupported
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
@@ -25,7 +27,7 @@ from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.context import Stateful, current_trace, followed
 from nbtrace.frontend.conversion import describe, is_numeric, lift, same_shape, shown
 from nbtrace.frontend.nans import refuse_nans
-from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tensor import Tensor, optional_tensor, presence_of
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, as_dtype, copy
 from nbtrace.ops.sources import filled
@@ -45,10 +47,13 @@ class Collective(Stateful, ABC):
     """A callback that other processes wait for. So it also runs where there is no gradient."""
 
     @abstractmethod
-    def combined(self, tensor: Tensor, gradient: Array | None) -> Array | None: ...
+    def combined(
+        self, tensor: Tensor, gradient: Array | None, presence: Array | None = None
+    ) -> tuple[Array | None, Array | None]:
+        """The new gradient, and its `Tensor.presence`."""
 
     def __call__(self, tensor: Tensor, grad: Tensor) -> Tensor:
-        return Tensor(self.combined(tensor, lift(grad)))
+        return Tensor(self.combined(tensor, lift(grad))[0])
 
 
 class _Attachment(NamedTuple):
@@ -318,25 +323,23 @@ class _Pending:
         parts = iter(sweep(backwards, seeds, [slot for own in slots for slot in own]))
         totals = []
         for (tensor, callbacks), own in zip(attached, slots, strict=True):
-            gradient = None
-            for part in [next(parts) for _ in own]:
-                gradient = gradient if part is None else accumulate(gradient, part)
-            gradient = None if gradient is None else moved(dense(gradient), tensor.device)
+            found = [part for part in (next(parts) for _ in own) if part]
+            total = functools.reduce(accumulate, found, None)
+            gradient = total and moved(total.value, tensor.device)
+            presence = total and total.reached
+            presence = None if presence is None or is_surely_true(presence) else presence
             compiled = recording.compilers.get(id(tensor.cell), followed)
             for callback in callbacks:
                 if isinstance(callback, Collective):
-                    gradient = callback.combined(tensor, gradient)
+                    gradient, presence = callback.combined(tensor, gradient, presence)
                 elif gradient is not None:
-                    gradient = _called(compiled(callback), tensor, gradient)
+                    gradient = _called(compiled(callback), tensor, gradient, presence)
             if gradient is not None:
-                gradient = self._marked(gradient)
-                totals.append(
-                    (tensor, gradient if tensor.grad is None else add(lift(tensor.grad), gradient))
-                )
+                totals.append((tensor, *_added(tensor.grad, self._marked(gradient), presence)))
         if origins := nan_origins.get():
-            refuse_nans(origins, [total for _, total in totals])
-        for tensor, total in totals:
-            tensor.grad = Tensor(total)
+            refuse_nans(origins, [total for _, total, _ in totals])
+        for tensor, total, presence in totals:
+            tensor.grad = optional_tensor(total, presence)
 
     def _marked(self, gradient: Array) -> Array:
         """A manager that began later has not seen this backward, and must not pretend to have."""
@@ -353,7 +356,15 @@ class _Pending:
         return gradient
 
 
-def _called(callback: Callback, tensor: Tensor, gradient: Array) -> Array:
+def _added(old: Tensor | None, new: Array, presence: Array | None) -> tuple[Array, Array | None]:
+    if old is None:
+        return new, presence
+    is_sure = presence is None or presence_of(old) is None
+    return add(lift(old), new), None if is_sure else add(presence_of(old), presence)
+
+
+def _called(callback: Callback, tensor: Tensor, gradient: Array, presence: Array | None) -> Array:
+    """Where the gradient is absent, it stays zero."""
     result = callback(tensor, Tensor(gradient))
     if not is_numeric(result) or not same_shape(shape_of(lift(result)), tensor.type.shape):
         found = describe(lift(result)) if is_numeric(result) else repr(result)
@@ -361,4 +372,5 @@ def _called(callback: Callback, tensor: Tensor, gradient: Array) -> Array:
             f"a callback must return a gradient of shape {shown(tensor.type.shape)}, not {found}."
         )
         raise ValueError(located(message))
-    return moved(as_dtype(lift(result), tensor.dtype), tensor.device)
+    value = moved(as_dtype(lift(result), tensor.dtype), tensor.device)
+    return value if presence is None else selected(presence, value, gradient)

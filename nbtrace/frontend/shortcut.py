@@ -15,7 +15,7 @@ from nbtrace.core.specialised import Source, as_tuple
 from nbtrace.frontend.arguments import Arguments
 from nbtrace.frontend.capture import Capture
 from nbtrace.frontend.outside.mirrors import BY_VALUE
-from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
+from nbtrace.frontend.outside.reads import IfPresent, Recalled, Repeated, Slots
 from nbtrace.frontend.tracer import Form
 from nbtrace.runtime.call import Runner, Stats
 from nbtrace.runtime.watching import is_logging, watchers
@@ -48,7 +48,7 @@ def shortcut(
         captured.captured
         or captured.options.backend == CUDA
         or captured.generators
-        or any(part is Form.TENSOR for part in captured.results.slots)
+        or any(part is Form.TENSOR or type(part) is IfPresent for part in captured.results.slots)
         or not all(type(x) is np.ndarray or isinstance(x, float | np.generic) for x in inputs)
     ):
         return no_shortcut

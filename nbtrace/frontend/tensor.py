@@ -58,6 +58,9 @@ class Tensor(ArrayTracer, Stateful):
     grad, name = Attribute(), Attribute()
     _stored_grad = _stored_name = None
     recordings: tuple[Any, ...] = ()  # those that it is attached to
+    # While tracing, for a gradient that some paths do not give: the bool that is false where the
+    # plain function has None in this tensor's place. There it holds zeros.
+    presence: Array | None = None
 
     def __init__(self, value: Array, is_scalar: bool = False) -> None:
         ArrayTracer.__init__(self, value, Form.TENSOR)
@@ -193,3 +196,13 @@ def parameters(obj: Any) -> list[Tensor]:
 
 
 _NEVER_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray)
+
+
+def optional_tensor(value: Array, presence: Array | None) -> Tensor:
+    tensor = Tensor(value)
+    tensor.presence = presence
+    return tensor
+
+
+def presence_of(thing: Any) -> Array | None:
+    return thing.presence if issubclass(type(thing), Tensor) else None

@@ -20,7 +20,16 @@ from nbtrace.core.errors import (
     unsupported,
     warn_user,
 )
-from nbtrace.core.primitive import CPU, CUDA, EVALUATE, Array, current_interpreter
+from nbtrace.core.primitive import (
+    CPU,
+    CUDA,
+    EVALUATE,
+    Array,
+    current_interpreter,
+    innermost,
+    is_concrete,
+    on_host,
+)
 from nbtrace.frontend.arguments import Arguments, runtime_value
 from nbtrace.frontend.arrays import ArrayTracer
 from nbtrace.frontend.capture import Refused
@@ -30,7 +39,7 @@ from nbtrace.frontend.conversion import in_form, tensor, wrap
 from nbtrace.frontend.numbers import Number
 from nbtrace.frontend.outside.draws import drawing_from
 from nbtrace.frontend.outside.generators import States, states_of
-from nbtrace.frontend.outside.reads import Recalled, Repeated, Slots
+from nbtrace.frontend.outside.reads import IfPresent, Recalled, Repeated, Slots
 from nbtrace.frontend.pickling import Recipe, Wrapping
 from nbtrace.frontend.recovery import recover
 from nbtrace.frontend.shortcut import MISS, Shortcut, no_shortcut, shortcut
@@ -209,6 +218,8 @@ class Traced(Wrapping, Generic[P, R]):
                 part = make(next(outputs), part)
                 if type(part) is Tensor and not part.ndim:
                     part._is_scalar = True
+            elif kind is IfPresent:
+                part = _if_present(make(next(outputs), Form.TENSOR), next(outputs))
             elif kind is Recalled:
                 part = slots[part.slot]
             elif kind is Repeated:
@@ -255,6 +266,13 @@ class Traced(Wrapping, Generic[P, R]):
             ),
             result,
         )
+
+
+def _if_present(gradient: Tensor, presence: Array) -> Tensor | None:
+    if is_concrete(known := innermost(presence)):
+        return gradient if on_host(known) else None
+    gradient.presence = presence
+    return gradient
 
 
 def strictly_traced(fn: Callable[..., Any]) -> Traced[..., Any]:

@@ -76,7 +76,9 @@ def linearized(
     trace = current_trace()
     try:
         with leaving_no_tracers():
-            results, pull = linearize(trace.within_budget(run) if trace else run, values)
+            results, pull = linearize(
+                trace.within_budget(run) if trace else run, values, warns=True
+            )
     except ValueError as error:
         # NumPy replaces a refusal that it meets while storing into a plain array.
         if isinstance(error.__cause__, TraceError):

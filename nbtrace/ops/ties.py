@@ -132,6 +132,6 @@ def nan_where(condition: Matrix, cotangent: Matrix, unless_zero: bool = False) -
 
 
 def unequal(type: Type, number: int = 0) -> Array:
-    """Entries that differ from each other and from those of any other `number`, and do not cancel."""
+    """Entries that differ from each other and from those of another `number`, and never cancel."""
     places = term(ew.as_dtype(reshaped(iota(shape=(type.size,)), type.shape), type.dtype))
     return compute(ew.sqrt(places + (2 + math.e * number)), type)

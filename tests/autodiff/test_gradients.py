@@ -166,3 +166,34 @@ def test_a_product_of_zeros_has_the_right_second_derivative():
         np.array([[1.0, 0, 2], [0, 1, 2]]),
         order=2,
     )
+
+
+def bisection(target):
+    low, high = 0.0, 4.0
+    for _ in range(40):
+        middle = (low + high) / 2
+        if middle**2 < target:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@pytest.mark.parametrize(
+    "way", [nt.grad, nt.jacobian, lambda f: nt.trace(nt.grad(f)), lambda f: nt.grad(nt.trace(f))]
+)
+def test_a_result_that_depends_on_comparisons_alone_is_warned_of(way):
+    line = bisection.__code__.co_firstlineno + 4
+    with pytest.warns(UserWarning, match=rf"test_gradients.py:{line}: .* only through comparisons"):
+        assert way(lambda x: bisection(2 * x))(1.0) == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_comparisons_beside_a_gradient_are_not_warned_of():
+    def polished(target, unused):
+        root = bisection(target)
+        return root - (root**2 - target) / (2 * root)
+
+    slope, unused = nt.grad(polished, (0, 1))(2.0, 1.0)
+    assert (slope, unused) == (pytest.approx(0.5 / 2**0.5), 0)
+    assert nt.grad(nt.grad(lambda x: np.where(x > 0, x, 0)))(1.0) == 0

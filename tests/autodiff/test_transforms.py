@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.special
-import torch
 from support import assert_same, check, check_forward_mode, normal, traced_graph
 
 import nbtrace as nt
@@ -28,15 +27,17 @@ def transforms(lib, xp, jacobian, compiled):
 
 
 OURS = transforms(nt, np, nt.jacobian, nt.trace)
-PEERS = transforms(torch.func, torch, torch.func.jacrev, lambda f: f)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("names", [*itertools.product(OURS, repeat=3)], ids="-".join)
 def test_any_three_compose(names):
+    import torch
+
+    peers = transforms(torch.func, torch, torch.func.jacrev, lambda f: f)
     ours, peer, x = lambda x: model(np, x), lambda x: model(torch, x), normal(3) / 2
     for name in names:
-        ours, peer = OURS[name](ours), PEERS[name](peer)
+        ours, peer = OURS[name](ours), peers[name](peer)
     assert_same(ours(x), peer(torch.tensor(x)).numpy())
 
 

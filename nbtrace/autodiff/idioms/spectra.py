@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step, replayed
-from nbtrace.core.primitive import Array, innermost, type_of
+from nbtrace.core.primitive import Array, innermost, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Custom
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.cumulative import recurrence

@@ -32,6 +32,10 @@ class Repeated(NamedTuple):
     position: int
 
 
+class IfPresent:
+    """In place of a tensor that the plain function may have as None. A further output says."""
+
+
 class _Step(NamedTuple):
     slot: int
     function: Callable[..., Any]

@@ -37,13 +37,13 @@ from nbtrace.frontend.outside.mirrors import (
     is_plain_object,
     items_of,
 )
-from nbtrace.frontend.outside.reads import Reads, Recalled, Repeated
+from nbtrace.frontend.outside.reads import IfPresent, Reads, Recalled, Repeated
 from nbtrace.frontend.outside.stores import ATTRIBUTE, CONTENTS, ITEM, Store, overwrite, unless_kept
 from nbtrace.frontend.outside.views import slots_of_views
 from nbtrace.frontend.outside.watch import Watch, cell_contents
 from nbtrace.frontend.python.texts import looked_at
 from nbtrace.frontend.python.unavailable import available
-from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tensor import Tensor, presence_of
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import Value
 from nbtrace.ops.effects import host_call
@@ -192,6 +192,10 @@ class Outside(Hooks):
                 slots.append(Recalled(views[id(leaf)]))
             elif id(leaf) in first and not is_fresh:
                 slots.append(Repeated(first[id(leaf)]))
+            elif (presence := presence_of(leaf)) is not None:
+                slots.append(IfPresent())
+                outputs += [lift(leaf), presence]
+                first[id(leaf)] = position
             elif is_array:
                 slots.append(Form.TENSOR if is_fresh and has_tensors else form_of(leaf))
                 outputs.append(lift(leaf))

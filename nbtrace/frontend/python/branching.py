@@ -18,6 +18,7 @@ from nbtrace.frontend.python.raising import Raiser, note_escape, raise_if, raise
 from nbtrace.frontend.python.state import Changes, Place, Snapshot, refuse_other_orders
 from nbtrace.frontend.python.unavailable import Unavailable, assigned, available
 from nbtrace.frontend.regions import Region
+from nbtrace.frontend.tensor import presence_of
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir import Graph, Value, guards
 from nbtrace.ir.types import BOOL
@@ -121,6 +122,8 @@ def is_(left: Any, right: Any) -> Any:
         return left is right or left == right
     copies.compare(left, right)
     for x, other in ((left, right), (right, left)):
+        if other is None and (presence := presence_of(x)) is not None:
+            return Number(invert(presence))
         if issubclass(type(x), ArrayTracer) and (
             any(other is known for known in x.maybe_same)
             or (isinstance(other, bool) and x.is_scalar and x.dtype == BOOL and not x.is_settled)

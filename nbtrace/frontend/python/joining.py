@@ -13,21 +13,25 @@ from nbtrace.frontend.conversion import form_of, lift, shown
 from nbtrace.frontend.numbers import PYTHON_NUMBERS, Number
 from nbtrace.frontend.outside.mirrors import BY_VALUE, MISSING
 from nbtrace.frontend.python.unavailable import Unavailable
-from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.tensor import Tensor, presence_of
 from nbtrace.frontend.tracer import Form, Tracer
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Expr
-from nbtrace.ir.types import Type
+from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sources import filled
 
 
 class Slot(NamedTuple):
-    """In a layout, in place of a leaf that differs from path to path."""
+    """In a layout, in place of a leaf that differs from path to path.
+
+    One that `is_optional` is a gradient that may be absent. Its `presence` takes a further slot.
+    """
 
     type: Type
     form: Form
+    is_optional: bool = False
 
     def __str__(self) -> str:
         return f"{self.type.dtype} of shape {shown(self.type.shape)}"
@@ -41,7 +45,8 @@ class Layout(NamedTuple):
 
     @property
     def slots(self) -> list[Slot]:
-        return [leaf for leaf in self.leaves if type(leaf) is Slot]
+        own = [leaf for leaf in self.leaves if type(leaf) is Slot]
+        return own + [Slot(Type(BOOL), Form.SCALAR) for slot in own if slot.is_optional]
 
     def varying(self, thing: Any) -> list[Any]:
         """The leaves of a thing that stand in the slots."""
@@ -52,14 +57,19 @@ class Layout(NamedTuple):
         """For the slots; zeros, if there is no such thing."""
         if is_unbound(thing):
             return [filled(slot.type, 0) for slot in self.slots]
-        pairs = zip(self.varying(thing), self.slots, strict=True)
+        pairs = list(zip(self.varying(thing), self.slots, strict=False))
+        flags = [presence_of(x) for x, slot in pairs if slot.is_optional]
         return [
-            broadcast_to(as_dtype(lift(x), slot.type.dtype), slot.type.shape) for x, slot in pairs
+            *(broadcast_to(as_dtype(lift(x), s.type.dtype), s.type.shape) for x, s in pairs),
+            *(filled(Type(BOOL), True) if flag is None else flag for flag in flags),
         ]
 
     def built(self, values: Iterable[Array]) -> Any:
         rest = iter(values)
-        leaves = (_holding(next(rest), x.form) if type(x) is Slot else x for x in self.leaves)
+        leaves = [_holding(next(rest), x.form) if type(x) is Slot else x for x in self.leaves]
+        for leaf, slot in zip(leaves, self.leaves, strict=True):
+            if type(slot) is Slot and slot.is_optional:
+                leaf.presence = next(rest)
         return pytree.unflatten(self.structure, leaves)
 
 
@@ -80,7 +90,8 @@ def _is_numeric(leaf: Any) -> bool:
 def _slot(leaf: Any) -> Any:
     if not _is_numeric(leaf):
         return leaf
-    return Slot(leaf.type if isinstance(leaf, Tracer) else type_of(lift(leaf)), form_of(leaf))
+    type = leaf.type if isinstance(leaf, Tracer) else type_of(lift(leaf))
+    return Slot(type, form_of(leaf), presence_of(leaf) is not None)
 
 
 def layout_of(thing: Any, all_vary: bool = False) -> Layout:
@@ -141,7 +152,8 @@ def _joined_leaf(first: Any, second: Any) -> Any:
             return a if fits else Slot(Type(dtype, a.type.shape), a.form)
         pairs = itertools.zip_longest(a.type.shape, b.type.shape, fillvalue=-1)
         if a.type.dtype == b.type.dtype and all(guards.decide(x - y, "==") for x, y in pairs):
-            return b if b.form is Form.TENSOR else a
+            either = b if b.form is Form.TENSOR else a
+            return either._replace(is_optional=a.is_optional or b.is_optional)
     one, other = (str(x) if type(x) is Slot else f"a {type(x).__name__}" for x in slots)
     raise Mismatch(one, other if other != one else f"a different {type(second).__name__}")
 
