@@ -33,6 +33,13 @@ def erfcx(t: mpf) -> mpf:
     return (x + 0.5) * mp.exp(x * x) * mp.erfc(x)
 
 
+def erfcx_gap(t: mpf) -> mpf:
+    if t == 1:
+        return mpf(0.5)
+    x = 4 * (1 + t) / (1 - t)
+    return (x + 1) * (mp.exp(-x * x) / mp.erfc(x) / mp.sqrt(mp.pi) - x)
+
+
 def quantile_centre(t: mpf) -> mpf:
     y = mp.sqrt(-mp.expm1(-(t + 1) * 3.125))
     return mp.sqrt(2) * mp.erfinv(y) / y if y else mp.sqrt(mp.pi / 2)
@@ -48,9 +55,10 @@ def gammaln(t: mpf) -> mpf:
     return mp.loggamma(1 + f) / (f * (f - 1)) if 0 < f < 1 else abs(mp.digamma(1 + f))
 
 
-# The name, the function, the terms for float32 and for float64, and what it is.
-FITS: list[tuple[str, Callable[[mpf], mpf], tuple[int, int], str]] = [
+# The name, the function, the terms for float32 (if it has its own) and for float64, and what it is.
+FITS: list[tuple[str, Callable[[mpf], mpf], tuple[int, ...], str]] = [
     ("ERFCX", erfcx, (12, 24), "(x + 1/2) exp(x**2) erfc(x), with t = (x - 4) / (x + 4)"),
+    ("ERFCX_GAP", erfcx_gap, (28,), "(x + 1) (1 / (sqrt(pi) erfcx(x)) - x), with the same t"),
     (
         "CENTRE",
         quantile_centre,
@@ -67,7 +75,7 @@ def source() -> str:
     lines = [HEADER]
     for name, function, counts, meaning in FITS:
         lines += [f"# {meaning}", f"{name} = {{"]
-        for size, count in zip((4, 8), counts, strict=True):
+        for size, count in zip((4, 8)[-len(counts) :], counts, strict=True):
             coefficients = [repr(float(c)) for c in mp.chebyfit(function, [-1, 1], count)]
             rows = (", ".join(coefficients[i : i + 3]) for i in range(0, count, 3))
             lines += [f"    {size}: (", *(f"        {row}," for row in rows), "    ),"]

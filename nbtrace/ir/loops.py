@@ -55,7 +55,7 @@ def _where(condition: Type, if_true: Type, if_false: Type) -> Type:
 _MATHS = (
     *("cbrt", "hypot", "exp", "expm1", "log", "log1p", "log2", "log10", "erf"),
     *("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2"),
-    *("sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh"),
+    *("sinh", "cosh", "tanh", "tanh_slope", "arcsinh", "arccosh", "arctanh"),
 )
 _ARITHMETIC = (
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "fmod", "power"),

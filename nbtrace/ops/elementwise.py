@@ -303,8 +303,12 @@ def _unless_zero(x: Term) -> Term:
 def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
     """At x = 0, x ** 0 is constant in x and 0 ** y is constant in y: neither is 0 * inf."""
     at_zero = equal(x, 0)
+    # Nor are the limits of 0 that an infinite operand gives.
+    factor = where(isinf(y) & equal(z, 0), 0, y)
+    logarithm = log(where(at_zero | (isinf(x) & (y < 0)), 1, x))
+    slope = factor * power(x, where(equal(y, 0) & at_zero, 1, y - 1))
     by_base = Slope(
-        y * power(x, where(equal(y, 0) & at_zero, 1, y - 1)),
+        where((y > 0) & (y < 1), unbounded(slope, x), slope),
         flat=equal(y, 0),
         even=at_zero & equal(y, 2),
         level=True,
@@ -312,10 +316,10 @@ def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
         root=at_zero & equal(y, 0.5),
         pole=at_zero & (y < 0),
     )
-    return by_base, Slope(z * log(_unless_zero(x)), flat=at_zero & (y > 0), level=True)
+    return by_base, Slope(z * logarithm, flat=at_zero & (y > 0), level=True)
 
 
-def _unbounded(slope: Term, x: Term) -> Term:
+def unbounded(slope: Term, x: Term) -> Term:
     """The slope of a function that grows for ever. At infinity 0 would hide an overflow before it,
     as in `log(1 + exp(800))`."""
     return where(x < np.inf, slope, np.nan)
@@ -323,7 +327,7 @@ def _unbounded(slope: Term, x: Term) -> Term:
 
 def _logarithm(name: str, slope: Callable[[Term], Term], pole: float = 0) -> Elementwise:
     def partials(x: Term, y: Term) -> tuple[Slope]:
-        return (Slope(_unbounded(slope(x), x), pole=equal(x, pole)),)
+        return (Slope(unbounded(slope(x), x), pole=equal(x, pole)),)
 
     return elementwise(name, getattr(np, name), partials=partials, domain=POSITIVE)
 
@@ -346,11 +350,13 @@ power = elementwise("power", np.power, NUMBER, partials=_power_partials, domain=
 sqrt = elementwise(
     "sqrt",
     np.sqrt,
-    partials=lambda x, y: (Slope(_unbounded(0.5 * (1 / y), y), root=equal(y, 0)),),
+    partials=lambda x, y: (Slope(unbounded(0.5 * (1 / y), y), root=equal(y, 0)),),
     domain=POSITIVE,
 )
 cbrt = elementwise(
-    "cbrt", np.cbrt, partials=lambda x, y: (Slope(1 / (3 * y * y), steep=equal(y, 0)),)
+    "cbrt",
+    np.cbrt,
+    partials=lambda x, y: (Slope(unbounded(1 / 3 / y / y, absolute(y)), steep=equal(y, 0)),),
 )
 
 
@@ -373,10 +379,25 @@ log2 = _logarithm("log2", lambda x: 1 / math.log(2) / x)
 log10 = _logarithm("log10", lambda x: 1 / math.log(10) / x)
 
 
+def _expit(x: Any, exp: Any, where: Any) -> Any:
+    """The exponential never overflows, and x and -x share it."""
+    small = exp(-where(x < 0, -x, x))
+    return where(x < 0, small, 1) / (1 + small)
+
+
+# The logistic function. Its slope y * (1 - y) would cancel on the right, and tanh's does not.
+expit = elementwise(
+    "expit",
+    lambda x: _expit(x, np.exp, np.where),
+    partials=lambda x, y: levelling(0.25 * tanh_slope(0.5 * x)),
+    formula=lambda x: _expit(x, exp, where),
+)
+
+
 def _logaddexp_partials(x: Term, y: Term, z: Term) -> tuple[Slope, ...]:
     """Two infinities of one sign share, as a tie does."""
     gap = where(isinf(x) & equal(x, y), 0, x - y)
-    return *levelling(1 / (1 + exp(-gap))), *levelling(1 / (1 + exp(gap)))
+    return *levelling(expit(gap)), *levelling(expit(-gap))
 
 
 logaddexp = elementwise(
@@ -406,6 +427,11 @@ def _arctan2_partials(y: Term, x: Term, angle: Term) -> tuple[Slope, ...]:
     return tuple(Slope(slope, level=True, steep=equal(radius, 0)) for slope in slopes)
 
 
+def _one_less_square(x: Term) -> Term:
+    """The product keeps the value's digits near 1, and the difference the slope's near 0."""
+    return where(x * x < 0.5, 1 - x * x, (1 - x) * (1 + x))
+
+
 def _over_root(numerator: float, square: Term) -> tuple[Slope]:
     return (Slope(numerator / sqrt(square), root=equal(square, 0)),)
 
@@ -414,26 +440,41 @@ sin = elementwise("sin", np.sin, partials=lambda x, y: (cos(x),))
 cos: Elementwise = elementwise("cos", np.cos, partials=lambda x, y: (Slope(-sin(x), even=True),))
 tan = elementwise("tan", np.tan, partials=lambda x, y: (1 + y * y,), domain=UNIT)
 arcsin = elementwise(
-    "arcsin", np.arcsin, partials=lambda x, y: _over_root(1, (1 - x) * (1 + x)), domain=UNIT
+    "arcsin", np.arcsin, partials=lambda x, y: _over_root(1, _one_less_square(x)), domain=UNIT
 )
 arccos = elementwise(
-    "arccos", np.arccos, partials=lambda x, y: _over_root(-1, (1 - x) * (1 + x)), domain=UNIT
+    "arccos", np.arccos, partials=lambda x, y: _over_root(-1, _one_less_square(x)), domain=UNIT
 )
-arctan = elementwise("arctan", np.arctan, partials=lambda x, y: levelling(1 / (1 + x * x)))
+arctan = elementwise("arctan", np.arctan, partials=lambda x, y: levelling(arctan_slope(x)))
+# By the chain rule its own slope would pass through 1 / x ** 4, which underflows too soon.
+arctan_slope: Elementwise = elementwise(
+    "arctan_slope",
+    lambda x: 1 / (1 + x * x),
+    partials=lambda x, y: levelling(-2 * (where(isinf(x), 0, x) * y) * y),
+    formula=lambda x: 1 / (1 + x * x),
+)
 arctan2 = elementwise("arctan2", np.arctan2, partials=_arctan2_partials)
 sinh = elementwise("sinh", np.sinh, partials=lambda x, y: (cosh(x),))
 cosh: Elementwise = elementwise("cosh", np.cosh, partials=lambda x, y: (Slope(sinh(x), even=True),))
-tanh = elementwise("tanh", np.tanh, partials=lambda x, y: levelling(1 - y * y))
-arcsinh = elementwise("arcsinh", np.arcsinh, partials=lambda x, y: (1 / hypot(x, 1),))
+tanh = elementwise("tanh", np.tanh, partials=lambda x, y: levelling(tanh_slope(x)))
+# 1 - tanh(x) ** 2 would lose its digits as tanh nears 1, and be 0 from x = 9 in float32.
+tanh_slope: Elementwise = elementwise(
+    "tanh_slope",
+    lambda x: np.square(1 / np.cosh(x)),
+    partials=lambda x, y: levelling(-2 * tanh(x) * y),
+)
+arcsinh = elementwise(
+    "arcsinh", np.arcsinh, partials=lambda x, y: (unbounded(1 / hypot(x, 1), absolute(x)),)
+)
 arccosh = elementwise(
     "arccosh",
     np.arccosh,
-    partials=lambda x, y: (Slope(1 / sqrt(x - 1) / sqrt(x + 1), root=equal(x, 1)),),
+    partials=lambda x, y: (Slope(unbounded(1 / sqrt(x - 1) / sqrt(x + 1), x), root=equal(x, 1)),),
     domain=(1.2, 4),
 )
 arctanh = elementwise(
     "arctanh",
     np.arctanh,
-    partials=lambda x, y: (Slope(1 / ((1 - x) * (1 + x)), pole=equal(absolute(x), 1)),),
+    partials=lambda x, y: (Slope(1 / _one_less_square(x), pole=equal(absolute(x), 1)),),
     domain=UNIT,
 )

@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.core.rules import Slope
 from nbtrace.ops import special_coefficients as fits
 from nbtrace.ops.elementwise import (
+    POSITIVE,
     UNIT,
     Elementwise,
     absolute,
     copysign,
+    cos,
     elementwise,
     equal,
     exp,
     floor,
     isfinite,
+    isinf,
     less_equal,
     log,
     log1p,
@@ -27,6 +31,7 @@ from nbtrace.ops.elementwise import (
     sqrt,
     tan,
     trunc,
+    unbounded,
     where,
 )
 from nbtrace.ops.terms import Term
@@ -102,22 +107,48 @@ def _quantile(x: Term, centred: Term, outside: Term) -> Term:
     return where(distance < 6.25, centre, copysign(tail, centred))
 
 
-erfcx: Elementwise = _special("erfcx", _erfcx, lambda x, y: 2 * x * y - 2 / _ROOT_PI)
-erfc = _special("erfc", _erfc, lambda x, y: -2 / _ROOT_PI * exp(-(x * x)))
-log_ndtr = _special(
-    "log_ndtr", _log_ndtr, lambda x, y: math.sqrt(2 / math.pi) / erfcx(x * -_ROOT_HALF)
-)
+def _erfcx_gap(x: Term) -> Term:
+    """`1 / (sqrt(pi) erfcx(x)) - x`, whose terms cancel. From 1 on, the fit's slope is good too.
+
+    A derivative's rule does not know its dtype, so one fit serves both.
+    """
+    return polynomial(fits.ERFCX_GAP[8], 1 - 8 / (x + 4)) / (x + 1)
+
+
+def _erfcx_slope(x: Term, y: Term) -> Slope:
+    return Slope(2 * where(x > 1, -y * _erfcx_gap(x), x * y - 1 / _ROOT_PI), level=True)
+
+
+def _log_ndtr_slope(x: Term, y: Term) -> Slope:
+    """The density over the probability. On the left it nears -x, and their logarithms cancel."""
+    left = math.sqrt(2) * _erfcx_gap(x * -_ROOT_HALF) - x
+    right = exp(-0.5 * (x * x) - y) * (1 / math.sqrt(math.tau))
+    return Slope(where(x < -math.sqrt(2), left, right), level=True)
+
+
+erfcx = _special("erfcx", _erfcx, _erfcx_slope)
+erfc = _special("erfc", _erfc, lambda x, y: Slope(-2 / _ROOT_PI * exp(-(x * x)), level=True))
+log_ndtr = _special("log_ndtr", _log_ndtr, _log_ndtr_slope)
 ndtri = _special(
     "ndtri",
     lambda p: _quantile(p, 2 * p - 1, minimum(p, 1 - p)),
-    lambda p, y: math.sqrt(2 * math.pi) * exp(0.5 * y * y),
+    lambda p, y: Slope(math.sqrt(math.tau) * exp(0.5 * y * y), pole=isinf(y)),
     domain=(0.01, 0.99),
 )
 erfinv = _special(
     "erfinv",
     lambda x: _quantile(x, x, 0.5 * (1 - absolute(x))) * _ROOT_HALF + 0.0,
-    lambda x, y: _ROOT_PI / 2 * exp(y * y),
+    lambda x, y: Slope(_ROOT_PI / 2 * exp(y * y), pole=isinf(y)),
     domain=UNIT,
+)
+
+# As a product its curvature would be x / x ** 2. At 0 it counts as constant: a probability that has
+# underflowed must not bring an infinite slope.
+entr = _special(
+    "entr",
+    lambda x: where(x < 0, -math.inf, where(equal(x, 0), 0, -x * log(x))),
+    lambda x, y: where(less_equal(x, 0), 0, -1 - log(x)),
+    domain=POSITIVE,
 )
 
 # The gamma function. Recurrences bring an argument near 1, or far enough out for a series.
@@ -164,8 +195,7 @@ def _digamma(x: Term) -> Term:
     return where(is_reflected, total - reflection, total)
 
 
-def _trigamma(x: Term, _: Term) -> Term:
-    """Its own derivatives are those of this formula."""
+def _trigamma(x: Term) -> Term:
     is_reflected, near, angle = _reflected(x)
     inverse = 1 / (near + ASYMPTOTIC)
     total = inverse * (polynomial([*BERNOULLI[::-1], 1], inverse * inverse) + 0.5 * inverse)
@@ -175,5 +205,47 @@ def _trigamma(x: Term, _: Term) -> Term:
     return where(is_reflected, wave * wave - total, total)
 
 
-digamma = _special("digamma", _digamma, _trigamma, domain=(-2.9, 11))
-gammaln = _special("gammaln", _gammaln, lambda x, y: digamma(x), domain=(-2.9, 11))
+def _tetragamma(x: Term) -> Term:
+    """Its own derivatives are those of this formula."""
+    is_reflected, near, angle = _reflected(x)
+    inverse = 1 / (near + ASYMPTOTIC)
+    terms = [b * (2 * k + 1) for k, b in enumerate(BERNOULLI, 1)]
+    total = inverse * inverse * (polynomial([*terms[::-1], 1], inverse * inverse) + inverse)
+    for k in reversed(range(ASYMPTOTIC)):
+        total += 2 * (term := 1 / (near + k)) * term * term
+    wave = math.pi / sin(angle)
+    return -where(is_reflected, total + 2 * wave * wave * wave * cos(angle), total)
+
+
+def _evaluate_trigamma(x: np.ndarray) -> np.ndarray:
+    """SciPy's takes as many steps as a negative argument is large, so that is reflected."""
+    zeta = importlib.import_module("scipy.special").zeta
+    wide = x.astype(float)
+    with np.errstate(all="ignore"):
+        wave = np.pi / np.sin(np.pi * (wide - np.rint(wide)))
+        total = zeta(2, np.where(wide <= 0, 1 - wide, wide))
+        return np.where(wide <= 0, wave * wave - total, total).astype(x.dtype)
+
+
+def _is_pole(x: Term) -> Term:
+    return less_equal(x, 0) & equal(x, floor(x))
+
+
+# As an op it keeps the graphs of second derivatives small.
+trigamma = elementwise(
+    "trigamma",
+    _evaluate_trigamma,
+    partials=lambda x, y: (Slope(_tetragamma(x), level=True, pole=_is_pole(x)),),
+    formula=_trigamma,
+    domain=(-2.9, 11),
+    ulps=ULPS,
+)
+digamma = _special(
+    "digamma",
+    _digamma,
+    lambda x, y: Slope(unbounded(trigamma(x), x), pole=_is_pole(x)),
+    domain=(-2.9, 11),
+)
+gammaln = _special(
+    "gammaln", _gammaln, lambda x, y: Slope(digamma(x), pole=_is_pole(x)), domain=(-2.9, 11)
+)

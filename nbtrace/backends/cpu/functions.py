@@ -109,7 +109,7 @@ def arccos(x: Register) -> Register:
 
 _ALL: tuple[Callable[..., Register], ...] = (
     *(maths.exp, maths.expm1, maths.log, maths.log1p, maths.log2, maths.log10, maths.power),
-    *(maths.sin, maths.cos, maths.tanh, maths.erf),
+    *(maths.sin, maths.cos, maths.tanh, maths.tanh_slope, maths.erf),
     *(cosh, sinh, arcsinh, arccosh, arctanh, hypot, arctan, arctan2, arcsin, arccos),
 )
 FUNCTIONS = {function.__name__: function for function in _ALL}

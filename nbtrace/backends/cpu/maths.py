@@ -151,14 +151,19 @@ def expm1(x: Register) -> Register:
     return (abs(x) < 2.0 ** -(precision.fraction_bits + 2)).select(x, half + half)
 
 
-def tanh(x: Register) -> Register:
+def _tanh_limit(x: Register) -> float:
+    """Up to here `exp(2 x)` and its inverse are normal numbers, with a little to spare."""
+    return (precision_of(x).bias - 2) * LN2 / 2
+
+
+def _tanh_parts(x: Register) -> tuple[Register, Register, Register, Register]:
     """With `x = a + r` and `a = k ln 2 / 2`, add `tanh(a) = (2**k - 1) / (2**k + 1)` to `tanh(r)`.
 
-    The addition formula is `(tanh(a) + tanh(r)) / (1 + tanh(a) tanh(r))`. Rounding is monotonic, so
-    the numerator never passes the denominator, and for large `k` they are equal.
+    The addition formula is `(tanh(a) + tanh(r)) / (1 + tanh(a) tanh(r))`. Return its numerator and
+    its denominator, each times `2**k + 1`, and then `2**k` and `tanh(r)`.
     """
     precision = precision_of(x)
-    x = _clamp(x, -precision.negligible / 2, precision.negligible / 2)
+    x = _clamp(x, -_tanh_limit(x), _tanh_limit(x))
     k, exponent = _nearest_multiple(x, LN2 / 2, precision.bias)
     # One piece of ln 2 is enough: tanh flattens faster than the error in r grows.
     r = _subtract_multiple(x, k, [LN2 / 2])
@@ -166,7 +171,25 @@ def tanh(x: Register) -> Register:
     reduced = r * polynomial(square, precision.constants.tanh).multiply_add(square, 1)
     scale = _power_of_two(exponent)
     below, above = -(1 - scale), scale + 1  # a zero `below` is negative, to keep tanh(-0.0)
-    return above.multiply_add(reduced, below) / below.multiply_add(reduced, above)
+    return above.multiply_add(reduced, below), below.multiply_add(reduced, above), scale, reduced
+
+
+def tanh(x: Register) -> Register:
+    """Rounding is monotonic, so the quotient never passes 1, and for a large `k` it is 1."""
+    numerator, denominator, _, _ = _tanh_parts(x)
+    return numerator / denominator
+
+
+def tanh_slope(x: Register) -> Register:
+    """`1 - tanh(x)**2`, in which the parts' squares differ by `4 * 2**k * (1 - tanh(r)**2)`.
+
+    Beside `tanh(x)`, LLVM computes the parts once. The error in `r` is about that of rounding
+    `x`. A result below 8 times the least normal number is 0, which spares slow subnormals.
+    """
+    _, denominator, scale, reduced = _tanh_parts(x)
+    half = 2 / denominator
+    slope = (scale * half) * (-reduced).multiply_add(reduced, 1) * half
+    return (abs(x) > _tanh_limit(x)).select(0, slope)
 
 
 def erf(x: Register) -> Register:

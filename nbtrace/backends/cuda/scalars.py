@@ -123,6 +123,9 @@ class Lines:
             return f"libdevice.{LIBDEVICE[name][dtype.itemsize == 8]}({listed})"
         if name in MATH:
             return f"math.{MATH[name]}({listed})"
+        if name == "tanh_slope":
+            inverse = self.named(f"{literal(1, dtype)} / math.cosh({listed})")
+            return self._on_floats("multiply", dtype, inverse, inverse)
         if name in _OPERATORS:
             return f" {_OPERATORS[name]} ".join(operands)
         if name in ("floor_divide", "remainder"):

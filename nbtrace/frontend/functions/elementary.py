@@ -1,5 +1,6 @@
 """Elementwise functions that are no ufuncs, and comparisons of whole arrays."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from nbtrace.frontend.dispatch import implements
 from nbtrace.frontend.functions.composite import Arr, Itself, composite, forbid
 from nbtrace.frontend.functions.indexing import within
 from nbtrace.frontend.tracer import Form
+from nbtrace.ops.special import polynomial
 
 implements(np.real)(lambda val: val)
 implements(np.imag)(
@@ -55,9 +57,9 @@ def round_(a: Arr, decimals: int = 0, out: None = None) -> Any:
 def sinc(x: Arr) -> Any:
     """Near 0 it is a series, whose derivatives do not cancel."""
     angle = np.pi * x
-    square = angle * angle
-    series = 1 + square * (-1 / 6 + square * (1 / 120 + square * (-1 / 5040 + square / 362880)))
-    return np.where(abs(angle) < 0.1, series, np.sin(angle) / angle)[()]
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(10)]
+    series = polynomial(terms[::-1], angle * angle)
+    return np.where(abs(angle) < 1, series, np.sin(angle) / angle)[()]
 
 
 @composite(np.nan_to_num)

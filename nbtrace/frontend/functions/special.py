@@ -17,18 +17,13 @@ def _lifted(primitive: Primitive) -> Callable[[Any], Any]:
     return lambda x: array_of(primitive(lift(x)))
 
 
+_constant = _lifted(elementwise.stop_gradient)
 gammaln, _erfc, _ndtri = map(_lifted, (special.gammaln, special.erfc, special.ndtri))
-erf, log_ndtr = map(_lifted, (elementwise.erf, special.log_ndtr))
+erf, expit, log_ndtr = map(_lifted, (elementwise.erf, elementwise.expit, special.log_ndtr))
 
 
 def ndtr(x: Any) -> Any:
     return 0.5 * _erfc(x * -math.sqrt(0.5))
-
-
-def expit(x: Any) -> Any:
-    """The exponential never overflows, so no derivative is inf / inf."""
-    small = np.exp(np.where(x < 0, x, -x))
-    return np.where(x < 0, small, 1) / (1 + small)
 
 
 def log_expit(x: Any) -> Any:
@@ -71,13 +66,11 @@ def betaln(a: Any, b: Any) -> Any:
     return np.where(is_pole, np.inf, result)
 
 
-def _entr(x: Any) -> Any:
-    return np.where(x < 0, -np.inf, np.where(x == 0, 0, -x * np.log(x)))
-
-
 def _log_ratio(x: Any, y: Any) -> Any:
-    is_normal = np.isfinite(x / y) & np.isfinite(y / x)
-    return np.where(is_normal, np.log(x / y), np.log(x) - np.log(y))
+    """The ratio has the better value, and the difference has derivatives that stay in range."""
+    is_normal, difference = np.isfinite(x / y) & np.isfinite(y / x), np.log(x) - np.log(y)
+    of_ratio = _constant(np.log(x / y)) + (difference - _constant(difference))
+    return np.where(is_normal, of_ratio, difference)
 
 
 def _divergence(x: Any, y: Any, inside: Any, at_zero: Any) -> Any:
@@ -105,6 +98,8 @@ def _huber(delta: Any, r: Any) -> Any:
 
 for _primitive in (
     elementwise.erf,
+    elementwise.expit,
+    special.entr,
     special.erfc,
     special.erfcx,
     special.erfinv,
@@ -119,12 +114,10 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "ndtr": ndtr,
     "erfcinv": lambda x: _ndtri(0.5 * x) * -math.sqrt(0.5),
     "betaln": betaln,
-    "expit": expit,
     "log_expit": log_expit,
     "logit": _logit,
     "xlogy": xlogy,
     "xlog1py": xlog1py,
-    "entr": _entr,
     "rel_entr": _rel_entr,
     "kl_div": _kl_div,
     "huber": _huber,

@@ -11,7 +11,7 @@ from nbtrace.frontend.transforms import stop_gradient
 
 
 def _shift(x: Any, axis: Any) -> Any:
-    top = np.max(stop_gradient(x), axis, keepdims=True, initial=-np.inf)
+    top = np.max(x, axis, keepdims=True, initial=-np.inf)
     return np.where(np.isfinite(top), top, 0)
 
 
@@ -23,7 +23,7 @@ def logsumexp(
     a = np.atleast_1d(floats(as_array(a)))
     if b is not None:
         a, b = np.broadcast_arrays(a, b if isinstance(b, int | float) else as_array(b))
-    shift = _shift(a if b is None else np.where(b == 0, -np.inf, a), axis)
+    shift = _shift(stop_gradient(a if b is None else np.where(b == 0, -np.inf, a)), axis)
     terms = np.exp(a - shift)
     if b is not None:
         terms = np.where((b == 0) & ~np.isfinite(terms), 0, b * terms)
@@ -43,13 +43,16 @@ def logsumexp(
 
 @register_name("scipy.special.softmax")
 def softmax(x: Any, axis: Any = None) -> Any:
+    """The shift is differentiated too. So the largest entry's slope is minus the sum of the
+    others', and not `p - p * p`, which cancels as `p` nears 1."""
     x = as_array(x)
-    terms = np.exp(x - np.max(stop_gradient(x), axis, keepdims=True))
+    terms = np.exp(x - np.max(x, axis, keepdims=True))
     return terms / terms.sum(axis, keepdims=True)
 
 
 @register_name("scipy.special.log_softmax")
 def log_softmax(x: Any, axis: Any = None) -> Any:
+    """The shift is differentiated too, as in `softmax`."""
     x = floats(as_array(x))
     shifted = x - _shift(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))

@@ -20,7 +20,12 @@ SAMPLES = 100_000
 MPMATH_SAMPLES = 20_000  # mpmath takes tens of microseconds a value
 WIDEST = 32
 
-NUMPY = {name: scipy.special.erf if name == "erf" else getattr(np, name) for name in FUNCTIONS}
+# The slope of tanh is no ufunc, and has a test of its own.
+NUMPY = {
+    name: scipy.special.erf if name == "erf" else getattr(np, name)
+    for name in FUNCTIONS
+    if name != "tanh_slope"
+}
 UNARY = [name for name in NUMPY if NUMPY[name].nin == 1]
 
 each_function = pytest.mark.parametrize("name", NUMPY)
@@ -258,6 +263,19 @@ def test_sigmoids_reach_exactly_one(name, start, dtype, has_fma):
     sizes = np.geomspace(start, 1e30, 1000).astype(dtype)
     x = np.concatenate([sizes, -sizes])
     assert_identical(run(FUNCTIONS[name], x, has_fma=has_fma), np.sign(x))
+
+
+@each_fusing
+@each_dtype
+def test_the_slope_of_tanh_keeps_its_digits_until_it_underflows(dtype, has_fma):
+    """The error may grow as the condition number does, which is 2 x."""
+    info = np.finfo(dtype)
+    (x,) = arguments("exp", dtype, 20_000)
+    actual = run(maths.tanh_slope, x, has_fma=has_fma)
+    expected = np.cosh(x.astype(np.longdouble)) ** -2
+    assert_identical(np.isnan(actual), np.isnan(x))
+    allowed = (4 + 2 * np.minimum(abs(x), 1000)) * info.eps * expected + 9 * info.tiny
+    assert not (abs(actual - expected) > allowed).any()
 
 
 @each_fusing
