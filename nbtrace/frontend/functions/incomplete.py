@@ -25,6 +25,9 @@ SERIES_REACH = 4
 LARGEST = 1e8
 # A parameter counts as at least this, so that the sums, which grow as its inverse, are finite.
 SMALLEST = 1e-300
+# Nearer to an end than this, a tail is a power of x. That has a slope at 0 and where it underflows,
+# which the exponential of a logarithm has not.
+NEAR_END = 1e-20
 
 
 def _steps(size: Any, factor: Any) -> Any:
@@ -53,6 +56,14 @@ def _probability(total: Any, factor: Any) -> Any:
     return tail - array_of(stop_gradient(lift(np.maximum(tail - 1, 0))))
 
 
+def _towards_end(tail: Any, x: Any, start: Any, a: Any, bend: Any) -> Any:
+    """From the tail at `start` to that at a smaller x, where it goes as `x**a * (1 - bend * x)`.
+
+    The second factor rounds to 1, but it counts for the derivatives by x.
+    """
+    return tail * (x / start) ** a * (1 - bend * x)
+
+
 def _lentz(state: Any, numerator: Any, denominator: Any) -> Any:
     """One more term of a continued fraction."""
     value, c, d = state
@@ -63,10 +74,12 @@ def _lentz(state: Any, numerator: Any, denominator: Any) -> Any:
 def gamma_tails(a: Any, x: Any) -> tuple[Any, Any]:
     """The lower one and the upper one."""
     dtype, (a, x) = np.result_type(a, x), np.broadcast_arrays(a.astype(float), x.astype(float))
-    is_inside = (a > 0) & (x > 0) & np.isfinite(a) & np.isfinite(x)
+    is_inside = (a > 0) & (x >= 0) & np.isfinite(a) & np.isfinite(x)
     is_edge = (a >= 0) & (x >= 0) & ((a != x) | is_inside)
     edge = np.where(is_edge, 1.0 * (x > a), np.nan)
     a, x = (np.where(is_inside, own, 1) for own in (np.maximum(a, SMALLEST), x))
+    given, is_near = x, x < NEAR_END
+    x = np.where(is_near, NEAR_END, x)
     is_low = x < a + SERIES_REACH
     low, high = np.where(is_low, x, a), np.where(is_low, a + SERIES_REACH, x)
 
@@ -79,6 +92,7 @@ def gamma_tails(a: Any, x: Any) -> tuple[Any, Any]:
     factor = np.exp(_log_factor(a, np.log(x), x - a))
     _, series, (fraction, _, _) = fori_loop(1, _steps(a, factor), step, start)
     tail = _probability(np.where(is_low, series, fraction), factor)
+    tail = np.where(is_near, _towards_end(tail, given, NEAR_END, a, a / (a + 1)), tail)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)
@@ -89,7 +103,7 @@ def beta_tails(a: Any, b: Any, x: Any, rest: Any) -> tuple[Any, Any]:
     dtype = np.result_type(a, b, x)
     a, b, x, rest = np.broadcast_arrays(*(own.astype(float) for own in (a, b, x, rest)))
     is_valid = (a > 0) & (b > 0) & np.isfinite(a + b)
-    is_inside = is_valid & (x > 0) & (rest > 0)
+    is_inside = is_valid & (x >= 0) & (rest >= 0)
     has_limit = (a >= 0) & (b >= 0) & (a + b > 0) & np.isfinite(np.minimum(a, b))
     edge = np.where(has_limit & (x >= 0) & (rest >= 0), 0.0, np.nan)
     edge += (x > 0) & ((rest == 0) | (a == 0) | np.isinf(b))
@@ -97,6 +111,9 @@ def beta_tails(a: Any, b: Any, x: Any, rest: Any) -> tuple[Any, Any]:
     is_low = x * (b + 1) < rest * (a + 1)
     pairs = (a, b), (b, a), (x, rest), (rest, x)
     a, b, x, rest = (np.where(is_inside, np.where(is_low, *pair), 0.5) for pair in pairs)
+    given, start = x, NEAR_END / array_of(stop_gradient(lift(a + b + 1)))
+    x = np.where(is_near := x < start, start, x)
+    rest = np.where(is_near, 1, rest)
     total, gap = a + b, a * rest - b * x
 
     def step(n: Any, state: Any) -> Any:
@@ -115,6 +132,7 @@ def beta_tails(a: Any, b: Any, x: Any, rest: Any) -> tuple[Any, Any]:
     )
     fraction = fori_loop(1, _steps(np.minimum(a, b), factor), step, (first, 1e150 * head, first))[0]
     tail = _probability(fraction, factor)
+    tail = np.where(is_near, _towards_end(tail, given, start, a, a / (a + 1) * (b - 1)), tail)
     lower = np.where(is_inside, np.where(is_low, tail, 1 - tail), edge)
     upper = np.where(is_inside, np.where(is_low, 1 - tail, tail), 1 - edge)
     return lower.astype(dtype), upper.astype(dtype)

@@ -23,14 +23,32 @@ from nbtrace.frontend.scipy.linalg import cholesky, solve_triangular
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
+class Power(NamedTuple):
+    """A factor `base ** exponent` of a density, whose base may be 0."""
+
+    base: Any
+    exponent: Any
+    logarithm: Any
+
+
+def _power(x: Any, exponent: Any) -> Power:
+    return Power(x, exponent, xlogy(exponent, x))
+
+
+def _power_of_rest(x: Any, exponent: Any) -> Power:
+    return Power(1 - x, exponent, xlog1py(exponent, -x))
+
+
 class Family(NamedTuple):
     """
     Attributes:
-        log_density: Of the variable and the shape parameters, which it names as SciPy does.
+        log_density: Of the variable and the shape parameters, which it names as SciPy does. It
+            leaves out the `powers`.
         tails: Of the same: the probabilities of no more than the variable, and of more.
         support: Of the shape parameters.
         accepts: Of the shape parameters. By default they must be positive.
         log_tails: The logarithms of the tails, where those are known though the tails underflow.
+        powers: Of the variable and the shape parameters: the density's further factors.
     """
 
     log_density: Callable[..., Any]
@@ -39,6 +57,7 @@ class Family(NamedTuple):
     accepts: Callable[..., Any] = lambda *shapes: functools.reduce(np.minimum, shapes, 1) > 0
     is_discrete: bool = False
     log_tails: Callable[..., tuple[Any, Any]] | None = None
+    powers: Callable[..., list[Power]] = lambda *args: []
 
 
 def _positive(*shapes: Any) -> tuple[float, float]:
@@ -75,12 +94,15 @@ def _normal(x: Any) -> Any:
 
 
 def _student_tails(x: Any, df: Any) -> tuple[Any, Any]:
-    """At 0 the beta function's slope is infinite, so the density gives it."""
+    """At 0 the beta function's slope is infinite, so near it the density's series gives them."""
     total = df + x * x
-    rest = np.where(total == np.inf, 1, x * x / total)
-    half = beta_tails(df / 2, np.full_like(df, 0.5), df / total, rest)[0] / 2
+    is_far = total == np.inf
+    share, rest = np.where(is_far, 0, df / total), np.where(is_far, 1, x * x / total)
+    half = beta_tails(df / 2, np.full_like(df, 0.5), share, rest)[0] / 2
     half = np.where(df == np.inf, special.ndtr(-abs(x)), half)
-    half = np.where(x == 0, 0.5 - x * np.exp(_student(x, df)), half)
+    bend, size = (1 + 1 / df) * x * x, np.where(x < 0, -x, x)
+    series = 1 - bend / 6 + bend * (1 + 3 / df) * x * x / 40
+    half = np.where(bend < 1e-6, 0.5 - size * series * np.exp(_student(0.0, df)), half)
     return np.where(x < 0, half, 1 - half), np.where(x < 0, 1 - half, half)
 
 
@@ -98,8 +120,13 @@ def _half_normal_log_tails(x: Any) -> tuple[Any, Any]:
     return lower, np.where(x < 1, upper, math.log(2) + special.log_ndtr(-x))
 
 
-def _binomial(k: Any, n: Any, p: Any) -> Any:
-    return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1) + xlogy(k, p) + xlog1py(n - k, -p)
+def _geometric_tails(k: Any, p: Any) -> tuple[Any, Any]:
+    """At p = 1 only the power has a slope."""
+    logarithm, power = k * np.log1p(-p), (1 - p) ** k
+    return (
+        np.where(p == 1, 1 - power, -np.expm1(logarithm)),
+        np.where(p == 1, power, np.exp(logarithm)),
+    )
 
 
 def _is_share(p: Any) -> Any:
@@ -141,7 +168,10 @@ FAMILIES = {
         log_tails=lambda x, s: _symmetric(special.log_ndtr)(np.log(x) / s),
     ),
     "gamma": Family(
-        lambda x, a: xlogy(a - 1, x) - x - gammaln(a), lambda x, a: gamma_tails(a, x), _positive
+        lambda x, a: -x - gammaln(a),
+        lambda x, a: gamma_tails(a, x),
+        _positive,
+        powers=lambda x, a: [_power(x, a - 1)],
     ),
     "invgamma": Family(
         lambda x, a: np.where(x == 0, -np.inf, -(a + 1) * np.log(x) - 1 / x - gammaln(a)),
@@ -149,13 +179,15 @@ FAMILIES = {
         _positive,
     ),
     "chi2": Family(
-        lambda x, df: xlogy(df / 2 - 1, x / 2) - x / 2 - gammaln(df / 2) - math.log(2),
+        lambda x, df: -x / 2 - gammaln(df / 2) - math.log(2),
         lambda x, df: gamma_tails(df / 2, x / 2),
         _positive,
+        powers=lambda x, df: [_power(x / 2, df / 2 - 1)],
     ),
     "weibull_min": Family(
-        lambda x, c: np.log(c) + xlogy(c - 1, x) - x**c,
+        lambda x, c: np.log(c) - x**c,
         support=_positive,
+        powers=lambda x, c: [_power(x, c - 1)],
         **_by_hazard(lambda x, c: x**c),
     ),
     "pareto": Family(
@@ -164,46 +196,51 @@ FAMILIES = {
         **_by_hazard(lambda x, b: b * np.log(x)),
     ),
     "beta": Family(
-        lambda x, a, b: xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b),
+        lambda x, a, b: -betaln(a, b),
         lambda x, a, b: beta_tails(a, b, x, 1 - x),
         lambda a, b: (0, 1),
+        powers=lambda x, a, b: [_power(x, a - 1), _power_of_rest(x, b - 1)],
     ),
     "poisson": Family(
-        lambda k, mu: xlogy(k, mu) - mu - gammaln(k + 1),
+        lambda k, mu: -mu - gammaln(k + 1),
         lambda k, mu: gamma_tails(k + 1, mu)[::-1],
         _positive,
         lambda mu: mu >= 0,
+        powers=lambda k, mu: [_power(mu, k)],
         is_discrete=True,
     ),
     "bernoulli": Family(
-        lambda k, p: xlogy(k, p) + xlog1py(1 - k, -p),
+        lambda k, p: 0.0,
         lambda k, p: (1 - p, p),
         lambda p: (0, 1),
         _is_share,
+        powers=lambda k, p: [_power(p, k), _power_of_rest(p, 1 - k)],
         is_discrete=True,
     ),
     "binom": Family(
-        _binomial,
+        lambda k, n, p: gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1),
         lambda k, n, p: beta_tails(n - k, k + 1, 1 - p, p),
         lambda n, p: (0, n),
         lambda n, p: (n >= 0) & (n == np.floor(n)) & _is_share(p),
+        powers=lambda k, n, p: [_power(p, k), _power_of_rest(p, n - k)],
         is_discrete=True,
     ),
     "nbinom": Family(
-        lambda k, n, p: (
-            gammaln(n + k) - gammaln(n) - gammaln(k + 1) + n * np.log(p) + xlog1py(k, -p)
-        ),
+        lambda k, n, p: gammaln(n + k) - gammaln(n) - gammaln(k + 1) + n * np.log(p),
         lambda k, n, p: beta_tails(n, k + 1, p, 1 - p),
         _positive,
         lambda n, p: (n > 0) & (p > 0) & (p <= 1),
+        powers=lambda k, n, p: [_power_of_rest(p, k)],
         is_discrete=True,
     ),
     "geom": Family(
-        lambda k, p: xlog1py(k - 1, -p) + np.log(p),
+        lambda k, p: np.log(p),
         support=lambda p: (1, np.inf),
         accepts=lambda p: (p > 0) & (p <= 1),
         is_discrete=True,
-        **_by_hazard(lambda k, p: -k * np.log1p(-p)),
+        tails=_geometric_tails,
+        log_tails=lambda k, p: (_logarithms(*_geometric_tails(k, p))[0], k * np.log1p(-p)),
+        powers=lambda k, p: [_power_of_rest(p, k - 1)],
     ),
 }
 
@@ -232,12 +269,24 @@ class Frozen:
         # A product, so that the gradient is NaN too.
         return (result * np.where(is_valid, 1, np.nan))[()]
 
-    def _log_density(self, x: Any) -> Any:
+    def _density(self, x: Any, is_log: bool) -> Any:
         family, x = self._family, (_doubles(x) - self._loc) / self._scale
         low, high = family.support(*self._shapes)
-        is_outside = (x < low) | (x > high) | (family.is_discrete & (x != np.floor(x)))
-        inside = family.log_density(x, *self._shapes) - np.log(self._scale)
-        return self._finished(np.where(is_outside, -np.inf, inside), x)
+        is_zero = (x < low) | (x > high) | (family.is_discrete & (x != np.floor(x)))
+        rest = family.log_density(x, *self._shapes) - np.log(self._scale)
+        powers = family.powers(x, *self._shapes)
+        inside = sum((power.logarithm for power in powers), rest)
+        # A density that is 0 at an end of the support stays so as its parameters move. At a finite
+        # end that is left to the powers, unless it is a logarithm, which has no slope there.
+        is_end = np.isinf(x) if family.is_discrete or not is_log else (x == low) | (x == high)
+        is_zero = is_zero | (is_end & (inside == -np.inf))
+        if is_log:
+            return self._finished(np.where(is_zero, -np.inf, inside), x)
+        # A power has a slope where its base is 0, as Poisson's `mu ** 1` does. A logarithm has not.
+        inside = np.exp(sum((np.where(p.base == 0, 0, p.logarithm) for p in powers), rest))
+        for base, exponent, _ in powers:
+            inside = np.where(base == 0, inside * base**exponent, inside)
+        return self._finished(np.where(is_zero, 0, inside), x)
 
     def _tail(self, x: Any, is_upper: bool, is_log: bool) -> Any:
         family, x = self._family, (_doubles(x) - self._loc) / self._scale
@@ -256,8 +305,8 @@ class Frozen:
     def __getattr__(self, method: str) -> Callable[[Any], Any]:
         density = "pmf" if self._family.is_discrete else "pdf"
         methods: dict[str, Callable[[Any], Any]] = {
-            f"log{density}": self._log_density,
-            density: lambda x: np.exp(self._log_density(x)),
+            f"log{density}": functools.partial(self._density, is_log=True),
+            density: functools.partial(self._density, is_log=False),
             **{
                 name: functools.partial(self._tail, is_upper="sf" in name, is_log="log" in name)
                 for name in ("cdf", "sf", "logcdf", "logsf")
