@@ -81,3 +81,30 @@ def test_results_near_zero_keep_their_digits(function, dtype):
 )
 def test_equal_terms_have_the_derivatives_of_unequal_ones(function):
     nt.check_grads(function, (np.array([0.7, 0.2, 0.7]),), order=2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: np.nanmedian(a, 1),
+        lambda a: np.nanquantile(a, 0.3, 1),
+        lambda a: np.nanpercentile(a, 100, 1),
+        lambda a: np.nanquantile(a, 0.4, 1, method="midpoint"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_quantiles_pass_over_gaps_and_infinities(function):
+    nan, inf = np.nan, np.inf
+    data = np.array(
+        [[1, nan, 3, 6, 2.5], [nan] * 5, [1, inf, 3, 2, nan], [-inf, 1, 2, 4, inf], [4, *[nan] * 4]]
+    )
+    is_finite = np.isfinite(unscaled := function(data))
+
+    def total(w):
+        return function(w * w * data)[is_finite].sum()
+
+    def derivatives(w):
+        return [nt.grad(total)(w), nt.jvp(total, [w], [1.0])[1], nt.hessian(total)(w)]
+
+    for run in (derivatives, nt.trace(derivatives, backend="numpy")):
+        np.testing.assert_allclose(run(3.0), unscaled[is_finite].sum() * np.array([6, 6, 2]))
