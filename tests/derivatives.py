@@ -1,72 +1,72 @@
-"""Every way to take a derivative, beside central differences of the plain function."""
+"""All the derivatives of an elementwise function, in each mode."""
+
+import itertools
 
 import numpy as np
 
 import nbtrace as nt
 
-
-def differences(f, x, order=1):
-    """Extrapolated from two steps, so that a term like `abs(x) ** 3` leaves no error."""
-
-    def central(x, order, h):
-        if order == 0:
-            return np.asarray(f(x.copy()), float)
-        steps = np.eye(x.size).reshape(-1, *x.shape) * h
-        slopes = [central(x + s, order - 1, h) - central(x - s, order - 1, h) for s in steps]
-        return np.stack(slopes, -1).reshape(slopes[0].shape + x.shape) / (2 * h)
-
-    h = 1e-6 if order == 1 else 2e-4
-    return 2 * central(x, order, h) - central(x, order, 2 * h)
+# Reverse and forward. Of two letters, the first is the outer derivative's.
+MODES = ("r", "f", "fr", "rr", "rf", "ff")
 
 
-def by_tangents(f):
-    def jacobian(x):
-        columns = nt.vmap(lambda v: nt.jvp(f, (x,), (v,))[1])(np.eye(x.size).reshape(-1, *x.shape))
-        return np.moveaxis(columns, 0, -1).reshape(columns.shape[1:] + x.shape)
-
-    return jacobian
+def reverse(function):
+    """The function that gives the list of its derivatives by each argument."""
+    return lambda *args: nt.grad(lambda *xs: function(*xs).sum(), range(len(args)))(*args)
 
 
-def by_transposing(f):
-    """With more results than arguments, `jacobian` transposes the pullback."""
-    return lambda x: nt.jacobian(lambda x: f(x) * np.ones(x.size + 1))(x)[0]
+def forward(function, by):
+    """The function that gives its derivative by one argument."""
+
+    def slope(*args):
+        def along(x):
+            return function(*args[:by], x, *args[by + 1 :])
+
+        return nt.jvp(along, [args[by]], [np.ones_like(args[by])])[1]
+
+    return slope
 
 
-def interpreted(f):
-    return nt.trace(f, backend="numpy")
+def to_second_order(function, modes):
+    """The function that gives a dict of derivatives, by mode and by the arguments' positions."""
+
+    def row(mode, i, args):
+        match mode:
+            case "f":
+                return {(i,): forward(function, i)(*args)}
+            case "fr":
+                slopes = forward(reverse(function), i)(*args)
+            case "rr":
+                slopes = reverse(lambda *xs: reverse(function)(*xs)[i])(*args)
+            case "rf":
+                slopes = reverse(forward(function, i))(*args)
+            case "ff":
+                slopes = [forward(forward(function, i), j)(*args) for j in range(i + 1)]
+        return {(i, j): slope for j, slope in enumerate(slopes)}
+
+    def derivatives(*args):
+        found = {("r", (i,)): slope for i, slope in enumerate(reverse(function)(*args))}
+        for mode, i in itertools.product(modes, range(len(args))):
+            if mode != "r":
+                found |= {(mode, axes): slope for axes, slope in row(mode, i, args).items()}
+        return found
+
+    return derivatives
 
 
-FIRST = {
-    "reverse": nt.grad,
-    "reverse, compiled": lambda f: nt.trace(nt.grad(f)),
-    "a traced call on a tape": lambda f: nt.grad(interpreted(f)),
-    "forward": by_tangents,
-    "forward, traced": lambda f: interpreted(by_tangents(f)),
-    "transposed": by_transposing,
-}
-SECOND = {
-    "hessian": nt.hessian,
-    "hessian, traced": lambda f: interpreted(nt.hessian(f)),
-    "reverse twice": lambda f: nt.jacobian(nt.grad(f)),
-}
+def sweep(function, args, config, eager, compiled):
+    """Yield the way, the positions and the values of the gradient, and of the given modes.
 
-
-def derivatives(f, x, order=1):
-    with np.errstate(all="ignore"):
-        return {
-            name: way(f)(np.array(x, float)) for name, way in (FIRST, SECOND)[order - 1].items()
-        }
-
-
-def assert_right(f, x, order=1, truth=None, or_nan=False):
-    """`f` is a scalar function of one array."""
-    with np.errstate(all="ignore"):
-        truth = differences(f, np.array(x, float), order) if truth is None else np.array(truth)
-    assert np.isfinite(truth).all()
-    room = (1e-6, 1e-4)[order - 1] * (1 + abs(truth).max())
-    wrong = {
-        name: got
-        for name, got in derivatives(f, x, order).items()
-        if not np.all((abs(got - truth) < room) | (np.isnan(got) & or_nan))
-    }
-    assert not wrong, f"not {truth.tolist()}: {[(k, v.tolist()) for k, v in wrong.items()]}"
+    With `--long` it takes all the modes, and `--table-backend=cpu` compiles them to native code.
+    """
+    if config.getoption("--long", False):
+        eager = compiled = MODES
+    runs = {"eager": to_second_order(function, eager)} if eager else {}
+    if compiled:
+        backend = config.getoption("--table-backend")
+        runs["compiled"] = nt.trace(to_second_order(function, compiled), backend=backend)
+    for way, run in runs.items():
+        with np.errstate(all="ignore"):
+            found = run(*args)
+        for (mode, axes), slopes in found.items():
+            yield f"{way} {mode}", tuple(sorted(axes)), slopes

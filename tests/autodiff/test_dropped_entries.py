@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from derivatives import assert_right, derivatives, differences, interpreted
+from differences import assert_right, derivatives, differences, interpreted
 from scipy import special, stats
 from scipy.spatial.distance import cdist
 from support import assert_same, normal

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from derivatives import assert_right, derivatives
+from differences import assert_right, derivatives
 from numpy.linalg import norm
 from scipy.spatial.distance import cdist, pdist
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from derivatives import assert_right, derivatives, differences
+from differences import assert_right, derivatives, differences
 from numpy.linalg import det, eigh, eigvalsh, svd, svdvals
 from scipy import special
 from support import normal
