@@ -88,7 +88,7 @@ def _of_result(node: Node, known: Known) -> Holds:
     operands = [known[x] for x in node.operands if x.type.is_float]
     union = functools.reduce(operator.or_, operands, Holds.NOTHING)
     if node.op is chain:
-        return _of_product(*operands, node.attrs["kinds"], node.attrs["forwards"])
+        return _of_product(operands[0], operands[1], node.attrs["kinds"], node.attrs["forwards"])
     if node.op is chain_matmul:
         return functools.reduce(operator.or_, compress(operands, node.attrs["wins"]))
     if node.op is seed:

@@ -81,8 +81,8 @@ def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs:
     derivative, needed = primitive.derivative, [tangent is not None for tangent in tangents]
     if isinstance(derivative, Custom):
         if derivative.forward:
-            given = tangents if derivative.takes_masks else [*map(dense, tangents)]
-            return derivative.forward(primals, given, **attrs)
+            taken = tangents if derivative.takes_masks else [*map(dense, tangents)]
+            return derivative.forward(primals, taken, **attrs)
         results, pullback, varies, *_ = derivative.linearize(primals, needed, **attrs)
         flags = [type_of(x).is_float and (not varies or varies[i]) for i, x in enumerate(results)]
         return results, transposed(pullback, [*map(type_of, results)], flags, needed)(tangents)

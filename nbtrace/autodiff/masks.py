@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.primitive import Array, is_staging, type_of
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.chain import is_nonzero, seed
@@ -27,11 +28,12 @@ LONGEST_DELAY = 16
 class Lazy:
     """`function` of the values of other lazy ones, computed when it is first needed."""
 
-    __slots__ = ("_function", "_operands", "_value", "depth")
+    __slots__ = ("_function", "_location", "_operands", "_value", "depth")
 
     def __init__(self, function: Callable[..., Any], *operands: Lazy) -> None:
         self._function: Callable[..., Any] | None = function
         self._operands, self._value = operands, None
+        self._location = user_location() if is_staging() else None
         self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
 
     def __call__(self) -> Any:
@@ -41,7 +43,8 @@ class Lazy:
             if waiting := [operand for operand in top._operands if operand._function]:
                 stack += waiting
             elif function := stack.pop()._function:
-                top._value = function(*(operand._value for operand in top._operands))
+                with attributed_to(top._location):
+                    top._value = function(*(operand._value for operand in top._operands))
                 top._function, top._operands, top.depth = None, (), 0
         return self._value
 

@@ -128,7 +128,9 @@ def contracted(
 
 
 def product_labels(operands: Sequence[Array], attrs: Any) -> tuple[Labels, ...]:
-    return matmul_labels(*map(shape_of, operands), attrs["batch"], attrs["depth"])
+    return matmul_labels(
+        shape_of(operands[0]), shape_of(operands[1]), attrs["batch"], attrs["depth"]
+    )
 
 
 def is_flat_factor(other: int, varying: Sequence[int], attrs: Any) -> bool:

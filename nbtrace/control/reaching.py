@@ -41,7 +41,7 @@ def _sure_values(nodes: Sequence[Node], sure: set[Value]) -> set[Value]:
             ]
             flags = [*map(all, zip(*sides, strict=True))]
         elif node.op is add:
-            flags = [any(given) or _are_both_sides(*node.operands, sure)]
+            flags = [any(given) or _are_both_sides(node.operands, sure)]
         elif node.op in (bitwise_and, broadcast, sum_):
             flags = [
                 all(given) and all(dims.is_nonnegative(x.type.size - 1) for x in node.operands)
@@ -71,7 +71,7 @@ def _of_loop(node: Node, given: list[bool]) -> list[bool]:
         given[:count] = stay
 
 
-def _are_both_sides(first: Value, second: Value, sure: set[Value]) -> bool:
+def _are_both_sides(terms: Sequence[Value], sure: set[Value]) -> bool:
     """Whether one says that a condition holds somewhere, and the other that it does not."""
 
     def condition(x: Value) -> tuple[Value, bool]:
@@ -83,5 +83,5 @@ def _are_both_sides(first: Value, second: Value, sure: set[Value]) -> bool:
             holds, x = holds != (x.node.op is invert), open_ones[0]
         return x, holds
 
-    (one, holds), (other, other_holds) = condition(first), condition(second)
+    (one, holds), (other, other_holds) = map(condition, terms)
     return one is other and holds != other_holds

@@ -36,7 +36,7 @@ def either(*conditions: Condition) -> Condition:
     return functools.reduce(ew.bitwise_or, present) if present else None
 
 
-def _named(partial: Term, conditions: Sequence[Term], kinds: Sequence[str]) -> dict[str, Term]:
+def _named(partial: Term, conditions: Sequence[Term], kinds: Sequence[str]) -> dict[str, Any]:
     """The kinds that have no operand come last, and hold wherever the partial is zero."""
     return dict.fromkeys(kinds, ew.equal(partial, 0)) | dict(zip(kinds, conditions, strict=False))
 
@@ -60,7 +60,8 @@ def guarded_product(
     mask, level = given(MASK), given("level")
     by_mask = singular & ew.invert(mask) if singular and mask else None
     by_level = level & ew.isinf(x) if forwards and level else None
-    by_partial = either(given("flat"), None if forwards else given("even"))
+    even = None if forwards else given("even")  # it may hold where a square has underflowed
+    by_partial = either(given("flat"), even and even & ew.invert(ew.isfinite(x)))
     if forwards and (pole := given("pole")):  # or else a `level` would hide it later
         p = ew.where(pole, np.nan, p)
     is_zero = either(

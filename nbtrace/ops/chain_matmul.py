@@ -23,7 +23,7 @@ def any_along(flags: Array, labels: Sequence[Any], wanted: Sequence[Any], shape:
     return spread(sum_(flags, axes=lost) if lost else flags, new, shape)
 
 
-def guarded_matmul(*factors: Array, wins: Sequence[bool], **attrs: int) -> Array:
+def guarded_matmul(*factors: Array, wins: Sequence[bool], **attrs: Any) -> Array:
     """`chain_matmul` in plain ops.
 
     What is not finite is taken out of one factor, if all that it meets in the other is zero.
@@ -36,14 +36,14 @@ def guarded_matmul(*factors: Array, wins: Sequence[bool], **attrs: int) -> Array
     return matmul(*safe, **attrs)
 
 
-def _chain_matmul(*factors: np.ndarray, wins: Sequence[bool], **attrs: int) -> np.ndarray:
+def _chain_matmul(*factors: np.ndarray, wins: Sequence[bool], **attrs: Any) -> np.ndarray:
     with np.errstate(all="ignore"), interpreting(EVALUATE):
         product = matmul(*factors, **attrs)
         return product if is_finite(product) else guarded_matmul(*factors, wins=wins, **attrs)
 
 
 def _batch_chain_matmul(
-    flags: Sequence[bool], *factors: Array, wins: Sequence[bool], **attrs: int
+    flags: Sequence[bool], *factors: Array, wins: Sequence[bool], **attrs: Any
 ) -> Array:
     product = functools.partial(chain_matmul, wins=wins)
     return each_product(flags, *factors, product=product, **attrs)

@@ -16,12 +16,12 @@ import nbtrace as nt
 from nbtrace.autodiff.batching import all_batched, bind_batched
 from nbtrace.core.primitive import type_of
 from nbtrace.ops.effects import host_call, host_op
-from nbtrace.ops.elementwise import stop_gradient
+from nbtrace.ops.elementwise import derived_as, stop_gradient
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
 
 MADE_BY_PASSES = (fused, on_demand, lapack, host_op)
-NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, host_call)
+NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call)
 
 
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)

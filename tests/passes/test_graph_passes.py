@@ -216,7 +216,7 @@ def test_inline():
 
 
 def test_only_a_sparse_indexing_gradient_is_added_in_place():
-    gradient = nt.grad(lambda x, i: np.sum(x * x) + x[i].sum() / 2**30)
+    gradient = nt.grad(lambda x, i: np.sum(x * np.sin(x)) + x[i].sum() / 2**30)
     for count, adds in [(1, 1), (100, 2)]:
         graph = accumulation(traced_graph(gradient, normal(64), np.zeros(count, int)))
         assert ops(graph).count("add") == adds

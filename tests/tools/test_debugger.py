@@ -21,7 +21,7 @@ def bad_value(x):
 
 def bad_gradient(x):
     root = np.sqrt(x)  # here
-    return np.sum(root * root)
+    return np.sum(np.cos(root))
 
 
 def bad_step(x):

@@ -21,6 +21,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
     assert [stage.name for stage in report.stages] == [
         "traced",
         "inline",
+        "speculation",
         "decompose",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
         *("explicit_copies", "fusion", "lower", "epilogues", "collapse", "tile"),
@@ -37,7 +38,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
 
 def test_the_backward_names_the_forwards_line():
     graph = nt.inspect(nt.grad(loss))(*ARGS)["traced"].graph
-    lines = [node.location.line for node in graph.nodes if node.op.name == "matmul"]
+    lines = [node.location.line for node in graph.nodes if "matmul" in node.op.name]
     assert lines == [loss.__code__.co_firstlineno + 1] * 2
 
 
@@ -60,6 +61,7 @@ def test_options_come_from_the_traced_function_unless_given():
     assert [s.name for s in nt.inspect(step)(*ARGS).stages] == [
         "traced",
         "inline",
+        "zero_guards",
         "decompose",
         "explicit_copies",
     ]

@@ -31,7 +31,7 @@ class _Contents:
         return type(other) is _Contents and np.array_equal(self.array, other.array, equal_nan=True)
 
 
-def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Hashable:
+def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Any:
     if isinstance(x, Followed):
         return x.number
     if type(x) is np.ndarray:
