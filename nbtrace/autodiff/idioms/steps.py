@@ -48,8 +48,11 @@ class Level(Interpreter, ABC):
     parent: Interpreter
 
     def own(self, value: Array) -> Any:
-        value = settled(value)
-        return value if isinstance(value, Followed) and value.interpreter is self else None
+        while isinstance(value, Wrapper):
+            if value.interpreter.is_active:
+                return value if value.interpreter is self else None
+            value = value.afterwards()
+        return None
 
     def primal(self, value: Array) -> Array:
         return own.primal if (own := self.own(value)) else settled(value)
