@@ -9,6 +9,7 @@ To take it, the steps from the factorisation are kept, up to a sum of products o
 run again to see whether turning changes the result. Where it does, the derivative is NaN.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -40,9 +41,25 @@ class Spectrum:
 
     def __init__(self, level: Level, step: Step, results: Sequence[Array]) -> None:
         self.step, self.is_symmetric = step, step.primitive is eigh
-        self.results = [*map(level.primal, results[:-1])]
-        self.values = Matrix.row(self.results[0 if self.is_symmetric else 1])
+        self._results = [*map(level.primal, results[:-1])]
         self.rounding = step.attrs["rounding"]
+
+    def may_tie(self) -> bool:
+        known = innermost(self._results[0 if self.is_symmetric else 1])
+        return type(known) is not np.ndarray or Ties.are_among(known, self.rounding)
+
+    @functools.cached_property
+    def results(self) -> list[Array]:
+        """What is made of them has no derivative at a tie, so an outer level need not follow it."""
+        return [ew.derived_as(x, x) for x in self._results]
+
+    @functools.cached_property
+    def values(self) -> Matrix:
+        return Matrix.row(self.results[0 if self.is_symmetric else 1])
+
+    @functools.cached_property
+    def ties(self) -> Ties:
+        return Ties(self.values, self.rounding)
 
     def bases(self) -> list[Matrix]:
         if self.is_symmetric:
@@ -61,10 +78,10 @@ class Spectrum:
         )
         return left.value, vector, right.T.value
 
-    def changes(self, ties: Ties) -> tuple[Matrix, list[Matrix]]:
+    def changes(self) -> tuple[Matrix, list[Matrix]]:
         """Linear in the operand: its symmetric part in the bases, and how those move apart from
         turning within a tie."""
-        a, bases = Matrix(self.step.operands[0]), self.bases()
+        a, bases, ties = Matrix(self.step.operands[0]), self.bases(), self.ties
         if self.is_symmetric:
             a = a.T if self.step.attrs["upper"] else a
             inner = bases[0].T @ a.by_side(a, a, a.T) @ bases[0]
@@ -109,9 +126,10 @@ class Spectra:
         tables = [x.spectra for operand in step.operands if (x := level.own(operand)) and x.spectra]
         if not tables:
             return
-        is_kept = (
-            step.primitive in (recurrence, solve) or type(step.primitive.derivative) is not Custom
+        is_plain = (
+            type(step.primitive.derivative) is not Custom and step.primitive is not ew.derived_as
         )
+        is_kept = is_plain or step.primitive in (recurrence, solve)
         parts = {}
         for key in {key: None for table in tables for key in table if key()}:
             own = [table[key] for table in tables if key in table]
@@ -125,8 +143,7 @@ class Spectra:
 
     def _begin(self, level: Level, step: Step, results: Sequence[Array]) -> None:
         spectrum = Spectrum(level, step, results)
-        known = innermost(spectrum.values.value)
-        if type(known) is np.ndarray and not Ties.are_among(known, spectrum.rounding):
+        if not spectrum.may_tie():
             return
         # `eigvalsh(a)` beside `eigh(a)` is the same factorisation.
         name = step.primitive, level.own(step.operands[0]).number, *step.attrs.values()
@@ -173,7 +190,7 @@ class _Function:
     ) -> None:
         self._level, self._spectrum, self._value = level, spectrum, value
         self._differentiate, self._key = differentiate, weakref.ref(spectrum)
-        self._ties, self._bases = Ties(spectrum.values, spectrum.rounding), spectrum.bases()
+        self._ties, self._bases = spectrum.ties, spectrum.bases()
 
     def _at(self, values: Matrix, bases: Sequence[Matrix], is_followed: bool = False) -> Array:
         """Unless it `is_followed`, nothing else that the value reads has a derivative here."""
@@ -230,7 +247,7 @@ class _Function:
 
     def of_matrix(self) -> Array:
         values, ties, bases = self._spectrum.values, self._ties, self._bases
-        inner, moves = self._spectrum.changes(ties)
+        inner, moves = self._spectrum.changes()
         moved = [*map(self._moving, bases, moves)]
         apart = self._at(self._moving(values, inner.diagonal()), moved, is_followed=True)
         # Moving each value by its place opens a gap of `j - i` between any two.
@@ -245,7 +262,7 @@ class _Function:
     def of_values(self) -> Array:
         """A symmetric function does not change as tied values part about their mean."""
         values, ties, bases = self._spectrum.values, self._ties, self._bases
-        inner, _ = self._spectrum.changes(ties)
+        inner, _ = self._spectrum.changes()
         model = self._at(self._moving(values, inner.diagonal()), bases, is_followed=True)
         even, parting = ties.mean(values), ties.places - ties.mean(ties.places)
         change, size = (self._slope(even, x, bases) for x in (parting, apply(ew.absolute, parting)))
