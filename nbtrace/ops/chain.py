@@ -97,9 +97,8 @@ def _chain_partials(
     # Where a zero has beaten an ordinary partial, the result stays the same all around.
     singular = either(*map(given.get, ("root", "steep", "pole")))
     is_beaten = ew.equal(linear, 0) & ew.invert(either(ew.isfinite(partial), singular))
-    given["flat"] = (
-        is_beaten | flat if isinstance(flat := given.get("flat"), Term) else flat or is_beaten
-    )
+    if given.get("flat") is not True:
+        given["flat"] = either(is_beaten, given.get("flat"))
     return (
         Slope(ew.where(is_beaten, 0, partial), **given, is_transposed=not forwards),
         Slope(other, flat=True, nested=True),

@@ -15,6 +15,8 @@ from nbtrace.ops.slicing import concatenate
 from nbtrace.ops.sources import filled, iota
 from nbtrace.ops.terms import compute, term
 
+_TINY = 1e-300
+
 
 def _room(rounding: float) -> tuple[float, float]:
     """The gap that counts as none: a share of the largest value, and one of the values themselves.
@@ -45,20 +47,19 @@ class Ties:
 
     def __init__(self, values: Matrix, rounding: float) -> None:
         self._values, self._rounding = values, rounding
-        fixed, (of_largest, of_own) = apply(ew.stop_gradient, values), _room(rounding)
+        self._fixed = fixed = apply(ew.stop_gradient, values)
+        of_largest, of_own = _room(rounding)
         self._gaps, self._scale = apply(ew.absolute, fixed - fixed.T), _largest(fixed)
         self._noise = self._scale * of_largest
         is_near = apply(ew.less_equal, self._gaps, self._noise + apply(ew.absolute, fixed) * of_own)
         numbers = ew.as_dtype(iota(shape=(values.columns,)), np.dtype(float))
         self.places = Matrix(reshaped(numbers, (1, values.columns))) + fixed.by_side(0, 0, 0)
         # Ties are made transitive: a new group starts at each value that is near no earlier one.
-        is_earlier = apply(ew.less, self.places.T, self.places)
-        starts = apply(
-            ew.where, _down(apply(ew.bitwise_and, is_near, is_earlier)), 0, self.places * 0 + 1
-        )
+        is_earlier, ones = apply(ew.less, self.places.T, self.places), fixed.by_side(1, 1, 1)
+        starts = apply(ew.where, _down(apply(ew.bitwise_and, is_near, is_earlier)), 0, ones)
         groups = _down(apply(ew.where, is_earlier.T, 0, starts.T))
         self._together = apply(ew.equal, groups.T, groups)
-        self._members = apply(ew.where, self._together, self.places * 0 + 1, 0)
+        self._members = apply(ew.where, self._together, ones, 0)
         self._is_tied = apply(ew.less, 1, _down(self._members))
 
     @staticmethod
@@ -96,10 +97,8 @@ class Ties:
     def reflection(self) -> Matrix:
         """An orthogonal matrix that mixes the vectors of each group, in no special direction."""
         normal = apply(ew.where, self._is_tied, apply(ew.sqrt, self.places + 2.3), 0)
-        outer, length = (
-            normal.T * normal * self._members,
-            _down(self._members * (normal * normal).T),
-        )
+        outer = normal.T * normal * self._members
+        length = _down(self._members * (normal * normal).T)
         return outer.identity() - outer * 2 / apply(ew.where, self._is_tied, length, 1)
 
     def of_vectors(self, cotangent: Matrix) -> Matrix:
@@ -109,11 +108,14 @@ class Ties:
     def of_values(self, cotangent: Matrix) -> Matrix:
         """The cotangent of the values, with NaN for tied ones that are not treated alike.
 
-        A symmetric function's slopes differ by its curvature times the gap.
+        A symmetric function's slopes differ by its curvature times the gap. That curvature may be
+        large beside 1, or near 0 beside the slope over the value, as a logarithm's is.
         """
-        slopes = apply(ew.stop_gradient, cotangent)
-        curvature = apply(ew.maximum, 1 / (self._scale * self._scale + 1e-300), 1) * 1e3
-        room = _largest(slopes) * self._rounding**0.4 + self._gaps * curvature
+        slopes, sizes = apply(ew.stop_gradient, cotangent), apply(ew.absolute, self._fixed)
+        curvature = apply(ew.maximum, 1 / (self._scale * self._scale + _TINY), 1) * 1e3
+        share = apply(ew.minimum, self._gaps * 100 / (sizes + sizes.T + _TINY), 0.9)
+        steeper = apply(ew.maximum, *(apply(ew.absolute, x) for x in (slopes, slopes.T)))
+        room = _largest(slopes) * self._rounding**0.4 + self._gaps * curvature + steeper * share
         differ = apply(ew.less, room, apply(ew.absolute, slopes - slopes.T))
         return nan_where(_down(apply(ew.bitwise_and, differ, self._together)), cotangent)
 

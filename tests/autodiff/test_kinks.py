@@ -1,12 +1,15 @@
 """Smooth functions that are written with `abs`, `sign` and norms, at their kinks."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 from differences import assert_right, derivatives
 from numpy.linalg import norm
 from scipy.spatial.distance import cdist, pdist
+
+import nbtrace as nt
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -46,6 +49,7 @@ SMOOTH = {
     "abs of a number": lambda x: abs(x[0]) ** 2 + math.sqrt(x[0] ** 2 + (x[1] - 1.5) ** 2) ** 2,
     "huber": lambda x: np.where(abs(x) < 1, 0.5 * abs(x) ** 2, abs(x) - 0.5),
     "hypot": lambda x: np.hypot(x[0], x[1] - 1.5) ** 2,
+    "hypot of three": lambda x: np.hypot(np.hypot(x[0], x[1] - 1.5), 2 * x[0]) ** 2,
     "cdist": lambda x: np.exp(-(cdist(x[None], [DATA, -DATA]) ** 2)),
     "pdist": lambda x: pdist(np.stack([x, DATA])) ** 2,
     "std": lambda x: np.std(x - DATA) ** 2,
@@ -118,3 +122,29 @@ def test_a_penalty_beside_a_branch_keeps_the_slope_0():
 def test_factors_that_differ_only_in_their_data_are_not_a_square():
     first, second = np.r_[np.ones(99), 2], np.r_[np.ones(99), 3]
     assert_right(lambda x: np.sum(np.sqrt(x * first) * np.sqrt(x * second)), [0.5])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "step",
+    [
+        np.abs,
+        np.sqrt,
+        lambda x: np.hypot(x, 0.1) * abs(x),
+        lambda x: np.where(x > 0, abs(x), 1) / 2,
+    ],
+)
+def test_a_long_loop_in_forward_mode_keeps_no_history(step):
+    def peak(steps):
+        def f(x):
+            for _ in range(steps):
+                x = step(x)
+            return x
+
+        tracemalloc.start()
+        nt.jvp(f, (np.full(20_000, 0.5),), (np.arange(20_000.0),))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(800) < 1.5 * peak(200)

@@ -174,3 +174,11 @@ def test_a_singular_determinant_whose_size_is_symbolic():
     for size in (2, 3, 4, 7):
         a = np.diag(np.arange(float(size)))
         np.testing.assert_allclose(slope(a), differences(det, a), atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "jitter"), [("f8", 1e-10), ("f4", 1e-3)])
+def test_a_steep_function_of_values_that_are_0_but_for_rounding(dtype, jitter):
+    x = normal(20, 3)
+    gradient = nt.grad(lambda x: np.sum(np.log(eigvalsh(x @ x.T) + jitter)))(x.astype(dtype))
+    truth = 2 * x @ np.linalg.inv(x.T @ x + jitter * np.eye(3))
+    np.testing.assert_allclose(gradient, truth, atol=1e-4 if dtype == "f8" else 2e-3)

@@ -44,9 +44,7 @@ class Kink(NamedTuple):
 def _is_made_from(value: Array, flags: Array) -> bool:
     """Whether it is these bools or their opposite, perhaps as floats."""
     if type(value) is type(flags) is np.ndarray:  # eagerly, the user's code has had a copy
-        return value.shape == flags.shape and bool(
-            (value == flags).all() or (value == ~flags).all()
-        )
+        return any(np.array_equal(value, candidate) for candidate in (flags, ~flags))
     while type(value) is Value and value.node and value.node.op in (ew.cast, ew.invert):
         (value,) = value.node.operands
     return value is flags
@@ -62,7 +60,7 @@ class Kinks:
             if (x := level.own(operand)) and known_number(step.operands[1 - position]) == 0:
                 others = [pair for pair in self._comparisons if pair[1].x.number is not x.number]
                 is_right = (step.primitive is ew.less) == (position == 0)  # x < 0, or 0 <= x
-                kink = Kink(x, side=ew.absolute_right if is_right else ew.absolute_left)
+                kink = Kink(level.bare(x), side=ew.absolute_right if is_right else ew.absolute_left)
                 latest = [(result, kink), *self._comparisons[: RECENT_COMPARISONS - 1]]
                 self._comparisons = latest if step.primitive in _ORDERS else others
 
@@ -71,7 +69,8 @@ class Kinks:
         primitive, operands, _ = step
         own = [level.own(operand) for operand in operands]
         if primitive in (ew.absolute, ew.sign):
-            return step, Kink(own[0], step, frozenset([primitive]))
+            x = level.bare(own[0])
+            return step, Kink(x, step._replace(operands=[x]), frozenset([primitive]))
         kinks = [x.kink if x and x.kink and x.kink.depth < MOST_STEPS else None for x in own]
         choice = self._choice(step, own, kinks)
         if not (first := next(filter(None, [choice, *kinks]), None)):
@@ -88,8 +87,10 @@ class Kinks:
             elif kink:
                 ops |= kink.ops
         ops |= {primitive} & {ew.exp} if ops else set()
-        step, depth = step._replace(operands=operands), max(k.depth if k else 0 for k in kinks)
-        return step, Kink(first.x, step if ops else None, frozenset(ops), side, depth + 1)
+        kept = [level.bare(x, kink=bool(kink)) for x, kink in zip(operands, kinks, strict=True)]
+        made_by = step._replace(operands=kept) if ops else None
+        depth = 1 + max(kink.depth if kink else 0 for kink in kinks)
+        return step._replace(operands=operands), Kink(first.x, made_by, frozenset(ops), side, depth)
 
     def _choice(self, step: Step, own: list[Any], kinks: list[Kink | None]) -> Kink | None:
         """The comparison with 0 by which a step selects."""
@@ -97,9 +98,8 @@ class Kinks:
             return None
         plain = [operand for operand, x in zip(step.operands[:2], own, strict=False) if not x]
         # Eagerly, Python's `if` leaves no trace but its comparison. What follows is the sigmoid.
-        divisor = (
-            kinks[1] if step.primitive is ew.divide and not shape_of(step.operands[1]) else None
-        )
+        is_quotient = step.primitive is ew.divide and not shape_of(step.operands[1])
+        divisor = kinks[1] if is_quotient else None
         for flags, kink in self._comparisons:
             is_sigmoid = divisor and ew.exp in divisor.ops and divisor.x.number is kink.x.number
             if is_sigmoid or (plain and _is_made_from(plain[0], flags)):
@@ -136,11 +136,11 @@ def _as_odd_function(level: Level, step: Step, kinks: list[Kink | None]) -> Step
         if not kink or ew.absolute not in kink.ops or ew.sign in kink.ops:
             continue
         size, other, of_other = step.operands[at], step.operands[1 - at], kinks[1 - at]
-        if step.primitive is ew.multiply and not (of_other and ew.sign in of_other.ops):
-            continue
-        if step.primitive is ew.copysign and (
-            at or getattr(other, "number", 0) is not kink.x.number
-        ):
+        if step.primitive is ew.multiply:
+            has_sign = of_other is not None and ew.sign in of_other.ops
+        else:
+            has_sign = at == 0 and getattr(other, "number", None) is kink.x.number
+        if not has_sign:
             continue
         is_odd = compute(ew.equal(term(kink.x), 0) & ew.equal(term(size), 0), kink.x.type)
         size = _with_side(level, size, ew.absolute_right)

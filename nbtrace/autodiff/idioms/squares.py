@@ -32,18 +32,26 @@ class Root(NamedTuple):
 
     Attributes:
         stage: How far the value is on the way to `log(1 + exp(root))`: 1 is `exp`, 2 is `1 + exp`.
+        is_simple: Whether it is a root itself, and of no other root.
     """
 
     step: Step
     position: int = 0
     depth: int = 0
     stage: int = 0
+    is_simple: bool = False
 
 
 def note(level: Level, step: Step, result: Followed) -> None:
     primitive, operands, _ = step
     if primitive in _ROOTS or (primitive is ew.power and known_number(operands[1]) == 0.5):
-        result.root = Root(step)
+        # `hypot(hypot(x, y), z)` is one root.
+        inner = [_root_of(level, x) if primitive is ew.hypot else None for x in operands]
+        kept = [
+            level.bare(x, root=bool(root and root.is_simple))
+            for x, root in zip(operands, inner, strict=True)
+        ]
+        result.root = Root(step._replace(operands=kept), is_simple=not any(inner))
         return
     for position, x in enumerate(operands):
         if (root := _root_of(level, x)) is None or root.depth == MOST_STEPS:
@@ -53,7 +61,9 @@ def note(level: Level, step: Step, result: Followed) -> None:
         )
         adds_one = primitive is ew.add and known_number(operands[1 - position]) == 1
         if (is_linear or primitive is ew.exp) if root.stage == 0 else adds_one and root.stage == 1:
-            result.root = Root(step, position, root.depth + 1, root.stage + (not is_linear))
+            kept = [level.bare(y, root=at == position) for at, y in enumerate(operands)]
+            stage = root.stage + (not is_linear)
+            result.root = Root(step._replace(operands=kept), position, root.depth + 1, stage)
             return
 
 
@@ -95,7 +105,7 @@ def are_same(level: Level, x: Array, y: Array) -> bool:
 
 
 def _square(x: Followed) -> Array:
-    step, position, depth, _ = x.root
+    step, position, depth, *_ = x.root
     primitive, operands, _ = step
     if primitive is ew.absolute:
         return ew.square(*operands)

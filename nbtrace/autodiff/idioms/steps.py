@@ -61,6 +61,15 @@ class Level(Interpreter, ABC):
     def derived_as(self, value: Array, model: Array) -> Followed:
         """`value`, with the derivative that `model` has at this level."""
 
+    def bare(self, value: Array, kink: bool = False, root: bool = False) -> Array:
+        """The value with only the history that is named: all of it would grow with a loop."""
+        if not (own := self.own(value)) or not ((own.kink and not kink) or (own.root and not root)):
+            return value
+        copy = Followed(own.primal, self) if type(own) is Followed else self.derived_as(own, own)
+        copy.number, copy.spectra = own.number, own.spectra
+        copy.kink, copy.root = own.kink if kink else None, own.root if root else None
+        return copy
+
 
 def replayed(
     value: Array, step_of: Callable[[Array], Step | None], leaf: Callable[[Array], Array]
