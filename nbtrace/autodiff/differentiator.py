@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from nbtrace.autodiff.idioms import squares
-from nbtrace.autodiff.idioms.kinks import COMPARING, Kinks
+from nbtrace.autodiff.idioms.kinks import COMPARING, Kinks, with_twins
 from nbtrace.autodiff.idioms.numbering import Numbering
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step
@@ -15,12 +15,14 @@ from nbtrace.core.primitive import Array, Primitive, current_interpreter, interp
 from nbtrace.core.rules import Custom
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops.terms import compute, term
 
 
 class Differentiator(Level):
     def __init__(self, differentiate: Differentiate) -> None:
         self.nest_in(current_interpreter())
         self.is_paused = self._is_modelling = False
+        self._is_inner = any(isinstance(outer, Differentiator) for outer in self.parent.lineage())
         self._numbering, self._kinks, self._spectra = Numbering(), Kinks(), Spectra(differentiate)
 
     def end(self) -> None:
@@ -59,6 +61,11 @@ class Differentiator(Level):
             if not (kink and kink.ops and type_of(result).is_float):
                 return results
             result = Followed(result, self)  # a multiple of `sign(x)`
+        elif self._is_inner and kink and ew.absolute in kink.ops:
+            with self._modelling():
+                kink = with_twins(self, step, kink)
+                mean = compute((term(kink.twins[0]) + term(kink.twins[1])) * 0.5, result.type)
+            result = result if primitive is ew.absolute else self.derived_as(result, mean)
         elif (model := squares.model(self, step, result)) is not None:
             result = self.derived_as(result, model)
         else:

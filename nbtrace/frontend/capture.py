@@ -163,7 +163,9 @@ def capture(
             # Either the function needs real numbers, or it has a fault that it will show again.
             first_guards = first_guards or attempt.reads.replay(())
             choices.loops.clear()
-            if sizes:
+            if choices.tests_gradients and not choices.assumes_gradients:
+                choices.assumes_gradients = True
+            elif sizes:
                 replacements = sizes
             elif attempt.has_varying_numbers:
                 choices.numbers_may_vary = False

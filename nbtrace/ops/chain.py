@@ -97,8 +97,8 @@ def _chain_partials(
     # Where a zero has beaten an ordinary partial, the result stays the same all around.
     singular = either(*map(given.get, ("root", "steep", "pole")))
     is_beaten = ew.equal(linear, 0) & ew.invert(either(ew.isfinite(partial), singular))
-    if given.get("flat") is not True:
-        given["flat"] = either(is_beaten, given.get("flat"))
+    if given.get("level") is not True:
+        given["level"] = either(is_beaten, given.get("level"))
     return (
         Slope(ew.where(is_beaten, 0, partial), **given, is_transposed=not forwards),
         Slope(other, flat=True, nested=True),

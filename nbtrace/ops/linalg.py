@@ -16,7 +16,7 @@ from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import BOOL, Type
-from nbtrace.ops.chain import chain, is_nonzero
+from nbtrace.ops.chain import is_nonzero
 from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import add, isfinite, where
 from nbtrace.ops.matrices import Matrix, apply
@@ -24,7 +24,7 @@ from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed, untransposed
 from nbtrace.ops.sources import filled
-from nbtrace.ops.ties import Ties, nan_where
+from nbtrace.ops.ties import Ties, are_null, nan_where
 
 DOUBLE = np.dtype(np.float64)
 EPSILON = float(np.finfo(DOUBLE).eps)
@@ -116,13 +116,6 @@ def _positive(rng: Generator, *batch: int, size: int) -> np.ndarray:
 def _total(*terms: Cotangent) -> Cotangent:
     present = [term for term in terms if term]
     return sum(present[1:], present[0]) if present else None
-
-
-def _chained(cotangent: Matrix, partial: Matrix) -> Matrix:
-    """Their product, which is 0 where the cotangent is."""
-    return apply(
-        functools.partial(chain, kinds=(), forwards=False, beats_nan=True), cotangent, partial
-    )
 
 
 # Solving
@@ -329,7 +322,11 @@ def _pull_svd(
         turned = basis @ (ties.inverse_gaps(s * s) * (inner - inner.T) * s)
         if basis.rows == basis.columns:
             return turned
-        return turned + _chained(dbasis - basis @ inner, ties.inverses())
+        # The vector of a value of 0 may point anywhere, and so may the slope of that value.
+        is_null = are_null(s)
+        rest = (dbasis - basis @ inner) * apply(where, is_null, 0, 1 / apply(where, is_null, 1, s))
+        nans = (nan_where(is_null, x, unless_zero=True) - x for x in (dbasis, ds) if x)
+        return sum(nans, turned + rest)
 
     left = _total(ds and u * ties.of_values(ds), du and through(u, du))
     return [_total(left and left @ v.T, dv and u @ through(v, dv).T)]

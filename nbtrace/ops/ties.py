@@ -17,6 +17,9 @@ from nbtrace.ops.terms import compute, term
 
 _TINY = 1e-300
 
+# Of a value that LAPACK finds, as a share of the largest.
+LAPACK_ERROR = 64 * float(np.finfo(float).eps)
+
 
 def _room(rounding: float) -> tuple[float, float]:
     """The gap that counts as none: a share of the largest value, and one of the values themselves.
@@ -24,7 +27,7 @@ def _room(rounding: float) -> tuple[float, float]:
     The first is what rounding the matrix, and LAPACK, can do. Within the second, a quotient of
     differences has lost more than half its digits.
     """
-    return 8 * rounding + 64 * float(np.finfo(float).eps), rounding**0.6
+    return 4 * rounding + LAPACK_ERROR, rounding**0.6
 
 
 def _down(x: Matrix) -> Matrix:
@@ -32,26 +35,37 @@ def _down(x: Matrix) -> Matrix:
     return Matrix.row(sum_(x.value, axes=(len(x.batch),)))
 
 
-def _largest(row: Matrix) -> Matrix:
+def largest(row: Matrix) -> Matrix:
+    """In size."""
     sizes, axis = apply(ew.absolute, row).value, len(row.batch) + 1
     zero = filled(type_of(sizes).with_shape((*row.batch, 1, 1)), 0)  # a row may be empty
     return Matrix.scalar(max_(concatenate(sizes, zero, axis=axis), axes=(axis - 1, axis)))
 
 
+def are_null(values: Matrix) -> Matrix:
+    """Which singular values are 0 but for LAPACK's rounding."""
+    fixed = apply(ew.stop_gradient, values)
+    return apply(ew.less_equal, fixed, largest(fixed) * LAPACK_ERROR)
+
+
 class Ties:
     """Of a row of sorted values, from a matrix whose elements have a relative error of `rounding`.
 
+    If the bool `is_strict` holds, small values tie only if their own leading digits agree.
+
     Attributes:
         places: The row 0, 1, 2 and so on.
+        is_tied: Which values have a partner.
     """
 
-    def __init__(self, values: Matrix, rounding: float) -> None:
+    def __init__(self, values: Matrix, rounding: float, is_strict: Matrix | None = None) -> None:
         self._values, self._rounding = values, rounding
         self._fixed = fixed = apply(ew.stop_gradient, values)
         of_largest, of_own = _room(rounding)
-        self._gaps, self._scale = apply(ew.absolute, fixed - fixed.T), _largest(fixed)
-        self._noise = self._scale * of_largest
-        is_near = apply(ew.less_equal, self._gaps, self._noise + apply(ew.absolute, fixed) * of_own)
+        self._gaps, self._scale = apply(ew.absolute, fixed - fixed.T), largest(fixed)
+        noise = self._scale * of_largest
+        noise = apply(ew.where, is_strict, 0, noise) if is_strict else noise
+        is_near = apply(ew.less_equal, self._gaps, noise + apply(ew.absolute, fixed) * of_own)
         numbers = ew.as_dtype(iota(shape=(values.columns,)), np.dtype(float))
         self.places = Matrix(reshaped(numbers, (1, values.columns))) + fixed.by_side(0, 0, 0)
         # Ties are made transitive: a new group starts at each value that is near no earlier one.
@@ -60,7 +74,7 @@ class Ties:
         groups = _down(apply(ew.where, is_earlier.T, 0, starts.T))
         self._together = apply(ew.equal, groups.T, groups)
         self._members = apply(ew.where, self._together, ones, 0)
-        self._is_tied = apply(ew.less, 1, _down(self._members))
+        self.is_tied = apply(ew.less, 1, _down(self._members))
 
     @staticmethod
     def are_among(values: np.ndarray, rounding: float) -> bool:
@@ -83,27 +97,16 @@ class Ties:
         distances = (self.places - self.places.T) * self._members
         return _inverse_unless(apply(ew.equal, distances, 0), distances, 0)
 
-    def inverse_sums(self) -> Matrix:
-        """1 / (values[i] + values[j]) off the diagonal."""
-        sums = self._values + self._values.T
-        inverses = _inverse_unless(apply(ew.less_equal, sums, self._noise), sums, np.nan)
-        return inverses.by_side(inverses, 0, inverses)
-
-    def inverses(self) -> Matrix:
-        """NaN for a singular value that is 0 but for rounding."""
-        is_zero = apply(ew.less_equal, self._values, self._noise)
-        return _inverse_unless(is_zero, self._values, np.nan)
-
     def reflection(self) -> Matrix:
         """An orthogonal matrix that mixes the vectors of each group, in no special direction."""
-        normal = apply(ew.where, self._is_tied, apply(ew.sqrt, self.places + 2.3), 0)
+        normal = apply(ew.where, self.is_tied, apply(ew.sqrt, self.places + 2.3), 0)
         outer = normal.T * normal * self._members
         length = _down(self._members * (normal * normal).T)
-        return outer.identity() - outer * 2 / apply(ew.where, self._is_tied, length, 1)
+        return outer.identity() - outer * 2 / apply(ew.where, self.is_tied, length, 1)
 
     def of_vectors(self, cotangent: Matrix) -> Matrix:
         """The cotangent of a basis, with NaN for each tied vector that is used."""
-        return nan_where(self._is_tied, cotangent, unless_zero=True)
+        return nan_where(self.is_tied, cotangent, unless_zero=True)
 
     def of_values(self, cotangent: Matrix) -> Matrix:
         """The cotangent of the values, with NaN for tied ones that are not treated alike.
@@ -115,7 +118,7 @@ class Ties:
         curvature = apply(ew.maximum, 1 / (self._scale * self._scale + _TINY), 1) * 1e3
         share = apply(ew.minimum, self._gaps * 100 / (sizes + sizes.T + _TINY), 0.9)
         steeper = apply(ew.maximum, *(apply(ew.absolute, x) for x in (slopes, slopes.T)))
-        room = _largest(slopes) * self._rounding**0.4 + self._gaps * curvature + steeper * share
+        room = largest(slopes) * self._rounding**0.4 + self._gaps * curvature + steeper * share
         differ = apply(ew.less, room, apply(ew.absolute, slopes - slopes.T))
         return nan_where(_down(apply(ew.bitwise_and, differ, self._together)), cotangent)
 

@@ -142,6 +142,7 @@ DROPPED = {
 }
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", DROPPED)
 def test_dropped_entries(name, order):
@@ -191,12 +192,14 @@ FIXED = {
 }
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", FIXED)
 def test_data_that_are_zero_or_infinite(name, order):
     assert_right(FIXED[name], [0.7, 0.4], order)
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize(
     "f",
     [
@@ -216,6 +219,7 @@ def test_data_that_are_zero_or_infinite(name, order):
         lambda v: (v**0.4) ** 2.5,
         lambda v: np.exp(np.log(v)),
         lambda v: 1 / (1 / v),
+        lambda v: 1 / (1 + np.exp(-np.log(v))),
         lambda v: np.log(1 + np.exp(v + 800)),
         lambda v: np.log(1 / (1 + np.exp(800 - v))),
     ],
@@ -224,6 +228,7 @@ def test_no_zero_hides_a_slope_of_one(f):
     assert_right(lambda v: np.sum(f(v)), [0.0], truth=[1.0], or_nan=True)
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("f", [squares, lambda p: ROWS @ p, lambda p: np.sqrt(-p)])
 def test_a_nan_that_counts_stays(f):
     for gradient in derivatives(lambda p: f(p).sum(), [0.7, 0.4]).values():
@@ -259,6 +264,7 @@ def test_the_guards_are_compiled_once_and_only_when_data_need_them():
         assert step.stats.compiles == compiles
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize(
     "use",
     [

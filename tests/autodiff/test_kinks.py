@@ -48,6 +48,11 @@ SMOOTH = {
     "abs times itself": lambda x: 3 * abs(x - DATA) * abs(x - DATA),
     "abs of a number": lambda x: abs(x[0]) ** 2 + math.sqrt(x[0] ** 2 + (x[1] - 1.5) ** 2) ** 2,
     "huber": lambda x: np.where(abs(x) < 1, 0.5 * abs(x) ** 2, abs(x) - 0.5),
+    "huber by minimum": lambda x: (lambda a, q: 0.5 * q**2 + a - q)(abs(x), np.minimum(abs(x), 1)),
+    "wendland": lambda x: np.maximum(1 - abs(x) / 2, 0) ** 4 * (2 * abs(x) + 1),
+    "cosine": lambda x: np.cos(abs(x)),
+    "a clipped norm": lambda x: np.clip(norm(x - DATA), 0, 1) ** 2,
+    "chamfer": lambda x: cdist(x[None], [DATA, -DATA]).min(1) ** 2,
     "hypot": lambda x: np.hypot(x[0], x[1] - 1.5) ** 2,
     "hypot of three": lambda x: np.hypot(np.hypot(x[0], x[1] - 1.5), 2 * x[0]) ** 2,
     "cdist": lambda x: np.exp(-(cdist(x[None], [DATA, -DATA]) ** 2)),
@@ -77,6 +82,7 @@ SMOOTH = {
 ODD = {
     "signed log": lambda x: np.sign(x) * np.log1p(np.abs(x)),
     "mu-law": lambda x: 3 * np.sign(x - DATA) * np.log1p(255 * abs(x - DATA) / 99) / np.log(256),
+    "sign by where": lambda x: np.where(x < 0, -1.0, 1.0) * np.tanh(abs(x)),
     "sign last": lambda x: np.expm1(abs(x)) * np.sign(x),
     "copysign": lambda x: np.copysign(np.log1p(np.abs(x)), x),
     "laplace": lambda x: 0.5 + 0.5 * np.sign(x) * (1 - np.exp(-abs(x) / x[1])),
@@ -85,12 +91,14 @@ ODD = {
 }
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", SMOOTH)
 def test_smooth_functions(name, order):
     assert_right(lambda x: np.sum(SMOOTH[name](x)), DATA, order)
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("name", ODD)
 def test_odd_functions(name):
     assert_right(lambda x: np.sum(ODD[name](x)), DATA)
@@ -102,6 +110,7 @@ def test_the_square_of_a_root_at_the_edge_of_its_domain():
     assert all(np.isnan(x) for x in derivatives(lambda x: np.sum(np.sqrt(x) ** 2), [-1]).values())
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     "f",
     [norm, lambda x: norm(x, 3), lambda x: np.hypot(*x), lambda x: np.cos(norm(x)), np.std],

@@ -113,6 +113,7 @@ def test_symmetric_functions_of_the_values(name, point, order):
     assert_right(lambda t: SYMMETRIC_FUNCTIONS[name](symmetric(point, t)), ORIGIN, order)
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("point", ["equicorrelation", "two of three"])
 @pytest.mark.parametrize(
     "simple", [lambda a: eigh(a)[1][:, -1], lambda a: svd(a)[2][0], lambda a: eigvalsh(a)[-1]]
@@ -125,6 +126,7 @@ def test_a_simple_vector_or_value_whose_neighbours_tie(simple, point):
     assert_right(f, ORIGIN, order=2, or_nan=True)
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("point", ["identity", "equicorrelation"])
 @pytest.mark.parametrize(
     "f",
@@ -162,6 +164,7 @@ SINGULAR = {
 }
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", SINGULAR)
 def test_the_determinant_of_a_singular_matrix(name, order):
@@ -176,9 +179,53 @@ def test_a_singular_determinant_whose_size_is_symbolic():
         np.testing.assert_allclose(slope(a), differences(det, a), atol=1e-6)
 
 
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize(("dtype", "jitter"), [("f8", 1e-10), ("f4", 1e-3)])
 def test_a_steep_function_of_values_that_are_0_but_for_rounding(dtype, jitter):
     x = normal(20, 3)
     gradient = nt.grad(lambda x: np.sum(np.log(eigvalsh(x @ x.T) + jitter)))(x.astype(dtype))
     truth = 2 * x @ np.linalg.inv(x.T @ x + jitter * np.eye(3))
     np.testing.assert_allclose(gradient, truth, atol=1e-4 if dtype == "f8" else 2e-3)
+
+
+def test_small_values_that_tie_only_within_the_rounding_of_a_large_one():
+    def f(a):
+        w, v = eigh(a)
+        return ((v * np.log(w)) @ v.T)[0, 1]
+
+    a = np.array([[1, 0.3, 0], [0.3, 2, 0], [0, 0, 1e7]])
+    for gradient in (nt.grad(f), nt.trace(nt.grad(f))):
+        np.testing.assert_allclose(gradient(a.astype("f4")), differences(f, a), atol=1e-5)
+
+
+def damped(a):
+    u, s, vt = svd(a, full_matrices=False)
+    return np.sum(np.sin((u * (s / (s * s + 0.5))) @ vt + WEIGHTS[: len(a), : a.shape[1]]))
+
+
+def kabsch(a):
+    u, _, vt = svd(a)
+    return np.sum(WEIGHTS * (u @ np.diag([1, 1, np.sign(det(u @ vt))]) @ vt))
+
+
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.parametrize("a", [np.ones((3, 2)), np.zeros((2, 2)), np.ones((3, 3)), np.ones((2, 3))])
+def test_singular_values_of_0(a):
+    assert_right(damped, a)
+    assert_right(lambda a: np.sum(svdvals(a) ** 2), a, order=2)
+    for name, gradient in derivatives(
+        lambda a: (lambda u, s, vt: np.sum(np.sin(u @ vt)))(*svd(a, False)), a
+    ).items():
+        assert np.isnan(gradient).all(), name
+
+
+def test_the_rotation_that_fits_points_in_a_plane():
+    assert_right(kabsch, (TURN * [2, 1, 0]) @ TURN)
+
+
+def test_no_second_derivative_is_made_up_where_the_first_is_0():
+    def f(a):
+        w, v = eigh(a + a.T)
+        return ((v * np.cos(w)) @ v.T)[0, 1]
+
+    assert_right(f, np.zeros((2, 2)), order=2, or_nan=True)

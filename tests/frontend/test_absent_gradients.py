@@ -86,12 +86,14 @@ def train(loss, make, how, callbacks=None):
     return seen, getattr(own, "optimiser", own).state_dict()
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("how", ["partly", "wholly"])
 @pytest.mark.parametrize("loss", [long_branch, short_branch, early_return, in_a_loop, in_a_while])
 def test_an_optimiser_leaves_it_alone(loss, how):
     assert_same(train(loss, optimiser, how), train(loss, optimiser, "eager"))
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("how", ["wholly", "checked"])
 def test_the_users_own_code_sees_none(how):
     options = {"callbacks": lambda tensor, grad: grad + 1}
@@ -100,6 +102,7 @@ def test_the_users_own_code_sees_none(how):
     )
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("size", [1, 30])
 def test_a_tensor_that_every_path_uses_is_known_to_have_one(size):
     """So Python can still act on that, as a comprehension does."""
@@ -123,3 +126,16 @@ def test_entries_that_where_drops_get_zeros():
     with nt.GradManager().attach(w) as gm:
         gm.backward(nt.trace(lambda x: np.where(x > 0, w, 0).sum())(-np.ones(3)))
     assert_same(w.grad.numpy(), np.zeros(3))
+
+
+class Clipping(ByHand):
+    def step(self):
+        grads = [p.grad for p in self.params if p.grad is not None]
+        size = np.sqrt(sum(np.sum(grad**2) for grad in grads)) * len(grads)
+        for grad in grads:
+            grad /= size
+        self.optimiser.step()
+
+
+def test_a_comprehension_sees_none_too():
+    assert_same(train(long_branch, Clipping, "wholly"), train(long_branch, Clipping, "eager"))

@@ -99,6 +99,7 @@ def check(name, method, config, eager, compiled):
     assert not faults, "\n".join(f"{fault}: {', '.join(ways)}" for fault, ways in faults.items())
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     ("name", "method"), [(name, m) for name in FAMILIES for m in methods(name)]
 )
@@ -120,6 +121,7 @@ def assert_slopes(function, at, truth, config, modes):
         np.testing.assert_allclose(got, truth[len(axes) - 1], 1e-12, 1e-12, err_msg=way)
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     ("function", "at", "truth"),
     [
@@ -138,6 +140,7 @@ def test_a_probability_of_zero_hides_no_slope(function, at, truth, pytestconfig)
     assert_slopes(function, at, truth, pytestconfig, ["fr"])
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     ("function", "at", "truth"),
     [

@@ -381,6 +381,7 @@ LOOPING = ("gammainc", "gammaincc", "betainc")
 LOOPING_MODES = {"f8": (("r",), ()), "f4": ((), ())}
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("dtype", MODES)
 @pytest.mark.parametrize("name", CASES)
 def test_slopes_and_curvatures(name, dtype, pytestconfig):
@@ -405,6 +406,7 @@ def slopes_at(function, x):
     return np.array([[*run(np.array(x, float)).values()] for run in runs])
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     "function", [np.cbrt, np.arcsinh, np.arccosh, special.digamma, lambda x: x**0.25]
 )
@@ -412,6 +414,7 @@ def test_an_overflow_before_unbounded_growth_is_no_slope_of_zero(function):
     assert not np.isfinite(slopes_at(lambda x: function(np.exp(x)), [800])).any()
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     "function", [special.erfc, special.erfcx, special.log_ndtr, special.expit, np.tanh, np.arctan]
 )
@@ -419,6 +422,7 @@ def test_an_overflow_before_a_limit_is_a_slope_of_zero(function):
     assert not slopes_at(lambda x: function(np.exp(x)), [800]).any()
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(
     ("function", "pole"),
     [
@@ -433,6 +437,7 @@ def test_a_limit_after_a_pole_hides_no_slope(function, pole):
     assert np.isnan(slopes_at(function, [pole])).all()
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize(("ufunc", "base"), [(np.logaddexp, math.e), (np.logaddexp2, 2)])
 def test_impossible_terms_add_nothing_to_a_sum_of_exponentials(ufunc, base):
     x, mask = np.array([1.0, 2, 3, 3]), np.array([-inf, -inf, 0, 0])

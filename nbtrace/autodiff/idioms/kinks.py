@@ -3,6 +3,9 @@
 `where(x >= 0, 1, e) / (1 + e)` with `e = exp(-abs(x))` counts 0 among the positive numbers, so
 there `abs(x)` is `x`. And `sign(x) * g(abs(x))` is `g(x)` to first order. Such a choice may come
 after the `abs`, so the elementwise steps from there are kept, and taken again with that side.
+
+Where no side is chosen, the slope of 0 is the mean of both sides' slopes. But their squares are
+both 1, so the second derivative of `cos(abs(x))` needs the mean of both sides too.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,7 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops.terms import compute, term
 
 # A kink is followed through so many ops, whose operands it keeps alive.
-MOST_STEPS = 10
+MOST_STEPS = 12
 
 RECENT_COMPARISONS = 4
 
@@ -32,6 +35,7 @@ class Kink(NamedTuple):
         step: What made it, if it holds an `abs` or a `sign` that could still be given a side.
         ops: Which of `absolute`, `sign` and `exp` it holds.
         side: The one-sided `abs` that fits a comparison that it holds.
+        twins: For a second derivative: the same function with each of the one-sided `abs`.
     """
 
     x: Followed
@@ -39,14 +43,19 @@ class Kink(NamedTuple):
     ops: frozenset[Primitive] = frozenset()
     side: Primitive | None = None
     depth: int = 0
+    twins: tuple[Array, ...] = ()
 
 
 def _is_made_from(value: Array, flags: Array) -> bool:
-    """Whether it is these bools or their opposite, perhaps as floats."""
+    """Whether it is these bools or their opposite, perhaps as 0 and 1, or as -1 and 1."""
     if type(value) is type(flags) is np.ndarray:  # eagerly, the user's code has had a copy
-        return any(np.array_equal(value, candidate) for candidate in (flags, ~flags))
-    while type(value) is Value and value.node and value.node.op in (ew.cast, ew.invert):
-        (value,) = value.node.operands
+        forms = (form for own in (flags, ~flags) for form in (own, 2.0 * own - 1))
+        return any(np.array_equal(value, form) for form in forms)
+    while type(value) is Value and (node := value.node) and value is not flags:
+        is_choice = node.op is ew.where and None not in map(known_number, node.operands[1:])
+        if not (is_choice or node.op in (ew.cast, ew.invert)):
+            break
+        value = node.operands[0]
     return value is flags
 
 
@@ -105,6 +114,21 @@ class Kinks:
             if is_sigmoid or (plain and _is_made_from(plain[0], flags)):
                 return kink
         return None
+
+
+def with_twins(level: Level, step: Step, kink: Kink) -> Kink:
+    """For what a step makes of an `abs` that has no side."""
+    if step.primitive is ew.absolute:
+        return kink._replace(twins=(ew.absolute_left(kink.x), ew.absolute_right(kink.x)))
+    assert kink.step
+    operands = kink.step.operands
+    kinks = [own.kink if (own := level.own(x)) else None for x in operands]
+
+    def twin(side: int) -> Array:
+        pairs = zip(operands, kinks, strict=True)
+        return step.again([k.twins[side] if k and k.twins else x for x, k in pairs])[0]
+
+    return kink._replace(twins=(twin(0), twin(1)))
 
 
 def _with_side(level: Level, value: Array, side: Primitive, is_odd: Array | None = None) -> Array:

@@ -21,13 +21,13 @@ from nbtrace.core.primitive import Array, innermost, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Custom
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.cumulative import recurrence
-from nbtrace.ops.linalg import eigh, solve, svd
+from nbtrace.ops.linalg import EPSILON, eigh, solve, svd
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import Term, compute, term
-from nbtrace.ops.ties import Ties, unequal
+from nbtrace.ops.ties import LAPACK_ERROR, Ties, are_null, largest, unequal
 
 # So many steps in a row are kept. Past that, a derivative at a tie is NaN.
 MOST_STEPS = 100
@@ -46,7 +46,10 @@ class Spectrum:
 
     def may_tie(self) -> bool:
         known = innermost(self._results[0 if self.is_symmetric else 1])
-        return type(known) is not np.ndarray or Ties.are_among(known, self.rounding)
+        if type(known) is not np.ndarray:
+            return True
+        has_null = not self.is_symmetric and (known <= known[..., :1] * LAPACK_ERROR).any()
+        return bool(has_null) or Ties.are_among(known, self.rounding)
 
     @functools.cached_property
     def results(self) -> list[Array]:
@@ -55,11 +58,34 @@ class Spectrum:
 
     @functools.cached_property
     def values(self) -> Matrix:
-        return Matrix.row(self.results[0 if self.is_symmetric else 1])
+        """A singular value of 0 is raised a little, so that `f(s) / s` has its limit."""
+        values = Matrix.row(self.results[0 if self.is_symmetric else 1])
+        if self.is_symmetric:
+            return values
+        scale = apply(ew.minimum, largest(values), 1)
+        least = apply(ew.where, apply(ew.equal, scale, 0), 1, scale) * EPSILON**0.5
+        return apply(ew.where, self.are_null, apply(ew.maximum, values, least), values)
+
+    @functools.cached_property
+    def are_null(self) -> Matrix:
+        return are_null(Matrix.row(self.results[1]))
 
     @functools.cached_property
     def ties(self) -> Ties:
         return Ties(self.values, self.rounding)
+
+    def turned(self) -> list[Matrix]:
+        """Other bases that factorise the same matrix. The left vectors of a value of 0 need not
+        turn with the right ones, unless it is the only one of a square matrix."""
+        turn = self.ties.reflection()
+        first, *others = (basis @ turn for basis in self.bases())
+        if self.is_symmetric:
+            return [first]
+        is_square = first.rows == others[0].rows
+        is_free = (
+            apply(ew.bitwise_and, self.are_null, self.ties.is_tied) if is_square else self.are_null
+        )
+        return [apply(ew.where, is_free, -first, first), *others]
 
     def bases(self) -> list[Matrix]:
         if self.is_symmetric:
@@ -78,10 +104,10 @@ class Spectrum:
         )
         return left.value, vector, right.T.value
 
-    def changes(self) -> tuple[Matrix, list[Matrix]]:
+    def changes(self, ties: Ties) -> tuple[Matrix, list[Matrix]]:
         """Linear in the operand: its symmetric part in the bases, and how those move apart from
         turning within a tie."""
-        a, bases, ties = Matrix(self.step.operands[0]), self.bases(), self.ties
+        a, bases = Matrix(self.step.operands[0]), self.bases()
         if self.is_symmetric:
             a = a.T if self.step.attrs["upper"] else a
             inner = bases[0].T @ a.by_side(a, a, a.T) @ bases[0]
@@ -89,11 +115,11 @@ class Spectrum:
         u, v = bases
         inner = u.T @ a @ v
         even, odd = (inner + inner.T) * 0.5, (inner - inner.T) * 0.5
-        together, apart = even * ties.inverse_gaps(), odd * ties.inverse_sums()
+        together, apart = even * ties.inverse_gaps(), odd / (self.values + self.values.T)
         moves = [u @ (together + apart), v @ (together - apart)]
         for at, outside in enumerate([a @ v - u @ inner, a.T @ u - v @ inner.T]):
             if outside.rows != outside.columns:
-                moves[at] += outside * ties.inverses()
+                moves[at] += outside / self.values
         return even, moves
 
 
@@ -190,7 +216,7 @@ class _Function:
     ) -> None:
         self._level, self._spectrum, self._value = level, spectrum, value
         self._differentiate, self._key = differentiate, weakref.ref(spectrum)
-        self._ties, self._bases = spectrum.ties, spectrum.bases()
+        self._bases = spectrum.bases()
 
     def _at(self, values: Matrix, bases: Sequence[Matrix], is_followed: bool = False) -> Array:
         """Unless it `is_followed`, nothing else that the value reads has a derivative here."""
@@ -228,43 +254,67 @@ class _Function:
 
     def _nan_slope(self, condition: Term, operand: Array) -> Term:
         """A term whose slope by the operand is NaN where the condition holds, and else 0."""
-        return self._total(ew.multiply(operand, unequal(type_of(operand)))) * ew.where(
-            condition, np.nan, 0
-        )
+        return self._linear_in(operand) * ew.where(condition, np.nan, 0)
 
-    def _unless_changed(self, model: Term, change: Term, size: Array, floor: float = 0) -> Array:
-        """The model, with a NaN derivative where `change` is more than rounding beside `size`.
+    def _linear_in(self, operand: Array) -> Term:
+        return self._total(ew.multiply(operand, unequal(type_of(operand))))
 
-        At a tie it holds to first order alone, so its derivative gets a factor of 1 that has none.
+    def _size(self, x: Term) -> Term:
+        """The sum of the sizes of its finite elements."""
+        return self._total(compute(ew.where(ew.isfinite(x), ew.absolute(x), 0), self._value.type))
+
+    def _unless(self, changes: Term, model: Term) -> Array:
+        """The model, with a NaN derivative where the value `changes`.
+
+        At a tie it holds to first order alone. So its derivative gets a term of 0 that has none.
         """
-        (operand,), type = self._spectrum.step.operands, self._value.type
-        room = self._total(size) * self._spectrum.rounding**0.5 + floor
-        has_tie = self._total(ew.absolute(self._ties.inverse_distances().value)) > 0
-        one = ew.derived_as(
-            term(filled(type, 1)), self._nan_slope(has_tie, self._level.primal(operand))
+        spectrum, type = self._spectrum, self._value.type
+        (operand,) = spectrum.step.operands
+        is_special = spectrum.ties.is_tied
+        if not spectrum.is_symmetric:
+            is_special = apply(ew.bitwise_or, is_special, spectrum.are_null)
+        has_tie = self._total(ew.as_dtype(is_special.value, type.dtype)) > 0
+        spoiled = self._nan_slope(has_tie, self._level.primal(operand))
+        zero = ew.derived_as(term(filled(type, 0)), spoiled)
+        return compute(
+            model + self._linear_in(operand) * zero + self._nan_slope(changes, operand), type
         )
-        return compute(model * one + self._nan_slope(room < ew.absolute(change), operand), type)
+
+    def _ties_that_matter(self, turned: Sequence[Matrix]) -> Ties:
+        """Small values may tie within the rounding of a large one, and yet differ enough for a
+        function such as the logarithm. Then a quotient of differences is better than a slope."""
+        spectrum, values = self._spectrum, self._spectrum.values
+        tied = [apply(ew.where, spectrum.ties.is_tied, basis, 0) for basis in self._bases]
+        before, after, own = (term(self._at(values, x)) for x in (self._bases, turned, tied))
+        differs = self._size(own) * spectrum.rounding**0.6 < self._size(after - before)
+        anywhere = sum_(
+            compute(differs, self._value.type), axes=tuple(range(len(self._value.type.shape)))
+        )
+        return Ties(values, spectrum.rounding, Matrix.scalar(anywhere))
 
     def of_matrix(self) -> Array:
-        values, ties, bases = self._spectrum.values, self._ties, self._bases
-        inner, moves = self._spectrum.changes()
+        spectrum, values, bases = self._spectrum, self._spectrum.values, self._bases
+        ties = self._ties_that_matter(turned := spectrum.turned())
+        inner, moves = spectrum.changes(ties)
         moved = [*map(self._moving, bases, moves)]
         apart = self._at(self._moving(values, inner.diagonal()), moved, is_followed=True)
         # Moving each value by its place opens a gap of `j - i` between any two.
         angles = inner * ties.inverse_distances()
-        within = self._slope(values, ties.places, [self._moving(x, x @ angles) for x in bases])
-        even, turn = ties.mean(values), ties.reflection()
-        before, after = (term(self._at(even, x)) for x in (bases, [x @ turn for x in bases]))
-        size = ew.absolute(before) + ew.absolute(term(self._level.primal(within))) * 1e-3
-        size = compute(ew.where(ew.isfinite(size), size, 0), self._value.type)
-        return self._unless_changed(term(apart) + term(within), after - before, size)
+        turning = [self._moving(basis, basis @ angles) for basis in bases]
+        within = self._slope(ties.mean(values), ties.places, turning)
+        even = spectrum.ties.mean(values)
+        even = even if spectrum.is_symmetric else apply(ew.where, spectrum.are_null, 0, even)
+        before, after = (term(self._at(even, x)) for x in (bases, turned))
+        size = self._size(before) + self._size(term(self._level.primal(within))) * 1e-3
+        changes = size * spectrum.rounding**0.5 < ew.absolute(after - before)
+        return self._unless(changes, term(apart) + term(within))
 
     def of_values(self) -> Array:
         """A symmetric function does not change as tied values part about their mean."""
-        values, ties, bases = self._spectrum.values, self._ties, self._bases
-        inner, _ = self._spectrum.changes()
+        spectrum, values, bases = self._spectrum, self._spectrum.values, self._bases
+        inner, _ = spectrum.changes(ties := spectrum.ties)
         model = self._at(self._moving(values, inner.diagonal()), bases, is_followed=True)
         even, parting = ties.mean(values), ties.places - ties.mean(ties.places)
         change, size = (self._slope(even, x, bases) for x in (parting, apply(ew.absolute, parting)))
-        floor = self._spectrum.rounding**0.75
-        return self._unless_changed(term(model), term(change), ew.absolute(size), floor)
+        room = self._size(term(size)) * spectrum.rounding**0.5 + spectrum.rounding**0.75
+        return self._unless(room < ew.absolute(term(change)), term(model))

@@ -1,7 +1,7 @@
 """Squares of `abs`, `sqrt` and `hypot`, and so of norms, get the derivatives of what is under them.
 
-`norm(r) ** 2` is smooth at 0, where `norm` is not. The root may be scaled or indexed before it is
-squared, as in `(d[i] / h) ** 2` or `-0.5 * d * d`.
+`norm(r) ** 2` is smooth at 0, where `norm` is not. The root may be scaled, indexed or clipped
+before it is squared, as in `(d[i] / h) ** 2` or `-0.5 * d * d`.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
-from nbtrace.ops.reductions import broadcast, broadcast_to, sum_
+from nbtrace.ops.reductions import broadcast, broadcast_to, max_, min_, sum_
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.terms import compute, term
@@ -32,6 +32,7 @@ class Root(NamedTuple):
 
     Attributes:
         stage: How far the value is on the way to `log(1 + exp(root))`: 1 is `exp`, 2 is `1 + exp`.
+        is_positive: Whether it has not been scaled, and so is not negative.
         is_simple: Whether it is a root itself, and of no other root.
     """
 
@@ -39,6 +40,7 @@ class Root(NamedTuple):
     position: int = 0
     depth: int = 0
     stage: int = 0
+    is_positive: bool = True
     is_simple: bool = False
 
 
@@ -59,12 +61,28 @@ def note(level: Level, step: Step, result: Followed) -> None:
         is_linear = primitive in (*_SCALINGS, *_COPIES) and (
             primitive is ew.multiply or not position
         )
+        is_linear |= root.is_positive and _keeps_order(step, position)
         adds_one = primitive is ew.add and known_number(operands[1 - position]) == 1
         if (is_linear or primitive is ew.exp) if root.stage == 0 else adds_one and root.stage == 1:
             kept = [level.bare(y, root=at == position) for at, y in enumerate(operands)]
             stage = root.stage + (not is_linear)
-            result.root = Root(step._replace(operands=kept), position, root.depth + 1, stage)
+            is_positive = root.is_positive and primitive not in (
+                ew.multiply,
+                ew.divide,
+                ew.negative,
+            )
+            result.root = Root(
+                step._replace(operands=kept), position, root.depth + 1, stage, is_positive
+            )
             return
+
+
+def _keeps_order(step: Step, position: int) -> bool:
+    """Whether it picks among values that are not negative, as it would among their squares."""
+    if step.primitive not in (ew.minimum, ew.maximum):
+        return step.primitive in (min_, max_)
+    bound = known_number(step.operands[1 - position])
+    return bound is not None and bound >= 0
 
 
 def _root_of(level: Level, x: Array) -> Root | None:
@@ -114,9 +132,11 @@ def _square(x: Followed) -> Array:
     if not depth:  # what is outside a square root's domain stays NaN
         return compute(term(operands[0]) * ew.where(ew.isnan(term(x)), np.nan, 1), x.type)
     square = _square(operands[position])
-    if primitive is ew.negative:
+    if primitive is ew.negative or (
+        primitive is ew.maximum and not known_number(operands[1 - position])
+    ):
         return square
-    if primitive in (ew.multiply, ew.divide):
+    if primitive in (ew.multiply, ew.divide, ew.minimum, ew.maximum):
         return primitive(square, ew.square(operands[1 - position]))
     return step.again([square, *operands[1:]])[0]
 

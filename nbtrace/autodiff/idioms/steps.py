@@ -76,11 +76,13 @@ def replayed(
 ) -> Array:
     """Compute a value again by the steps that made it. `leaf` replaces what has no step."""
     done: dict[int, Array] = {}
-
-    def visit(x: Array) -> Array:
-        if id(x) not in done:
-            step = step_of(x)
-            done[id(x)] = step.again([*map(visit, step.operands)])[0] if step else leaf(x)
-        return done[id(x)]
-
-    return visit(value)
+    waiting = [value]
+    while waiting:
+        x = waiting[-1]
+        step = step_of(x)
+        if step and (missing := [y for y in step.operands if id(y) not in done]):
+            waiting.append(missing[0])
+            continue
+        done[id(x)] = step.again([done[id(y)] for y in step.operands])[0] if step else leaf(x)
+        waiting.pop()
+    return done[id(value)]

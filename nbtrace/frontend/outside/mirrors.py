@@ -64,6 +64,9 @@ class Choices:
     capture_as_const: bool = False
     # How each loop that could not be staged is treated, beside the loops around it.
     loops: dict[Any, tuple[int, tuple[Any, ...]]] = dataclasses.field(default_factory=dict)
+    # Whether `t.grad is None` has depended on values; and whether it is then taken to be false.
+    tests_gradients: bool = False
+    assumes_gradients: bool = False
     is_literal: bool = False  # the last resort: loops unroll, and NumPy's arrays stay plain
 
 

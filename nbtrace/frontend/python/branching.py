@@ -22,6 +22,7 @@ from nbtrace.frontend.tensor import presence_of
 from nbtrace.frontend.tracer import Tracer
 from nbtrace.ir import Graph, Value, guards
 from nbtrace.ir.types import BOOL
+from nbtrace.ops.effects import check
 from nbtrace.ops.elementwise import as_dtype, invert
 from nbtrace.ops.shapes import reshaped
 
@@ -123,13 +124,30 @@ def is_(left: Any, right: Any) -> Any:
     copies.compare(left, right)
     for x, other in ((left, right), (right, left)):
         if other is None and (presence := presence_of(x)) is not None:
-            return Number(invert(presence))
+            return _is_absent(presence)
         if issubclass(type(x), ArrayTracer) and (
             any(other is known for known in x.maybe_same)
             or (isinstance(other, bool) and x.is_scalar and x.dtype == BOOL and not x.is_settled)
         ):
             cause = "whether these are one object depends on a loop or a branch."
             raise unsupported(cause, "Compare values, or use partial_trace.")
+    return False
+
+
+class AbsentGradient(RuntimeError):
+    """The compiled step took a gradient to be there. One with stores then runs plainly."""
+
+
+def _is_absent(presence: Array) -> Any:
+    """Where that cannot be compiled as a branch, as in a comprehension, a check takes its place."""
+    choices = current_trace().choices
+    choices.tests_gradients = True
+    if not choices.assumes_gradients:
+        return Number(invert(presence))
+    message = (
+        "this gradient is None in this call.\nTest that in an `if` statement, or use partial_trace."
+    )
+    check(presence, error=AbsentGradient, message=message)
     return False
 
 
