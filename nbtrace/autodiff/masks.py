@@ -17,7 +17,7 @@ import numpy as np
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.primitive import Array, is_staging, type_of
 from nbtrace.ir.types import BOOL, Type
-from nbtrace.ops.chain import is_nonzero, seed
+from nbtrace.ops.chain import is_finite, is_nonzero, seed
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.sources import filled
 
@@ -82,6 +82,11 @@ def masked(x: Masked | Array | None) -> Masked | None:
 
 def dense(x: Masked | Array | None) -> Array | None:
     return x.value if type(x) is Masked else x
+
+
+def is_finite_and_nonzero(x: Array) -> bool:
+    """Whether that can be seen without running a program."""
+    return type(x) is np.ndarray and is_finite(x) and bool(x.all())
 
 
 def seeded(x: Array | None) -> Masked | None:

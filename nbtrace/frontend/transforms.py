@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 from nbtrace.autodiff.forward import push_forward
-from nbtrace.autodiff.masks import seeded
+from nbtrace.autodiff.masks import is_finite_and_nonzero, seeded
 from nbtrace.autodiff.reverse import linearize, or_zeros
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located
@@ -88,7 +88,8 @@ def linearized(
 
     def pullback(cotangents: Sequence[Array], are_given: bool = False) -> tuple[Any, ...]:
         own = [*map(beside, cotangents, results), *[None] * (len(results) - count)]
-        pulled = pull([*map(seeded, own)] if are_given else own)
+        is_plain = not are_given or all(map(is_finite_and_nonzero, cotangents))
+        pulled = pull(own if is_plain else [*map(seeded, own)])
         return packing.strong().rebuild(map(beside, map(or_zeros, pulled, values), values))
 
     return results[:count], packings[0], packings[1].rebuild(results[count:]), pullback

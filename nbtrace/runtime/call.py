@@ -12,7 +12,16 @@ import numpy as np
 from nbtrace.autodiff.batching import batch_graph, batch_size
 from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
-from nbtrace.autodiff.masks import PARTS, Lazy, Masked, for_parts, packed, part_types, unpacked
+from nbtrace.autodiff.masks import (
+    PARTS,
+    Lazy,
+    Masked,
+    for_parts,
+    is_finite_and_nonzero,
+    packed,
+    part_types,
+    unpacked,
+)
 from nbtrace.autodiff.partition import Parts, restricted, unmasked, with_parts
 from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
@@ -39,7 +48,7 @@ from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
-from nbtrace.ops.chain import is_finite, seed
+from nbtrace.ops.chain import seed
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
@@ -286,7 +295,7 @@ def is_ordinary(cotangent: Masked) -> bool:
     """Whether it is known to hold no zero, infinity or NaN. Then the backward needs few guards."""
     known = innermost(cotangent.value)
     if type(known) is np.ndarray:
-        return is_finite(known) and bool(known.all())
+        return is_finite_and_nonzero(known)
     return not (cotangent.mask or cotangent.hides_nan or shape_of(known))
 
 

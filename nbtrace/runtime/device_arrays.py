@@ -19,10 +19,12 @@ from nbtrace.ir import Builder, Graph, Value, dims
 from nbtrace.ir.dims import Expr, Variable
 from nbtrace.ir.graph import Attrs, attribute_key
 from nbtrace.ir.types import Type
+from nbtrace.ops.chain import seed
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import copy, stop_gradient
 from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import barrier, reshape
+from nbtrace.passes.zero_guards import PRODUCTS
 from nbtrace.runtime.compiler import Options, optimise
 from nbtrace.runtime.devices import gpu
 
@@ -73,7 +75,7 @@ class DeviceArray(Resident):
         return self if self._state[0].owner is None else _run(_Op(copy, {}), [self])[0]
 
     def compute(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> list[Any]:
-        if primitive in (copy, stop_gradient, barrier):
+        if primitive in (copy, stop_gradient, barrier, seed):
             return [self]
         if primitive is host_call:
             return [*map(to_device, primitive.compute([*map(on_host, operands)], attrs))]
@@ -140,6 +142,8 @@ def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[
     for value, (_, views) in zip(inputs, forms, strict=True):
         for view in views:
             value = builder.emit(view.primitive, value, **view.attrs)
+        if op.primitive in PRODUCTS and value.type.is_float:  # earlier ops may have left anything
+            value = builder.emit(seed, value, is_finite=False)
         operands.append(value)
     if inlined := op.primitive.inlined:
         results: Sequence[Value] = builder.inline(inlined(**op.attrs), operands)

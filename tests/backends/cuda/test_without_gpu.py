@@ -77,6 +77,7 @@ def test_kernels_compile_with_a_numpy_that_has_no_row_stack():
     source = """
         import numpy as np, nbtrace as nt
         vars(np).pop("row_stack", None)
+        np.__all__ = [name for name in np.__all__ if name != "row_stack"]
         (kernel,) = nt.inspect(np.exp, backend="cuda")(np.ones(3)).kernels
         print(".entry" in kernel.ptx, hasattr(np, "row_stack"))
     """
