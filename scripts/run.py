@@ -15,7 +15,7 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 TASKS = {
     "digits": ("examples", ["python examples/train_digits.py"]),
     "gpt2": ("gpt2", ["python examples/gpt2.py"]),
-    "test": ("test", ["pytest -n auto"]),
+    "test": ("test", ["pytest -n auto --dist worksteal"]),
     "test-table": (
         "test",
         ["pytest -n auto tests/frontend/test_function_table.py --all --table-backend=cpu"],

@@ -54,7 +54,7 @@ class Op:
         return self.name
 
     def result_types(self, operands: Iterable[Value], attrs: Attrs) -> Sequence[Type]:
-        types = self.infer(*(operand.type for operand in operands), **attrs)
+        types = self.infer(*[operand.type for operand in operands], **attrs)
         return (types,) if isinstance(types, Type) else types
 
 
@@ -75,7 +75,7 @@ class Node:
     ) -> None:
         self.op, self.operands, self.attrs, self.location = op, tuple(operands), attrs, location
         self.regions = [attr for attr in attrs.values() if isinstance(attr, Graph)]
-        self.results = tuple(Value(type, self) for type in op.result_types(self.operands, attrs))
+        self.results = tuple([Value(type, self) for type in op.result_types(self.operands, attrs)])
 
     @property
     def result(self) -> Value:

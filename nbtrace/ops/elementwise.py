@@ -103,7 +103,7 @@ def elementwise(
 
     def infer(*operands: Type) -> Type:
         require(len(operands) == arity and len(set(operands)) == 1, "the operands' types differ")
-        require(operands[0].dtype.kind in kinds, f"it does not take {operands[0].dtype}")
+        require(operands[0].dtype.kind in kinds, "it does not take this kind of dtype")
         return operands[0] if result is None else Type(result, operands[0].shape)
 
     def samples(rng: Generator) -> Iterator[Sample]:
