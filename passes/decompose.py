@@ -75,7 +75,7 @@ def _replacement(
     name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
     size = shape[-1] if isinstance(shape[-1], int) else 0
     is_native = target.calls_lapack and has_lapack()
-    if node.op is argsort and attrs["stable"] and 0 < size <= SHORT_SORT:
+    if node.op is argsort and attrs["stable"] is not False and 0 < size <= SHORT_SORT:
         return _by_all_pairs
     if node.op is lapack and is_native:
         return None

@@ -128,6 +128,14 @@ def test_a_penalty_beside_a_branch_keeps_the_slope_0():
     assert_right(f, DATA, truth=[2.0, 3.0])
 
 
+@pytest.mark.parametrize("rows", [5, 16, 40])
+def test_ties_in_a_sort_get_the_same_gradient_whether_or_not_the_length_is_known(rows):
+    x = np.random.default_rng(rows).integers(0, 3, (rows, 6)).astype(float)
+    gradient = nt.grad(lambda x: np.sum(np.sort(x, 0)[1] ** 2 + np.median(x + 1, 0) ** 2))
+    for dynamic in (False, True):
+        np.testing.assert_allclose(nt.trace(gradient, dynamic=dynamic)(x), gradient(x))
+
+
 def test_factors_that_differ_only_in_their_data_are_not_a_square():
     first, second = np.r_[np.ones(99), 2], np.r_[np.ones(99), 3]
     assert_right(lambda x: np.sum(np.sqrt(x * first) * np.sqrt(x * second)), [0.5])

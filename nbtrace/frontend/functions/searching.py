@@ -45,27 +45,32 @@ def take_along_axis(arr: Arr, indices: Arr, axis: Any = -1) -> Any:
     return arr[along_axis(arr, indices, axis)]
 
 
+def _order(a: Any, axis: int, stable: bool | None) -> Any:
+    rows = sorting.argsort(lift(np.moveaxis(a, axis, -1)), stable=stable)
+    return np.moveaxis(array_of(rows), -1, axis)
+
+
+def _asks_for_stable(kind: Any, stable: Any) -> bool:
+    np.argsort(np.zeros(1), kind=kind, stable=stable)  # for its errors
+    return bool(stable) or kind in ("stable", "mergesort")
+
+
 @composite(np.argsort)
 def argsort(
     a: Arr, axis: Any = -1, kind: Any = None, order: Fixed = None, *, stable: Any = None
 ) -> Any:
-    np.argsort(np.zeros(1), kind=kind, stable=stable)  # for its errors
     a, axis = (a.ravel(), 0) if axis is None else (np.atleast_1d(a), axis)
-    is_stable = bool(stable) or kind in ("stable", "mergesort")
-    rows = sorting.argsort(lift(np.moveaxis(a, axis, -1)), stable=is_stable)
-    return np.moveaxis(array_of(rows), -1, axis)
+    return _order(a, axis, _asks_for_stable(kind, stable))
 
 
 @composite(np.sort)
 def sort(
     a: Arr, axis: Any = -1, kind: Any = None, order: Fixed = None, *, stable: Any = None
 ) -> Any:
-    """Ties do not show in the values, so it is stable only if that is quicker."""
+    """Ties do not show in the values, so by default it is stable only if that is quicker."""
     a, axis = (as_array(a.ravel()), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
-    size = a.type.shape[axis]
-    is_short = isinstance(size, int) and size <= sorting.SHORT_SORT
-    order = argsort(a, axis, kind, stable=True if is_short and kind is None else stable)
-    return _picked(a, *along_axis(a, order, axis))
+    places = _order(a, axis, _asks_for_stable(kind, stable) or None)
+    return _picked(a, *along_axis(a, places, axis))
 
 
 def _partitioning(sorter: Any) -> Any:
