@@ -2,18 +2,19 @@
 
 from nbtrace import distributed, ir, optim, passes
 from nbtrace.core.errors import DeviceError, Error, FallbackWarning, TraceError, TraceMismatchError
-from nbtrace.frontend.branches import cond
-from nbtrace.frontend.control import fori_loop, scan, while_loop
-from nbtrace.frontend.conversion import tensor
-from nbtrace.frontend.custom import Function, checkpoint, debug_print
-from nbtrace.frontend.gradient_check import check_grads
-from nbtrace.frontend.jacobians import hessian, hvp, jacobian
-from nbtrace.frontend.manager import GradManager, no_grad
-from nbtrace.frontend.mapping import vmap
-from nbtrace.frontend.registry import register
-from nbtrace.frontend.tensor import Tensor, parameters
-from nbtrace.frontend.tracing import partial_trace, trace
-from nbtrace.frontend.transforms import grad, jvp, stop_gradient, value_and_grad, vjp
+from nbtrace.frontend.calls.hooks import register
+from nbtrace.frontend.jit.checkpoints import checkpoint
+from nbtrace.frontend.jit.traced import partial_trace, trace
+from nbtrace.frontend.tracers.tensor import Tensor, parameters
+from nbtrace.frontend.tracers.values import tensor
+from nbtrace.frontend.transforms.branches import cond
+from nbtrace.frontend.transforms.custom import Function, debug_print
+from nbtrace.frontend.transforms.derivatives import grad, jvp, stop_gradient, value_and_grad, vjp
+from nbtrace.frontend.transforms.gradient_check import check_grads
+from nbtrace.frontend.transforms.jacobians import hessian, hvp, jacobian
+from nbtrace.frontend.transforms.loops import fori_loop, scan, while_loop
+from nbtrace.frontend.transforms.manager import GradManager, no_grad
+from nbtrace.frontend.transforms.mapping import vmap
 from nbtrace.runtime.threads import get_num_threads, set_num_threads
 from nbtrace.tools.bridges.numba import to_numba
 from nbtrace.tools.bridges.torch import to_torch

@@ -7,9 +7,9 @@ import numpy as np
 
 from nbtrace.core.errors import located, optional, unsupported
 from nbtrace.core.primitive import Array, is_staging
-from nbtrace.frontend.checking import is_rehearsal
-from nbtrace.frontend.manager import Collective, no_grad
-from nbtrace.frontend.tensor import Tensor
+from nbtrace.frontend.guards.journal import CannotRepeat, is_repetition
+from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.frontend.transforms.manager import Collective, no_grad
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.sources import filled
@@ -49,9 +49,9 @@ class _Allreduce(Collective):
 
     def _total(self, gradient: np.ndarray, is_used: bool) -> np.ndarray | None:
         """A last element counts the ranks that have a gradient."""
-        if is_rehearsal.get():
+        if is_repetition.get():
             cause = "check=True runs a step again, which the other ranks would not wait for."
-            raise unsupported(cause, "Check the step without allreduce.")
+            raise unsupported(cause, "Check the step without allreduce.", CannotRepeat)
         message = np.append(gradient, gradient.dtype.type(is_used))
         self._comm.Allreduce(_mpi().IN_PLACE, message)
         if self._is_mean:

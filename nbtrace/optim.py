@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.frontend.context import Attribute, Stateful
-from nbtrace.frontend.conversion import tensor
-from nbtrace.frontend.manager import no_grad
-from nbtrace.frontend.numbers import Number
-from nbtrace.frontend.tensor import Tensor, presence_of
+from nbtrace.frontend.tracers.context import Attribute, Stateful
+from nbtrace.frontend.tracers.numbers import Number
+from nbtrace.frontend.tracers.tensor import Tensor, presence_of
+from nbtrace.frontend.tracers.values import tensor
+from nbtrace.frontend.transforms.manager import no_grad
 
 __all__ = ["SGD", "AdamW"]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nbtrace.frontend.arrays import ArrayTracer
-from nbtrace.frontend.dispatch import traced_names
+from nbtrace.frontend.overloads.numpy.table import traced_names
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 
 OUTPUT = Path(__file__).resolve().parent.parent / "docs/functions.md"
 

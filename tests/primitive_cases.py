@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from nbtrace.core.primitive import bind
-from nbtrace.frontend.conversion import lift, wrap
-from nbtrace.frontend.tracer import Form
+from nbtrace.frontend.tracers.tracer import Form
+from nbtrace.frontend.tracers.values import lift, wrap
 from nbtrace.ir.graph import Op
 from nbtrace.ops.elementwise import Elementwise, cast, power, reinterpret
 from nbtrace.ops.special import digamma, gammaln

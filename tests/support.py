@@ -1,11 +1,13 @@
 """Helpers that the tests share."""
 
+import copy
 import os
 import re
 import shutil
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +119,30 @@ def _run(command, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def outcome_of(fn, *args):
+    """The result, or the class of the error."""
+    try:
+        return fn(*args)
+    except nt.Error:
+        raise
+    except Exception as error:
+        return type(error)
+
+
+def check_story(make, calls, transform=lambda fn: fn, **options):
+    """Over some calls, a traced function does all that the plain one does. Returns its counters.
+
+    `make()` gives a new function, and another that gives all the state which that may change.
+    """
+    stories, traced = [], None
+    for is_traced in (False, True):
+        fn, observe = make()
+        fn = traced = nt.trace(transform(fn), **options) if is_traced else transform(fn)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", nt.FallbackWarning)
+            stories.append([(outcome_of(fn, x), copy.deepcopy(observe())) for x in calls])
+    assert_same(stories[1], stories[0])
+    assert traced.stats.traces
+    return traced.stats

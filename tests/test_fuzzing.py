@@ -22,7 +22,7 @@ from support import run_python
 import nbtrace as nt
 from nbtrace.backends.cpu import arithmetic, jit
 from nbtrace.core.rules import Partials
-from nbtrace.frontend.dispatch import traced_names
+from nbtrace.frontend.overloads.numpy.table import traced_names
 from nbtrace.ops import elementwise
 from nbtrace.passes import buffer_planning, pipeline
 

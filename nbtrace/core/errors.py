@@ -20,15 +20,15 @@ def user_location() -> Location | None:
     """The innermost line on the stack that is the user's, unless `attributed_to` names another."""
     if location := _on_behalf_of.get():
         return location
-    frame, _ = _users_frame()
+    frame, _ = users_frame()
     return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
 def warn_user(message: str, category: type[Warning]) -> None:
-    warnings.warn(message, category, stacklevel=_users_frame()[1])
+    warnings.warn(message, category, stacklevel=users_frame()[1])
 
 
-def _users_frame() -> tuple[FrameType | None, int]:
+def users_frame() -> tuple[FrameType | None, int]:
     """The innermost, and its level, where the caller's is 1."""
     frame: FrameType | None = sys._getframe(1)
     level = 1

@@ -1,11 +1,13 @@
-"""Whose code something is: nbtrace's, a library's or the user's."""
+"""Whose code something is: nbtrace's, a known library's, or anyone else's.
 
+A module's name alone does not say, since a user's `wave.py` hides the standard one.
+"""
+
+import os
 import sys
 
-# Their source is never converted, and no error names a line of theirs.
-_FOREIGN = sys.stdlib_module_names | {
-    *("nbtrace", "numpy", "scipy", "numba", "pandas", "sklearn", "torch", "jax", "tqdm")
-}
+_PACKAGES = frozenset({"numpy", "scipy", "numba", "pandas", "sklearn", "torch", "jax", "tqdm"})
+_STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
 
 def package_of(module: object) -> str:
@@ -13,5 +15,25 @@ def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
+def library_of(module: object) -> str | None:
+    """The module's package, if that is nbtrace, a known one, or in the standard library."""
+    package = package_of(module)
+    if package == "nbtrace":
+        return package
+    if package not in _PACKAGES and package not in sys.stdlib_module_names:
+        return None
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    if package in _PACKAGES:
+        return package if not file or file.endswith("__init__.py") else None
+    return package if not file.endswith(".py") or file.startswith(_STANDARD_FOLDER) else None
+
+
 def is_users(module: object) -> bool:
-    return package_of(module) not in _FOREIGN
+    """Whether an error may name a line of this module."""
+    return library_of(module) is None
+
+
+def is_installed(module: object) -> bool:
+    """Whether it came from a package index, and not from the user's own folders."""
+    file = getattr(sys.modules.get(package_of(module)), "__file__", None) or ""
+    return "site-packages" in file or "dist-packages" in file

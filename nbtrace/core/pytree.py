@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,10 @@ class Custom(NamedTuple):
 
 # By the name of a class, whose package may never be imported: as `split`, with `Custom` details.
 SPLITTERS: dict[str, Callable[[Any], Any]] = {}
+
+
+# In a trace: the attributes of an outside dataclass as traced code sees them, or None of another.
+field_reader: ContextVar[Callable[[Any], Any] | None] = ContextVar("field_reader", default=None)
 
 
 def typed_key(value: Any) -> Any:
@@ -50,6 +55,8 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
         factory = getattr(tree, "default_factory", None)
         return (keys, tuple(map(typed_key, keys)), factory), tree.values()
     if hasattr(kind, "__dataclass_fields__"):
+        if (reader := field_reader.get()) and (own := reader(tree)) is not None:
+            return (tuple(own),), own.values()
         # Attributes that are no fields, set by __post_init__ say, belong to the object too.
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
@@ -60,7 +67,7 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
 def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:
     """The leaves in order, and the hashable structure around them.
 
-    A list that `is_whole` counts as a leaf.
+    A container that `is_whole` counts as a leaf.
     """
     leaves: list[Any] = []
     return leaves, _visit(tree, leaves, is_whole, 0)
@@ -70,7 +77,7 @@ def _visit(node: Any, leaves: list[Any], is_whole: Test | None, depth: int) -> S
     """Not a closure: one that calls itself is a cycle, which would keep the leaves alive."""
     kind = type(node)
     parts = (None, node) if kind is tuple or kind is list else split(node)
-    if parts is None or (kind is list and is_whole and is_whole(node)):
+    if parts is None or (kind is not tuple and is_whole and is_whole(node)):
         leaves.append(node)
         return None
     if depth > MOST_CONTAINER_DEPTH:
@@ -78,7 +85,7 @@ def _visit(node: Any, leaves: list[Any], is_whole: Test | None, depth: int) -> S
         raise beyond_limit(cause, "Pass and return the arrays, without the cycle.")
     children: list[Structure] = []
     for child in parts[1]:
-        if type(child) is np.ndarray:  # most leaves are, and this runs in every compiled call
+        if type(child) is np.ndarray and not child.dtype.names:  # most leaves, in every call
             leaves.append(child)
             children.append(None)
         else:
@@ -105,8 +112,13 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if type(details) is Custom:
         return details.build(details.keys, items)
     pairs = zip(details[0], items, strict=True)
-    if kind in _DICTS:
-        return defaultdict(details[2], pairs) if kind is defaultdict else kind(pairs)
+    if issubclass(kind, dict):  # or the mirror of one
+        is_default = kind is defaultdict or details[2]
+        return (
+            defaultdict(details[2], pairs)
+            if is_default
+            else (kind if kind in _DICTS else dict)(pairs)
+        )
     # Not through __init__: it has run already, and may check or convert its arguments.
     instance = object.__new__(kind)
     for name, item in pairs:
@@ -119,12 +131,13 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return unflatten(structure, map(function, leaves))
 
 
-def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
+def leaves_like(structure: Structure, tree: Any, or_containers: bool = False) -> list[Any] | None:
     """The leaves of `tree` in the order of `structure`, or None if it is built differently.
 
-    The order of a dict's keys does not matter, nor whether a sequence is a list or a tuple.
+    The order of a dict's keys does not matter, nor whether a sequence is a list or a tuple. With
+    `or_containers`, a container may stand where the structure has a leaf.
     """
-    parts = split(tree)
+    parts = None if structure is None and or_containers else split(tree)
     if structure is None or parts is None:
         return [tree] if structure is parts else None
     _, details, children = structure
@@ -138,7 +151,7 @@ def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
         items = [by_key[key] for key in details[0]]
     leaves = []
     for child, item in zip(children, items, strict=True):
-        if (found := leaves_like(child, item)) is None:
+        if (found := leaves_like(child, item, or_containers)) is None:
             return None
         leaves += found
     return leaves

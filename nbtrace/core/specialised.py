@@ -13,7 +13,7 @@ from typing import Any
 _compiled = functools.lru_cache(64)(functools.partial(compile, filename=__file__, mode="exec"))
 
 
-class Source:
+class CodeWriter:
     def __init__(self, *parameters: str) -> None:
         self._lines = [f"def specialised({', '.join(parameters)}):"]
         self._constants: dict[str, Any] = {}

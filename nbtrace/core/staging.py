@@ -35,18 +35,18 @@ class Stage(Interpreter):
         self.builder = Builder()
         self.inputs = list(inputs)
         self.captured: dict[Array, Value] = {}
-        self._own = set(inputs)
+        self.own = set(inputs)
         self.tally: Tally | None = getattr(self.parent.stage, "tally", None)
 
     def add_input(self, value: Value) -> None:
         self.inputs.append(value)
-        self._own.add(value)
+        self.own.add(value)
 
     def lift(self, value: Array) -> Value:
         value = settled(value)
         if isinstance(value, np.ndarray):
             return self._constant(value)
-        if value in self._own:
+        if value in self.own:
             return value
         if value not in self.captured:
             self.captured[value] = Value(type_of(value))
@@ -66,7 +66,7 @@ class Stage(Interpreter):
             results = self.builder.inline(primitive.inlined(**attrs), values)
         else:
             results = list(self.builder.emit_all(primitive, values, attrs))
-        self._own.update(results)
+        self.own.update(results)
         if self.tally:
             self.tally.add(len(self.builder.nodes) - before)
         return results

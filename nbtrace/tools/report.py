@@ -1,7 +1,5 @@
 """`inspect`: the IR after each pass, and the kernels that come of it."""
 
-import dataclasses
-import functools
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -9,121 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from nbtrace.autodiff.partition import Saved, unmasked
-from nbtrace.backends.cpu import jit
-from nbtrace.backends.cpu.driver import step_module
-from nbtrace.backends.cuda.adapter import to_ptx
-from nbtrace.backends.cuda.printer import IMPORTS, print_kernel
 from nbtrace.backends.timings import kernel_names
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, located
 from nbtrace.core.primitive import CUDA
-from nbtrace.frontend.arguments import Arguments
-from nbtrace.frontend.capture import Capture, Refused
-from nbtrace.frontend.entries import looks_long
-from nbtrace.frontend.tensor import Tensor
-from nbtrace.frontend.tracing import Traced, trace
-from nbtrace.frontend.variants import Family
-from nbtrace.ir import Graph, Node, dims, loops
+from nbtrace.frontend.capture.arguments import Arguments
+from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
+from nbtrace.frontend.capture.record import Capture
+from nbtrace.frontend.guards.journal import Run, running
+from nbtrace.frontend.jit.traced import Traced, trace
+from nbtrace.frontend.jit.variants import Family
+from nbtrace.frontend.tracers.long_lists import looks_long
+from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.ir import Graph, dims, loops
 from nbtrace.ir.dims import Variable
-from nbtrace.ir.printer import format_graph, format_node
-from nbtrace.ir.types import DType
+from nbtrace.ir.scopes import setting
 from nbtrace.runtime.compiler import derive, optimise
-from nbtrace.runtime.devices import gpu_machine
-from nbtrace.tools.diffs import unified_diff
 from nbtrace.tools.page import document
+from nbtrace.tools.parts import CudaKernel, Kernel, Parts, SavedValue, Stage
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Stage:
-    """The IR after one pass. `str(stage)` is its text."""
-
-    name: str
-    program: str
-    graph: Graph
-    seconds: float
-    _previous: "Stage | None"
-
-    def __str__(self) -> str:
-        return format_graph(self.graph)
-
-    def __repr__(self) -> str:
-        return f"<stage {self.name}: {sum(1 for _ in self.graph.walk())} nodes>"
-
-    def diff(self) -> str:
-        """What the pass changed, as a unified diff; empty if nothing."""
-        before, name = (str(self._previous), self._previous.name) if self._previous else ("", "")
-        return unified_diff(before.splitlines(), str(self).splitlines(), name, self.name)
-
-
-class Kernel:
-    """One kernel for the CPU: its loop IR as `source`, and the `llvm` and `asm` of that."""
-
-    _FORMS = ("llvm", "asm")
-
-    def __init__(self, name: str, node: Node) -> None:
-        self.name, self.source, self._node = name, format_node(node), node
-
-    def __repr__(self) -> str:
-        return f"<kernel {self.name}>"
-
-    @functools.cached_property
-    def _listings(self) -> tuple[str, str]:
-        return jit.listings(step_module(self.name, self._node, jit.host()), jit.host())
-
-    @property
-    def llvm(self) -> str:
-        return self._listings[0]
-
-    @property
-    def asm(self) -> str:
-        return self._listings[1]
-
-
-class CudaKernel:
-    """One kernel for a GPU: its numba Python as `source`, and the `ptx` of that for sm_80."""
-
-    _FORMS = ("source", "ptx")
-
-    def __init__(self, name: str, node: Node) -> None:
-        self.name, self._node, self._source = name, node, print_kernel(node, gpu_machine())
-        self.source = f"{IMPORTS}\n\n{self._source.text}"
-
-    def __repr__(self) -> str:
-        return f"<kernel {self.name}>"
-
-    @property
-    def ptx(self) -> str:
-        return to_ptx(self._source).text
-
-
-@dataclasses.dataclass(frozen=True)
-class SavedValue:
-    """An array that lives from the forward to the backward. It is named after its input or op."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: DType
-    bytes: int
-    source: str
-    reason: str
-
-    def __str__(self) -> str:
-        what = f"{self.name}: {self.dtype}{list(self.shape)}, {self.bytes} bytes"
-        return f"{what}, {os.path.basename(self.source)}: {self.reason}"
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class Report(Parts):
     """`stages` runs from "traced" to the loop IR, and `report[name]` is the last of that name."""
-
-    stages: list[Stage]
-    kernels: list[Kernel | CudaKernel]
-    saved: list[SavedValue]
-    _through_host: Sequence[str] = ()
-
-    @property
-    def saved_bytes(self) -> int:
-        return sum(value.bytes for value in self.saved)
 
     def __getitem__(self, name: str) -> Stage:
         for stage in reversed(self.stages):
@@ -170,7 +75,8 @@ def inspect(
     """A function that takes `fn`'s arguments, and reports how `fn` compiles for them.
 
     `fn` may be traced or plain. The options are those of `trace`, and override a traced function's
-    own. Nothing is run, and a traced function's variants and counters stay as they are.
+    own. No program is run, and a traced function's variants and counters stay as they are. Unknown
+    code whose result the function uses is called once.
 
     With `wrt`, the report is on the forward and backward programs that give the gradients of those
     positional arguments, and of the floating Tensors that `fn` reads from elsewhere.
@@ -188,8 +94,11 @@ def inspect(
     def report(*args: Any, **kwargs: Any) -> Report:
         arguments = Arguments(args, kwargs)
         try:
-            captured = Family(arguments.shapes).trace(fn, arguments, settings)
-        except Refused as refused:
+            with setting(
+                running, Run(examples=(family := Family(arguments.shapes)).findings.examples)
+            ):
+                captured = family.trace(fn, arguments, settings)
+        except (Refused, OnlyPlainly) as refused:
             raise refused.error from None
         stages: list[Stage] = []
 
@@ -230,9 +139,9 @@ def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list
     chosen = {
         position for position, owner in enumerate(owners) if owner in {n % len(args) for n in wrt}
     }
-    slots = captured.replay.run(arguments.tree, arguments.leaves) or {}
+    values = captured.values_for(arguments) or {}
     flags = [position in chosen for position in arguments.positions]
-    flags += [isinstance(slots[slot], Tensor) for slot in captured.inputs] + [True] * len(
+    flags += [isinstance(values[source], Tensor) for source in captured.inputs] + [True] * len(
         captured.captured
     )
     needed = [

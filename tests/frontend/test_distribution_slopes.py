@@ -11,7 +11,7 @@ import pytest
 from derivatives import sweep
 from scipy import stats
 
-from nbtrace.frontend.scipy.distributions import FAMILIES
+from nbtrace.frontend.overloads.scipy.distributions import FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -11,7 +11,7 @@ from support import assert_same, check_forward_mode, normal
 
 import nbtrace as nt
 from nbtrace.core import pytree
-from nbtrace.frontend.dispatch import traced_names
+from nbtrace.frontend.overloads.numpy.table import traced_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -11,7 +11,7 @@ from support import assert_same, check, check_gradient, normal
 
 import nbtrace as nt
 from nbtrace.core import pytree
-from nbtrace.frontend.dispatch import IMPLEMENTATIONS
+from nbtrace.frontend.overloads.numpy.table import IMPLEMENTATIONS
 from nbtrace.ir.types import DTYPE_NAMES
 
 pytestmark = pytest.mark.interpreted
@@ -127,25 +127,20 @@ UNSUPPORTED = {
     "x.astype(object)": "dtype object",
     "x + np.zeros(7, 'f8,i4')": "dtype [('f0', '<f8'), ('f1', '<i4')]",
     "np.linalg.solve(np.eye(6) * 1j, x)": "dtype complex128",
-    "np.sum(x, 0, None, np.ones((6, 7)))": "plain array",
     "np.add(x, x, where=x > 0)": "`where=`",
     "np.exp(x, casting='no')": "`casting=`",
     "x.ravel('K')": "layout",
     "np.sort(x, order='a')": "`order=`",
+    "x[0] @ np.asmatrix(np.eye(7).tolist())": "matrix",
     "x * np.ma.ones(7)": "MaskedArray",
-    "x[0] @ np.eye(7).view(np.matrix)": "matrix",
     "x if x.sum() > 0 else -x": "a branch",
-    "max(x.sum(), 0)": "a branch",
     "x[x > 0]": "depends on the data",
     "np.where(x > 0)": "depends on the data",
     "x[: i[0, 0]]": "a slice",
-    "np.ones(9)[i]": "plain array",
-    "np.array([x, x])": "np.stack",
     "float(x.sum())": "Python number",
     "np.unique(x)": "depends on the data",
     "np.bincount(abs(i[0]))": "minlength",
     "setattr(x + 1, 'flat', 0)": "setting `flat`",
-    "np.ones(x.shape).__iadd__(x)": "plain array",
 }
 
 

@@ -209,7 +209,7 @@ def test_callbacks_run_in_order_once_on_the_total(compiled, capsys):
             gm.backward(f(w) + w.sum())
         assert_grad(w, [3, 8])
     lines = capsys.readouterr().out.splitlines()
-    assert (lines.count("w [3. 5.]"), lines.count("python")) == (3, 1 if compiled else 3)
+    assert (lines.count("w [3. 5.]"), lines.count("python")) == (3, 3)
 
 
 def test_a_fallback_has_the_right_gradient():

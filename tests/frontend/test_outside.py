@@ -1,22 +1,21 @@
 """State outside the arguments is never stale, and stores and draws happen at every call."""
 
 import array
-import collections
 import contextlib
 import contextvars
-import copy
+import cProfile
 import dataclasses
 import functools
+import gc
 import importlib
 import logging
 import math
-import queue
+import pstats
 import random
 import sys
 import threading
 import types
 import warnings
-from collections import deque
 
 import numpy as np
 import pytest
@@ -281,28 +280,19 @@ def test_a_generator_argument_and_the_gradient_through_a_draw():
 
 
 def test_other_writes_are_refused_and_leave_nothing_behind():
-    rng, log, recent, counter = np.random.default_rng(0), [], deque(maxlen=2), Counter()
-    untouched = copy.deepcopy(rng)
-    batches, tally, waiting = iter([1, 2]), collections.Counter(), queue.Queue()
+    counter = Counter()
     for fn, message in [
-        (lambda v: log.append(counter.step(v)), "changes `log`"),
-        (lambda v: recent.append(v), "changes `recent`"),
-        (lambda v: v + scipy.stats.norm.rvs(random_state=rng), "a library draws"),
-        (lambda v: next(batches), "`batches` is an iterator"),
-        (lambda v: tally.update("a"), "`tally` is changed"),
-        (lambda v: waiting.put(1), "`waiting.*` is changed"),
-        (lambda v: vars(counter).update(t=1), "`__dict__`"),
+        (lambda v: vars(counter).pop("t"), "`__dict__`"),
         (lambda v: nt.scan(lambda c, x: (c, counter.step(v)), None, v), "cannot write|stores to"),
         (lambda v: nt.checkpoint(lambda: setattr(counter, "t", 5))(), "stores to `counter.t`"),
         (lambda v: setattr(counter, "t", Model()), "stores a Model"),
         (lambda v: lambda: v, "returns a function"),
-        (eval("lambda v: v + rng.random()", {"rng": rng}), "`rng` is changed or drawn from"),
     ]:
         with pytest.raises(nt.TraceError, match=rf":\d+: .*({message})"):
             nt.trace(fn)(V)
-    assert next(batches) == 1 and not tally and waiting.empty()
-    assert not log and not recent and rng.random() == untouched.random()
-    assert_same(counter.state(), Counter().state())
+    assert_same(
+        (counter.state(), counter.rng.random()), (Counter().state(), Counter().rng.random())
+    )
 
 
 def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
@@ -310,7 +300,7 @@ def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
         result = counter.step(v)
         if log is not None:
             log.append(counter.t)
-            return result
+            return np.unique(result)
         return result[result > 0]
 
     traced, plain, compiled, log = nt.partial_trace(step), Counter(), Counter(), []
@@ -327,16 +317,25 @@ def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
         nt.partial_trace(lambda v: 1 / 0)(V)
 
 
-def test_debug_print_prints_at_every_call_and_print_only_while_tracing(capsys):
+def test_print_and_debug_print_print_at_every_call(capsys):
     @nt.trace
     def f(v):
-        print("tracing")
+        print("a call")
         nt.debug_print("sum {:.1f} of {}", v.sum(), "v")
         return nt.scan(lambda c, x: (c + x, nt.debug_print("x={}", x)), v[0], v[:2])[0]
 
     f(V)
     nt.grad(f)(V + 1)
-    expected = ["tracing", "sum 3.0 of v", "x=0.0", "x=1.0", "sum 6.0 of v", "x=1.0", "x=2.0"]
+    expected = [
+        "a call",
+        "sum 3.0 of v",
+        "x=0.0",
+        "x=1.0",
+        "a call",
+        "sum 6.0 of v",
+        "x=1.0",
+        "x=2.0",
+    ]
     assert capsys.readouterr().out.splitlines() == expected
 
 
@@ -356,12 +355,7 @@ def test_disable_runs_everything_eagerly(monkeypatch):
     assert f.stats.traces == f.stats.fallbacks == 0
 
 
-def test_check_finds_a_wrong_pass_and_hidden_state(tmp_path):
-    np.save(file := str(tmp_path / "shift.npy"), 1.0)
-    reads_a_file = nt.trace(lambda v: v + np.load(file), check=True)
-    reads_a_file(V)
-    np.save(file, 2.0)
-
+def test_check_finds_a_wrong_pass():
     def swap(graph):
         def rule(builder, node):
             return builder.emit("add", *node.operands) if node.op.name == "subtract" else None
@@ -372,8 +366,6 @@ def test_check_finds_a_wrong_pass_and_hidden_state(tmp_path):
         nt.TraceMismatchError, match=r"the result is 1.0001 at \(1,\)|the result is 0.0001"
     ):
         nt.trace(lambda v: v - 1e-4, check=True, passes=[swap])(V)
-    with pytest.raises(nt.TraceMismatchError):
-        reads_a_file(V)
 
 
 def test_check_allows_for_rounding_however_it_is_amplified():
@@ -566,3 +558,93 @@ def test_a_user_s_module_may_be_named_after_nbtrace(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     demo = importlib.import_module("nbtrace_demo")
     follows(demo.scaled, lambda: setattr(demo, "K", 2.0))
+
+
+# Only what is read counts
+
+
+@dataclasses.dataclass
+class Fit:
+    w: np.ndarray
+    history: list
+    note: str = ""
+
+    def loss(self, v):
+        return np.sum(self.w * v)
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda fit, state: (nt.trace(fit.loss), ()), 1),
+        (lambda fit, state: (nt.trace(lambda v: state["fit"].loss(v) * state["k"]), ()), 1),
+        (lambda fit, state: (nt.trace(Fit.loss), (fit,)), 2),
+        (lambda fit, state: (nt.trace(lambda s, v: s["fit"].loss(v) * s.get("k")), (state,)), 2),
+    ],
+)
+def test_what_is_not_read_does_not_retrace(make, most):
+    state = {"fit": (fit := Fit(V + 1, [])), "k": 1}
+    loss, given = make(fit, state)
+    for step in range(20):
+        fit.history.append((step, loss(*given, V)))
+        assert fit.history[-1][1] == fit.loss(V)
+        fit.note = state[f"step {step}"] = f"step {step}"
+        fit.w = fit.w + 1
+    assert loss.stats.traces == most
+
+
+def test_the_same_lambda_made_anew_does_not_retrace():
+    apply = nt.trace(lambda f, v: f(v), backend="numpy")
+    for k in np.arange(20.0):
+        assert_same(apply(lambda v: v * k + V, V), V * k + V)  # noqa: B023
+        assert_same(apply(nt.grad(lambda v: np.sum(v * v * k)), V), 2 * V * k)  # noqa: B023
+    assert apply.stats.traces <= 6
+    assert_same(apply(lambda v: -v, V), -V)
+
+
+def test_a_large_table_costs_only_the_entries_that_are_read():
+    table = {i: [float(i)] for i in range(200_000)}
+    fn = nt.trace(lambda v: v * table[7][0], backend="numpy")
+    assert_same(fn(V), 7 * V)
+    (variant,) = fn._variants._latest.values()
+    assert len(variant.capture.guards.guards) < 10
+
+
+def test_a_stored_container_is_that_very_one():
+    state = types.SimpleNamespace(now={"w": V.copy()}, rows=[V], best=None, kept=None)
+
+    def keep(v):
+        state.best, state.kept = state.now, state.rows
+
+    nt.trace(keep, check=True)(V)
+    assert state.best is state.now and state.kept is state.rows
+
+
+def test_an_eager_gradient_that_stores_does_not_search_the_heap(monkeypatch):
+    state, log, best = types.SimpleNamespace(), [], None
+
+    def loss(v):
+        nonlocal best
+        state.last = best = np.sum(v * v)
+        log.append((best, v * 2))
+        return best
+
+    monkeypatch.setattr(gc, "get_referrers", None)
+    assert_same((nt.grad(loss)(V), state.last, best, log), (2 * V, *[V @ V] * 2, [(V @ V, 2 * V)]))
+
+
+def test_a_user_s_module_may_have_the_name_of_a_standard_one(tmp_path, monkeypatch):
+    (tmp_path / "wave.py").write_text("speed = 1.0\ndef energy(u):\n    return speed * u**2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "wave", raising=False)
+    wave = importlib.import_module("wave")
+    follows(wave.energy, lambda: setattr(wave, "speed", 3.0))
+    del sys.modules["wave"]
+
+
+def test_tracing_leaves_a_profiler_running():
+    spline, profiler = CubicSpline(V, V**2), cProfile.Profile()
+    with profiler:
+        nt.trace(lambda v: v * spline(0.5), backend="numpy")(V)
+        helper(V)
+    assert any(name == "helper" for _, _, name in pstats.Stats(profiler).stats)

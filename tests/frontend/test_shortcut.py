@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, normal
 
 import nbtrace as nt
-from nbtrace.frontend.shortcut import MISS
+from nbtrace.frontend.jit.shortcut import MISS
 
 Pair = namedtuple("Pair", "first second")
 

@@ -139,11 +139,23 @@ def test_state_that_is_kept_by_the_id_of_an_array():
         lambda x: f"loss {x.sum():.1f}",
         lambda x: repr(x),
         lambda x: str(nt.tensor(x)),
-        lambda x: {f"{x[0]}".upper(): x},
-        lambda x: str(x[0]) == "1.0",
-        lambda x: {"0": 1.0}.get(str(x.argmax()), 2.0),
+        lambda x: (f"{x[0]}".upper() + "|".join(map(str, x)), x),
     ],
 )
-def test_text_that_is_made_of_traced_values_goes_nowhere(text):
-    with pytest.raises(nt.TraceError, match=r"test_stores.py:\d+: .*text that is made of"):
-        traced(text)(np.ones(3))
+def test_text_that_is_made_of_traced_values_is_that_of_each_call(text):
+    fn = traced(text)
+    for x in np.ones(3), np.arange(3.0):
+        assert_same(fn(x), text(x))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda x: {f"{x[0]}": x},
+        lambda x: {"0": 1.0}.get(str(x.argmax())),
+        lambda x: str(x[0]) == "1",
+    ],
+)
+def test_such_text_is_no_key(key):
+    with pytest.raises(nt.TraceError, match=r"test_stores.py:\d+: this use of text"):
+        traced(key)(np.ones(3))

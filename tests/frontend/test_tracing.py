@@ -132,7 +132,7 @@ def test_a_refusal_that_is_caught_or_replaced_still_surfaces():
         plain[0] = x[0]
         return plain[0]
 
-    for f in (nt.trace(swallows), nt.trace(stores), nt.grad(stores)):
+    for f in (nt.trace(swallows), nt.trace(nt.grad(stores)), nt.grad(stores)):
         with pytest.raises(nt.TraceError, match=r"test_tracing.py:\d+"):
             f(np.ones(3))
 

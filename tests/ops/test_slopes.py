@@ -17,7 +17,7 @@ from derivatives import sweep, to_second_order
 from scipy import special
 
 import nbtrace as nt
-from nbtrace.frontend.dispatch import traced_names
+from nbtrace.frontend.overloads.numpy.table import traced_names
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 inf = math.inf

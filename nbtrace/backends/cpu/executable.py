@@ -20,7 +20,7 @@ from nbtrace.backends.cpu.vectorise import vectorise
 from nbtrace.backends.cpu.workspace import Workspace
 from nbtrace.backends.failures import failure
 from nbtrace.backends.timings import Recorder, Timing
-from nbtrace.core.specialised import Source, as_tuple
+from nbtrace.core.specialised import CodeWriter, as_tuple
 from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.types import native
 from nbtrace.passes.buffer_planning import ALIGNMENT, ARENA, SCRATCH, bytes_needed
@@ -78,7 +78,7 @@ class Executable:
     def with_sizes(self, sizes: Mapping[dims.Variable, int]) -> Callable[..., Sequence[np.ndarray]]:
         """A function from ndarrays of the program's types, in any layout, to new ones."""
         names = [f"array{position}" for position in range(self._count)]
-        source = Source(*names)
+        source = CodeWriter(*names)
         constant, call = source.constant, source.call
         outputs = []
         for type in self._results:

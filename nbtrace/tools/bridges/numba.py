@@ -19,14 +19,15 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import CPU, on_host, type_of
-from nbtrace.frontend.arguments import Arguments, runtime_value
-from nbtrace.frontend.capture import Refused
-from nbtrace.frontend.context import eagerly, followed, name_of
-from nbtrace.frontend.conversion import form_of, is_numeric, lift, unpack, wrap
-from nbtrace.frontend.pickling import Recipe, Wrapping
-from nbtrace.frontend.tracer import Form, Tracer
-from nbtrace.frontend.tracing import strictly_traced
-from nbtrace.frontend.variants import Variant, Variants
+from nbtrace.frontend.calls.hooks import convert
+from nbtrace.frontend.capture.arguments import Arguments, runtime_value
+from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
+from nbtrace.frontend.jit.traced import strictly_traced
+from nbtrace.frontend.jit.variants import Variant, Variants
+from nbtrace.frontend.tracers.context import eagerly, name_of
+from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.values import form_of, is_numeric, lift, unpack, wrap
+from nbtrace.frontend.transforms.pickling import Recipe, Wrapping
 from nbtrace.ir.types import native
 from nbtrace.runtime import threads
 from nbtrace.runtime.call import Stats
@@ -92,7 +93,7 @@ class _Bridge(Wrapping):
             args = packing._replace(slots=forms).rebuild(
                 [array.value for array in arrays], "an argument from numba"
             )
-            result = followed(fn)(*args)
+            result = convert(fn)(*args)
             self._expect(_side(result, "results"))
             return [wrap(value, Form.ARRAY) for value in unpack(result)[0]]
 
@@ -119,29 +120,29 @@ class _Bridge(Wrapping):
     def _prepare(self) -> int:
         """The address of this thread's plan."""
         plan = self._plans.get(threading.get_ident())
-        slots: Any = plan and plan.variant.capture.slots_for(self._arguments)
-        if plan is None or slots is None or not threads.is_current(plan.workspace):
+        values: Any = plan and plan.variant.capture.values_for(self._arguments)
+        if plan is None or values is None or not threads.is_current(plan.workspace):
             with eagerly():
-                variant, slots = self._select()
+                variant, values = self._select()
                 arrays = len(self._arguments.values) + len(variant.capture.graph.outputs)
                 plan = plan or _Plan(arrays)
                 plan.adopt(variant)
             self._plans[threading.get_ident()] = plan
-        plan.point_at([slots[slot] for slot in plan.variant.capture.inputs])
+        plan.point_at([values[source] for source in plan.variant.capture.inputs])
         return plan.address
 
     def _select(self) -> tuple[Variant, Any]:
         try:
-            variant, slots = self._variants.select(self._arguments)
-        except Refused as refused:
+            variant, values = self._variants.select(self._arguments)
+        except (Refused, OnlyPlainly) as refused:
             raise refused.error from None
         if stores := variant.capture.stores:
             cause = f"a function that numba calls cannot store to `{stores[0].label}`."
             raise unsupported(cause, "Return the value instead.")
-        if variant.capture.generators:
-            cause = "a function that numba calls cannot draw random numbers."
-            raise unsupported(cause, "Draw them in the caller, and pass them as an argument.")
-        return variant, slots
+        if variant.capture.calls_python or variant.capture.locks:
+            cause = "a function that numba calls cannot draw, print or call Python."
+            raise unsupported(cause, "Do that in the caller, and pass its result as an argument.")
+        return variant, values
 
     def _fail(self, code: int) -> None:
         plan = self._plans[threading.get_ident()]

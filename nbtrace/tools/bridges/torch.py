@@ -12,10 +12,10 @@ from nbtrace.autodiff.reverse import spread
 from nbtrace.core import pytree
 from nbtrace.core.errors import DeviceError, located, optional, unsupported
 from nbtrace.core.primitive import Array, Interpreter, Primitive, interpreting, on_host
-from nbtrace.frontend.context import eagerly
-from nbtrace.frontend.pickling import with_recipe
-from nbtrace.frontend.tensor import Tensor
-from nbtrace.frontend.tracing import strictly_traced
+from nbtrace.frontend.jit.traced import strictly_traced
+from nbtrace.frontend.tracers.context import eagerly
+from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.frontend.transforms.pickling import with_recipe
 from nbtrace.ir.graph import Attrs
 from nbtrace.ir.types import DTYPE_NAMES
 from nbtrace.runtime.call import Program, Sizes, call, is_ordinary
@@ -35,7 +35,7 @@ def to_torch(fn: Callable[..., Any]) -> Callable[..., Any]:
         leaves, structure = pytree.flatten((args, kwargs))
         bridge = _Bridge(torch)
         with interpreting(bridge):
-            own = [bridge.admit(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+            own = [bridge.wrap_input(x) if isinstance(x, torch.Tensor) else x for x in leaves]
             args, kwargs = pytree.unflatten(structure, own)
             result = traced(*args, **kwargs)
             bridge.refuse_writes()
@@ -57,7 +57,7 @@ class _Bridge(Interpreter):
         self._tensors[id(array)] = array, tensor
         return array
 
-    def admit(self, tensor: Any) -> Tensor:
+    def wrap_input(self, tensor: Any) -> Tensor:
         if tensor.device.type != "cpu":
             cause = f"to_torch takes tensors on the CPU, and this one is on {tensor.device}."
             raise DeviceError(located(f"{cause}\nMove it with `.cpu()`."))

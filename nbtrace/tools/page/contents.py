@@ -2,7 +2,7 @@
 
 import re
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbtrace.core.errors import DeviceError
 from nbtrace.ir import Graph
@@ -10,14 +10,12 @@ from nbtrace.ir.printer import Listing, listing
 from nbtrace.tools.page.changes import Keyed, changes
 from nbtrace.tools.page.drawing import drawing
 from nbtrace.tools.page.sources import Sources
-
-if TYPE_CHECKING:
-    from nbtrace.tools.report import Report, Stage
+from nbtrace.tools.parts import Parts, Stage
 
 Json = dict[str, Any]
 
 
-def contents(report: "Report", compile_seconds: float) -> Json:
+def contents(report: Parts, compile_seconds: float) -> Json:
     sources = Sources()
     listings = _Listings(sources)
     stages, drawings = _stages(report.stages, listings)
@@ -58,7 +56,7 @@ class _Listings:
         return self.numbers.setdefault((texts, places), len(self.numbers))
 
 
-def _stages(stages: "list[Stage]", listings: _Listings) -> tuple[list[Json], dict[int, Json]]:
+def _stages(stages: list[Stage], listings: _Listings) -> tuple[list[Json], dict[int, Json]]:
     entries: dict[int, Json] = {}
     keyed: dict[int, Keyed] = {}
     drawings: dict[int, Json] = {}
@@ -95,7 +93,7 @@ def _is_same(a: Graph, b: Graph) -> bool:
 
 
 def _kernels(
-    report: "Report", listings: _Listings, compile_seconds: float
+    report: Parts, listings: _Listings, compile_seconds: float
 ) -> tuple[list[Json], list[Json]]:
     """Kernels whose loop IR reads alike share the code of the first."""
     kernels: list[Json] = []

@@ -7,12 +7,9 @@ import json
 import string
 import zlib
 from importlib import resources
-from typing import TYPE_CHECKING
 
 from nbtrace.tools.page.contents import contents
-
-if TYPE_CHECKING:
-    from nbtrace.tools.report import Report
+from nbtrace.tools.parts import Parts
 
 # Enough for some hundreds of different kernels on the CPU, and some dozens on CUDA.
 COMPILE_SECONDS = 10.0
@@ -20,7 +17,7 @@ COMPILE_SECONDS = 10.0
 _SCRIPTS = ("list.js", "code.js", "layout.js", "drawing.js", "page.js")
 
 
-def page(report: "Report") -> str:
+def page(report: Parts) -> str:
     """The user's text is only in the data, which as base64 cannot end its element."""
     data = json.dumps(contents(report, COMPILE_SECONDS), separators=(",", ":"))
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))

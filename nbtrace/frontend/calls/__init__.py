@@ -1,0 +1,1 @@
+"""What converted code does at each call, attribute and operator."""

@@ -1,0 +1,179 @@
+"""What converted code calls in place of a function: an overload, or else what the resolver says."""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported
+from nbtrace.frontend.calls.attributes import member_of
+from nbtrace.frontend.calls.effects import at_run_time
+from nbtrace.frontend.calls.folding import (
+    GIVING_NOTHING,
+    LOOKING_INSIDE,
+    fold,
+    looking_inside,
+    only_holds,
+    refuse_unavailable,
+)
+from nbtrace.frontend.calls.functions import Function, of_python, rewrapped, wraps_users_function
+from nbtrace.frontend.calls.proxies import (
+    PLAIN,
+    Hooks,
+    has_hidden_code,
+    hooked,
+    is_journalled,
+    seen,
+)
+from nbtrace.frontend.calls.reading import read
+from nbtrace.frontend.calls.resolver import (
+    GENERIC,
+    Answer,
+    is_convertible,
+    is_function,
+    names,
+    package_name,
+    resolve,
+)
+from nbtrace.frontend.calls.sites import Manner
+from nbtrace.frontend.calls.taints import pass_taint_on
+from nbtrace.frontend.calls.texts import Text, specialised
+from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
+from nbtrace.frontend.guards.journal import unbound
+from nbtrace.frontend.guards.objects import BY_VALUE, class_member, is_ours
+from nbtrace.frontend.tracers.constants import leaves_of, mapped
+from nbtrace.frontend.tracers.context import current_trace, name_of
+from nbtrace.frontend.tracers.deferred import deferred
+from nbtrace.frontend.tracers.dispatch import tracers_among
+from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
+
+# These look at their caller's frame.
+_CALLED_DIRECTLY = (super, locals, globals, dir, breakpoint)
+# These take items as they are asked for, so an iterable that only the program has serves them.
+_LAZY = names("zip enumerate map filter iter next islice chain")
+# Builtins that only ask one special method, which may then give a tracer.
+_ASKING = {len: "__len__", float: "__float__", int: "__int__", bool: "__bool__"}
+
+
+def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
+    function = seen(function)
+    if deferred(function):
+        return functools.partial(hooks.special, function, "__call__")
+    if is_ours(function) or not callable(function) or any(function is x for x in _CALLED_DIRECTLY):
+        return function
+    if type(function) is types.MethodType and is_ours(function.__func__):
+        return types.MethodType(function.__func__, seen(function.__self__))
+    if overloads := [*overloads_of(function)]:
+        return functools.partial(_overloaded, hooks, function, overloads, is_used)
+    return without_overload(hooks, function, is_used)
+
+
+def _overloaded(
+    hooks: Hooks,
+    function: Any,
+    overloads: Sequence[Overload],
+    is_used: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args = tuple(map(seen, args))
+    if overloads[0].when is When.RAW:
+        return overloads[0].function(*args, **kwargs)
+    if (
+        args
+        and (asked := _ASKING.get(function))
+        and is_convertible(class_member(type(args[0]), asked))
+    ):
+        return hooks.special(args[0], asked)
+    tracers = [*tracers_among((args, kwargs))]
+    is_traced = not all(tracer.is_constant for tracer in tracers)
+    is_late = any(map(is_journalled, args)) and name_of(function) not in _LAZY
+    for own, when in overloads:
+        if when is When.ALWAYS and (is_traced or not is_late):
+            return _on_anything(hooks, function, own, args, kwargs)
+        if is_traced or (tracers and when is When.TRACER and not is_late):
+            refuse_unavailable(args)
+            return own(*(_as_numbers(hooks, x) for x in args), **kwargs)
+    return without_overload(hooks, function, is_used)(*args, **kwargs)
+
+
+def _on_anything(hooks: Hooks, function: Any, own: Function, args: Any, kwargs: Any) -> Any:
+    refuse_outer_iterators(args)
+    if package_name(function) not in GENERIC:
+        return own(*args, **kwargs)
+    args = tuple(hooked(hooks, x) for x in args)
+    kwargs = {k: hooks.callee(v) if k == "key" else v for k, v in kwargs.items()}
+    if name_of(function) in LOOKING_INSIDE:
+        return looking_inside(hooks, own, args, kwargs)
+    return own(*args, **kwargs)
+
+
+def _as_numbers(hooks: Hooks, x: Any) -> Any:
+    """An array or a string in the place of an object that an overload could not look into."""
+    if type(x) in PLAIN or issubclass(type(x), np.ndarray):
+        return x
+    if is_convertible(class_member(type(x), "__array__")):
+        return hooks.special(x, "__array__")
+    if deferred(x) and isinstance(x, str):
+        return specialised(x)
+    is_array = (is_journalled(x) or has_hidden_code(x)) and (
+        isinstance(x, list) or hasattr(type(x), "__array__")
+    )
+    return without_overload(hooks, np.asarray)(x) if is_array else x
+
+
+def without_overload(hooks: Hooks, function: Any, is_used: bool = True) -> Function:
+    if type(function) is functools.partial:
+        return functools.partial(
+            hooks.callee(function.func, is_used), *function.args, **function.keywords
+        )
+    own, receiver = unbound(function)
+    if receiver:
+        owner = seen(receiver[0])
+        if is_ours(owner) and not deferred(owner) and not is_convertible(own):
+            return function
+        return functools.partial(hooks.callee(own, is_used), owner)
+    if not is_function(function):
+        call = member_of(type(function), "__call__")
+        return (
+            function if is_ours(call) else functools.partial(hooks.callee(call, is_used), function)
+        )
+    if (answer := resolve(function)) is Answer.CONVERT:
+        return of_python(hooks, function, is_used)
+    if wraps_users_function(function):
+        return rewrapped(hooks, function)
+    is_used &= not (
+        name_of(function) in GIVING_NOTHING and package_name(function) in (*GENERIC, "queue")
+    )
+    return functools.partial(_foreign, hooks, function, answer, is_used)
+
+
+def _foreign(
+    hooks: Hooks, function: Any, answer: Answer, is_used: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    args, trace = tuple(map(seen, args)), current_trace()
+    if answer is Answer.REFUSE and trace:
+        cause = f"`{function.__qualname__}` cannot be compiled."
+        raise unsupported(cause, "Call it outside the function.")
+    if answer in (Answer.RUN, Answer.REFUSE):
+        return at_run_time(hooks, function, args, kwargs, Manner(is_used))
+    is_on_late = bool(args) and hasattr(function, "__objclass__") and is_journalled(args[0])
+    if is_on_late or not (only_holds(function) or name_of(function) in _LAZY):
+        args, kwargs = mapped(_if_known, (args, kwargs))
+        if late := [x for x in (*args, *leaves_of((args, kwargs))) if is_journalled(x)]:
+            is_pure = answer is Answer.FOLD and all(isinstance(x, BY_VALUE) for x in late)
+            manner = Manner(is_used, rehearse=function if is_pure else None, is_pure=is_pure)
+            return at_run_time(hooks, function, args, kwargs, manner)
+    if answer is Answer.READ and trace:
+        return read(trace, function, args, kwargs)
+    result = fold(hooks, function, args, kwargs, is_used)
+    pass_taint_on(function, args, result)
+    return result
+
+
+def _if_known(x: Any) -> Any:
+    own = deferred(x)
+    return own.specialised() if isinstance(own, Text) and own.is_known else x

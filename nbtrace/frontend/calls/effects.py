@@ -1,0 +1,254 @@
+"""Calls that the running program makes to Python: in order, on the path taken, and at each call.
+
+One whose result is dropped is only staged. For any other the trace needs an example of the result.
+Where a call is certain to be made, it is made at once, after all the effects before it, and the
+journal keeps the program from making it again. Elsewhere the program is compiled to stop there.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
+from nbtrace.frontend.calls.examples import actual, plausible
+from nbtrace.frontend.calls.lending import on_plain_arrays
+from nbtrace.frontend.calls.proxies import Hooks, proxy
+from nbtrace.frontend.calls.results import Handle, Numeric, Reading, Same, mutable_containers
+from nbtrace.frontend.calls.sites import (
+    Manner,
+    Site,
+    called_by,
+    example_keys,
+    remember,
+    site_of,
+    users_caller,
+)
+from nbtrace.frontend.calls.taints import (
+    has_gradient,
+    is_differentiated,
+    is_in_scope,
+    pass_taint_on,
+    reaching,
+    refuse_gradient,
+    taint,
+)
+from nbtrace.frontend.calls.texts import are_unknown, plain_copy
+from nbtrace.frontend.guards.choices import NoExample, Retrace
+from nbtrace.frontend.guards.journal import Outcome, Run, running
+from nbtrace.frontend.guards.objects import contents_of, has_contents
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.constants import adopted, mapped
+from nbtrace.frontend.tracers.context import Trace, current_trace, eagerly, name_of
+from nbtrace.frontend.tracers.deferred import deferred
+from nbtrace.frontend.tracers.templates import Template
+from nbtrace.frontend.tracers.tracer import Form
+from nbtrace.frontend.tracers.values import is_numeric, wrap
+from nbtrace.ir import Value
+from nbtrace.ir.scopes import setting
+from nbtrace.ops.effects import host_call
+
+# While a `Function`'s method runs only to show the types of its results.
+is_rehearsal: ContextVar[bool] = ContextVar("is_rehearsal", default=False)
+
+# Methods that may wait for another thread.
+_WAITING = ("get", "put", "join", "wait", "acquire", "result", "recv")
+
+
+def at_run_time(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
+    """Call a function that is not known to be pure, whenever the plain function would."""
+    if is_staging() or (manner.takes_any_value and are_unknown((args, kwargs))):
+        return call_later(hooks, function, args, kwargs, manner)
+    return _call_now(function, args, kwargs, manner)
+
+
+def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
+    """In eager code. The journal of a compiled run may have the call already."""
+    call, run = called_by(users_caller(), function), running.get()
+    if (manner.takes_any_value or run) and has_gradient(args, kwargs):
+        if manner.is_used and not manner.takes_any_value:  # the journal has only plain values
+            refuse_gradient(function)
+        taint(*(x for x in args[:2] if not is_numeric(x)))
+    if manner.takes_any_value:
+        args, kwargs = mapped(plain_copy, (args, kwargs))
+        if is_rehearsal.get():
+            return manner.rehearse and manner.rehearse(*args, **kwargs)
+
+    def journalled(*args: Any, **kwargs: Any) -> Any:
+        assert run
+        outcome = run.journal.call(call, args, kwargs, manner.may_write)
+        if (label := site_of(function)) not in run.examples:
+            remember(run, label, args, outcome)
+        return outcome.given()
+
+    result = on_plain_arrays(
+        journalled if run else call, args, kwargs, bool(manner.rehearse), function
+    )
+    if not manner.takes_any_value:
+        pass_taint_on(function, args, result)
+    return result
+
+
+def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
+    """Stage a call, and give what traced code sees of its result."""
+    trace, template = current_trace(), Template()
+    build = template.of((function, tuple(args), dict(kwargs)))
+    lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
+    site = Site(site_of(function), build, users_caller(), manner, lasting)
+    if manner.may_write and manner.is_used and has_gradient(template.tracers):
+        refuse_gradient(function)
+    operands, depends = template.operands, []
+    if trace:
+        _announce(trace, site, template, function, args)
+        depends = reaching(trace, template, args, manner.is_pure)
+    if (example := _example(trace, site, args, operands)) is None:
+        host_call(*operands, function=site, types=(), name=name_of(function))
+        raise NoExample(site.label)
+
+    site.reading = _reading(trace, site, args)
+    site.expected, leaves = site.reading.outline(example)
+    site.keys, depends = [object() for _ in leaves], [] if manner.only_shows else depends
+    types = [(x.dtype, x.shape) for x in site.expected.parts if type(x) is Numeric]
+    types += [(x.dtype, x.shape) for x in example.written.values()]
+    operands += _hidden_operands(function, site, operands, depends)
+    outputs = iter(host_call(*operands, function=site, types=tuple(types), name=name_of(function)))
+
+    views = [
+        _view(hooks, trace, site, part, Handle(leaf, site.label, key, depends), outputs)
+        for leaf, part, key in zip(leaves, site.expected.parts, site.keys, strict=True)
+    ]
+    arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
+    for position, value in zip(example.written, outputs, strict=True):
+        hooks.callee(operator.setitem)(arrays[position], ..., wrap(value, Form.ARRAY))
+    if example.error:
+        raise example.error
+    result = pytree.unflatten(site.expected.structure, views)
+    if trace and not manner.rehearse:
+        _keep_whole_if_changed(trace, site.label, result)
+    return result
+
+
+def _announce(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> None:
+    effects, manner = trace.effects, site.manner
+    effects.calls_python = True
+    effects.checks_results |= (
+        manner.may_write or manner.is_pure or (manner.is_used and not manner.rehearse)
+    )
+    for thing in template.outside if manner.may_write else ():
+        trace.inputs.hand_over(thing)
+    may_wait = (
+        name_of(function) in _WAITING and 0 in site.lasting and not isinstance(args[0], Mapping)
+    )
+    if may_wait and not any(effects.locks.values()):
+        effects.waits = site.label
+
+
+def _example(trace: Trace | None, site: Site, args: Any, operands: list[Array]) -> Outcome | None:
+    manner = site.manner
+    if manner.rehearse:
+        arrays = [np.array(plausible(x)) for x in operands]
+        with setting(running, Run(objects=trace.effects.objects if trace else {})), eagerly():
+            _, args, kwargs = site.build(iter(arrays))
+            with np.errstate(all="ignore"):
+                return Outcome(manner.rehearse(*args, **kwargs))
+    examples = trace.choices.examples if trace else {}
+    earlier = next(filter(None, map(examples.get, example_keys(site.label, args))), None)
+    if not manner.is_used:
+        return Outcome(written=earlier.written if earlier else {})
+    if trace is None:
+        cause = f"{site.label} is in a loop or a branch that is compiled on its own."
+        raise unsupported(cause, "Put nt.trace around the whole function.")
+    if trace.effects.library:  # the program makes that whole call instead
+        raise unsupported(f"{site.label} is not known to be pure.", "Call it outside.")
+    if not (run := running.get()) or (given := actual(trace, operands)) is None:
+        return earlier
+    position = run.journal.position()
+    outcome, args = site.outcome([np.array(x) for x in given])
+    run.journal.rewind(position)  # the node that is staged next finds it there
+    remember(run, site.label, args, outcome)
+    return outcome
+
+
+def _reading(trace: Trace | None, site: Site, args: Any) -> Reading:
+    manner, label = site.manner, site.label
+    if trace is None or (manner.rehearse and not manner.is_pure):
+        return Reading(manner.is_used, varies=True, bools_vary=True)
+    choices = trace.choices
+    is_in_block = current_interpreter().scope is not trace.stage
+    varies = label in choices.varying or is_in_block or manner.is_pure
+    # What comes out of a container may still be part of it.
+    is_part = bool(args) and deferred(args[0]) is not None and isinstance(args[0], list | dict)
+    return Reading(
+        manner.is_used,
+        varies and choices.numbers_may_vary and label not in choices.fixed,
+        label in choices.frozen,
+        is_part or f"the result of {label}" in choices.at_run_time,
+        is_in_block or manner.is_pure,
+    )
+
+
+def _hidden_operands(
+    function: Any, site: Site, operands: Sequence[Array], depends: Sequence[Array]
+) -> list[Array]:
+    """What reaches a call through its objects. As operands, these refuse a gradient that comes."""
+    assert site.expected
+    parts = site.expected.parts
+    has_floats = any(type(x) is Numeric and x.dtype.kind == "f" for x in parts)
+    hidden = [x for x in depends if has_floats and id(x) not in map(id, operands)]
+    is_frozen = any(
+        type(x) is Same and isinstance(x.value, str | bytes | float | np.ndarray) for x in parts
+    )
+    is_key = site.manner.is_pure and not has_floats and not any(isinstance(x, type) for x in parts)
+    if (is_frozen or is_key or not all(map(is_in_scope, hidden))) and is_differentiated(depends):
+        refuse_gradient(function)
+    return [*filter(is_in_scope, hidden)]
+
+
+def _view(
+    hooks: Hooks, trace: Trace | None, site: Site, part: Any, handle: Handle, outputs: Any
+) -> Any:
+    """What traced code sees of one leaf of a result."""
+    if type(part) is Same:
+        return adopted(part.value.copy()) if type(part.value) is np.ndarray else part.value
+    if type(part) is not Numeric:
+        if trace:
+            trace.effects.objects[handle.key] = handle.example
+        return proxy(hooks, handle)
+    tracer = wrap(value := next(outputs), part.form)
+    if trace and isinstance(staged := innermost(value), Value):
+        trace.examples[staged] = handle.example
+        if not site.manner.rehearse or site.manner.is_pure:
+            trace.effects.labels[staged] = site.label
+        if part.form is Form.ARRAY and not site.manner.rehearse:
+            _write_back_later(hooks, trace, tracer, handle)
+    return tracer
+
+
+def _write_back_later(hooks: Hooks, trace: Trace, tracer: Any, array: Handle) -> None:
+    """An array that a call gives may be memory that its library keeps, and gets what is written."""
+    if current_interpreter().scope is not trace.stage:
+        tracer.protected_as = None if array.example.flags.owndata else "memory that a library holds"
+        return
+
+    def write_back() -> None:
+        if tracer.was_written:
+            args = proxy(hooks, array), ArrayTracer(innermost(tracer._value))
+            call_later(hooks, np.copyto, args, {}, Manner(is_used=False, only_shows=True))
+
+    trace.effects.at_end.append(write_back)
+
+
+def _keep_whole_if_changed(trace: Trace, label: str, result: Any) -> None:
+    """The trace has copies of the lists and dicts in a result, which a change would not leave."""
+    copies = [(x, contents_of(x)) for x in mutable_containers(result)]
+
+    def look() -> None:
+        if not all(has_contents(*copy) for copy in copies):
+            trace.choices.at_run_time.add(f"the result of {label}")
+            raise Retrace
+
+    trace.effects.at_end += [look] * bool(copies)

@@ -1,0 +1,172 @@
+"""Calls of pure functions. They run while tracing, on whatever later calls are sure to share."""
+
+import copy
+import functools
+import types
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import is_staging
+from nbtrace.frontend.calls.effects import call_later
+from nbtrace.frontend.calls.lending import TakesNoTracer, on_plain_arrays
+from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
+from nbtrace.frontend.calls.reading import is_opaque, on_outside_objects, watched
+from nbtrace.frontend.calls.resolver import (
+    GENERIC,
+    Answer,
+    is_function,
+    names,
+    package_name,
+    resolve,
+)
+from nbtrace.frontend.calls.sites import Manner, site_of
+from nbtrace.frontend.calls.taints import is_tainted
+from nbtrace.frontend.calls.texts import specialised
+from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
+from nbtrace.frontend.guards.journal import unbound
+from nbtrace.frontend.guards.objects import is_ours, is_plain_object
+from nbtrace.frontend.tracers.constants import leaves_of, mapped
+from nbtrace.frontend.tracers.context import Trace, current_trace, is_unconverted, name_of
+from nbtrace.frontend.tracers.deferred import deferred, unwrapped
+from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
+from nbtrace.frontend.tracers.leftovers import note_holder
+from nbtrace.frontend.tracers.unavailable import assigned, available
+from nbtrace.ir.scopes import setting
+
+_CONTAINERS = (list, dict, set, deque, tuple, frozenset)
+_HOLDING = (functools.partial, types.SimpleNamespace, slice, issubclass, callable, property)
+_CALLING_THEIR_FIRST = (map, filter, functools.reduce, defaultdict)
+
+# By name: those that change a container and give nothing, and all that change one.
+GIVING_NOTHING = names("append appendleft extend extendleft insert remove clear add discard put")
+_CHANGING = GIVING_NOTHING | names(
+    "pop popleft popitem sort reverse rotate move_to_end difference_update intersection_update "
+    "heappush heappop heapify heapreplace heappushpop insort_left insort_right"
+)
+# These compare or add the items of what they are given.
+LOOKING_INSIDE = names(
+    "sorted min max sum prod sort index count remove nlargest nsmallest heappush heappop heapify "
+    "bisect_left bisect_right insort_left insort_right"
+)
+
+
+def only_holds(function: Any) -> bool:
+    """Whether it keeps or moves the objects that it is given, and does not look at them."""
+    owner, name = getattr(function, "__objclass__", function), name_of(function)
+    if owner in _CONTAINERS and owner is not function:
+        return name not in LOOKING_INSIDE and name not in ("extend", "update")
+    is_exception = isinstance(owner, type) and issubclass(owner, BaseException)
+    return is_exception or owner is object or function in _HOLDING or name == "__new__"
+
+
+def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> Any:
+    """A method has its object first among the arguments."""
+    trace, package = current_trace(), package_name(function)
+    if trace and trace.choices.at_run_time and site_of(function) in trace.choices.at_run_time:
+        return call_later(hooks, function, args, kwargs, Manner(is_used))
+    if args and package in GENERIC and name_of(function) in _CHANGING:
+        note_holder(args[0])
+        if trace and trace.inputs.is_outside(args[0]):
+            trace.inputs.hand_over(args[0])
+            if deferred(handle := seen(args[0])):
+                return call_later(hooks, function, (handle, *args[1:]), kwargs, Manner(is_used))
+    is_method = "." in getattr(function, "__qualname__", "") and not isinstance(function, type)
+    is_on_outside = trace and is_method and args and is_opaque(trace, args[0])
+    if only_holds(function) and not (is_on_outside and function.__objclass__ is not object):
+        return _held(function, args, kwargs)
+
+    refuse_outer_iterators(args)
+    refuse_unavailable(args)
+    given = functools.partial(_through_hooks, hooks, package in GENERIC)
+    first = args[:1] if is_method else [*map(given, args[:1])]
+    if function in _CALLING_THEIR_FIRST and args and callable(args[0]):
+        first = [hooks.callee(args[0])]
+    args, kwargs = (*first, *map(given, args[1:])), {k: given(v) for k, v in kwargs.items()}
+    if (
+        package in GENERIC
+        and not is_on_outside
+        and (function is not copy.deepcopy or has_traced(args))
+    ):
+        return _generic(hooks, function, args, kwargs)
+    try:
+        return _of_a_library(trace, function, args, kwargs)
+    except TakesNoTracer:
+        if trace:
+            trace.effects.failed_library = site_of(function)
+        raise
+
+
+def _of_a_library(trace: Trace | None, function: Any, args: Any, kwargs: Any) -> Any:
+    parts, package = leaves_of((args, kwargs)), package_name(function)
+    if trace and any(is_opaque(trace, x) for x in parts):
+        return on_outside_objects(trace, function, args, kwargs)
+    asks_arguments = isinstance(function, np.ufunc | type(np.sum))
+    asks_arguments |= getattr(function, "__objclass__", None) is np.ufunc
+    if asks_arguments and any(True for _ in tracers_among(parts)):
+        return function(*args, **kwargs)
+    call = np.zeros if function is np.empty else function
+    if trace and package not in ("numpy", "math"):
+        call = functools.partial(watched, trace, function)
+    return on_plain_arrays(call, args, kwargs, package in ("numpy", "scipy", "copy"), function)
+
+
+def refuse_unavailable(args: Any) -> None:
+    for container in (x for x in args if issubclass(type(x), list | dict)):
+        available(container)
+
+
+def _through_hooks(hooks: Hooks, is_generic: bool, x: Any) -> Any:
+    """Whatever a pure function calls back, or does with an object, must go through the hooks."""
+    is_code = callable(x) and is_function(x) and not isinstance(x, type)
+    if type(x) in (types.MethodType, functools.partial) or is_code:
+        own, receiver = unbound(x)
+        is_pure = not is_generic and not receiver and resolve(own) is Answer.FOLD and is_code
+        return x if is_pure else hooks.callee(x)
+    return hooked(hooks, x) if is_generic or is_plain_object(type(x)) else x
+
+
+def _held(function: Any, args: Any, kwargs: Any) -> Any:
+    if getattr(function, "__objclass__", None) is dict:
+        if function.__name__ in ("keys", "items", "values"):
+            available(args[0])
+        if function.__name__ in ("get", "pop", "setdefault"):
+            return assigned(function(args[0], as_key(args[1]), *args[2:]))
+    return function(*args, **kwargs)
+
+
+def as_key(x: Any) -> Any:
+    """For what is hashed, and compared with other keys."""
+    if type(x) is tuple:
+        return tuple(map(as_key, x))
+    if is_tainted(x):
+        cause = "this key is made of a value with a gradient, which what it finds would not have."
+        raise unsupported(cause, "Use functools.cache, which is bypassed; or nt.stop_gradient.")
+    x, trace = specialised(unwrapped(x)), current_trace()
+    return trace.inputs.original(x) if trace and trace.inputs.is_itself(x) and not is_ours(x) else x
+
+
+def _generic(hooks: Hooks, function: Any, args: Any, kwargs: Any) -> Any:
+    if name_of(function) in LOOKING_INSIDE:
+        return looking_inside(hooks, function, args, kwargs)
+    with setting(is_unconverted, is_staging()):
+        return unwrapped(function(*args, **kwargs))
+
+
+def looking_inside(hooks: Hooks, function: Any, args: Any, kwargs: Any) -> Any:
+    """For a function that applies operators to the items of its first argument."""
+    hook_items = functools.partial(mapped, functools.partial(hooked, hooks))
+    items, *rest = args or [None]
+    if type(items) is not list:
+        is_lazy = isinstance(items, Iterator) and not deferred(items)
+        first = [map(hook_items, items) if is_lazy else hook_items(items)] * bool(args)
+        return mapped(unwrapped, function(*first, *rest, **kwargs))
+    own = hook_items(items)
+    try:
+        return mapped(unwrapped, function(own, *rest, **kwargs))
+    finally:
+        if own is not items:  # it may have been sorted
+            items[:] = mapped(unwrapped, own)

@@ -1,0 +1,137 @@
+"""What a call means. Nothing is frozen, and nothing runs while tracing, unless it is listed as pure."""
+
+import enum
+import functools
+import inspect
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.packages import is_users, library_of, package_of
+from nbtrace.frontend.guards.objects import CODE, is_plain_object
+from nbtrace.frontend.tracers.context import name_of
+
+
+class Answer(enum.Enum):
+    """An overload comes before any of these, where its arguments call for it."""
+
+    CONVERT = "it is Python, and is traced in turn"
+    FOLD = "it is pure, so it runs now; or before each call, if it is given outside objects"
+    READ = "it only reads state, so it runs before each call"
+    RUN = "the program calls it, in order and on the path taken"
+    REFUSE = "it cannot be repeated"
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These only hold, pass on and compare the objects that they are given, so tracers serve.
+GENERIC = names(
+    "abc bisect builtins collections collections_abc contextlib copy dataclasses enum functools "
+    "heapq inspect itertools numbers operator types typing weakref"
+)
+_PURE = GENERIC | names(
+    "array ast base64 binascii cmath contextvars datetime decimal fractions hashlib json keyword "
+    "math pathlib re sre statistics string struct textwrap unicodedata zlib "
+    "numpy scipy pandas sklearn"
+)
+_PURE_FUNCTIONS = names(
+    "sys.exc_info sys.exception sys.exit sys.getsizeof sys.intern os.fspath posix.fspath nt.fspath "
+    "pprint.pformat argparse.Namespace"
+) | {
+    f"{module}.{name}"
+    for module in ("posixpath", "ntpath")
+    for name in ("basename", "dirname", "join", "normpath", "split", "splitext")
+}
+_READS = names(
+    "os._Environ.__getitem__ os._Environ.copy logging.getLogger contextvars.ContextVar.get "
+    "os.cpu_count posix.cpu_count multiprocessing.context.BaseContext.cpu_count"
+)
+_REFUSED = names("threading.Condition.wait threading.Condition.wait_for")
+
+# The parts of pure packages that use files, the terminal, the clock, random numbers or settings.
+_IMPURE = tuple(
+    names(
+        "builtins.print builtins.input builtins.open builtins.exit builtins.quit "
+        "contextlib.redirect_ contextlib.chdir pathlib.Path. pathlib._local.Path. "
+        "datetime.datetime.now datetime.datetime.utcnow datetime.datetime.today datetime.date.today "
+        "decimal.getcontext decimal.setcontext decimal.localcontext "
+        "numpy.random. numpy.load numpy.save numpy.fromfile numpy.genfromtxt numpy.fromregex "
+        "numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump numpy.lib._npyio numpy.lib.npyio. "
+        "numpy.lib.format. numpy.seterr numpy.set_printoptions numpy.printoptions numpy.info "
+        "numpy.ctypeslib. scipy.io. scipy.stats._qmc. scipy.sparse._matrix_io. pandas.io. "
+        "pandas.plotting. pandas._config. pandas._libs.tslibs.timestamps.Timestamp.now sklearn._config."
+    )
+)
+
+
+def is_function(x: Any) -> bool:
+    """Whether it is code, as opposed to an object that can be called and may have state."""
+    if isinstance(x, CODE):
+        return True
+    return callable(x) and not is_plain_object(type(x)) and hasattr(x, "__name__")
+
+
+def module_of(function: Any) -> str:
+    if type(function) is types.FunctionType:
+        return str(function.__globals__.get("__name__"))
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if isinstance(owner, type):  # a method of a built-in class
+        return owner.__module__
+    is_wrapper = not isinstance(function, type) and is_users(getattr(function, "__module__", "abc"))
+    return str(
+        (not is_wrapper and getattr(function, "__module__", None)) or type(function).__module__
+    )
+
+
+def package_name(function: Any) -> str:
+    """A C module such as `_heapq` counts as the one that it serves. The user's are all ''."""
+    return (library_of(module_of(function)) or "").lstrip("_")
+
+
+def resolve(function: Any) -> Answer:
+    """For a function or a class. A method comes without its object."""
+    module = module_of(function)
+    if isinstance(function, type):
+        if is_users(module) and is_plain_object(function):
+            return Answer.CONVERT
+        if issubclass(function, BaseException):
+            return Answer.FOLD
+    elif type(function) is types.FunctionType and is_users(module):
+        return Answer.REFUSE if inspect.iscoroutinefunction(function) else Answer.CONVERT
+    if is_users(module) or name_of(function).endswith("(vectorized)"):
+        return Answer.RUN
+    if hasattr(function, "__wrapped__") and not is_users(function.__module__):
+        module = function.__module__  # that of the function inside a decorator's
+    return _by_name(module.lstrip("_"), getattr(function, "__qualname__", name_of(function)))
+
+
+@functools.cache
+def _by_name(module: str, name: str) -> Answer:
+    full = f"{module}.{name}"
+    if full in _READS or full in _REFUSED:
+        return Answer.READ if full in _READS else Answer.REFUSE
+    is_pure = package_of(module) in _PURE and not full.startswith(_IMPURE)
+    return Answer.FOLD if is_pure or full in _PURE_FUNCTIONS else Answer.RUN
+
+
+def is_convertible(x: Any) -> bool:
+    return type(x) is types.FunctionType and is_users(x.__globals__.get("__name__"))
+
+
+def is_pure_module(module: object) -> bool:
+    """Whether what it defines is taken not to change."""
+    return (library_of(module) or "").lstrip("_") in (*_PURE, "nbtrace")
+
+
+def is_singleton(x: Any) -> bool:
+    """Whether it is an object that a pure package has made as it was imported, as `stats.norm` is."""
+    module = type(x).__module__
+    if not is_pure_module(module) or package_of(module) in GENERIC or isinstance(x, np.ndarray):
+        return False
+    return any(x is own for own in vars(sys.modules.get(module, sys)).values()) and not isinstance(
+        x, np.random.RandomState
+    )

@@ -1,0 +1,151 @@
+"""One call to Python, as the running program makes it."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import unsupported, user_location, users_frame
+from nbtrace.frontend.calls.results import Numeric, Outline, Reading, Surprise, objects_of_this_run
+from nbtrace.frontend.guards.journal import Outcome, Run, outcome_of, running
+from nbtrace.frontend.guards.objects import contents_of, has_contents, is_plain_object
+from nbtrace.frontend.tracers.context import eagerly, name_of
+from nbtrace.frontend.tracers.deferred import Builder
+from nbtrace.ir.graph import Location
+
+MOST_EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What is known of a function that the program calls. By default, nothing is.
+
+    Attributes:
+        is_used: Whether its result is.
+        only_looks: It changes none of its arguments.
+        only_shows: Nor does its result follow from their numbers, as that of `print` does not.
+        rehearse: Gives a result of the right types, and has no effect.
+        is_pure: It has no effect, and so needs no place in the journal.
+        replay: From its arguments before a call, None or a function that gives that result again.
+    """
+
+    is_used: bool = True
+    only_looks: bool = False
+    only_shows: bool = False
+    rehearse: Callable[..., Any] | None = None
+    is_pure: bool = False
+    replay: Callable[..., Any] | None = None
+
+    @property
+    def takes_any_value(self) -> bool:
+        """Whether it may be given the plain value of what has a gradient."""
+        return self.only_shows or bool(self.rehearse)
+
+    @property
+    def may_write(self) -> bool:
+        return not (self.only_looks or self.takes_any_value)
+
+
+def site_of(function: Any) -> str:
+    """The label of a call that is being made."""
+    return f"{name_of(function)}() at {user_location()}"
+
+
+_CALL = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+
+
+@functools.lru_cache(1024)
+def _caller(location: Location, module: str, name: str) -> Callable[..., Any]:
+    code = _CALL.__code__.replace(
+        co_filename=location.file, co_firstlineno=location.line, co_name=name
+    )
+    return types.FunctionType(
+        code, getattr(sys.modules.get(module), "__dict__", {"__name__": module})
+    )
+
+
+def users_caller() -> Callable[..., Any]:
+    """Calls a function as if the user's current line did. Warnings and log records look for that."""
+    if not (frame := users_frame()[0]):
+        return _CALL
+    return _caller(user_location(), str(frame.f_globals.get("__name__")), frame.f_code.co_name)
+
+
+def called_by(caller: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return caller(function, args, kwargs)
+
+    call.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
+    return call
+
+
+def example_keys(label: str, args: Sequence[Any]) -> list[Hashable]:
+    """The closer first: one helper may be called for arrays of several sizes."""
+    return [(label, *(x for x in args if type(x) in (int, str))), label]
+
+
+def remember(run: Run, label: str, args: Sequence[Any], outcome: Outcome) -> None:
+    run.examples.update(dict.fromkeys(example_keys(label, args), outcome))
+    for key in list(run.examples)[:-MOST_EXAMPLES]:
+        del run.examples[key]
+
+
+@dataclass
+class Site:
+    """
+    Attributes:
+        build: Gives the function, its arguments and its keywords.
+        lasting: The positions of the arguments that outlive the call. The others are built for it.
+        expected: None if the trace has had no example, so that the program must stop here.
+        keys: Those under which later calls find the leaves of its result.
+    """
+
+    label: str
+    build: Builder
+    caller: Callable[..., Any]
+    manner: Manner
+    lasting: Sequence[int]
+    reading: Reading = Reading(is_used=False)  # noqa: RUF009
+    expected: Outline | None = None
+    keys: Sequence[object] = ()
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        outcome, args = self.outcome(arrays)
+        found, leaves = self.reading.outline(outcome)
+        if found != self.expected:
+            if self.expected and outcome.error and not isinstance(outcome.error, StopIteration):
+                raise outcome.error
+            if run := running.get():
+                remember(run, self.label, args, outcome)
+            raise Surprise(self.label)
+        objects_of_this_run().update(zip(self.keys, leaves, strict=True))
+        numbers = [x for x, part in zip(leaves, found.parts, strict=True) if type(part) is Numeric]
+        return [*numbers, *outcome.written.values()]
+
+    def outcome(self, arrays: Sequence[np.ndarray]) -> tuple[Outcome, Sequence[Any]]:
+        """Make the call, or find it in the journal. Also gives its arguments."""
+        run, manner = running.get(), self.manner
+        with eagerly():
+            function, args, kwargs = self.build(iter(arrays))
+            call, copies = called_by(self.caller, function), self._copies(args)
+            if run is None or manner.is_pure:
+                outcome = outcome_of(call, args, kwargs, manner.may_write)
+            else:
+                for position in self.lasting:
+                    run.journal.note(args[position])
+                again = manner.replay and manner.replay(*args, **kwargs)
+                outcome = run.journal.call(call, args, kwargs, manner.may_write, again)
+        if not all(has_contents(*copy) for copy in copies):
+            cause = f"{self.label} has changed an object of which it was given only a copy."
+            raise unsupported(cause, "Let it return what it computes, or do this outside.")
+        return outcome, args
+
+    def _copies(self, args: Sequence[Any]) -> list[tuple[Any, Any]]:
+        """The arguments to which a change would be lost, with what they hold."""
+        built = (x for i, x in enumerate(args) if self.manner.may_write and i not in self.lasting)
+        mutable = (x for x in built if type(x) in (list, dict, set) or is_plain_object(type(x)))
+        return [(x, contents_of(x)) for x in mutable]

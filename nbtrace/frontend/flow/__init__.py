@@ -1,0 +1,1 @@
+"""Python's branches and loops, staged as one node each where values decide them."""

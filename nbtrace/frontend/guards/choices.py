@@ -1,0 +1,40 @@
+"""How a trace treats what it meets, and the signals with which it asks to start again."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Choices:
+    """An attempt to trace that learns better changes these, and raises `Retrace`.
+
+    The sets hold labels, of sources and of the places where Python is called at run time.
+    """
+
+    varying: set[str]  # have changed: numbers are inputs, and functions are known by their code
+    unfreezable: set[str]  # arrays that change too often to be constants
+    at_run_time: set[str]  # objects and calls that only the running program may touch
+    examples: dict[Hashable, Any]  # what those calls have given
+    capture_as_const: bool = False
+    frozen: set[str] = field(default_factory=set)  # arrays whose values Python needs
+    fixed: set[str] = field(default_factory=set)  # results of calls whose values Python needs
+    numbers_may_vary: bool = True
+    converts_libraries: bool = True  # also where they are given nothing that is traced
+    # How each loop that could not be staged is treated, beside the loops around it.
+    loops: dict[Any, tuple[int, tuple[Any, ...]]] = field(default_factory=dict)
+    # Whether `t.grad is None` has depended on values; and whether it is then taken to be false.
+    tests_gradients: bool = False
+    assumes_gradients: bool = False
+    is_literal: bool = False  # the last resort: loops unroll, and NumPy's arrays stay plain
+
+
+class Retrace(BaseException):
+    """The choices have changed, so trace again. User code must not catch it, hence its base."""
+
+
+class NoExample(BaseException):
+    """Tracing cannot go on without the result of a call that it may not make."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label

@@ -1,0 +1,97 @@
+"""Kinds of outside objects, and the one way to list what an object holds."""
+
+import array
+import datetime
+import decimal
+import enum
+import fractions
+import io
+import operator
+import pathlib
+import re
+import types
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.packages import is_users, package_of
+
+MISSING = object()
+
+# These cannot change, so an equal one is as good as the same one.
+BY_VALUE: tuple[type, ...] = (
+    *(type(None), bool, complex, str, bytes, range, np.dtype, enum.Enum, type(...), re.Pattern),
+    *(pathlib.PurePath, fractions.Fraction, decimal.Decimal, datetime.date, datetime.timedelta),
+    np.datetime64,
+)
+NUMBERS = (int, float, np.number, np.bool_)
+CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
+
+# These hold bytes, and no other objects.
+BUFFERS = (np.ndarray, bytearray, array.array, io.StringIO, io.BytesIO)
+
+# The standard library's classes whose instances only hold attributes. The last is `threading`'s.
+_NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
+
+
+# Flags of a class, which tell one that a `class` statement has made from one that is compiled.
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def is_plain_object(kind: type) -> bool:
+    """Whether all the state of its instances is in attributes, which converted code changes."""
+    is_pythons = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    if not (is_pythons and is_users(kind.__module__)):
+        return kind.__name__ in _NAMESPACES
+    return any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether it is a function, a class or an instance of nbtrace's."""
+    if type(thing) is types.FunctionType:
+        return package_of(thing.__globals__.get("__name__")) == "nbtrace"
+    kind = thing if issubclass(type(thing), type) else type(thing)
+    return package_of(kind.__module__) == "nbtrace"
+
+
+def cell_contents(cell: types.CellType, default: Any = MISSING) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return default
+
+
+def class_member(kind: type, name: str) -> Any:
+    """What a class or its bases define under a name, or MISSING. No descriptor runs."""
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+def slot_names(kind: type) -> list[str]:
+    members = (x for base in kind.__mro__ if "__slots__" in vars(base) for x in vars(base).items())
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def contents_of(holder: Any) -> Any:
+    """A shallow copy of what an object holds: a dict by keys or names, or else a list."""
+    if isinstance(holder, types.CellType):
+        return {"cell_contents": cell_contents(holder)}
+    if isinstance(holder, dict):
+        return dict(dict.items(holder))
+    if isinstance(holder, io.StringIO | io.BytesIO):
+        return [] if holder.closed else [holder.getvalue(), holder.tell()]
+    if isinstance(holder, np.ndarray | bytearray | array.array):
+        return [holder.tobytes() if isinstance(holder, np.ndarray) else bytes(holder)]
+    if isinstance(holder, list | set | deque):
+        return list(holder)
+    slots = {name: getattr(holder, name, MISSING) for name in slot_names(type(holder))}
+    return slots | dict(getattr(holder, "__dict__", {}))
+
+
+def has_contents(holder: Any, before: Any) -> bool:
+    """Whether it still holds the very objects that `contents_of` gave."""
+    now = contents_of(holder)
+    if isinstance(now, dict):
+        return now.keys() == before.keys() and all(now[key] is before[key] for key in now)
+    compare = operator.eq if isinstance(holder, BUFFERS) else operator.is_
+    return len(before) == len(now) and all(map(compare, before, now))

@@ -1,0 +1,1 @@
+"""`trace` itself: variants, the fast call, `check` and the fallback."""

@@ -1,0 +1,89 @@
+"""Run one variant on a call's values, and build the result and the stores' values."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.primitive import (
+    CPU,
+    CUDA,
+    EVALUATE,
+    Array,
+    current_interpreter,
+    innermost,
+    is_concrete,
+    on_host,
+)
+from nbtrace.frontend.calls.results import objects_of_this_run
+from nbtrace.frontend.capture.arguments import Arguments, runtime_value
+from nbtrace.frontend.guards.recorder import Values
+from nbtrace.frontend.guards.stores import Computed, IfPresent, Recalled, Repeated
+from nbtrace.frontend.jit.variants import Variant
+from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
+from nbtrace.frontend.tracers.values import wrap
+from nbtrace.ir.types import native
+from nbtrace.runtime.call import call
+from nbtrace.runtime.transfers import moved
+from nbtrace.runtime.watching import is_logging, watchers
+
+
+def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
+    """The result, and the values of the stores."""
+    captured, program, sizes = variant.capture, variant.program, variant.sizes
+    values, is_plain = arguments.values, arguments.are_plain and not captured.captured
+    if captured.inputs or captured.copied:
+        operands = captured.operands(arguments, outside)
+        values = [x if type(x) is np.ndarray else runtime_value(x) for x in operands]
+        is_plain = is_plain and not any(isinstance(x, Tracer) for x in operands)
+    make: Callable[[Any, Form], Any]
+    on_gpu = program.options.backend == CUDA
+    is_plain = is_plain and not (watchers() or is_logging())
+    if is_plain and not on_gpu and current_interpreter() is EVALUATE:
+        outputs, make = iter(program.runner(sizes)(*values)), _fresh
+    else:
+        # Under an eager gradient the whole call is one entry on the tape.
+        operands = captured.operands(arguments, outside)
+        borrowed = {i for i, operand in enumerate(operands) if not isinstance(operand, Tracer)}
+        values = [native(x) if type(x) is np.ndarray else x for x in values] + captured.captured
+        if on_gpu and current_interpreter() is not EVALUATE:
+            # What a tape saves stays on the device. Numbers go there in one copy, at each call.
+            values = [x if type(x) is np.ndarray and not x.ndim else moved(x, CUDA) for x in values]
+        outputs = iter(call(*values, program=program, sizes=sizes, borrowed=borrowed))
+        make = functools.partial(_from_gpu, captured.device) if on_gpu else wrap
+    structure, parts = captured.results
+    leaves: list[Any] = []
+    for part in parts:
+        if (kind := type(part)) is Form:
+            part = make(next(outputs), part)
+            if type(part) is Tensor and not part.ndim:
+                part._is_scalar = True
+        elif kind is IfPresent:
+            part = _if_present(make(next(outputs), Form.TENSOR), next(outputs))
+        elif kind is Recalled:
+            part = outside[part.source]
+        elif kind is Computed:
+            part = objects_of_this_run()[part.key]
+        elif kind is Repeated:
+            part = leaves[part.position]
+        leaves.append(part)
+    return pytree.unflatten(structure, leaves)
+
+
+def _if_present(gradient: Tensor, presence: Array) -> Tensor | None:
+    if is_concrete(known := innermost(presence)):
+        return gradient if on_host(known) else None
+    gradient.presence = presence
+    return gradient
+
+
+def _from_gpu(device: str | None, value: Array, form: Form) -> Any:
+    """Only the tensors of a function that has some on the GPU stay there."""
+    return wrap(value if form is Form.TENSOR and device == CUDA else moved(value, CPU), form)
+
+
+def _fresh(array: np.ndarray, form: Form) -> Any:
+    return Tensor(array) if form is Form.TENSOR else in_form(array, form)

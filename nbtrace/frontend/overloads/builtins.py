@@ -1,0 +1,271 @@
+"""The builtins and `math`, on traced numbers. Their results are Python numbers, as ever."""
+
+import builtins
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import located
+from nbtrace.frontend.flow import iterables
+from nbtrace.frontend.flow.branching import truth
+from nbtrace.frontend.overloads.numpy.composite import array_of, forbid
+from nbtrace.frontend.tracers import long_lists
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import active_trace, current_trace
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced
+from nbtrace.frontend.tracers.numbers import (
+    PYTHON_TYPES,
+    Size,
+    are_known_numbers,
+    as_dim,
+    python_size,
+)
+from nbtrace.frontend.tracers.registry import When, overload
+from nbtrace.frontend.tracers.rows import Row
+from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.unavailable import available
+from nbtrace.frontend.tracers.values import (
+    as_array,
+    cast_operand,
+    form_of,
+    lift,
+    operand,
+    python_number,
+    result_dtype,
+    wrap,
+)
+from nbtrace.ir import guards
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops import special
+
+# Code that numba compiles gives NaN where `math` would raise.
+in_numba: ContextVar[bool] = ContextVar("in_numba", default=False)
+
+
+def _scalar(x: Any) -> Any:
+    if (x := as_array(x)).ndim:
+        raise TypeError(located("only 0-dimensional arrays can be converted to Python scalars"))
+    return x
+
+
+def _weak(x: Any) -> Any:
+    return wrap(lift(x), Form.WEAK)
+
+
+def _float(x: Any) -> Any:
+    return _weak(_scalar(x).astype(float))
+
+
+def _whole(rounding: np.ufunc, python: Callable[[Any], int]) -> Callable[[Any], Any]:
+    def whole(x: Any) -> Any:
+        if type(x) is Size:
+            return x
+        if x.is_settled:
+            return python(x.concrete("", "").item())
+        if (x := _scalar(x)).dtype.kind == "f":
+            forbid(np.isnan(x), ValueError, "cannot convert float NaN to integer")
+            forbid(
+                abs(x) >= 2.0**63, OverflowError, "cannot convert so large a float to an integer"
+            )
+            x = rounding(x)
+        return _weak(x.astype(int))
+
+    return whole
+
+
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if ndigits is None:
+        return _whole(np.rint, round)(number)
+    return wrap(lift(np.round(_scalar(number), ndigits)), form_of(number))
+
+
+def _as_rows(items: Any) -> Any:
+    """An array or a list that a loop has filled, which need not be run through one by one."""
+    is_filled = type(items) is list and any(type(x) is Row for x in items[-1:])
+    return as_array(items) if is_filled or (isinstance(items, ArrayTracer) and items.ndim) else None
+
+
+def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., Any]:
+    """A tie shares the gradient, as in `np.maximum`."""
+
+    def pair(a: Any, b: Any) -> Any:
+        if not has_traced(a, b):
+            return builtin(a, b)
+        if {type(a), type(b)} <= {int, Size}:
+            return python_size(of_dims(as_dim(a), as_dim(b)))
+        if all(not isinstance(x, Tracer) or x.source is not None for x in (a, b)):
+            return builtin(a, b)
+        if any(isinstance(x, list | tuple) or np.ndim(x) for x in (a, b)):
+            return builtin(a, b)
+        is_weak, dtype = form_of(a) is form_of(b) is Form.WEAK, result_dtype(a, b)
+        result = op(*(cast_operand(operand(x), dtype, ()) for x in (a, b)))
+        return wrap(result, Form.WEAK if is_weak else Form.SCALAR)
+
+    def extreme(*args: Any, **options: Any) -> Any:
+        items = available(args[0]) if len(args) == 1 else args
+        if (rows := _as_rows(items)) is not None and rows.ndim == 1 and not options:
+            best = getattr(np, f"nan{builtin.__name__}")(rows)
+            return np.where(np.isnan(rows[0]), rows[0], best)[()]
+        if not args or "key" in options or not (items := list(items)):
+            return builtin(*args, **options)
+        return functools.reduce(pair, items)
+
+    return extreme
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    rows = _as_rows(available(iterable))
+    if rows is None or (rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool):
+        return sum(iterable, start)
+    return start + rows.sum(0)
+
+
+def _numbers_in(x: Any) -> Any:
+    return x.numbers if issubclass(type(x), LibraryTracer) else None
+
+
+def _at_once(builtin: Any, general: Callable[..., Any]) -> Callable[..., Any]:
+    """For a long list from outside or a Series, neither of which is run through item by item."""
+
+    def run(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and not options and (found := long_lists.among(args[0])):
+            return active_trace().inputs.number(found[0].read(builtin, found[1]), varies=True)
+        if (
+            len(args) == 1
+            and not options
+            and (own := _numbers_in(args[0])) is not None
+            and own.size
+        ):
+            return python_number(
+                general(own.astype(PYTHON_TYPES[own.dtype.kind.replace("u", "i")]))
+            )
+        return general(*args, **options)
+
+    return run
+
+
+def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
+    def logical(iterable: Any) -> Any:
+        if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
+            return truth(reduction(rows))
+        unknown = []
+        for choice in map(truth, iterable):
+            if choice is decisive:
+                return decisive
+            unknown += [] if type(choice) is bool else [choice]
+        return truth(reduction(as_array(unknown))) if unknown else not decisive
+
+    return logical
+
+
+def _len(x: Any) -> Any:
+    return (
+        x.shape[0]
+        if issubclass(type(available(x)), ArrayTracer | LibraryTracer) and x.ndim
+        else len(x)
+    )
+
+
+def _maths(
+    function: Callable[..., Any], at_pole: type[Exception] | None = None
+) -> Callable[..., Any]:
+    """With `at_pole`, it raises that for an infinite result, and ValueError outside its domain."""
+
+    def traced(*args: Any) -> Any:
+        numbers = [_scalar(x).astype(float) for x in args]
+        with np.errstate(all="ignore"):
+            result = function(*numbers)
+        if at_pole and not in_numba.get():
+            all_numbers = functools.reduce(np.logical_and, [~np.isnan(x) for x in numbers])
+            all_finite = functools.reduce(np.logical_and, map(np.isfinite, numbers))
+            forbid(all_numbers & np.isnan(result), ValueError, "math domain error")
+            message = "math domain error" if at_pole is ValueError else "math range error"
+            forbid(all_finite & np.isinf(result), at_pole, message)
+        return _weak(result)
+
+    return traced
+
+
+def _primitive(op: Any) -> Callable[[Any], Any]:
+    return lambda x: array_of(op(lift(x)))
+
+
+def _gamma(x: Any) -> Any:
+    size = np.exp(_primitive(special.gammaln)(x))
+    return np.where(
+        (x <= 0) & (x == np.floor(x)), np.nan, np.where((x < 0) & (x % 2 > 1), -size, size)
+    )
+
+
+def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    gap = np.abs(a - b)
+    margin = np.maximum(rel_tol * np.maximum(np.abs(a), np.abs(b)), abs_tol)
+    return _weak((a == b) | (np.isfinite(gap) & (gap <= margin)))
+
+
+_TOTAL = "atan atan2 asinh tanh fabs copysign degrees radians cbrt isnan isinf isfinite"
+_PARTIAL = "sqrt log2 log10 log1p sin cos tan asin acos acosh atanh fmod"
+_GROWING = "exp exp2 expm1 sinh cosh"
+
+# The overload of each of these where an argument is traced.
+ON_TRACED: dict[Any, Callable[..., Any]] = {
+    **{getattr(math, name): _maths(getattr(np, name)) for name in _TOTAL.split()},
+    **{getattr(math, name): _maths(getattr(np, name), ValueError) for name in _PARTIAL.split()},
+    **{getattr(math, name): _maths(getattr(np, name), OverflowError) for name in _GROWING.split()},
+    math.log: _maths(lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x), ValueError),
+    math.pow: _maths(np.power, OverflowError),
+    math.hypot: _maths(lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0]))),
+    math.erf: _maths(_primitive(ew.erf)),
+    math.erfc: _maths(_primitive(special.erfc)),
+    math.lgamma: _maths(_primitive(special.gammaln), ValueError),
+    math.gamma: _maths(_gamma, OverflowError),
+    math.dist: lambda p, q: _weak(np.linalg.norm(as_array(p).astype(float) - as_array(q))),
+    math.isclose: _isclose,
+    math.floor: _whole(np.floor, math.floor),
+    math.ceil: _whole(np.ceil, math.ceil),
+    math.trunc: _whole(np.trunc, math.trunc),
+    builtins.int: _whole(np.trunc, int),
+    builtins.float: _float,
+    builtins.bool: truth,
+    builtins.round: _round,
+}
+
+# These decide for themselves, since an iterator may hold anything.
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    builtins.len: _len,
+    builtins.sum: _at_once(sum, _sum),
+    builtins.max: _at_once(max, _extreme(max, ew.larger, guards.larger)),
+    builtins.min: _at_once(min, _extreme(min, ew.smaller, guards.smaller)),
+    builtins.any: _logical(np.any, decisive=True),
+    builtins.all: _logical(np.all, decisive=False),
+    builtins.range: iterables.range_,
+    builtins.enumerate: iterables.enumerate_,
+    builtins.reversed: iterables.reversed_,
+    builtins.zip: iterables.zip_,
+    itertools.product: iterables.product,
+    itertools.count: iterables.count,
+    np.ndindex: iterables.ndindex,
+    math.fsum: lambda items: _float(_sum(x)) if has_traced(x := _listed(items)) else math.fsum(x),
+}
+
+
+def _listed(items: Any) -> Any:
+    return items if isinstance(items, ArrayTracer) else list(items)
+
+
+def _on_numbers(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Python itself computes what follows from numbers that each call knows before it runs."""
+    if (trace := current_trace()) and not kwargs and are_known_numbers(args):
+        return trace.inputs.computed(function, args)
+    return own(*args, **kwargs)
+
+
+for _function, _own in ON_TRACED.items():
+    overload(_function)(functools.partial(_on_numbers, _function, _own))
+for _function, _own in ALWAYS.items():
+    overload(_function, when=When.ALWAYS)(_own)

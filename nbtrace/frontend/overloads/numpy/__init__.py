@@ -1,0 +1,26 @@
+"""NumPy's functions, written over the primitives. Importing this package registers them."""
+
+from nbtrace.frontend.overloads.numpy import (  # noqa: F401
+    assembling,
+    assigning,
+    bits,
+    calculus,
+    creation,
+    elementary,
+    float_errors,
+    incomplete,
+    indexing,
+    linalg,
+    padding,
+    polynomials,
+    products,
+    reductions,
+    searching,
+    shapes,
+    special,
+    statistics,
+    structured,
+    ufunc_methods,
+    ufuncs,
+    writes,
+)

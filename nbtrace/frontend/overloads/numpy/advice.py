@@ -1,0 +1,31 @@
+"""What to write in place of a function that has no traced version."""
+
+import difflib
+from collections.abc import Iterable
+
+_KNOWN = {
+    "np.linalg.eig": "Use np.linalg.eigh if the matrix is symmetric.",
+    "np.linalg.eigvals": "Use np.linalg.eigvalsh if the matrix is symmetric.",
+    "np.fft": "Use np.convolve, or products with cosines and sines.",
+    "np.apply_along_axis": "Use nt.vmap.",
+    "np.apply_over_axes": "Give the function a tuple of axes.",
+    "np.piecewise": "Use np.select or np.where.",
+    "np.histogram": "Use np.bincount(np.searchsorted(edges, x), minlength=len(edges) + 1).",
+    "np.lexsort": 'Use np.argsort(kind="stable") on each key in turn.',
+    "np.roots": "Use Newton's method in nt.while_loop.",
+    "np.place": "Write `a[mask] = values`.",
+    "np.ix_": "Write `a[rows[:, None], columns]`.",
+    "np.geomspace": "Use np.logspace.",
+    "scipy.special.gamma": "Use scipy.special.gammaln.",
+    "scipy.special.loggamma": "Use scipy.special.gammaln.",
+}
+
+
+def advice_for(name: str, supported: Iterable[str]) -> str:
+    for start, advice in _KNOWN.items():
+        if name == start or name.startswith(f"{start}."):
+            return advice
+    general = "Give it an overload with nt.register, compute it outside, or wrap it in nt.Function."
+    names = {known.rpartition(".")[2]: known for known in supported}
+    nearest = difflib.get_close_matches(name.rpartition(".")[2], names, 1, 0.75)
+    return f"The nearest that is traced is {names[nearest[0]]}. {general}" if nearest else general

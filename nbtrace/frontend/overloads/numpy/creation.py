@@ -1,0 +1,113 @@
+"""NumPy's constructors, which ask no argument how to run, on traced values and sizes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import located
+from nbtrace.frontend.overloads.numpy.composite import arange, known
+from nbtrace.frontend.overloads.numpy.shapes import full_like
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
+from nbtrace.frontend.tracers.registry import When, overload
+from nbtrace.frontend.tracers.tracer import Form
+from nbtrace.frontend.tracers.values import as_array, lift, supported_dtype, unlabelled
+from nbtrace.ir import dims, guards
+from nbtrace.ir.types import DTYPE_NAMES
+
+
+def _new(x: Any, order: str = "C") -> Any:
+    array = x if getattr(x, "form", None) is Form.TENSOR else ArrayTracer(lift(x))
+    array.is_contiguous = order == "C"
+    return array
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    fill = as_array(fill_value)
+    return _new(full_like(fill, fill, dtype, shape=shape), order)
+
+
+def _filled(value: int) -> Callable[..., Any]:
+    return lambda shape, dtype=None, order="C": full(shape, value, np.dtype(dtype), order)
+
+
+def array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: str = "K", ndmin: int = 0
+) -> Any:
+    x = as_array(object)
+    is_same = x is object and x.form is not Form.SCALAR and (dtype is None or x.dtype == dtype)
+    if copy or not is_same:
+        order = "C" if order == "K" and (x is not object or x.is_contiguous) else order
+        x = x.astype(dtype or x.dtype)
+        x = _new(x, order) if x.dtype in DTYPE_NAMES else x
+    return np.expand_dims(x, tuple(range(ndmin - x.ndim))) if ndmin > x.ndim else x
+
+
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    return array(a, dtype, copy=copy)
+
+
+def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
+    """Whether NumPy copies depends on the layout, as for `ravel`."""
+    x = array(a, dtype, copy=None, ndmin=1)
+    return x if x.is_contiguous else x.ravel().reshape(x.shape)
+
+
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    return _new((arange(N if M is None else M) - arange(N)[:, None] == k).astype(dtype))
+
+
+def arange_(*args: Any, dtype: Any = None) -> Any:
+    """Bounds that are values would decide the shape, unless their difference is a size."""
+    start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+    if not all(type(x) in (int, Size) for x in (start, stop)) or type(step) is not int:
+        return _new(np.arange(*known(args, "a bound of np.arange"), dtype=dtype))
+    if step == 0:
+        raise ZeroDivisionError(located("division by zero"))
+    span = as_dim(stop - start) * (1 if step > 0 else -1)
+    count = guards.larger(dims.ceil_divide(span, abs(step)), 0)
+    numbers = arange(python_size(count))
+    numbers = numbers if step == 1 else numbers * step
+    return _new((numbers if as_dim(start) == 0 else numbers + start).astype(dtype or int))
+
+
+def _scalar_type(kind: Any) -> Callable[[Any], Any]:
+    return lambda x: as_array(x).astype(supported_dtype(kind))[()]
+
+
+def _of_the_shape(function: Any) -> Callable[..., Any]:
+    return lambda arr, *args, **kwargs: function(
+        np.broadcast_to(0, [*map(int, arr.shape)]), *args, **kwargs
+    )
+
+
+# The overload of each of these where an argument is a tracer, be it a constant.
+CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((np.zeros, np.empty), _filled(0)),
+    **dict.fromkeys((np.asarray, np.asanyarray), asarray),
+    **{dtype.type: _scalar_type(dtype) for dtype in DTYPE_NAMES},
+    **{
+        f: _of_the_shape(f)
+        for f in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from)
+    },
+    np.ones: _filled(1),
+    np.full: full,
+    np.array: array,
+    np.ascontiguousarray: ascontiguousarray,
+    np.eye: eye,
+    np.identity: lambda n, dtype=None: eye(n, dtype=np.dtype(dtype)),
+    np.tri: lambda N, M=None, k=0, dtype=float: np.tril(
+        full((N, N if M is None else M), 1, dtype), k
+    ),
+    np.arange: arange_,
+}
+
+
+def _of_values(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return own(*map(unlabelled, args), **kwargs)
+
+
+for _function, _own in CONSTRUCTORS.items():
+    overload(_function, when=When.TRACER)(functools.partial(_of_values, _own))

@@ -1,0 +1,294 @@
+"""`x[key]`: integers, slices, None and an ellipsis make a view, and index arrays gather from it."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.frontend.overloads.numpy.table import implements
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.numbers import Size, as_dim
+from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.values import (
+    as_array,
+    broadcast_shapes,
+    form_of,
+    lift,
+    operand_shape,
+    shown,
+    wrap,
+    wrap_view,
+)
+from nbtrace.ir import bounds, dims, guards
+from nbtrace.ir.dims import Dim, Expr, Shape
+from nbtrace.ir.types import BOOL, INDEX
+from nbtrace.ops.elementwise import as_dtype
+from nbtrace.ops.indexing import gather, out_of_bounds, wrap_index
+from nbtrace.ops.reductions import broadcast_to, spread, without
+from nbtrace.ops.shapes import reshaped, transposed
+from nbtrace.ops.slicing import slice_, sliced
+from nbtrace.ops.sources import iota, size_as_array
+from nbtrace.runtime.exchange import is_foreign
+
+
+class _Indices:
+    """An index array, or a mask until it is replaced by one of them for each of its axes."""
+
+    def __init__(self, value: Array, is_integer: bool = False) -> None:
+        self.is_integer = is_integer  # a traced integer, which like a plain one gives a view
+        self.value, self.is_mask = value, type_of(value).dtype == BOOL
+        self.axes = len(shape_of(value)) if self.is_mask else 1
+
+
+def _entry(item: Any) -> Any:
+    """None, an ellipsis, a slice, a dim or `_Indices`."""
+    if item is None or item is Ellipsis or isinstance(item, slice):
+        return item
+    if type(item) in (int, Size) or (not isinstance(item, Tracer) and isinstance(item, np.integer)):
+        return as_dim(item)
+    if isinstance(item, list | tuple):
+        item = as_array(item) if len(item) else np.array(item, INDEX)
+    if isinstance(item, range):
+        item = np.array(item, INDEX)
+    if not isinstance(item, Tracer):
+        item = wrap(lift(item)) if is_foreign(item) else np.asanyarray(item)
+    dtype = item.type.dtype if isinstance(item, Tracer) else item.dtype
+    if dtype.kind not in "biu":
+        raise IndexError(
+            located("only integers, slices, `...`, None and integer or boolean arrays are indices")
+        )
+    if dtype == BOOL and isinstance(item, Tracer):
+        use = "the shape of `x[mask]` depends on the data: it"
+        item = item.concrete(
+            use, "Use np.where(mask, x, 0), or partial_trace to run this function eagerly."
+        )
+    if dtype == BOOL and not item.ndim:
+        raise unsupported("a single bool as an index cannot be traced.", "Use None, or a slice.")
+    return _Indices(
+        lift(item), is_integer=form_of(item) is not Form.ARRAY and not operand_shape(item)
+    )
+
+
+def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
+    """The start, count and step of a slice, as `slice.indices` has them."""
+    step = 1 if part.step is None else operator.index(part.step)
+    if step == 0:
+        raise ValueError(located("slice step cannot be zero"))
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: Dim) -> Dim:
+        if bound is None:
+            return default
+        position = as_dim(bound)
+        if (is_forward := guards.decide(position, ">=")) is None:
+            position += size * dims.minimum(dims.maximum(-position, 0), 1)
+            return dims.minimum(dims.maximum(position, low), high)
+        if is_forward:
+            return position if _at_least(high, position) else _smaller(position, high)
+        return (
+            position + size
+            if _at_least(position + size, low)
+            else -_smaller(-position - size, -low)
+        )
+
+    start = clamped(part.start, low if step > 0 else high)
+    stop = clamped(part.stop, high if step > 0 else low)
+    span = stop - start if step > 0 else start - stop
+    if span == 0 or (has_elements := guards.decide(span, ">=")) is False:
+        return 0, 0, 1
+    return start, dims.ceil_divide(span if has_elements else dims.maximum(span, 0), abs(step)), step
+
+
+def _at_least(a: Dim, b: Dim) -> bool:
+    return bool(guards.decide(a - b, ">="))
+
+
+def _smaller(a: Dim, b: Dim) -> Dim:
+    return b if _at_least(a, b) else dims.minimum(a, b)
+
+
+def _position(index: Dim, size: Dim, axis: int) -> Dim | None:
+    """None if only each step of a loop can tell."""
+    position = index + size if guards.decide(index, ">=") is False else index
+    if _at_least(position, 0) and _at_least(size - 1, position):
+        return position
+    if bounds.indices(position, size):
+        return None
+    raise IndexError(located(out_of_bounds(axis).format(*map(guards.current_value, (index, size)))))
+
+
+def _checked(indices: Array, size: Dim, axis: int) -> Array:
+    if not (isinstance(indices, np.ndarray) and isinstance(size, int)):
+        return wrap_index(as_dtype(indices, INDEX), size=size, axis=axis)
+    try:
+        return wrap_index.compute([indices.astype(INDEX)], {"size": size, "axis": axis})[0]
+    except IndexError as error:
+        raise IndexError(located(str(error))) from None
+
+
+def _one_per_axis(entries: list[Any], shape: Shape) -> list[Any]:
+    """Spell out the ellipsis and the masks, so that each entry but None takes one axis."""
+    taken = sum(getattr(e, "axes", 1) for e in entries if e is not None and e is not Ellipsis)
+    if taken > len(shape):
+        message = (
+            f"too many indices: the array is {len(shape)}-dimensional, but {taken} were indexed"
+        )
+        raise IndexError(located(message))
+    ellipses = sum(entry is Ellipsis for entry in entries)
+    if ellipses > 1:
+        raise IndexError(located("an index can only have a single ellipsis ('...')"))
+    spelt: list[Any] = []
+    for entry in entries if ellipses else [*entries, Ellipsis]:
+        if entry is Ellipsis:
+            spelt += [slice(None)] * (len(shape) - taken)
+        elif isinstance(entry, _Indices) and entry.is_mask:
+            covered = shape[sum(e is not None for e in spelt) :][: entry.axes]
+            if not all(map(guards.equal, covered, entry.value.shape)):
+                message = (
+                    f"a mask of shape {entry.value.shape} does not match axes {shown(covered)}"
+                )
+                raise IndexError(located(message))
+            spelt += map(_Indices, np.nonzero(entry.value))
+        else:
+            spelt.append(entry)
+    return spelt
+
+
+def _entries(key: Any) -> list[Any]:
+    return [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+class Key:
+    """A key that has been checked against a shape.
+
+    Attributes:
+        arrays: Its index arrays, by their axis in the view that the other entries make.
+        common: Their shape.
+        shape: Of what it selects.
+        gathered_axis: Where those arrays' axis is in what `indices` select.
+    """
+
+    def __init__(self, key: Any, shape: Shape) -> None:
+        self.entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
+        self.is_view = all(e.is_integer for e in self.entries if isinstance(e, _Indices))
+        self.arrays: dict[int, Array] = {}
+        self.whole = shape
+        self._view_shape: list[Dim] = []
+        self._ranges: list[tuple[Dim, Dim, int]] = []
+        self._view_axes: list[int | None] = []  # for each axis, unless an integer takes it away
+        for entry in _one_per_axis(self.entries, shape):
+            if entry is None:
+                self._view_shape.append(1)
+                continue
+            axis = len(self._ranges)
+            if isinstance(entry, int | Expr):
+                position = _position(entry, shape[axis], axis)
+                entry = _Indices(size_as_array(entry)) if position is None else position
+            if isinstance(entry, _Indices):
+                self.arrays[len(self._view_shape)] = _checked(entry.value, shape[axis], axis)
+                entry = slice(None)
+            self._view_axes.append(len(self._view_shape) if isinstance(entry, slice) else None)
+            if isinstance(entry, slice):
+                self._ranges.append(_range(entry, shape[axis]))
+                self._view_shape.append(self._ranges[-1][1])
+            else:
+                self._ranges.append((entry, 1, 1))
+        self.common = broadcast_shapes((), *map(shape_of, self.arrays.values()), error=IndexError)
+        self._others = [axis for axis in range(len(self._view_shape)) if axis not in self.arrays]
+        # The gathered axes stay first, unless the index arrays and integers stand together.
+        marks = "".join("i" if isinstance(e, _Indices | int | Expr) else "-" for e in self.entries)
+        self.place = 0 if "-" in marks.strip("-") else min(self.arrays, default=0)
+        rest = [self._view_shape[axis] for axis in self._others]
+        self.shape = (*rest[: self.place], *self.common, *rest[self.place :])
+        self.indexed_sizes = tuple(self._view_shape[axis] for axis in self.arrays)
+        self.gathered_axis = sum(axis in self._others[: self.place] for axis in self._view_axes)
+
+    def read(self, x: Array) -> Array:
+        if self.arrays and not self.common:  # whose gradient then goes straight to its place
+            return reshaped(gather(x, *self.indices()[0]), self.shape)
+        if self._ranges != [(0, size, 1) for size in self.whole]:
+            starts, counts, steps = zip(*self._ranges, strict=True)
+            x = slice_(x, starts=starts, steps=steps, shape=counts)
+        x = reshaped(x, self._view_shape)
+        if not self.arrays:
+            return x
+        indices = (broadcast_to(index, self.common) for index in self.arrays.values())
+        x = gather(transposed(x, [*self.arrays, *self._others]), *indices)
+        count, rest = len(self.common), range(len(self.common), len(self.shape))
+        return transposed(x, [*rest[: self.place], *range(count), *rest[self.place :]])
+
+    def indices(self) -> tuple[list[Array], Shape]:
+        """An index array for each axis but the whole ones at the end, and what they select.
+
+        That has one axis for all of the index arrays', and none for a `None`.
+        """
+        axes = list(range(len(self.whole)))
+        slices = [a for a in axes if self._view_axes[a] in self._others]
+        first = self.gathered_axis
+        sizes = [self._ranges[a][1] for a in slices]
+        shape = (*sizes[:first], *[dims.product(self.common)] * bool(self.common), *sizes[first:])
+        while axes[-1] in slices[first:] and self._ranges[axes[-1]] == (0, self.whole[axes[-1]], 1):
+            axes.pop()
+        leading = shape[: len(shape) - len(self.whole) + len(axes)]
+
+        def index(axis: int) -> Array:
+            start, count, step = self._ranges[axis]
+            if (own := self.arrays.get(self._view_axes[axis])) is not None:  # type: ignore[arg-type]
+                if not self.common:
+                    return broadcast_to(own, leading)
+                along, own = first, reshaped(broadcast_to(own, self.common), (shape[first],))
+            elif axis in slices:
+                along = slices.index(axis) + (bool(self.common) and axis in slices[first:])
+                own = sliced(iota(shape=(self.whole[axis],)), 0, start, count, step)
+            else:
+                return broadcast_to(size_as_array(start), leading)
+            return spread(own, without(range(len(leading)), (along,)), leading)
+
+        return [*map(index, axes)], shape
+
+
+@implements(operator.getitem)
+def getitem(a: ArrayTracer, key: Any) -> Any:
+    own = Key(key, a.type.shape)
+    form = Form.ARRAY if any(entry is Ellipsis for entry in own.entries) else Form.SCALAR
+    if not own.is_view:
+        return wrap(own.read(lift(a)), form)
+    result = wrap_view(a, own.read, form)
+    if isinstance(result, ArrayTracer):
+        if form is Form.SCALAR and not result.ndim:
+            result.viewing = None  # an element is a copy, even as a Tensor
+        takes_rows = len(own.entries) == 1 and getattr(own.entries[0], "step", None) is None
+        result.is_contiguous = a.is_contiguous and takes_rows
+    return result
+
+
+def within(indices: Any, size: Any, mode: str) -> Any:
+    """Indices as `take`, `put` and `choose` bring them into range."""
+    if not isinstance(indices, Tracer) and not np.size(indices):
+        indices = np.asarray(indices, INDEX)
+    indices = as_array(indices)
+    if indices.dtype.kind == "f":
+        raise TypeError(located("indices must be integers"))
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(located("mode must be one of 'clip', 'raise' or 'wrap'"))
+    indices = indices.astype(INDEX)
+    return (
+        indices
+        if mode == "raise"
+        else indices % size
+        if mode == "wrap"
+        else indices.clip(0, size - 1)
+    )
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
+    a = as_array(a)
+    if axis is None or not a.ndim:
+        a, axis = as_array(a.flatten()), axis or 0
+    axis = normalize_axis_index(axis, a.ndim)
+    key = (*[slice(None)] * axis, within(indices, a.shape[axis], mode))
+    return wrap(Key(key, a.type.shape).read(lift(a)))

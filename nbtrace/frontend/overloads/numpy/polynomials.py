@@ -1,0 +1,78 @@
+"""Polynomials as arrays of coefficients, the highest power first."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.errors import located
+from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, composite, known
+from nbtrace.frontend.overloads.numpy.table import Fixed
+from nbtrace.frontend.tracers.values import as_array
+
+
+@composite(np.polyval)
+def polyval(p: Arr, x: Arr) -> Any:
+    total = np.zeros_like(x)
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
+
+
+@composite(np.vander)
+def vander(x: Arr, N: Any = None, increasing: bool = False) -> Any:
+    if x.ndim != 1:
+        raise ValueError(located("x must be a one-dimensional array or sequence."))
+    count, x = int(x.shape[0] if N is None else N), x.astype(np.promote_types(x.dtype, int))
+    columns = [np.ones_like(x)]
+    while len(columns) < count:
+        columns.append(columns[-1] * x)
+    return np.stack(columns if increasing else columns[::-1], 1)[:, :count]
+
+
+@composite(np.polyfit)
+def polyfit(
+    x: Arr,
+    y: Arr,
+    deg: Any,
+    rcond: Any = None,
+    full: Fixed = False,
+    w: Arr = None,
+    cov: Fixed = False,
+) -> Any:
+    x, y, count = x + 0.0, y + 0.0, int(known(deg, "the degree")) + 1
+    if count < 1:
+        raise ValueError(located("expected deg >= 0"))
+    if x.ndim != 1 or x.size == 0 or y.ndim not in (1, 2) or x.shape[0] != y.shape[0]:
+        raise TypeError(located("expected a vector x that is not empty, and a y of that length"))
+    powers = as_array(np.vander(x, count))
+    if w is not None:
+        powers, y = powers * w[:, None], (y.T * w).T.astype(y.dtype)
+    scale = np.sqrt((powers * powers).sum(0))
+    cutoff = x.shape[0] * np.finfo(x.dtype).eps if rcond is None else rcond
+    return (np.linalg.lstsq(powers / scale, y, cutoff)[0].T / scale).T
+
+
+@composite(np.polyder)
+def polyder(p: Arr, m: int = 1) -> Any:
+    if m < 0:
+        raise ValueError(located("the order of a derivative must not be negative"))
+    if m == 0:
+        return Itself(p)
+    for _ in range(m):
+        p = np.arange(len(p) - 1, 0, -1) * p[:-1]
+    return p
+
+
+def _aligned(a: Any, b: Any) -> list[Any]:
+    a, b = np.atleast_1d(a, b)
+    return [np.pad(x, (max(len(a), len(b)) - len(x), 0)) for x in (a, b)]
+
+
+@composite(np.polyadd)
+def polyadd(a1: Arr, a2: Arr) -> Any:
+    return np.add(*_aligned(a1, a2))
+
+
+@composite(np.polysub)
+def polysub(a1: Arr, a2: Arr) -> Any:
+    return np.subtract(*_aligned(a1, a2))

@@ -1,0 +1,190 @@
+"""Random draws, which a compiled program makes anew at each call, from the plain function's stream."""
+
+import copy
+import functools
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.primitive import is_staging
+from nbtrace.frontend.calls import hooks
+from nbtrace.frontend.calls.effects import at_run_time
+from nbtrace.frontend.calls.proxies import seen
+from nbtrace.frontend.calls.resolver import is_convertible
+from nbtrace.frontend.calls.sites import Manner
+from nbtrace.frontend.guards.journal import unbound
+from nbtrace.frontend.guards.objects import class_member
+from nbtrace.frontend.overloads.builtins import in_numba
+from nbtrace.frontend.overloads.numba import in_numbas_stream
+from nbtrace.frontend.overloads.numpy.composite import forbid
+from nbtrace.frontend.tracers.context import name_of
+from nbtrace.frontend.tracers.deferred import deferred
+from nbtrace.frontend.tracers.dispatch import has_traced
+from nbtrace.frontend.tracers.numbers import Number, Size
+from nbtrace.frontend.tracers.registry import Overload, When, finder, overload
+from nbtrace.frontend.tracers.tracer import Tracer
+from nbtrace.frontend.tracers.values import as_array
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+# The journal keeps the generator's state in the place of a larger draw.
+LARGE_DRAW = 512
+
+# Draws that are a standard one, moved and stretched, so that gradients pass to their parameters.
+_STANDARD: dict[str, tuple[str, tuple[str, str], Callable[[Any, Any], Any]]] = {
+    "normal": ("standard_normal", ("loc", "scale"), lambda loc, scale: scale),
+    "uniform": ("random", ("low", "high"), lambda low, high: high - low),
+}
+_GLOBAL = np.random.random.__self__  # type: ignore[attr-defined]
+
+
+def _constructor(function: Any) -> Any:
+    def construct(*args: Any, **kwargs: Any) -> Any:
+        if function is np.random.default_rng and args and isinstance(args[0], np.random.Generator):
+            return args[0]
+        has_seed = any(isinstance(x, GENERATORS[:2]) or deferred(x) for x in args)
+        manner = (
+            Manner(only_looks=True) if has_seed else Manner(rehearse=lambda *_, **__: function(0))
+        )
+        return at_run_time(hooks, function, args, kwargs, manner)
+
+    return construct
+
+
+for _function in (np.random.default_rng, np.random.RandomState, random.Random):
+    overload(_function, when=When.RAW)(_constructor(_function))
+
+# The functions of `np.random` that are not themselves methods of its generator.
+for _alias, _name in [
+    (np.random.seed, "seed"),
+    (np.random.sample, "random_sample"),
+    (np.random.ranf, "random_sample"),
+]:
+    overload(_alias, when=When.RAW)(
+        lambda *args, name=_name, **kwargs: _draw(_GLOBAL, name, *args, **kwargs)
+    )
+
+
+@finder
+def _find(function: Any) -> Overload | None:
+    own, receiver = unbound(function)
+    if not receiver or not isinstance(receiver[0], GENERATORS) or is_convertible(own):
+        return None
+    if (name := name_of(own)).startswith("_") or "state" in name or name == "spawn":
+        return None
+    return Overload(functools.partial(_draw, seen(receiver[0]), name), When.RAW)
+
+
+def _draw(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    is_numpys = not isinstance(generator, random.Random)
+    if in_numba.get() and generator is _GLOBAL:
+        return at_run_time(
+            hooks,
+            in_numbas_stream(name),
+            args,
+            kwargs,
+            Manner(rehearse=getattr(np.random.RandomState(0), name)),
+        )
+    if name == "shuffle":
+        return _shuffle(generator, *args, **kwargs)
+    if (out := kwargs.pop("out", None)) is not None:
+        kwargs = {"size": out.shape, "dtype": out.dtype} | kwargs
+        hooks.indexed_target(out)[...] = _draw(generator, name, *args, **kwargs)
+        return out
+    if name in _STANDARD and is_numpys:
+        return _moved_and_stretched(generator, name, *args, **kwargs)
+
+    def static(x: Any) -> Any:
+        """An int may be a size, which decides the result's shape; but a seed is none."""
+        is_int = type(x) is Size or (isinstance(x, Number) and x.is_known and isinstance(x, int))
+        return int(x) if is_int and name != "seed" else x
+
+    method = class_member(generator.__class__, name)
+    args, kwargs = pytree.tree_map(static, (args, kwargs))
+    if not is_staging() and any(isinstance(x, Tracer) and x.carries_gradient for x in args):
+        return method(generator, *args, **kwargs)  # which refuses to drop the gradient
+    manner = Manner(
+        rehearse=functools.partial(_on_a_copy, method), replay=functools.partial(_again, method)
+    )
+    return at_run_time(hooks, method, (generator, *args), kwargs, manner)
+
+
+def _on_a_copy(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    spare = generator if isinstance(generator, random.SystemRandom) else copy.deepcopy(generator)
+    return method(spare, *args, **kwargs)
+
+
+def _again(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    sizes = [*kwargs.values(), *args]
+    counts = (
+        x.size if type(x) is np.ndarray else math.prod(x) if type(x) is tuple else x for x in sizes
+    )
+    if (
+        isinstance(generator, random.Random)
+        or math.prod(x for x in counts if type(x) is int and x) < LARGE_DRAW
+    ):
+        return None
+    return functools.partial(
+        _from_state, type(generator), *_state_of(generator), method, args, kwargs
+    )
+
+
+def _state_of(generator: Any) -> tuple[type, Any]:
+    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
+    return type(bits), bits.state if isinstance(
+        generator, np.random.Generator
+    ) else generator.get_state(legacy=False)
+
+
+def _from_state(kind: Any, bits: Any, state: Any, method: Any, args: Any, kwargs: Any) -> Any:
+    spare = kind(bits(0))
+    if isinstance(spare, np.random.Generator):
+        spare.bit_generator.state = state
+    else:
+        spare.set_state(state)
+    return method(spare, *args, **kwargs)
+
+
+def _moved_and_stretched(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    standard, names, stretch = _STANDARD[name]
+    given = dict(zip((*names, "size"), args, strict=False)) | kwargs
+    first, second, size = given.get(names[0], 0.0), given.get(names[1], 1.0), given.get("size")
+    if not all(type(x) in (int, float) for x in (first, second)):
+        first, second = (
+            np.multiply(as_array(x) if has_traced(x) else x, 1.0, dtype=np.float64)
+            for x in (first, second)
+        )
+        size = np.shape(first + second) or None if size is None else size
+    if name == "normal":
+        forbid(second < 0, ValueError, "scale < 0")
+    draw = _draw(generator, standard, size=size)
+    is_standard = all(type(x) in (int, float) for x in (first, second)) and (first, second) == (
+        0,
+        1,
+    )
+    return draw if is_standard else first + stretch(first, second) * draw
+
+
+def _shuffle(generator: Any, x: Any, **options: Any) -> None:
+    """It moves the items as it would their positions."""
+    if isinstance(generator, random.Random):
+        order = at_run_time(
+            hooks, _shuffled, (generator, len(x)), {}, Manner(rehearse=lambda _, n: np.arange(n))
+        )
+    else:
+        order = _draw(
+            generator, "permutation", x.shape[options.get("axis", 0)] if options else len(x)
+        )
+    if isinstance(x, np.ndarray | Tracer):
+        hooks.indexed_target(x)[...] = hooks.callee(np.take)(x, order, options.get("axis", 0))
+    else:
+        hooks.indexed_target(x)[:] = [hooks.indexable(x)[i] for i in order]
+
+
+def _shuffled(generator: random.Random, count: int) -> np.ndarray:
+    generator.shuffle(order := list(range(count)))
+    return np.array(order, int)

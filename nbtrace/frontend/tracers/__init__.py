@@ -1,0 +1,1 @@
+"""The values that user code holds while it is traced or differentiated."""

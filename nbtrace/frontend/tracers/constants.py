@@ -1,0 +1,108 @@
+"""The arrays that converted code makes are tracers, so traced values can be stored in them.
+
+Until one is, such an array is a constant. What is computed from constants alone is computed at
+once, by NumPy itself, and so can still decide a shape or go to any library.
+"""
+
+import operator
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core.primitive import EVALUATE, current_interpreter
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import EagerRun, current_trace, eager_run
+from nbtrace.frontend.tracers.dispatch import tracers_among
+from nbtrace.frontend.tracers.leftovers import replace_everywhere
+from nbtrace.frontend.tracers.tracer import in_form
+from nbtrace.ir.scopes import setting
+from nbtrace.ir.types import DTYPE_NAMES
+
+_made: ContextVar[list[Any] | None] = ContextVar("made", default=None)
+
+
+def adopted(x: Any) -> Any:
+    """A tracer for an array that is new, and that nothing else refers to."""
+    if type(x) is not np.ndarray or x.dtype not in DTYPE_NAMES or not x.flags.writeable:
+        return x
+    trace = current_trace()
+    if current_interpreter() is EVALUATE or (trace and trace.choices.is_literal):
+        return x
+    is_contiguous = x.flags.c_contiguous
+    if x.size > 1 and ((bits := x.view(f"u{x.itemsize}")).flat[0] == bits.flat[-1]):
+        x = np.broadcast_to(x.flat[0], x.shape) if bits.min() == bits.max() else x
+    array = ArrayTracer(x)
+    array.is_contiguous = is_contiguous
+    return noted(array)
+
+
+def noted(x: Any) -> Any:
+    if type(x) is ArrayTracer and (made := _made.get()) is not None:
+        made.append(weakref.ref(x))
+    return x
+
+
+def is_tracking() -> bool:
+    return _made.get() is not None
+
+
+def is_constant_array(x: Any) -> bool:
+    return type(x) is ArrayTracer and x.is_constant
+
+
+def mapped(function: Callable[[Any], Any], x: Any) -> Any:
+    """Through lists, tuples and dicts. One in which nothing changes stays the same object."""
+    kind = type(x)
+    is_container = kind in (list, dict, OrderedDict, defaultdict) or issubclass(kind, tuple)
+    if not is_container and kind.__name__ != "DictMirror":
+        return function(x)
+    old = list(x.values() if isinstance(x, dict) else x)
+    new = [mapped(function, item) for item in old]
+    if all(map(operator.is_, old, new)):
+        return x
+    if isinstance(x, dict):
+        return dict(zip(x, new, strict=True))
+    return x._make(new) if hasattr(x, "_make") else type(x)(new)
+
+
+def leaves_of(x: Any) -> list[Any]:
+    """What `mapped` would give its function."""
+    leaves: list[Any] = []
+    mapped(lambda leaf: [leaves.append(leaf), leaf][1], x)  # type: ignore[func-returns-value]
+    return leaves
+
+
+def released(x: Any) -> Any:
+    """A plain copy of a constant."""
+    return in_form(np.array(x.value, order="C"), x.form) if is_constant_array(x) else x
+
+
+def adopted_unless_shared(result: Any, given: Sequence[Any]) -> Any:
+    def own(x: Any) -> Any:
+        is_shared = type(x) is np.ndarray and any(
+            x is y or np.may_share_memory(x, y) for y in given
+        )
+        return x if is_shared else adopted(x)
+
+    return mapped(own, result)
+
+
+@contextmanager
+def leaving_plain_arrays() -> Iterator[list[Any]]:
+    """Around eager code. A constant that it stores outside becomes an ndarray again afterwards.
+
+    What is put in the list does not count as outside.
+    """
+    kept: list[Any] = []
+    run = eager_run.get()
+    with setting(_made, []) as made, setting(eager_run, run or EagerRun()) as own_run:
+        yield kept
+    holders = own_run.holders if own_run else {}
+    own = {id(array) for tracer in tracers_among(kept) for array in getattr(tracer, "chain", ())}
+    alive = (x for x in (ref() for ref in made or ()) if is_constant_array(x) and id(x) not in own)
+    replace_everywhere([weakref.ref(x) for x in alive], released, holders)

@@ -1,0 +1,109 @@
+"""How to build an object again once the program runs, from the values that it then has."""
+
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import unsupported
+from nbtrace.core.primitive import Array
+from nbtrace.frontend.guards.journal import running
+from nbtrace.frontend.guards.objects import BY_VALUE, CODE, MISSING, contents_of, is_plain_object
+from nbtrace.frontend.guards.sources import Source
+from nbtrace.frontend.tracers.context import active_trace, current_trace
+from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred, unwrapped
+from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
+
+
+class Template:
+    """Takes objects apart into values of the graph, and what is needed to put them together.
+
+    Attributes:
+        outside: The outside objects among them, which each call finds for itself.
+        handles: Those that earlier calls to Python have given.
+    """
+
+    def __init__(self) -> None:
+        self.tracers: list[Tracer] = []
+        self.outside: list[Any] = []
+        self.handles: list[Deferred] = []
+        self._entered: set[int] = set()
+
+    @property
+    def operands(self) -> list[Array]:
+        return [tracer.value for tracer in self.tracers]
+
+    def of(self, x: Any) -> Builder:
+        x, trace = unwrapped(x), current_trace()
+        if own := deferred(x):
+            return own.builder(self)
+        if isinstance(x, Tracer):
+            return self._of_tracer(x)
+        if type(x) is slice:
+            return _applied(slice, [*map(self.of, (x.start, x.stop, x.step))])
+        if (parts := pytree.split(x)) is not None:
+            layout = x.__class__, parts[0], (None,) * len(children := self._within(x, parts[1]))
+            return _applied(lambda *items: pytree.unflatten(layout, items), children)
+        if trace and trace.inputs.is_outside(x):
+            self.outside.append(x)
+            return recalled(trace.inputs.source_of(x))
+        if type(x) is types.MethodType:
+            return _applied(types.MethodType, [self.of(x.__func__), self.of(x.__self__)])
+        if type(x) is types.FunctionType and type(x.__globals__) is not dict:
+            cause = f"`{x.__name__}` is defined in traced code, and goes to code that runs later."
+            raise unsupported(cause, "Define it outside the traced function.")
+        if is_plain_object(kind := type(x)) and not isinstance(
+            x, (*CODE, *BY_VALUE, dict, list, set)
+        ):
+            attributes = {name: own for name, own in contents_of(x).items() if own is not MISSING}
+            names, children = tuple(attributes), self._within(x, attributes.values())
+            return _applied(lambda *items: _instance(kind, names, items), children)
+        return _constant(x)
+
+    def _within(self, holder: Any, children: Any) -> list[Builder]:
+        if id(holder) in self._entered:
+            cause = f"a {type(holder).__name__} that contains itself goes to code that runs later."
+            raise unsupported(cause, "Make it outside the traced function.")
+        self._entered.add(id(holder))
+        builders = [*map(self.of, children)]
+        self._entered.remove(id(holder))
+        return builders
+
+    def _of_tracer(self, x: Tracer) -> Builder:
+        self.tracers.append(x)
+        if (form := x.form) is Form.TENSOR:
+            return lambda arrays: Tensor(next(arrays))
+        return lambda arrays: in_form(next(arrays), form)
+
+
+# A builder lives as long as the program, so it must hold on to nothing of the trace.
+
+
+def _constant(x: Any) -> Builder:
+    return lambda arrays: x.copy() if type(x) in (np.ndarray, set, deque) else x
+
+
+def _applied(function: Callable[..., Any], parts: list[Builder]) -> Builder:
+    return lambda arrays: function(*[part(arrays) for part in parts])
+
+
+def _instance(kind: type, names: tuple[str, ...], values: Any) -> Any:
+    base: Any = kind if kind is types.SimpleNamespace else object
+    instance = base.__new__(kind)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def recalled(source: Source) -> Builder:
+    """A backward pass runs after its call has ended, and gets the object that was traced."""
+    trace = active_trace()
+    trace.effects.recalled.add(source)
+    token, traced = trace.token, trace.recorder.values[source]
+    return lambda arrays: (
+        run.values[source] if (run := running.get()) and run.token is token else traced
+    )

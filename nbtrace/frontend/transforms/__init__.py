@@ -1,0 +1,1 @@
+"""Derivatives, `vmap`, the public loops, custom ops and the tape's manager."""
