@@ -138,9 +138,9 @@ def _needed_guards(node: Node, holds: Sequence[Holds]) -> Attrs | None:
     (linear, partial), kinds = holds, {*node.attrs["kinds"]}
     # Where the first derivative dropped an entry, the second may meet anything.
     is_dropped = "nested" in kinds and partial & Holds.ZEROS
-    has_infinities = bool(linear & Holds.INFINITIES or is_dropped) and bool(
-        kinds & {"flat", "even"}
-    )
+    # A tangent comes before the op that drops its entry, so it may always hold anything.
+    may_be_infinite = linear & Holds.INFINITIES or is_dropped or node.attrs["forwards"]
+    has_infinities = bool(may_be_infinite and kinds & {"flat", "even"})
     has_zeros = bool(linear & Holds.ZEROS)
     always = {MASK, "level", "pole"} if node.attrs["forwards"] else {MASK}
     if has_zeros or has_infinities or kinds & always:

@@ -149,6 +149,18 @@ def test_dropped_entries(name, order):
     assert_right(DROPPED[name], [0.7, 0.4], order)
 
 
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_a_clipped_infinity_has_no_tangent_after_a_product(backend):
+    def f(v):
+        return np.clip((v / (TIMES + np.eye(3)[1:2].T)) @ v, -1.5, 1.5)
+
+    v, direction = np.random.default_rng(0).standard_normal((2, 3, 3))
+    with np.errstate(all="ignore"):
+        expected = (f(v + 1e-6 * direction) - f(v - 1e-6 * direction)) / 2e-6
+    tangent = nt.trace(lambda v: nt.jvp(f, (v,), (direction,))[1], backend=backend)
+    np.testing.assert_allclose(tangent(v), expected, atol=1e-6)
+
+
 def test_dropped_columns_of_a_solve():
     assert_right(lambda p: np.nansum(np.linalg.solve(np.diag(p) + 1, ROWS.T)), [0.7, 0.4])
 

@@ -1,4 +1,4 @@
-"""Code that is not known to be pure runs at each call, once, in order, and only on the path taken."""
+"""Code that is not known to be pure runs at each call, once, in order, on the path taken."""
 
 import collections
 import contextlib
@@ -174,7 +174,7 @@ def test_prints_logs_and_warnings_follow_their_conditions(capsys, caplog):
         return w.sum()
 
     def observed():
-        lines = [(r.getMessage(), r.lineno, r.funcName) for r in caplog.records]
+        lines = [(r.getMessage(), r.lineno, r.funcName) for r in caplog.records if r.name == "model"]
         warned = [(str(x.message), x.filename, x.lineno) for x in caught]
         caplog.clear(), caught.clear()
         return capsys.readouterr().out, lines, warned

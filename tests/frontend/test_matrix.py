@@ -1,4 +1,4 @@
-"""Each holder of outside state, by each way to read it, by each kind of change, against plain Python."""
+"""Each holder of outside state, by each way to read it, by each change, against plain Python."""
 
 import argparse
 import collections

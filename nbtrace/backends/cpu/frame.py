@@ -78,11 +78,25 @@ class Frame:
 
         return self._compute(dim, lookup, self.lanes)
 
-    def _compute(self, dim: Dim, lookup: Callable[[Variable], Register], lanes: int) -> Register:
+    def _compute(
+        self,
+        dim: Dim,
+        lookup: Callable[[Variable], Register],
+        lanes: int,
+        known: dict[dims.Factor, Register] | None = None,
+    ) -> Register:
+        """Each factor is computed once. An offset in the arena has the same maxima many times."""
+        factors = {} if known is None else known
+
         def factor_value(factor: dims.Factor) -> Register:
+            if factor not in factors:
+                factors[factor] = new_value(factor)
+            return factors[factor]
+
+        def new_value(factor: dims.Factor) -> Register:
             if isinstance(factor, Variable):
                 return lookup(factor)
-            left, right = (self._compute(side, lookup, lanes) for side in factor[1:])
+            left, right = (self._compute(side, lookup, lanes, factors) for side in factor[1:])
             if factor.function == "max":
                 return left.intrinsic("smax", right)
             if not isinstance(factor.right, int):

@@ -1,4 +1,4 @@
-"""Python's rules for attributes, with the user's descriptors converted and outside state recorded."""
+"""Python's rules for attributes, with descriptors converted and outside state recorded."""
 
 import functools
 import types

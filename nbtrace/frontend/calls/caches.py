@@ -38,7 +38,7 @@ def _numbers(x: Any) -> list[Any]:
 
 
 def _hit(new: list[Any], old: list[Any]) -> Any:
-    """Whether they are equal, if the first has a gradient and the second is from an earlier call."""
+    """Whether they are equal, if the first has a gradient and the second has none."""
     if not new or not old or any(x.carries_gradient for x in old):
         return None
     if not is_differentiated([x.value for x in new]):

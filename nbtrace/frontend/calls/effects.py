@@ -135,6 +135,7 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
 def _announce(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> None:
     effects, manner = trace.effects, site.manner
     effects.calls_python = True
+    effects.uses_results |= manner.is_used
     effects.checks_results |= (
         manner.may_write or manner.is_pure or (manner.is_used and not manner.rehearse)
     )

@@ -46,7 +46,7 @@ def ancestry(values: Sequence[Array], stop: Callable[[Value], bool]) -> Iterator
 
 
 def _given(trace: Trace, value: Value) -> np.ndarray | None:
-    """What an input of the graph is, unless it is an entry of a batch or from an outer transform."""
+    """What an input of the graph is, unless it is an entry of a batch or an outer transform's."""
     with eagerly():
         thing = trace.examples.get(value, value)
         known = on_host(lift(thing) if isinstance(thing, Tracer) or is_foreign(thing) else thing)

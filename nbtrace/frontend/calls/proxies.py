@@ -1,4 +1,4 @@
-"""Proxies: Python calls special methods without any hook seeing it, but those of a proxy are hooks."""
+"""Python calls special methods without any hook seeing it, but those of a proxy are hooks."""
 
 import operator
 import os

@@ -41,7 +41,7 @@ def is_opaque(trace: Trace, x: Any) -> bool:
 
 
 def watched(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call that is listed as pure. If it turns out not to be, the program makes it instead."""
+    """Make a call that is listed as pure. If it turns out not to be, leave it to run time."""
     label = site_of(function)
     result = _or_retrace(trace, label, function, args, kwargs)
     if type(result) is not types.GeneratorType:

@@ -1,4 +1,4 @@
-"""What a call means. Nothing is frozen, and nothing runs while tracing, unless it is listed as pure."""
+"""What a call means. Nothing is frozen, or run as if constant, unless it is listed as pure."""
 
 import enum
 import functools
@@ -57,13 +57,14 @@ _IMPURE = tuple(
     names(
         "builtins.print builtins.input builtins.open builtins.exit builtins.quit "
         "contextlib.redirect_ contextlib.chdir pathlib.Path. pathlib._local.Path. "
-        "datetime.datetime.now datetime.datetime.utcnow datetime.datetime.today datetime.date.today "
+        "datetime.datetime.now datetime.datetime.utcnow datetime.datetime.today "
         "decimal.getcontext decimal.setcontext decimal.localcontext "
         "numpy.random. numpy.load numpy.save numpy.fromfile numpy.genfromtxt numpy.fromregex "
         "numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump numpy.lib._npyio numpy.lib.npyio. "
         "numpy.lib.format. numpy.seterr numpy.set_printoptions numpy.printoptions numpy.info "
         "numpy.ctypeslib. scipy.io. scipy.stats._qmc. scipy.sparse._matrix_io. pandas.io. "
-        "pandas.plotting. pandas._config. pandas._libs.tslibs.timestamps.Timestamp.now sklearn._config."
+        "pandas.plotting. pandas._config. pandas._libs.tslibs.timestamps.Timestamp.now "
+        "sklearn._config. datetime.date.today"
     )
 )
 
@@ -128,7 +129,7 @@ def is_pure_module(module: object) -> bool:
 
 
 def is_singleton(x: Any) -> bool:
-    """Whether it is an object that a pure package has made as it was imported, as `stats.norm` is."""
+    """Whether a pure package has made this object as it was imported, like `stats.norm`."""
     module = type(x).__module__
     if not is_pure_module(module) or package_of(module) in GENERIC or isinstance(x, np.ndarray):
         return False

@@ -69,7 +69,7 @@ def _caller(location: Location, module: str, name: str) -> Callable[..., Any]:
 
 
 def users_caller() -> Callable[..., Any]:
-    """Calls a function as if the user's current line did. Warnings and log records look for that."""
+    """What calls a function as if the user's line did. Warnings and log records look for that."""
     if not (frame := users_frame()[0]):
         return _CALL
     return _caller(user_location(), str(frame.f_globals.get("__name__")), frame.f_code.co_name)

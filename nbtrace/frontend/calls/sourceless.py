@@ -1,7 +1,7 @@
 """Run code that has no source, and so no hooks: a function typed at a prompt, or `eval`'s text.
 
 Whatever it can reach comes to it in a proxy, so that its calls and attributes go through the hooks
-all the same. Only its statements stay Python's own: its loops unroll, and it cannot branch on values.
+all the same. Only its statements stay Python's: its loops unroll, and it cannot branch on values.
 """
 
 import builtins
@@ -14,7 +14,7 @@ import numpy as np
 
 from nbtrace.core.errors import TraceError
 from nbtrace.core.packages import is_users, library_of
-from nbtrace.frontend.calls.proxies import Hooks, proxy
+from nbtrace.frontend.calls.proxies import Hooks, has_hidden_code, proxy
 from nbtrace.frontend.calls.resolver import Answer, resolve
 from nbtrace.frontend.convert.source import why_no_source
 from nbtrace.frontend.guards.journal import running
@@ -74,7 +74,7 @@ class Scope:
 
     def _needs_proxy(self, x: Any) -> bool:
         kind = type(x)
-        if kind in (list, tuple, dict, set):
+        if kind in (list, dict, set) or (issubclass(kind, tuple) and not has_hidden_code(x)):
             return any(map(self._needs_proxy, x.values() if kind is dict else x))
         if issubclass(kind, type):
             is_pure = (

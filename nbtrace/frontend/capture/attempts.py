@@ -54,7 +54,7 @@ class Refused(Exception):
 
 
 class OnlyPlainly(Exception):
-    """This call cannot be traced. As plain Python it may give an example, or raise its own error."""
+    """This call cannot be traced. As plain Python it may give an example, or its own error."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -187,8 +187,8 @@ class _Attempt:
             self.has_varying_numbers = inputs.has_varying_numbers
             self.effects = replace(self.effects, at_end=[], actual={}, taints={}, objects={})
             for mirror in objects.dicts():
-                dict.clear(mirror)
-            for part in (*objects.dicts(), trace, inputs, objects):
+                mirror.close()
+            for part in (trace, inputs, objects):
                 vars(part).clear()  # they are full of cycles, and hold this call's arrays
 
     def _finish(
@@ -210,6 +210,7 @@ class _Attempt:
             guards=self.recorder.guards([*used, *(x.source for x in parts if type(x) is Recalled)]),
             locks=[*effects.locks],
             calls_python=effects.calls_python or bool(effects.recalled),
+            needs_run=effects.uses_results or effects.checks_results or bool(effects.recalled),
             checks_results=effects.checks_results,
             has_handlers=effects.has_handlers,
             token=trace.token,

@@ -1,4 +1,4 @@
-"""An outside dict as traced code sees it. An entry is read, and guarded, only when it is asked for."""
+"""An outside dict as traced code sees it. An entry is read and guarded only when asked for."""
 
 import builtins
 import copy
@@ -27,21 +27,30 @@ def _keys_of(real: dict[Any, Any]) -> tuple[Any, ...]:
 
 
 class DictMirror(dict[Any, Any]):
-    """What is stored goes into the mirror alone. `first` has each entry as it was read, or MISSING."""
+    """A store goes into the mirror alone. `first` has each entry as it was read, or MISSING."""
 
     def __init__(self, trace: Trace, source: Source) -> None:
         self._trace, self.source, self._real = trace, source, trace.recorder.values[source]
         self.first: dict[Any, Any] = {}
+        self._is_open = True
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return type(self._real)
 
+    def close(self) -> None:
+        """After the trace, whatever still holds the mirror sees the real entries through it."""
+        dict.clear(self)
+        self.first, self._is_open = {}, False
+        del self._trace
+
     def label_of(self, key: Any) -> str:
         return child_label(self.source.label, key)
 
     def _has(self, key: Any) -> bool:
-        if not dict.__contains__(self, key) and key not in self.first:
+        if not self._is_open:
+            dict.update(self, {key: self._real[key]} if key in self._real else {})
+        elif not dict.__contains__(self, key) and key not in self.first:
             inputs, recorder, label = self._trace.inputs, self._trace.recorder, self.label_of(key)
             if inputs.is_itself(key):
                 source = recorder.call(label, dict.get, self.source, inputs.source_of(key), ABSENT)
@@ -94,6 +103,8 @@ class DictMirror(dict[Any, Any]):
         dict.__delitem__(self, key)
 
     def __iter__(self) -> Iterator[Any]:
+        if not self._is_open:
+            return iter(self._real)
         self._trace.recorder.guard_on(self.source, _keys_of)
         for key in self._real:
             if not isinstance(key, (*BY_VALUE, *NUMBERS, tuple)):
@@ -104,6 +115,8 @@ class DictMirror(dict[Any, Any]):
         return reversed([*iter(self)])
 
     def __len__(self) -> int:
+        if not self._is_open:
+            return len(self._real)
         added = [key for key in dict.keys(self) if key not in self._real]
         for key in added:
             self._trace.inputs.specialise(self._trace.recorder.item("", self.source, key))

@@ -150,7 +150,7 @@ class TraceInputs:
         return bool(earlier)
 
     def hand_over(self, view: Any) -> None:
-        """Code that the trace cannot follow may change this object, so only the program may use it."""
+        """Unknown code may change this object, so from now on only the program may use it."""
         known = self._views[id(view)]
         if deferred(view) or not self._can_hand_over(known.thing):
             return
@@ -302,7 +302,7 @@ class TraceInputs:
         return snapshot
 
     def freeze(self, values: Sequence[Array]) -> None:
-        """Python needs these values. If they follow from captured arrays alone, make those constants."""
+        """Python needs these values. If only outside arrays lead to them, make those constants."""
         trace, outside = self._trace, set(self.sources)
         labels = {
             x.value: x.source.label

@@ -1,4 +1,4 @@
-"""The end of a trace: the graph's outputs, and the stores and the result that each call makes of them."""
+"""The end of a trace: the graph's outputs, and the stores and the result that are made of them."""
 
 import functools
 import operator

@@ -27,7 +27,8 @@ class Capture:
     Attributes:
         captured: Values of an enclosing `grad` that came by no way that the trace could see.
         results: Builds the result, and then each store's value, from the graph's outputs.
-        calls_python: Whether the program does, and so needs a `Run`.
+        calls_python: Whether the program does.
+        needs_run: Whether those calls use outside objects or give results, which a `Run` holds.
         checks_results: Whether such a call may give what this variant has not foreseen.
         has_handlers: Whether the plain function may catch an error at which the program stops.
         token: Tells this trace from any other.
@@ -45,6 +46,7 @@ class Capture:
     guards: Guards
     locks: Sequence[Source]
     calls_python: bool
+    needs_run: bool
     checks_results: bool
     has_handlers: bool
     token: object

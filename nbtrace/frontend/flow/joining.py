@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         return own + [Slot(Type(BOOL), Form.SCALAR) for slot in own if slot.is_optional]
 
     def varying(self, thing: Any) -> list[Any]:
-        """The leaves of a thing that stand in the slots."""
+        """The leaves of a thing that fill the slots."""
         own = pytree.leaves_like(self.structure, thing) or []
         return [x for x, leaf in zip(own, self.leaves, strict=True) if type(leaf) is Slot]
 

@@ -42,7 +42,7 @@ def shortcut(
 ) -> Shortcut:
     """For calls like the one that has these arguments and outside values.
 
-    `recover` gets the error and the arguments of a call that has failed, if it has stores or handlers.
+    `recover` gets the error and the arguments of a failed call that has stores or handlers.
     """
     inputs = captured.operands(arguments, values)
     if (

@@ -125,7 +125,7 @@ class Variants:
         return Arguments(args, kwargs, self._whole)
 
     def notices_change(self, args: Any, kwargs: Any) -> bool:
-        """Whether a container has come again, changed. From now on only what is read of it counts."""
+        """Whether a container has come again, changed. Then only what is read of it counts."""
         before = len(self._whole)
         for place, x in (*enumerate(args), *kwargs.items()):
             if (
@@ -149,7 +149,7 @@ class Variants:
     def select(
         self, arguments: Arguments, surprised: Mapping[int, str] = {}
     ) -> tuple[Variant, Values]:
-        """`surprised` has the captures that this call has tried, by identity, and what stopped each."""
+        """`surprised` has the captures that this call has tried, by id, and what stopped each."""
         with self._lock:
             key = arguments.kinds, tuple(map(len, arguments.shapes))
             family = self._families.get(key) or Family(arguments.shapes, self.findings)

@@ -1,4 +1,4 @@
-"""Functions under `numba.njit` and `numba.vectorize`, and `np.vectorize`: traced from their source."""
+"""`numba.njit`, `numba.vectorize` and `np.vectorize`: their functions are traced from source."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""Random draws, which a compiled program makes anew at each call, from the plain function's stream."""
+"""Random draws, which a program makes anew at each call, from the plain function's stream."""
 
 import copy
 import functools

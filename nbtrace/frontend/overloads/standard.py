@@ -187,7 +187,7 @@ def _clear(cache: Any) -> None:
 
 
 def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What it holds for a traced argument has no gradient, so then the function itself is called."""
+    """What it holds for a traced argument has no gradient, so then it is bypassed."""
     trace, function = current_trace(), cache.__wrapped__
     is_inner = type(getattr(function, "__globals__", {})) is not dict
     tracers = [x for x in tracers_among((args, kwargs)) if not x.is_constant]
@@ -216,7 +216,7 @@ _LOCKS = ("lock", "RLock", "Semaphore", "Condition", "SemLock")
 
 @finder
 def _find_lock(function: Any) -> Overload | None:
-    """A compiled call reads before it runs and stores afterwards, so it holds its locks throughout."""
+    """A compiled call reads first and stores last, so it holds its locks throughout."""
     trace, (own, receiver) = current_trace(), unbound(function)
     change = {"acquire": 1, "__enter__": 1, "release": -1, "__exit__": -1}.get(name_of(own))
     if not (trace and change and receiver and trace.inputs.is_itself(lock := receiver[0])):

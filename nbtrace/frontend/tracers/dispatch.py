@@ -1,4 +1,4 @@
-"""Where NumPy's functions and operators on tracers go: to the plug-in of their operands' library."""
+"""NumPy's functions and operators on tracers go to the plug-in of their operands' library."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar

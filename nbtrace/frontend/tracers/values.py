@@ -58,7 +58,8 @@ def plain_array(x: Any) -> np.ndarray:
         kind in (np.ndarray, np.memmap) or is_converted or np.isscalar(x)
     ):
         raise unsupported(
-            f"a {x.__class__.__module__}.{x.__class__.__name__} cannot be traced: only a plain ndarray can.",
+            f"a {x.__class__.__module__}.{x.__class__.__name__} cannot be traced: "
+            "only a plain ndarray can.",
             "Convert it with np.asarray, and pass a mask as an array of its own.",
         )
     return np.asarray(x)

@@ -48,7 +48,7 @@ def _is_tracer(leaf: Any) -> bool:
 
 
 def _as_floats(argument: Any) -> Any:
-    """One that is all integers, as SciPy passes on a guess, is taken at the same point in float64."""
+    """An argument that is all integers, as SciPy passes a guess on, is taken in float64."""
     leaves = [x for x in pytree.flatten(argument)[0] if x is not None and type(x) is not Held]
     if not all(is_numeric(x) and type_of(lift(x)).dtype.kind in "iu" for x in leaves):
         return argument
@@ -66,8 +66,8 @@ def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     if faults:
         raise NotDifferentiable(
             located(
-                "a gradient is defined with respect to floats, or to an argument that is all integers, "
-                f"and this argument also holds {faults[0]}.\n"
+                "a gradient is defined by floats, or by an argument that is all integers, "
+                f"and this one holds {faults[0]}.\n"
                 "Convert it to float, or leave it out of argnums."
             )
         )

@@ -139,8 +139,8 @@ class _Bridge(Wrapping):
         if stores := variant.capture.stores:
             cause = f"a function that numba calls cannot store to `{stores[0].label}`."
             raise unsupported(cause, "Return the value instead.")
-        if variant.capture.calls_python or variant.capture.locks:
-            cause = "a function that numba calls cannot draw, print or call Python."
+        if variant.capture.needs_run or variant.capture.locks:
+            cause = "a function that numba calls may print, but not draw or call other Python."
             raise unsupported(cause, "Do that in the caller, and pass its result as an argument.")
         return variant, values
 

@@ -1,4 +1,4 @@
-"""A compiled program stops at its first error. The plain function's handlers then have their turn."""
+"""A compiled program stops at its first error. Python's handlers then have their turn."""
 
 import contextlib
 import fractions

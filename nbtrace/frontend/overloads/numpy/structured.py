@@ -1,4 +1,4 @@
-"""A structured array as an argument. To `pytree` it is a container of its fields, which are views."""
+"""A structured array as an argument. To `pytree` it is a container of views of its fields."""
 
 import functools
 import math

@@ -97,7 +97,7 @@ _WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")
 @finder
 def _find(function: Any) -> Overload | None:
     """NumPy asks only some arguments how to run: not those in lists, nor those of a method."""
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
+    owner, name = getattr(function, "__self__", function), getattr(function, "__name__", None)
     if type(owner) is np.ndarray and name and name not in _WRITING_METHODS:
         return Overload(lambda *args, **kwargs: getattr(as_array(owner), name)(*args, **kwargs))
     if not name or type(function) is types.MethodType or not _is_listed(function):
