@@ -80,7 +80,8 @@ def test_a_recursion_that_only_plain_python_has_room_for():
     def count(x, n):
         return count(x + 1, n - 1) if n else x
 
-    assert_same(refused_and_fallen_back(count, X, 700, match="nest too deeply"), X + 700)
+    depth = sys.getrecursionlimit() * 7 // 10
+    assert_same(refused_and_fallen_back(count, X, depth, match="nest too deeply"), X + depth)
 
 
 def test_a_loop_that_is_too_long_to_unroll():

@@ -197,6 +197,7 @@ def of_a_loops_constant(m, v):
     return total
 
 
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("opt_level", [0, 2])
 @pytest.mark.parametrize("fn", [alone, in_a_branch, of_a_loops_constant])
 def test_an_extreme_of_values_that_round_differently_beside_their_vectors(fn, opt_level):

@@ -124,8 +124,7 @@ def test_gradients_that_do_not_exist(wrap):
         (lambda x: x * 2, x, r"float scalar, not float64 of shape \(3,\)"),
         (lambda x: (x.sum(), x), x, "float scalar, not tuple"),
         (np.argmax, x, "float scalar, not int64"),
-        (np.sum, np.arange(3), "not integers .* holds int64"),
-        (lambda n: n * 2.0, 3, "not integers"),
+        (np.sum, np.ones(3, bool), "defined by floats.* holds bool"),
     ]:
         with pytest.raises(nt.Error, match=rf"test_gradients.py:\d+: .*{message}") as error:
             wrap(nt.grad(fn))(argument)

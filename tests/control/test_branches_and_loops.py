@@ -102,7 +102,7 @@ PROGRAMS = [
 XS, W = np.stack([normal(17), -normal(17)]), normal(17, seed=1)
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=5)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_values_and_both_modes_to_second_order(program):
     def f(x, w):

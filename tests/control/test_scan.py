@@ -96,7 +96,7 @@ def test_a_step_draws_anew_but_cannot_count_in_python():
         return nt.scan(lambda c, v: (c, count.__setitem__(0, count[0] + 1)), None, x)
 
     check(noisy, normal(5))
-    with pytest.raises(nt.TraceError, match="changes `count`"):
+    with pytest.raises(nt.TraceError, match=r"stores to `count\[0\]`"):
         nt.trace(counting)(normal(5))
     with pytest.raises(nt.TraceError, match="outgrows 64 bits"):
         nt.trace(lambda: nt.scan(lambda c, _: (c * 10, None), 1, length=25))()

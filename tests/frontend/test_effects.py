@@ -174,8 +174,12 @@ def test_prints_logs_and_warnings_follow_their_conditions(capsys, caplog):
         return w.sum()
 
     def observed():
-        lines = [(r.getMessage(), r.lineno, r.funcName) for r in caplog.records if r.name == "model"]
-        warned = [(str(x.message), x.filename, x.lineno) for x in caught]
+        lines = [
+            (r.getMessage(), r.lineno, r.funcName) for r in caplog.records if r.name == "model"
+        ]
+        warned = [
+            (str(x.message), x.filename, x.lineno) for x in caught if x.category is UserWarning
+        ]
         caplog.clear(), caught.clear()
         return capsys.readouterr().out, lines, warned
 

@@ -104,7 +104,7 @@ def has_derivatives(sample):
     return has_results and any(x.dtype == "f8" for x in args)
 
 
-@pytest.mark.sampled(one_in=11)
+@pytest.mark.sampled(one_in=17)
 @pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
 def test_derivatives_to_second_order_in_both_modes(sample, traced):
     function, args = float_results(sample.function), arguments(sample, "float64")

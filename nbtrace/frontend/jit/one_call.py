@@ -23,6 +23,9 @@ from nbtrace.ir.scopes import setting
 # Of the traces that one call to Python may cause in one call, by giving ever other results.
 MOST_SURPRISES = 4
 
+# A call's flattened arguments, and the variant that served their signature last, if it still does.
+Found = tuple[Arguments, tuple[Variant, Values] | None]
+
 
 class _Stopped(Exception):
     """A program has raised an error, and the plain function has handlers or stores to run."""
@@ -44,9 +47,10 @@ class OneCall:
         self._plainly, self._note_fallback = plainly, note_fallback
         self._run = Run(examples=variants.findings.examples)
 
-    def result(self, arguments: Arguments, found: tuple[Variant, Values] | None) -> Any:
+    def result(self, look_up: Callable[[], Found]) -> Any:
         failure: Exception
         try:
+            arguments, found = look_up()
             with setting(running, self._run):
                 return self._compiled(arguments, found)
         except (_Stopped, OnlyPlainly, Refused, TraceError) as error:

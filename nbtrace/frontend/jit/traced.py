@@ -28,7 +28,7 @@ from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.guards.journal import Run
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.jit.checking import checked
-from nbtrace.frontend.jit.one_call import OneCall
+from nbtrace.frontend.jit.one_call import Found, OneCall
 from nbtrace.frontend.jit.repeating import is_being_repeated, recover
 from nbtrace.frontend.jit.running import run_variant
 from nbtrace.frontend.jit.shortcut import MISS, Shortcut, no_shortcut, shortcut
@@ -116,13 +116,16 @@ class Traced(Wrapping, Generic[P, R]):
         plainly = functools.partial(self._run_eagerly, args, kwargs)
         if _is_disabled() or is_being_repeated():
             return plainly()
+        call = OneCall(self._variants, self._settings, self._run, plainly, self._note_fallback)
+        return call.result(functools.partial(self._look_up, args, kwargs))
+
+    def _look_up(self, args: Any, kwargs: Any) -> Found:
         arguments = self._variants.arguments(args, kwargs)
-        if found := self._variants.recent(arguments):
-            self._take_shortcut(arguments, *found)
+        if recent := self._variants.recent(arguments):
+            self._take_shortcut(arguments, *recent)
         elif self._variants.notices_change(args, kwargs):
             arguments = self._variants.arguments(args, kwargs)
-        call = OneCall(self._variants, self._settings, self._run, plainly, self._note_fallback)
-        return call.result(arguments, found)
+        return arguments, recent
 
     def _run(self, variant: Variant, arguments: Arguments, values: Values) -> Any:
         if self._settings.check and current_interpreter().scope is None:

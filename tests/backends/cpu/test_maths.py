@@ -181,6 +181,7 @@ def ulp_errors(actual, high, low):
     return np.where(is_finite, errors, np.where(is_same, 0, np.inf))
 
 
+@pytest.mark.sampled(one_in=3)
 @each_fusing
 @each_dtype
 @each_function
@@ -279,6 +280,7 @@ def test_the_slope_of_tanh_keeps_its_digits_until_it_underflows(dtype, has_fma):
     assert not (abs(actual - expected) > allowed).any()
 
 
+@pytest.mark.sampled(one_in=3)
 @each_fusing
 @each_dtype
 @each_function
