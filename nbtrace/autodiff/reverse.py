@@ -17,6 +17,7 @@ from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.core.errors import attributed_to, user_location
+from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
 from nbtrace.core.primitive import (
     Array,
     Interpreter,
@@ -31,6 +32,7 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.rules import Custom, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location
+from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import stop_gradient
 from nbtrace.ops.sources import filled
@@ -203,7 +205,8 @@ def linearize(
     wanted = [value.slot for value in inputs]
 
     def pullback(cotangents: Sequence[Masked | Array | None]) -> list[Masked | None]:
-        gradients = sweep(reversed(entries), zip(seeds, cotangents, strict=True), wanted)
+        with setting(node_weight, BACKWARD_WEIGHT):
+            gradients = sweep(reversed(entries), zip(seeds, cotangents, strict=True), wanted)
         if comparisons:
             comparisons.warn(entries, compress(wanted, (x is None for x in gradients)))
         return gradients

@@ -1,9 +1,14 @@
 """How large a program may be. Each limit is far above real use, and ends a runaway quickly."""
 
+from contextvars import ContextVar
+
 from nbtrace.core.errors import BeyondLimit, unsupported
 
-# Of one trace, with its gradients and with the bodies that are traced more than once.
+# Of one trace, with the bodies that are traced more than once.
 MOST_NODES = 100_000
+# A backward pass makes several nodes for each of the function's own, so they count for less.
+BACKWARD_WEIGHT = 0.125
+node_weight: ContextVar[float] = ContextVar("node_weight", default=1)
 
 # Of loops and branches on values. Passes recurse over these, on Python's stack.
 MOST_NESTING = 48
@@ -25,10 +30,10 @@ class Tally:
     """The nodes that one trace has made."""
 
     def __init__(self) -> None:
-        self.nodes = 0
+        self.nodes = 0.0
 
     def add(self, nodes: int) -> None:
-        self.nodes += nodes
+        self.nodes += nodes * node_weight.get()
         if self.nodes > MOST_NODES:
             cause = f"this function makes more than {MOST_NODES:,} operations."
             way_out = "Loop over a range or an array, which is traced once; or use partial_trace."

@@ -323,9 +323,12 @@ def _unless_zero(x: Term) -> Term:
 def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
     """At x = 0, x ** 0 is constant in x and 0 ** y is constant in y: neither is 0 * inf."""
     at_zero = equal(x, 0)
+    logarithm = log(where(at_zero | (isinf(x) & (y < 0)), 1, x))
+    by_exponent = Slope(z * logarithm, flat=at_zero & (y > 0), level=True)
+    if (known := y.constant) is not None and 1 <= known < np.inf:  # nearly all, and far shorter
+        return Slope(y * power(x, y - 1), even=known == 2 and at_zero), by_exponent
     # Nor are the limits of 0 that an infinite operand gives.
     factor = where(isinf(y) & equal(z, 0), 0, y)
-    logarithm = log(where(at_zero | (isinf(x) & (y < 0)), 1, x))
     slope = factor * power(x, where(equal(y, 0) & at_zero, 1, y - 1))
     by_base = Slope(
         where((y > 0) & (y < 1), unbounded(slope, x), slope),
@@ -336,7 +339,7 @@ def _power_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
         root=at_zero & equal(y, 0.5),
         pole=at_zero & (y < 0),
     )
-    return by_base, Slope(z * logarithm, flat=at_zero & (y > 0), level=True)
+    return by_base, by_exponent
 
 
 def unbounded(slope: Term, x: Term) -> Term:

@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core.primitive import Array, bind, primitive_of, type_of
-from nbtrace.ir.graph import Op
+from nbtrace.ir.graph import Op, Value
+from nbtrace.ir.rewriting import literal
 from nbtrace.ir.types import DType, Type
 from nbtrace.ops.sources import full
 
@@ -41,6 +44,14 @@ class Term:
 
     def __neg__(self) -> Term:
         return Term(Op.by_name["negative"], (self,))
+
+    @property
+    def constant(self) -> float | None:
+        """The one number in all its elements, if that is plain to see."""
+        if isinstance(x := self.value, Value):
+            return None if (number := literal(x)) is None else float(number)
+        is_uniform = type(x) is np.ndarray and x.size and (x.size == 1 or not any(x.strides))
+        return float(x.flat[0]) if is_uniform else None
 
     def evaluate(
         self, apply: Callable[..., Any], number: Callable[[Any], Any], dtype: DType

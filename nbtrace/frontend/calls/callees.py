@@ -11,11 +11,8 @@ from nbtrace.core.errors import unsupported
 from nbtrace.frontend.calls.attributes import member_of
 from nbtrace.frontend.calls.effects import at_run_time
 from nbtrace.frontend.calls.folding import (
-    GIVING_NOTHING,
-    LOOKING_INSIDE,
     fold,
     looking_inside,
-    only_holds,
     refuse_unavailable,
 )
 from nbtrace.frontend.calls.functions import Function, of_python, rewrapped, wraps_users_function
@@ -30,11 +27,15 @@ from nbtrace.frontend.calls.proxies import (
 from nbtrace.frontend.calls.reading import read
 from nbtrace.frontend.calls.resolver import (
     GENERIC,
+    GIVING_NOTHING,
+    LOOKING_INSIDE,
     Answer,
     is_convertible,
     is_function,
     names,
+    only_holds,
     package_name,
+    reads_the_clock,
     resolve,
 )
 from nbtrace.frontend.calls.sites import Manner
@@ -158,7 +159,7 @@ def _foreign(
     if answer is Answer.REFUSE and trace:
         cause = f"`{function.__qualname__}` cannot be compiled."
         raise unsupported(cause, "Call it outside the function.")
-    if answer in (Answer.RUN, Answer.REFUSE):
+    if answer in (Answer.RUN, Answer.REFUSE) or reads_the_clock(function, args):
         return at_run_time(hooks, function, args, kwargs, Manner(is_used))
     is_on_late = bool(args) and hasattr(function, "__objclass__") and is_journalled(args[0])
     if is_on_late or not (only_holds(function) or name_of(function) in _LAZY):

@@ -5,7 +5,9 @@ Where a call is certain to be made, it is made at once, after all the effects be
 journal keeps the program from making it again. Elsewhere the program is compiled to stop there.
 """
 
+import functools
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,12 +15,14 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import attributed_to, unsupported, user_location
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, proxy
+from nbtrace.frontend.calls.resolver import only_holds
 from nbtrace.frontend.calls.results import Handle, Numeric, Reading, Same, mutable_containers
+from nbtrace.frontend.calls.sharing import settle_shared
 from nbtrace.frontend.calls.sites import (
     Manner,
     Site,
@@ -38,12 +42,14 @@ from nbtrace.frontend.calls.taints import (
     taint,
 )
 from nbtrace.frontend.calls.texts import are_unknown, plain_copy
+from nbtrace.frontend.flow import copies
 from nbtrace.frontend.guards.choices import NoExample, Retrace
 from nbtrace.frontend.guards.journal import Outcome, Run, running
-from nbtrace.frontend.guards.objects import contents_of, has_contents
+from nbtrace.frontend.guards.objects import class_member, contents_of, has_contents
+from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import adopted, mapped
-from nbtrace.frontend.tracers.context import Trace, current_trace, eagerly, name_of
+from nbtrace.frontend.tracers.context import SharedArray, Trace, current_trace, eagerly, name_of
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.templates import Template
 from nbtrace.frontend.tracers.tracer import Form
@@ -55,12 +61,22 @@ from nbtrace.ops.effects import host_call
 # While a `Function`'s method runs only to show the types of its results.
 is_rehearsal: ContextVar[bool] = ContextVar("is_rehearsal", default=False)
 
+# While one run of a function stands for a call of it for each element of an array.
+is_one_for_all: ContextVar[bool] = ContextVar("is_one_for_all", default=False)
+
+
+class NeededForEach(BaseException):
+    """Such a function is about to have an effect. It must not catch this, hence the base."""
+
+
 # Methods that may wait for another thread.
 _WAITING = ("get", "put", "join", "wait", "acquire", "result", "recv")
 
 
 def at_run_time(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
     """Call a function that is not known to be pure, whenever the plain function would."""
+    if is_one_for_all.get() and not manner.is_pure:
+        raise NeededForEach
     if is_staging() or (manner.takes_any_value and are_unknown((args, kwargs))):
         return call_later(hooks, function, args, kwargs, manner)
     return _call_now(function, args, kwargs, manner)
@@ -72,7 +88,7 @@ def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
     if (manner.takes_any_value or run) and has_gradient(args, kwargs):
         if manner.is_used and not manner.takes_any_value:  # the journal has only plain values
             refuse_gradient(function)
-        taint(*(x for x in args[:2] if not is_numeric(x)))
+        taint(*(x for x in (*args[:2], kwargs.get("file")) if not is_numeric(x)))
     if manner.takes_any_value:
         args, kwargs = mapped(plain_copy, (args, kwargs))
         if is_rehearsal.get():
@@ -95,6 +111,8 @@ def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
 
 def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
     """Stage a call, and give what traced code sees of its result."""
+    if is_one_for_all.get() and not manner.is_pure:
+        raise NeededForEach
     trace, template = current_trace(), Template()
     build = template.of((function, tuple(args), dict(kwargs)))
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
@@ -104,7 +122,8 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     operands, depends = template.operands, []
     if trace:
         _announce(trace, site, template, function, args)
-        depends = reaching(trace, template, args, manner.is_pure)
+        shared = _shared(trace, site, template, function, args)
+        depends = reaching(trace, template, args, shared, manner.is_pure)
     if (example := _example(trace, site, args, operands)) is None:
         host_call(*operands, function=site, types=(), name=name_of(function))
         raise NoExample(site.label)
@@ -146,6 +165,46 @@ def _announce(trace: Trace, site: Site, template: Template, function: Any, args:
     )
     if may_wait and not any(effects.locks.values()):
         effects.waits = site.label
+
+
+def _shared(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> list[Source]:
+    """See that the call and the trace agree on the objects that both can reach."""
+    manner = site.manner
+    if not manner.is_used and (only_holds(function) or function is setattr):
+        _keep_unchanged(trace, template)
+        return []
+    if manner.rehearse or _only_fetches(function, args):
+        return []
+    roots = [*map(trace.inputs.thing_of, template.outside), *[sys.stdout] * (function is print)]
+    roots += [x.example for x in template.handles if isinstance(x, Handle)]
+    settle = functools.partial(settle_shared, trace, roots, manner.only_shows, True)
+    if current_interpreter().scope is not trace.stage:  # a loop's next step follows all its stores
+        trace.effects.at_end.append(settle)
+    return settle()
+
+
+def _only_fetches(function: Any, args: Any) -> bool:
+    """Whether it gives a part of an object as it is, and computes nothing from the other parts."""
+    if function is not getattr:
+        return only_holds(function)
+    return not hasattr(type(class_member(args[0].__class__, args[1])), "__get__")
+
+
+def _keep_unchanged(trace: Trace, template: Template) -> None:
+    """An outside container keeps copies of these, which a later change would not reach."""
+    for container in template.containers:
+        copies.share(container)
+    arrays = [x.root for x in template.tracers if type(x) is ArrayTracer and x.form is Form.ARRAY]
+    counts, location = [x.writes for x in arrays], user_location()
+
+    def look() -> None:
+        outer = {id(x.tracer) for x in trace.effects.arrays if x.tracer.was_written}
+        if counts != [x.writes for x in arrays] or not outer.isdisjoint(map(id, arrays)):
+            with attributed_to(location):
+                cause = "this line gives an array a second name, and it is changed later."
+                raise unsupported(cause, "Use a copy of it here; or use partial_trace.")
+
+    trace.effects.at_end += [look] * bool(arrays)
 
 
 def _example(trace: Trace | None, site: Site, args: Any, operands: list[Array]) -> Outcome | None:
@@ -231,6 +290,7 @@ def _view(
 
 def _write_back_later(hooks: Hooks, trace: Trace, tracer: Any, array: Handle) -> None:
     """An array that a call gives may be memory that its library keeps, and gets what is written."""
+    trace.effects.arrays.append(SharedArray(array.label, array.example, tracer, True))
     if current_interpreter().scope is not trace.stage:
         tracer.protected_as = None if array.example.flags.owndata else "memory that a library holds"
         return
@@ -245,11 +305,11 @@ def _write_back_later(hooks: Hooks, trace: Trace, tracer: Any, array: Handle) ->
 
 def _keep_whole_if_changed(trace: Trace, label: str, result: Any) -> None:
     """The trace has copies of the lists and dicts in a result, which a change would not leave."""
-    copies = [(x, contents_of(x)) for x in mutable_containers(result)]
+    held = [(x, contents_of(x)) for x in mutable_containers(result)]
 
     def look() -> None:
-        if not all(has_contents(*copy) for copy in copies):
+        if not all(has_contents(*copy) for copy in held):
             trace.choices.at_run_time.add(f"the result of {label}")
             raise Retrace
 
-    trace.effects.at_end += [look] * bool(copies)
+    trace.effects.at_end += [look] * bool(held)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import types
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +16,12 @@ from nbtrace.frontend.calls.lending import TakesNoTracer, on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
 from nbtrace.frontend.calls.reading import is_opaque, on_outside_objects, watched
 from nbtrace.frontend.calls.resolver import (
+    CHANGING,
     GENERIC,
+    LOOKING_INSIDE,
     Answer,
     is_function,
-    names,
+    only_holds,
     package_name,
     resolve,
 )
@@ -37,30 +39,7 @@ from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.unavailable import assigned, available
 from nbtrace.ir.scopes import setting
 
-_CONTAINERS = (list, dict, set, deque, tuple, frozenset)
-_HOLDING = (functools.partial, types.SimpleNamespace, slice, issubclass, callable, property)
 _CALLING_THEIR_FIRST = (map, filter, functools.reduce, defaultdict)
-
-# By name: those that change a container and give nothing, and all that change one.
-GIVING_NOTHING = names("append appendleft extend extendleft insert remove clear add discard put")
-_CHANGING = GIVING_NOTHING | names(
-    "pop popleft popitem sort reverse rotate move_to_end difference_update intersection_update "
-    "heappush heappop heapify heapreplace heappushpop insort_left insort_right"
-)
-# These compare or add the items of what they are given.
-LOOKING_INSIDE = names(
-    "sorted min max sum prod sort index count remove nlargest nsmallest heappush heappop heapify "
-    "bisect_left bisect_right insort_left insort_right"
-)
-
-
-def only_holds(function: Any) -> bool:
-    """Whether it keeps or moves the objects that it is given, and does not look at them."""
-    owner, name = getattr(function, "__objclass__", function), name_of(function)
-    if owner in _CONTAINERS and owner is not function:
-        return name not in LOOKING_INSIDE and name not in ("extend", "update")
-    is_exception = isinstance(owner, type) and issubclass(owner, BaseException)
-    return is_exception or owner is object or function in _HOLDING or name == "__new__"
 
 
 def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> Any:
@@ -68,7 +47,7 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     trace, package = current_trace(), package_name(function)
     if trace and trace.choices.at_run_time and site_of(function) in trace.choices.at_run_time:
         return call_later(hooks, function, args, kwargs, Manner(is_used))
-    if args and package in GENERIC and name_of(function) in _CHANGING:
+    if args and package in GENERIC and name_of(function) in CHANGING:
         note_holder(args[0])
         if trace and trace.inputs.is_outside(args[0]):
             trace.inputs.hand_over(args[0])

@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 import types
+from collections import deque
 from typing import Any
 
 from nbtrace.core.primitive import current_interpreter
@@ -12,6 +13,7 @@ from nbtrace.frontend.calls.effects import at_run_time
 from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.texts import ASKS, Text, specialised, text_of
+from nbtrace.frontend.guards.journal import running
 from nbtrace.frontend.guards.objects import (
     BY_VALUE,
     MISSING,
@@ -23,6 +25,7 @@ from nbtrace.frontend.tracers.constants import mapped
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import deferred
 
+_CONTAINERS = (list, dict, set, deque)
 _MAKING_TEXT = ("__add__", "__radd__", "__mul__", "__mod__")
 
 
@@ -39,18 +42,24 @@ def special(hooks: Hooks, x: Any, name: str, /, *args: Any, **kwargs: Any) -> An
         if name == "__radd__":
             return hooks.callee(operator.add)(*args, x)
         return _copy(hooks, x, *args)
-    if (
-        late is not None
-        and name == "__iter__"
-        and current_interpreter().scope is not active_trace().stage
-    ):
-        return iter(hooks.callee(list)(x))  # a block is traced once, so its loop would not end
+    if name == "__iter__" and _is_taken_whole(x, kind):
+        return iter(hooks.callee(tuple)(x))
     if member is class_member(object, name) and name not in ASKS.values():
         return member(x, *args)
     if not hasattr(type(member), "__get__") or isinstance(member, staticmethod):
         return hooks.callee(getattr(member, "__func__", member))(*args, **kwargs)
-    is_used = name not in ("__setitem__", "__delitem__")
-    return hooks.callee(types.MethodType(member, x), is_used)(*args, **kwargs)
+    gives_itself = late and name in ("__iadd__", "__ior__") and kind in _CONTAINERS
+    is_used = not gives_itself and name not in ("__setitem__", "__delitem__")
+    result = hooks.callee(types.MethodType(member, x), is_used)(*args, **kwargs)
+    return x if gives_itself else result
+
+
+def _is_taken_whole(x: Any, kind: type) -> bool:
+    """A block is traced without making its calls, so a loop that took items there would not end."""
+    if deferred(x):
+        return kind in _CONTAINERS or current_interpreter().scope is not active_trace().stage
+    run = running.get()
+    return bool(run and not current_trace() and run.journal.awaits(tuple, x))
 
 
 def _prefixed(text: Any, prefix: Any) -> Any:

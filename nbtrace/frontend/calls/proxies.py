@@ -49,6 +49,8 @@ class Hooks(Protocol):
 def _forwarding(name: str) -> Callable[..., Any]:
     def method(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
         result = _hooks_of(self).special(unwrapped(self), name, *args, **kwargs)
+        if name in ("__iter__", "__reversed__"):  # Python goes on to call the result's `__next__`
+            return hooked(_hooks_of(self), result)
         if name not in _PLAIN_RESULTS:
             return result
         own = deferred(result)

@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbtrace.core import pytree
+from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.monitor import Impure, monitored
 from nbtrace.frontend.calls.resolver import is_function, is_singleton
+from nbtrace.frontend.calls.sharing import settle_shared
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.calls.texts import specialised
 from nbtrace.frontend.guards.choices import Retrace
@@ -71,14 +73,16 @@ def leave_to_run_time(trace: Trace, function: Any) -> NoReturn:
 def on_outside_objects(trace: Trace, function: Any, args: Any, kwargs: Any) -> Any:
     """Unless its name says that it only reads them, a trial on copies must show that."""
     name, parts = name_of(function), leaves_of((args, kwargs))
-    if name in _WRITING_SPECIALS:
+    objects = [x for x in parts if is_opaque(trace, x)]
+    if name in _WRITING_SPECIALS or settle_shared(trace, objects):
         leave_to_run_time(trace, function)
+    if current_interpreter().scope is not trace.stage:  # a loop's next step follows all its stores
+        trace.effects.at_end.append(functools.partial(settle_shared, trace, objects))
     is_traced = has_traced(parts) or any(
         issubclass(type(x), Proxy | types.FunctionType) for x in parts
     )
     is_reader = name in _READERS or (name.startswith("__") and name != "__call__")
     if is_traced or not is_reader:
-        objects = [x for x in parts if is_opaque(trace, x)]
         result = _trial(trace, function, args, kwargs, objects)
         if is_traced:  # so only the trace can make this call, and the objects must stay as they are
             whole = trace.recorder.call(

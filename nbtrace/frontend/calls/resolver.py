@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import types
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,30 @@ _IMPURE = tuple(
     )
 )
 
+_CONTAINERS = (list, dict, set, deque, tuple, frozenset)
+_HOLDING = (functools.partial, types.SimpleNamespace, slice, issubclass, callable, property)
+
+# By name: those that change a container and give nothing, and all that change one.
+GIVING_NOTHING = names("append appendleft extend extendleft insert remove clear add discard put")
+CHANGING = GIVING_NOTHING | names(
+    "pop popleft popitem sort reverse rotate move_to_end difference_update intersection_update "
+    "heappush heappop heapify heapreplace heappushpop insort_left insort_right"
+)
+# These compare or add the items of what they are given.
+LOOKING_INSIDE = names(
+    "sorted min max sum prod sort index count remove nlargest nsmallest heappush heappop heapify "
+    "bisect_left bisect_right insort_left insort_right"
+)
+
+
+def only_holds(function: Any) -> bool:
+    """Whether it keeps or moves the objects that it is given, and does not look at them."""
+    owner, name = getattr(function, "__objclass__", function), name_of(function)
+    if owner in _CONTAINERS and owner is not function:
+        return name not in LOOKING_INSIDE and name not in ("extend", "update")
+    is_exception = isinstance(owner, type) and issubclass(owner, BaseException)
+    return is_exception or owner is object or function in _HOLDING or name == "__new__"
+
 
 def is_function(x: Any) -> bool:
     """Whether it is code, as opposed to an object that can be called and may have state."""
@@ -117,6 +142,12 @@ def _by_name(module: str, name: str) -> Answer:
         return Answer.READ if full in _READS else Answer.REFUSE
     is_pure = package_of(module) in _PURE and not full.startswith(_IMPURE)
     return Answer.FOLD if is_pure or full in _PURE_FUNCTIONS else Answer.RUN
+
+
+def reads_the_clock(function: Any, args: Any) -> bool:
+    """pandas and NumPy take these words for dates."""
+    is_word = any(type(x) is str and x in ("now", "today") for x in args)
+    return is_word and package_name(function) in ("numpy", "pandas")
 
 
 def is_convertible(x: Any) -> bool:

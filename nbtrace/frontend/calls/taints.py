@@ -4,6 +4,8 @@ Whatever a value with a gradient goes into is tainted. A float that comes out of
 derivative, and so is a use of it as a key.
 """
 
+import decimal
+import fractions
 import io
 import os
 from collections.abc import Hashable, Sequence
@@ -39,6 +41,8 @@ from nbtrace.frontend.tracers.values import is_numeric
 
 # Of the values that went into one object. One with a gradient says as much as many.
 MOST_TAINTS = 8
+
+_SPELLED = (str, decimal.Decimal, fractions.Fraction)
 
 
 def refuse_gradient(function: Any) -> NoReturn:
@@ -77,12 +81,14 @@ def _is_transformed() -> bool:
     return current_interpreter() is not EVALUATE
 
 
-def reaching(trace: Trace, template: Template, args: Sequence[Any], is_pure: bool) -> list[Array]:
+def reaching(
+    trace: Trace, template: Template, args: Sequence[Any], shared: Sequence[Hashable], is_pure: bool
+) -> list[Array]:
     """All floats that may reach a call's result. Those that it is given go on into its objects."""
     handles = [x for x in template.handles if isinstance(x, Handle)]
     places: list[Hashable] = [x.key for x in handles if not issubclass(x.kind, BY_VALUE)]
     places += [trace.inputs.source_of(x) for x in template.outside if not is_function(x)]
-    places += [] if is_pure else files_among(args)
+    places += [*shared, *([] if is_pure else files_among(args))]
     given = [x for x in template.operands if type_of(x).is_float]
     given += [x for handle in handles for x in handle.depends]
     found, taints = given, trace.effects.taints
@@ -113,10 +119,13 @@ def has_gradient(*things: Any) -> bool:
 def _marks(x: Any) -> list[Hashable]:
     if type(x) in (list, tuple):
         return [mark for item in x for mark in _marks(item)]
-    if issubclass(type(x), float | np.floating | bytes):
+    if issubclass(type(x), float | np.floating):
         return [x] if x else []
-    numerals = NUMERAL.findall(x) if type(x) is str else []
-    return [*numerals, *files_among([x]), *[("object", id(x))] * is_journalled(x)]
+    if issubclass(type(x), bytes):
+        return [x, *NUMERAL.findall(x.decode("latin-1"))] if x else []
+    numerals = NUMERAL.findall(str(x)) if type(x) in _SPELLED else []
+    is_kept = is_journalled(x) or type(x) in (io.StringIO, io.BytesIO)
+    return [*numerals, *files_among([x]), *[("object", id(x))] * is_kept]
 
 
 def taint(*things: Any) -> None:
@@ -135,8 +144,11 @@ def pass_taint_on(function: Any, args: Sequence[Any], result: Any) -> None:
     """After a call of foreign code. A number that has only been rounded is no secret."""
     if any(is_tainted(x) for x in args if not is_numeric(x)):
         leaves = pytree.flatten(result)[0]
-        if any(
-            np.result_type(x).kind == "f" for x in leaves if is_numeric(x) and not has_traced(x)
-        ):
+        arrays = (np.asarray(x) for x in leaves if _is_numbers(x) and not has_traced(x))
+        if any(x.dtype.kind == "f" for x in arrays):
             refuse_gradient(function)
-        taint(*(x for x in [result] if is_journalled(x)))
+        taint(*(x for x in [result] if is_journalled(x) or type(x) in (bytes, *_SPELLED)))
+
+
+def _is_numbers(x: Any) -> bool:
+    return is_numeric(x) or hasattr(type(x), "__array__")

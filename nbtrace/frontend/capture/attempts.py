@@ -21,6 +21,7 @@ from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import CPU, CUDA, Array, current_interpreter, device_of, type_of
 from nbtrace.core.staging import Stage, stage
 from nbtrace.frontend.calls import hooks
+from nbtrace.frontend.calls.sharing import refuse_overlaps
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.inputs import TraceInputs
 from nbtrace.frontend.capture.objects import TraceObjects
@@ -185,7 +186,9 @@ class _Attempt:
                     return self._finish(trace, inputs, objects, result)
         finally:
             self.has_varying_numbers = inputs.has_varying_numbers
-            self.effects = replace(self.effects, at_end=[], actual={}, taints={}, objects={})
+            self.effects = replace(
+                self.effects, at_end=[], arrays=[], actual={}, taints={}, objects={}
+            )
             for mirror in objects.dicts():
                 mirror.close()
             for part in (trace, inputs, objects):
@@ -195,6 +198,7 @@ class _Attempt:
         self, trace: Trace, inputs: TraceInputs, objects: TraceObjects, result: Any
     ) -> list[Array]:
         effects = trace.effects
+        refuse_overlaps(trace)
         for finish in effects.at_end:
             finish()
         stores = stores_of(trace, inputs, objects)

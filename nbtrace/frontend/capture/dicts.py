@@ -16,6 +16,7 @@ from nbtrace.frontend.calls.sourceless import importing
 from nbtrace.frontend.guards.objects import BY_VALUE, MISSING, NUMBERS
 from nbtrace.frontend.guards.sources import ABSENT, Source, child_label
 from nbtrace.frontend.tracers.context import Trace
+from nbtrace.frontend.tracers.dispatch import has_traced
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.unavailable import assigned
 
@@ -90,6 +91,8 @@ class DictMirror(dict[Any, Any]):
         return self.__delitem__(key) if self._has(as_key(key)) else dict.pop(self, key, *default)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if has_traced(key):  # a counter, say: each call has another entry
+            self._trace.inputs.hand_over(self)
         if isinstance(current_interpreter().scope, Region):
             self._has(key)  # which it keeps where the block does not run
         dict.__setitem__(self, key, value)

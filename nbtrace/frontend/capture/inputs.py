@@ -28,10 +28,10 @@ from nbtrace.frontend.capture import lists
 from nbtrace.frontend.capture.dicts import DictMirror
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.guards.journal import unbound
-from nbtrace.frontend.guards.objects import BY_VALUE, MISSING, NUMBERS, is_ours
+from nbtrace.frontend.guards.objects import BY_VALUE, MISSING, NUMBERS, is_ours, is_plain_object
 from nbtrace.frontend.guards.sources import Equals, Matches, Source, child_label, same_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
-from nbtrace.frontend.tracers.context import Trace, eagerly
+from nbtrace.frontend.tracers.context import SharedArray, Trace, eagerly
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, one_device, plugin_of
 from nbtrace.frontend.tracers.held import Held
@@ -125,6 +125,9 @@ class TraceInputs:
         """Whether it is an outside object that traced code holds as it is."""
         return id(thing) in self.known and self.known[id(thing)].view is thing
 
+    def thing_of(self, view: Any) -> Any:
+        return self._views[id(view)].thing
+
     def view_of(self, thing: Any) -> Any:
         return self.known[id(thing)].view if id(thing) in self.known else thing
 
@@ -175,7 +178,9 @@ class TraceInputs:
         )
 
     def handle(self, source: Source) -> Any:
-        self._recorder.guard_on(source, type)
+        kind = self._recorder.guard_on(source, type)
+        if issubclass(kind, list | dict | set | deque) or is_plain_object(kind):
+            self._trace.effects.handed_over.append(source)
         return proxy(hooks, Handle(self._recorder.values[source], source.label, source, []))
 
     # From a source to what traced code sees
@@ -334,6 +339,8 @@ class TraceInputs:
                 return Number(value)
             tracer = Tensor(value) if form is Form.TENSOR else ArrayTracer(value, form)
         self.arrays.append(Input(source, tracer, value))
+        if issubclass(type(array), np.ndarray):
+            self._trace.effects.arrays.append(SharedArray(source.label, array, tracer))
         if not isinstance(tracer, Tensor):
             return tracer
         self._tensors[id(array)] = tracer

@@ -228,6 +228,7 @@ def _are_apart(written: int, *things: Any) -> bool:
         counts = Counter(map(id, roots))
         if any(counts[id(root)] > 1 for root in roots[:written]):
             return False
-    arrays = [x for x in things if type(x) in (np.ndarray, np.memmap)]
+    # The fields of a structured array are among them by themselves.
+    arrays = [x for x in things if type(x) in (np.ndarray, np.memmap) and not x.dtype.names]
     pairs = ((x, y) for x in things[:written] if type(x) in (np.ndarray, np.memmap) for y in arrays)
     return not any(x is not y and np.shares_memory(x, y) for x, y in pairs)

@@ -3,7 +3,8 @@
     if np.array_equal(p, self.last):    →    if np.array_equal(*hooks.unless_cached(p, self.last)):
 
 On a hit such a function returns what it has stored, which has no gradient. The sign of it is a test
-for equality between a parameter and something that the same file stores to.
+for equality between a parameter and something that the same file stores to; or between any value
+and the place that the function stores it in.
 """
 
 import ast
@@ -72,6 +73,16 @@ def _is_copy_of(node: ast.AST, names: Collection[str]) -> bool:
     return False
 
 
+def _calls_in(test: ast.AST) -> list[ast.Call]:
+    """Those whose truth is all that it uses."""
+    match test:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _calls_in(operand)
+        case ast.BoolOp(values=parts):
+            return [call for part in parts for call in _calls_in(part)]
+    return [test] if isinstance(test, ast.Call) else []
+
+
 def _tests(nodes: Iterable[ast.AST]) -> Iterable[tuple[ast.AST, ast.expr, ast.expr]]:
     for node in nodes:
         match node:
@@ -79,6 +90,10 @@ def _tests(nodes: Iterable[ast.AST]) -> Iterable[tuple[ast.AST, ast.expr, ast.ex
                 yield node, a, b
             case ast.Call(function, [a, b, *_]) if _last_name(function) in _EQUALITIES:
                 yield node, a, b
+            case ast.Call(function, [ast.BinOp(a, ast.Sub(), b) as gap, *_]):
+                yield from [(gap, a, b)] * (_last_name(function) in ("any", "count_nonzero"))
+            case ast.If(test) | ast.IfExp(test):  # a helper may make the comparison
+                yield from ((x, x.args[0], x.args[1]) for x in _calls_in(test) if len(x.args) == 2)
             case ast.Compare(distance):
                 for call in ast.walk(distance):
                     match call:
@@ -89,9 +104,18 @@ def _tests(nodes: Iterable[ast.AST]) -> Iterable[tuple[ast.AST, ast.expr, ast.ex
 def cache_tests(function: ast.FunctionDef, stored: frozenset[str]) -> set[ast.AST]:
     """The comparisons, calls and differences that may be such a test."""
     nodes, given, state = [*scoping.own_nodes(function.body)], _parameters(function), {*stored}
+    kept: set[tuple[str, str]] = set()  # the name of a store's place, and of what goes there
     for node in reversed(nodes):  # in the order of the source
-        if isinstance(node, ast.Assign):
+        if isinstance(node, ast.For) and _mentions(node.iter, state):
+            state |= scoping.assigned([node.target])
+        elif isinstance(node, ast.Assign):
             targets = scoping.assigned(node.targets)
+            kept |= {
+                (place, name)
+                for target in node.targets
+                for place in {*map(_last_name, ast.walk(target))} & stored
+                for name in {*map(_last_name, ast.walk(node.value))} - {""}
+            }
             if _is_copy_of(node.value, given - state):
                 given |= targets
             elif isinstance(node.value, ast.Attribute | ast.Subscript | ast.Name | ast.Call):
@@ -101,5 +125,9 @@ def cache_tests(function: ast.FunctionDef, stored: frozenset[str]) -> set[ast.AS
         test
         for test, a, b in _tests(nodes)
         if not any(isinstance(x, ast.Starred) for x in (a, b))
-        and any(_is_copy_of(x, given) and _mentions(y, state) for x, y in ((a, b), (b, a)))
+        and any(
+            (_is_copy_of(x, given) and _mentions(y, state))
+            or (_last_name(y), _last_name(x)) in kept
+            for x, y in ((a, b), (b, a))
+        )
     }

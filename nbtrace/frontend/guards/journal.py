@@ -98,6 +98,11 @@ class Journal:
     def is_replaying(self) -> bool:
         return any(self._taken[key] < len(entries) for key, entries in self._entries.items())
 
+    def awaits(self, function: Any, thing: Any) -> bool:
+        """Whether an earlier run has called it with this object, and this one has not yet."""
+        key = function.__qualname__, id(thing)
+        return self._taken[key] < len(self._entries.get(key, ()))
+
     def position(self) -> Counter[Hashable]:
         return self._taken.copy()
 

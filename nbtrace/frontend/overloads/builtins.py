@@ -4,15 +4,20 @@ import builtins
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.errors import located
+from nbtrace.core.primitive import current_interpreter
+from nbtrace.core.staging import Stage
+from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.flow import iterables
-from nbtrace.frontend.flow.branching import truth
+from nbtrace.frontend.flow.branching import either, truth
+from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.overloads.numpy.composite import array_of, forbid
 from nbtrace.frontend.tracers import long_lists
 from nbtrace.frontend.tracers.arrays import ArrayTracer
@@ -149,18 +154,55 @@ def _at_once(builtin: Any, general: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+_COMPUTING = (types.GeneratorType, map)
+
+
 def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
     def logical(iterable: Any) -> Any:
         if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
             return truth(reduction(rows))
-        unknown = []
-        for choice in map(truth, iterable):
+        choices, unknown = map(truth, iterable), []
+        for choice in choices:
             if choice is decisive:
                 return decisive
+            if type(choice) is not bool and type(iterable) in _COMPUTING and current_trace():
+                return _until(decisive, choice, choices)
             unknown += [] if type(choice) is bool else [choice]
         return truth(reduction(as_array(unknown))) if unknown else not decisive
 
     return logical
+
+
+def _until(decisive: bool, answer: Any, choices: Iterator[Any]) -> Any:
+    """The rest of `any` or `all`, which must not compute an item once an earlier one decides.
+
+    Items are computed regardless, and so without branches, unless one turns out to have an effect.
+    """
+    trace, label, stage = active_trace(), site_of(any), current_interpreter().stage
+    assert isinstance(stage, Stage)
+    if label not in trace.choices.short_circuits:
+        count = len(stage.builder.nodes)
+        with trace.objects.without_stores("a generator that `any` or `all` may leave early"):
+            for choice in choices:
+                answer = answer | choice if decisive else answer & choice
+                if choice is decisive:
+                    break
+        if not any(node.has_effect for node in stage.builder.nodes[count:]):
+            return answer
+        trace.choices.short_circuits.add(label)
+        raise Retrace
+    has_ended = False
+
+    def following() -> Any:
+        nonlocal has_ended
+        has_ended = (choice := next(choices, None)) is None or choice is decisive
+        return not decisive if choice is None else choice
+
+    # The branch sees no variables in these, and so leaves the generator alone.
+    sides = functools.partial(bool, decisive), functools.partial(following)
+    while not has_ended:
+        answer = either(answer, *sides[:: 1 if decisive else -1])
+    return answer
 
 
 def _len(x: Any) -> Any:

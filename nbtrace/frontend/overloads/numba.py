@@ -1,10 +1,12 @@
 """`numba.njit`, `numba.vectorize` and `np.vectorize`: their functions are traced from source."""
 
 import copy
+import dis
 import functools
 import types
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -12,9 +14,9 @@ import numpy as np
 
 from nbtrace.core.packages import is_users, library_of
 from nbtrace.frontend.calls import hooks
-from nbtrace.frontend.calls.effects import at_run_time
+from nbtrace.frontend.calls.effects import NeededForEach, at_run_time, is_one_for_all
 from nbtrace.frontend.calls.lending import on_plain_arrays
-from nbtrace.frontend.calls.resolver import Answer, module_of, resolve
+from nbtrace.frontend.calls.resolver import CHANGING, Answer, is_convertible, module_of, resolve
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.flow import iterables
 from nbtrace.frontend.flow.snapshots import names_in
@@ -62,13 +64,41 @@ def _vectorised(vectorised: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = copy.copy(vectorised)
         own.pyfunc, own._ufunc = function, {}
         return on_plain_arrays(own, args, kwargs, adopts=True)
-    result = _each(functools.partial(function, **kwargs), *args)
+    function = functools.partial(function, **kwargs)
+    result = _each(function, vectorised.pyfunc, args, not (vectorised.otypes or vectorised.cache))
     return creation.array(result, vectorised.otypes and vectorised.otypes[0])
 
 
-def _each(function: Function, *args: Any) -> Any:
+def _each(function: Function, python: Any, args: Any, tries_first: bool = False) -> Any:
+    """All elements at once; or one by one, if each has effects of its own.
+
+    `np.vectorize` `tries_first`: it calls the function once more, to learn the result's dtype.
+    """
     arrays = np.broadcast_arrays(*map(as_array, args))
-    return as_array(vmap(function)(*(x.flatten() for x in arrays))).reshape(arrays[0].shape)[()]
+    columns, shape = [x.flatten() for x in arrays], arrays[0].shape
+    if not (columns[0].size and _may_store(unbound(python)[0], set())):
+        with suppress(NeededForEach), setting(is_one_for_all, bool(columns[0].size)):
+            return as_array(vmap(function)(*columns)).reshape(shape)[()]
+    places = [*[0] * tries_first, *range(columns[0].size)]
+    results = [function(*(x[i] for x in columns)) for i in places]
+    return as_array(results[tries_first:]).reshape(shape)[()]
+
+
+def _may_store(function: Any, entered: set[Any]) -> bool:
+    """Whether it, or a function that it names, may change a variable or an object outside."""
+    if not is_convertible(function) or function in entered:
+        return False
+    entered.add(function)
+    code = function.__code__
+    return (
+        not CHANGING.isdisjoint(code.co_names)
+        or any(
+            x.opname in ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
+            or (x.opname == "STORE_DEREF" and x.argval in code.co_freevars)
+            for x in dis.get_instructions(code)
+        )
+        or any(_may_store(x, entered) for x in _named(function).values())
+    )
 
 
 def _jitted(dispatcher: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,7 +110,9 @@ def _jitted(dispatcher: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = hooks.callee(_as_compiled(dispatcher, python))
     with setting(in_numba, True):
         return (
-            function(*args, **kwargs) if hasattr(dispatcher, "py_func") else _each(function, *args)
+            function(*args, **kwargs)
+            if hasattr(dispatcher, "py_func")
+            else _each(function, python, args)
         )
 
 
@@ -150,13 +182,13 @@ def _as_compiled(dispatcher: Any, python: types.FunctionType) -> types.FunctionT
 
 
 @functools.cache
-def in_numbas_stream(name: str) -> Function:
-    """numba has a generator of its own, which only compiled code can draw from."""
-    function = getattr(np.random, name)
+def in_numbas_stream(module: types.ModuleType, name: str) -> Function:
+    """numba has generators of its own, which only compiled code can draw from."""
+    function = getattr(module, name)
     compiled = numba.njit(lambda *args: function(*args))
 
     def draw(*args: Any, **kwargs: Any) -> Any:
-        return compiled(*args, *kwargs.values())
+        return compiled(*args, *(x for x in kwargs.values() if x is not None))
 
     draw.__qualname__ = draw.__name__ = f"numba's {name}"
     return draw

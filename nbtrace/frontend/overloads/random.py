@@ -16,6 +16,7 @@ from nbtrace.frontend.calls.effects import at_run_time
 from nbtrace.frontend.calls.proxies import seen
 from nbtrace.frontend.calls.resolver import is_convertible
 from nbtrace.frontend.calls.sites import Manner
+from nbtrace.frontend.calls.taints import has_gradient, refuse_gradient
 from nbtrace.frontend.guards.journal import unbound
 from nbtrace.frontend.guards.objects import class_member
 from nbtrace.frontend.overloads.builtins import in_numba
@@ -81,14 +82,14 @@ def _find(function: Any) -> Overload | None:
 
 def _draw(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     is_numpys = not isinstance(generator, random.Random)
-    if in_numba.get() and generator is _GLOBAL:
-        return at_run_time(
-            hooks,
-            in_numbas_stream(name),
-            args,
-            kwargs,
-            Manner(rehearse=getattr(np.random.RandomState(0), name)),
-        )
+    is_numbas = in_numba.get() and not isinstance(generator, np.random.Generator)
+    is_differentiated = has_gradient(args, kwargs)
+    if is_numbas and not (is_differentiated and is_numpys and name in _STANDARD):
+        if is_differentiated:
+            refuse_gradient(getattr(generator, name))
+        function = in_numbas_stream(np.random if is_numpys else random, name)
+        manner = Manner(rehearse=getattr(generator.__class__(0), name))
+        return at_run_time(hooks, function, args, kwargs, manner)
     if name == "shuffle":
         return _shuffle(generator, *args, **kwargs)
     if (out := kwargs.pop("out", None)) is not None:
@@ -105,7 +106,7 @@ def _draw(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
     method = class_member(generator.__class__, name)
     args, kwargs = pytree.tree_map(static, (args, kwargs))
-    if not is_staging() and any(isinstance(x, Tracer) and x.carries_gradient for x in args):
+    if is_differentiated and not is_staging():
         return method(generator, *args, **kwargs)  # which refuses to drop the gradient
     manner = Manner(
         rehearse=functools.partial(_on_a_copy, method), replay=functools.partial(_again, method)

@@ -8,6 +8,7 @@ from nbtrace.frontend.calls import attributes, hooks
 from nbtrace.frontend.calls.functions import instance_of
 from nbtrace.frontend.calls.reflection import has_attribute, is_disguised, is_instance
 from nbtrace.frontend.calls.sourceless import Scope
+from nbtrace.frontend.calls.taints import pass_taint_on
 from nbtrace.frontend.calls.texts import specialised
 from nbtrace.frontend.guards.objects import MISSING, is_ours
 from nbtrace.frontend.tracers.constants import mapped
@@ -82,7 +83,8 @@ def _running_text(function: Any) -> Any:
         if outer is None:
             outer, inner = _frame().f_globals, _frame().f_locals if inner is None else inner
         if not current_trace():
-            return function(source, outer, inner)
+            pass_taint_on(function, [source], result := function(source, outer, inner))
+            return result
         scope = Scope(hooks)
         own = scope.namespace(outer)
         own["__name__"] = _frame().f_globals.get("__name__")

@@ -122,6 +122,7 @@ class ArrayTracer(Tracer):
 
     chain = property(_chain)
     is_in_doubt = property(lambda self: self._is_in_doubt)
+    writes = property(lambda self: self._writes)
     was_written = property(lambda self: self._writes > 0)
 
     def may_be(self, other: ArrayTracer) -> None:

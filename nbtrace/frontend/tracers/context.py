@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nbtrace.core.errors import leaked_tracer
 from nbtrace.core.primitive import EVALUATE, Array, interpreting
@@ -12,6 +12,7 @@ from nbtrace.core.staging import Stage
 from nbtrace.frontend.guards.choices import Choices
 from nbtrace.frontend.guards.recorder import Recorder
 from nbtrace.frontend.guards.sources import Source
+from nbtrace.frontend.guards.stores import Store
 from nbtrace.ir import Value
 from nbtrace.ir.scopes import setting
 from nbtrace.runtime.compiler import Options
@@ -32,6 +33,7 @@ class Inputs(Protocol):
     def freeze(self, values: Sequence[Array]) -> None: ...
     def is_outside(self, view: Any) -> bool: ...
     def is_itself(self, thing: Any) -> bool: ...
+    def thing_of(self, view: Any) -> Any: ...
     def view_of(self, thing: Any) -> Any: ...
     def source_of(self, view: Any, label: str = "") -> Source: ...
     def original(self, view: Any) -> Any: ...
@@ -51,8 +53,18 @@ class Objects(Protocol):
     def defined(self, kind: type) -> None: ...
     def namespace(self, real: dict[str, Any]) -> dict[str, Any]: ...
     def rebound(self, function: Any, code: Any, hooks: Any) -> Any: ...
+    def stores(self) -> Iterator[tuple[Store, Any]]: ...
     def holders(self) -> Iterator[tuple[Any, str, Any]]: ...
     def without_stores(self, region: str) -> AbstractContextManager[None]: ...
+
+
+class SharedArray(NamedTuple):
+    """Memory that others hold too. What is written to the tracer gets there as the call ends."""
+
+    label: str
+    array: Any
+    tracer: Any
+    is_result: bool = False  # of a call to Python
 
 
 @dataclass
@@ -76,8 +88,10 @@ class Effects:
     labels: dict[Value, str] = field(default_factory=dict)  # of their results
     actual: dict[Value, Any] = field(default_factory=dict)  # values in this call, as far as known
     objects: dict[Hashable, Any] = field(default_factory=dict)  # examples of those that they give
+    arrays: list[SharedArray] = field(default_factory=list)
+    handed_over: list[Source] = field(default_factory=list)  # containers that the program changes
     evaluated: int = 0  # the number of the graph's nodes whose effects have happened
-    at_end: list[Callable[[], None]] = field(default_factory=list)
+    at_end: list[Callable[[], object]] = field(default_factory=list)
 
 
 @dataclass(eq=False)

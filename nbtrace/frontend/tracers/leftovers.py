@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.primitive import is_staging, settled
-from nbtrace.frontend.guards.objects import MISSING, cell_contents, is_ours
+from nbtrace.frontend.guards.objects import MISSING, cell_contents, is_ours, slot_names
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import EagerRun, current_trace, eager_run
 from nbtrace.frontend.tracers.dispatch import LibraryTracer
@@ -60,6 +60,9 @@ def _replace_in(holder: Any, news: dict[int, Any]) -> None:
     kind = type(holder)
     if is_ours(holder) or issubclass(kind, type):
         return
+    for name in slot_names(kind):
+        if (value := new(x := getattr(holder, name, None))) is not x:
+            object.__setattr__(holder, name, value)
     entries = holder if issubclass(kind, dict | list | deque) else getattr(holder, "__dict__", None)
     if entries is not None:
         for key, x in list(entries.items() if isinstance(entries, dict) else enumerate(entries)):

@@ -97,8 +97,10 @@ def full_name(function: Any) -> str:
     name = getattr(owner, "__name__", "") if function.__name__ == "__get__" else function.__name__
     if getattr(function, "__objclass__", None) is np.ufunc:
         return f"np.ufunc.{name}"
-    if hasattr(type(function if owner is None else owner), "__objclass__"):
-        return f"the attribute `{name}` of an array"
+    if hasattr(type(member := function if owner is None else owner), "__objclass__"):
+        kind = member.__objclass__
+        is_array = issubclass(kind, np.ndarray | np.generic)
+        return f"the attribute `{name}` of an array" if is_array else f"{kind.__name__}.{name}"
     is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
     if is_scipys and getattr(np, name, None) is not function:
         return f"scipy.special.{name}"

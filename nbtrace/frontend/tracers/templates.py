@@ -25,12 +25,14 @@ class Template:
     Attributes:
         outside: The outside objects among them, which each call finds for itself.
         handles: Those that earlier calls to Python have given.
+        containers: Those that are built anew.
     """
 
     def __init__(self) -> None:
         self.tracers: list[Tracer] = []
         self.outside: list[Any] = []
         self.handles: list[Deferred] = []
+        self.containers: list[Any] = []
         self._entered: set[int] = set()
 
     @property
@@ -69,6 +71,7 @@ class Template:
             cause = f"a {type(holder).__name__} that contains itself goes to code that runs later."
             raise unsupported(cause, "Make it outside the traced function.")
         self._entered.add(id(holder))
+        self.containers += [holder] * (len(self._entered) > 1 and not isinstance(holder, tuple))
         builders = [*map(self.of, children)]
         self._entered.remove(id(holder))
         return builders

@@ -9,9 +9,18 @@ from nbtrace.core.errors import located
 from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, composite, forbid
 from nbtrace.frontend.overloads.numpy.indexing import within
 from nbtrace.frontend.overloads.numpy.table import implements
+from nbtrace.frontend.tracers.constants import adopted
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import as_array, lift, operand, result_dtype, wrap
 from nbtrace.ops.special import polynomial
+
+
+def _everywhere(x: Any, answer: bool) -> Any:
+    """A constant if its shape is one, so that Python can branch on it."""
+    if all(type(size) is int for size in x.shape):
+        return adopted(np.full(x.shape, answer))[()]
+    return np.full_like(x, answer, bool)
+
 
 implements(np.real)(lambda val: val)
 implements(np.imag)(
@@ -19,8 +28,8 @@ implements(np.imag)(
 )
 implements(np.isrealobj)(lambda x: True)
 implements(np.iscomplexobj)(lambda x: False)
-implements(np.isreal)(lambda x: np.ones_like(x, bool)[()])
-implements(np.iscomplex)(lambda x: np.zeros_like(x, bool)[()])
+implements(np.isreal)(lambda x: _everywhere(x, True))
+implements(np.iscomplex)(lambda x: _everywhere(x, False))
 
 
 @composite(np.isposinf)
