@@ -61,17 +61,16 @@ def test_a_fork_while_another_thread_traces_compiles_or_runs(script):
         x, arrived, forked = np.ones(1_000_000), threading.Semaphore(0), threading.Semaphore(0)
         parent = os.getpid()
 
-        class Pause:
-            __module__ = "threading"  # so that the trace neither follows nor watches it
+        def pause(result):
+            if os.getpid() == parent:
+                arrived.release()
+                forked.acquire(timeout=0.5)
+            return result
 
-            def __call__(self, *graph):
-                if os.getpid() == parent:
-                    arrived.release()
-                    forked.acquire(timeout=0.5)
-                return graph and graph[0]
-
-        pause = Pause()
-        f = nt.trace(lambda x: (pause(), np.sum(x + 1))[1], passes=[pause])
+        from nbtrace.frontend.capture import attempts
+        packed = attempts.packed  # the last step of a trace
+        attempts.packed = lambda *args: pause(packed(*args))
+        f = nt.trace(lambda x: np.sum(x + 1), passes=[pause])
 
         def work():
             f(x)

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ def traced(fn):
 @pytest.mark.parametrize("dtype", ["f8", ">f4", "?"])
 def test_elements_that_a_call_does_not_write_keep_what_others_write_meanwhile(dtype):
     out = np.zeros((8, 2), dtype)
+    elsewhere = weakref.proxy(out)  # like another thread, it gives the trace no way to see it
 
     @traced
     def fill(array, row):
@@ -25,7 +27,7 @@ def test_elements_that_a_call_does_not_write_keep_what_others_write_meanwhile(dt
 
     def write_meanwhile(text):
         if text.isdigit():
-            out[int(text)] = 1
+            elsewhere[int(text)] = 1
 
     with contextlib.redirect_stdout(types.SimpleNamespace(write=write_meanwhile)):
         for row in range(4):
