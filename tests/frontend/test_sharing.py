@@ -174,6 +174,13 @@ def test_any_and_all_stop_at_the_item_that_decides():
     assert check_story(make, [X, 2 * X, -X, 3 * X, abs(5 * X), X / 9]).traces == 1
 
 
+def test_any_over_pairs_raises_only_where_python_would():
+    def fn(x):
+        return any(math.sqrt(a * b) > 1.5 for a in x for b in x)
+
+    check_story(lambda: (fn, tuple), [abs(X), X, 2 * X, abs(X) / 9])
+
+
 @numba.njit
 def seed_numba():
     random.seed(1), np.random.seed(1)

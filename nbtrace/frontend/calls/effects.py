@@ -5,9 +5,7 @@ Where a call is certain to be made, it is made at once, after all the effects be
 journal keeps the program from making it again. Elsewhere the program is compiled to stop there.
 """
 
-import functools
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -15,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import attributed_to, unsupported, user_location
+from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, proxy
-from nbtrace.frontend.calls.resolver import only_holds
 from nbtrace.frontend.calls.results import Handle, Numeric, Reading, Same, mutable_containers
-from nbtrace.frontend.calls.sharing import settle_shared
+from nbtrace.frontend.calls.sharing import shared_by_call
 from nbtrace.frontend.calls.sites import (
     Manner,
     Site,
@@ -42,11 +39,9 @@ from nbtrace.frontend.calls.taints import (
     taint,
 )
 from nbtrace.frontend.calls.texts import are_unknown, plain_copy
-from nbtrace.frontend.flow import copies
 from nbtrace.frontend.guards.choices import NoExample, Retrace
 from nbtrace.frontend.guards.journal import Outcome, Run, running
-from nbtrace.frontend.guards.objects import class_member, contents_of, has_contents
-from nbtrace.frontend.guards.sources import Source
+from nbtrace.frontend.guards.objects import contents_of, has_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import adopted, mapped
 from nbtrace.frontend.tracers.context import SharedArray, Trace, current_trace, eagerly, name_of
@@ -122,7 +117,7 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     operands, depends = template.operands, []
     if trace:
         _announce(trace, site, template, function, args)
-        shared = _shared(trace, site, template, function, args)
+        shared = shared_by_call(trace, manner, template, function, args)
         depends = reaching(trace, template, args, shared, manner.is_pure)
     if (example := _example(trace, site, args, operands)) is None:
         host_call(*operands, function=site, types=(), name=name_of(function))
@@ -153,7 +148,7 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
 
 def _announce(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> None:
     effects, manner = trace.effects, site.manner
-    effects.calls_python = True
+    effects.calls += 1
     effects.uses_results |= manner.is_used
     effects.checks_results |= (
         manner.may_write or manner.is_pure or (manner.is_used and not manner.rehearse)
@@ -165,46 +160,6 @@ def _announce(trace: Trace, site: Site, template: Template, function: Any, args:
     )
     if may_wait and not any(effects.locks.values()):
         effects.waits = site.label
-
-
-def _shared(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> list[Source]:
-    """See that the call and the trace agree on the objects that both can reach."""
-    manner = site.manner
-    if not manner.is_used and (only_holds(function) or function is setattr):
-        _keep_unchanged(trace, template)
-        return []
-    if manner.rehearse or _only_fetches(function, args):
-        return []
-    roots = [*map(trace.inputs.thing_of, template.outside), *[sys.stdout] * (function is print)]
-    roots += [x.example for x in template.handles if isinstance(x, Handle)]
-    settle = functools.partial(settle_shared, trace, roots, manner.only_shows, True)
-    if current_interpreter().scope is not trace.stage:  # a loop's next step follows all its stores
-        trace.effects.at_end.append(settle)
-    return settle()
-
-
-def _only_fetches(function: Any, args: Any) -> bool:
-    """Whether it gives a part of an object as it is, and computes nothing from the other parts."""
-    if function is not getattr:
-        return only_holds(function)
-    return not hasattr(type(class_member(args[0].__class__, args[1])), "__get__")
-
-
-def _keep_unchanged(trace: Trace, template: Template) -> None:
-    """An outside container keeps copies of these, which a later change would not reach."""
-    for container in template.containers:
-        copies.share(container)
-    arrays = [x.root for x in template.tracers if type(x) is ArrayTracer and x.form is Form.ARRAY]
-    counts, location = [x.writes for x in arrays], user_location()
-
-    def look() -> None:
-        outer = {id(x.tracer) for x in trace.effects.arrays if x.tracer.was_written}
-        if counts != [x.writes for x in arrays] or not outer.isdisjoint(map(id, arrays)):
-            with attributed_to(location):
-                cause = "this line gives an array a second name, and it is changed later."
-                raise unsupported(cause, "Use a copy of it here; or use partial_trace.")
-
-    trace.effects.at_end += [look] * bool(arrays)
 
 
 def _example(trace: Trace | None, site: Site, args: Any, operands: list[Array]) -> Outcome | None:

@@ -4,7 +4,9 @@ Before such code is called, this finds what it can reach of the state that the t
 An object is then left to the running program altogether, and anything else is refused.
 """
 
+import functools
 import gc
+import sys
 import types
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,17 +14,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import attributed_to, unsupported, user_location
 from nbtrace.core.packages import is_users
-from nbtrace.frontend.calls.resolver import is_convertible, is_function
+from nbtrace.core.primitive import current_interpreter
+from nbtrace.frontend.calls.resolver import is_convertible, is_function, only_holds
+from nbtrace.frontend.calls.results import Handle
+from nbtrace.frontend.calls.sites import Manner
+from nbtrace.frontend.flow import copies
 from nbtrace.frontend.guards.objects import (
     BY_VALUE,
     NUMBERS,
+    class_member,
     is_ours,
     is_plain_object,
 )
 from nbtrace.frontend.guards.sources import Source
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace
+from nbtrace.frontend.tracers.templates import Template
+from nbtrace.frontend.tracers.tracer import Form
 
 _DEAD_ENDS = (*BY_VALUE, *NUMBERS, types.FrameType, types.TracebackType, types.CodeType)
 
@@ -116,6 +126,48 @@ def settle_shared(
             _refuse("this call", shared.label)
     reached = reach.by_libraries | reach.by_users
     return [source for source in trace.effects.handed_over if id(values[source]) in reached]
+
+
+def shared_by_call(
+    trace: Trace, manner: Manner, template: Template, function: Any, args: Any
+) -> list[Source]:
+    """As `settle_shared`, for a call that the running program makes."""
+    if not manner.is_used and (only_holds(function) or function is setattr):
+        _keep_unchanged(trace, template)
+        return []
+    if manner.rehearse or _only_fetches(function, args):
+        return []
+    roots = [*map(trace.inputs.thing_of, template.outside), *[sys.stdout] * (function is print)]
+    roots += [x.example for x in template.handles if isinstance(x, Handle)]
+    settle = functools.partial(settle_shared, trace, roots, manner.only_shows, True)
+    if current_interpreter().scope is not trace.stage:  # a loop's next step follows all its stores
+        trace.effects.at_end.append(settle)
+    return settle()
+
+
+def _only_fetches(function: Any, args: Any) -> bool:
+    """Whether it gives a part of an object as it is, and computes nothing from the other parts."""
+    if function is not getattr:
+        return only_holds(function)
+    return not hasattr(type(class_member(args[0].__class__, args[1])), "__get__")
+
+
+def _keep_unchanged(trace: Trace, template: Template) -> None:
+    """An outside container keeps copies of these, which a later change would not reach."""
+    for container in template.containers:
+        copies.share(container)
+    arrays = [x.root for x in template.tracers if type(x) is ArrayTracer and x.form is Form.ARRAY]
+    counts, location = [x.writes for x in arrays], user_location()
+
+    def look() -> None:
+        written = (x for x in trace.effects.arrays if x.tracer.was_written)
+        outer = {id(x.tracer) for x in written if not x.is_result}
+        if counts != [x.writes for x in arrays] or not outer.isdisjoint(map(id, arrays)):
+            with attributed_to(location):
+                cause = "this line gives an array a second name, and it is changed later."
+                raise unsupported(cause, "Use a copy of it here; or use partial_trace.")
+
+    trace.effects.at_end += [look] * bool(arrays)
 
 
 def _refuse(reader: str, changed: str) -> NoReturn:

@@ -127,7 +127,7 @@ def capture(
                 choices.is_literal = choices.converts_libraries = False
             elif isinstance(first_error := first_error or error, TraceError):
                 raise Refused(first_error, first_guards) from None
-            elif effects.calls_python or any(map(deferred, first_error.args)):
+            elif effects.calls or any(map(deferred, first_error.args)):
                 raise OnlyPlainly(first_error) from None
             else:
                 raise first_error from first_error.__cause__
@@ -213,7 +213,7 @@ class _Attempt:
             stores=[store for store, _ in stores],
             guards=self.recorder.guards([*used, *(x.source for x in parts if type(x) is Recalled)]),
             locks=[*effects.locks],
-            calls_python=effects.calls_python or bool(effects.recalled),
+            calls_python=bool(effects.calls or effects.recalled),
             needs_run=effects.uses_results or effects.checks_results or bool(effects.recalled),
             checks_results=effects.checks_results,
             has_handlers=effects.has_handlers,

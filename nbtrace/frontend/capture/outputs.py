@@ -192,7 +192,7 @@ def _guard_against_overlap(trace: Trace, inputs: TraceInputs, stores: Sequence[S
     """The trace took different objects to be independent. Later calls must keep them so."""
     written = [store.owner for store in stores if store.write is overwrite]
     # Without stores or calls that may change them, only `is` can tell.
-    matters = _can_be_stored_in if stores or trace.effects.calls_python else _has_identity
+    matters = _can_be_stored_in if stores or trace.effects.calls else _has_identity
     others = [
         x.source for x in inputs.known.values() if matters(x.thing) and x.source not in written
     ]

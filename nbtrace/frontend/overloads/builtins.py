@@ -17,6 +17,7 @@ from nbtrace.core.staging import Stage
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.flow import iterables
 from nbtrace.frontend.flow.branching import either, truth
+from nbtrace.frontend.flow.raising import may_handle
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.overloads.numpy.composite import array_of, forbid
 from nbtrace.frontend.tracers import long_lists
@@ -176,18 +177,21 @@ def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
 def _until(decisive: bool, answer: Any, choices: Iterator[Any]) -> Any:
     """The rest of `any` or `all`, which must not compute an item once an earlier one decides.
 
-    Items are computed regardless, and so without branches, unless one turns out to have an effect.
+    Items are computed regardless, and so without branches, unless one stores or calls Python.
     """
     trace, label, stage = active_trace(), site_of(any), current_interpreter().stage
     assert isinstance(stage, Stage)
     if label not in trace.choices.short_circuits:
-        count = len(stage.builder.nodes)
-        with trace.objects.without_stores("a generator that `any` or `all` may leave early"):
-            for choice in choices:
-                answer = answer | choice if decisive else answer & choice
-                if choice is decisive:
-                    break
-        if not any(node.has_effect for node in stage.builder.nodes[count:]):
+        count, calls = len(stage.builder.nodes), trace.effects.calls
+        stored = dict(trace.objects.stores())
+        for choice in choices:
+            answer = answer | choice if decisive else answer & choice
+            if choice is decisive:
+                break
+        has_stored = any(stored.get(store) is not x for store, x in trace.objects.stores())
+        if not has_stored and calls == trace.effects.calls:
+            if any(node.has_effect for node in stage.builder.nodes[count:]):
+                may_handle()  # an item may raise an error that the plain function does not get to
             return answer
         trace.choices.short_circuits.add(label)
         raise Retrace

@@ -204,7 +204,7 @@ def _cached(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
         return results[key][0]
     if trace is None or is_inner:
         return cache(*args, **kwargs)
-    if current_interpreter().scope is trace.stage and not trace.effects.calls_python:
+    if current_interpreter().scope is trace.stage and not trace.effects.calls:
         return read(trace, cache, args, kwargs)
     return at_run_time(hooks, cache, args, kwargs, Manner(only_looks=True))
 

@@ -71,7 +71,7 @@ class SharedArray(NamedTuple):
 class Effects:
     """What a trace knows of the calls to Python that it has staged."""
 
-    calls_python: bool = False
+    calls: int = 0
     uses_results: bool = False
     checks_results: bool = False  # whether one of them may give what the trace has not foreseen
     has_handlers: bool = False  # whether the plain function may catch a run-time error
