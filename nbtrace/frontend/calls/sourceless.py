@@ -15,7 +15,7 @@ import numpy as np
 from nbtrace.core.errors import TraceError
 from nbtrace.core.packages import is_users, library_of
 from nbtrace.frontend.calls.proxies import Hooks, has_hidden_code, proxy
-from nbtrace.frontend.calls.resolver import Answer, resolve
+from nbtrace.frontend.calls.resolver import Answer, is_convertible, resolve
 from nbtrace.frontend.convert.source import why_no_source
 from nbtrace.frontend.guards.journal import running
 from nbtrace.frontend.guards.objects import MISSING, NUMBERS, cell_contents
@@ -157,7 +157,9 @@ class Scope:
 def without_source(hooks: Hooks, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function` is the `original` with the trace's view of its globals and cells."""
     try:
-        if current_trace() or running.get():
+        cells = map(cell_contents, function.__closure__ or ())
+        # A dataclass's `__init__` has the factories of its fields there.
+        if current_trace() or running.get() or any(map(is_convertible, cells)):
             return Scope(hooks).call(function, args, kwargs)
         return function(*args, **kwargs)
     except TraceError as error:

@@ -3,13 +3,13 @@
 import copy
 import dis
 import functools
+import sys
 import types
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numba
 import numpy as np
 
 from nbtrace.core.packages import is_users, library_of
@@ -27,14 +27,12 @@ from nbtrace.frontend.overloads.numpy import creation
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import has_traced
-from nbtrace.frontend.tracers.registry import Overload, When, finder, overload
+from nbtrace.frontend.tracers.registry import Overload, When, finder
 from nbtrace.frontend.tracers.values import as_array
 from nbtrace.frontend.transforms.mapping import vmap
 from nbtrace.ir.scopes import setting
 
 Function = Callable[..., Any]
-
-overload(numba.prange, when=When.ALWAYS)(iterables.range_)
 
 
 def _is_jitted(thing: Any) -> bool:
@@ -46,6 +44,9 @@ def _is_jitted(thing: Any) -> bool:
 
 @finder
 def _find(function: Any) -> Overload | None:
+    # numba takes long to import, and a program that uses it has done that.
+    if function is getattr(sys.modules.get("numba"), "prange", None):
+        return Overload(iterables.range_, When.ALWAYS)
     if type(function) is np.vectorize:
         return Overload(functools.partial(_vectorised, function), When.ALWAYS)
     return (
@@ -185,7 +186,7 @@ def _as_compiled(dispatcher: Any, python: types.FunctionType) -> types.FunctionT
 def in_numbas_stream(module: types.ModuleType, name: str) -> Function:
     """numba has generators of its own, which only compiled code can draw from."""
     function = getattr(module, name)
-    compiled = numba.njit(lambda *args: function(*args))
+    compiled = sys.modules["numba"].njit(lambda *args: function(*args))
 
     def draw(*args: Any, **kwargs: Any) -> Any:
         return compiled(*args, *(x for x in kwargs.values() if x is not None))
