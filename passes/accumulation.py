@@ -66,7 +66,9 @@ class _Sums:
         if node.op in (scatter_add, pad):
             places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
             is_few = max(dims.estimate(part.type.size) * SPARSE, FEWEST_PLACES) <= places
-            is_few |= node.op is pad and bool(bounds.indices(*node.attrs["starts"], part.type.size))
+            is_few |= node.op is pad and bool(
+                bounds.unknowns(*node.attrs["starts"], part.type.size)
+            )
             return is_few and (node.op is pad or literal(node.operands[0]) == 0)
         at = node.results.index(value)
         if node.op in (cond, sized):

@@ -19,7 +19,7 @@ from nbtrace.autodiff.partition import PRODUCT, REDUCTION, REGION, Split
 from nbtrace.control.checkpoint import in_segments
 from nbtrace.control.scan import scan
 from nbtrace.core.errors import OverBudget, located
-from nbtrace.ir import Graph, dims
+from nbtrace.ir import Graph
 
 
 def backward_opt(
@@ -28,9 +28,11 @@ def backward_opt(
     """`optimise` runs the graph passes on a joint graph. With a budget, sizes must be static."""
     least = math.inf
     for joint, split in _candidates(graph, needed, optimise):
-        if budget is None or dims.estimate(split.saved_bytes) <= budget:
+        # What depends on values may outgrow any budget.
+        saved = split.saved_bytes if isinstance(split.saved_bytes, int) else math.inf
+        if budget is None or saved <= budget:
             return joint, split
-        least = min(least, dims.estimate(split.saved_bytes))
+        least = min(least, saved)
     raise OverBudget(
         located(
             f"the backward pass of {graph.name} cannot be had from memory_budget={budget} bytes.\n"
@@ -54,7 +56,8 @@ def _candidates(
     yield joint, partition.split(joint, lifted=[REDUCTION, PRODUCT], penalty=0)
     # The backward of a segment holds that segment's steps, so about the square root of a loop's
     # length keeps the peak lowest. Longer segments save less in between, at a higher peak.
-    longest = max((node.attrs["length"] for node in graph.nodes if node.op is scan), default=0)
+    lengths = (node.attrs["length"] for node in graph.nodes if node.op is scan)
+    longest = max((length for length in lengths if isinstance(length, int)), default=0)
     steps = math.isqrt(longest)
     while 0 < steps < 2 * longest:
         joint = joint_of(in_segments(graph, steps))

@@ -4,6 +4,7 @@ import enum
 from collections import Counter
 from typing import NamedTuple
 
+from nbtrace.control.scan import scan
 from nbtrace.ir import Graph, Node, Value
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused
@@ -40,13 +41,14 @@ def histories(body: Graph, carries: int) -> dict[int, int]:
     return found
 
 
-def plan_carries(scan: Node, target: Target) -> list[Carry]:
+def plan_carries(loop: Node, target: Target) -> list[Carry]:
     """The body must have been through `explicit_copies`."""
-    body, count = scan.attrs["body"], scan.attrs["carries"]
-    stacks, uses, plan = histories(body, count), body.use_counts(), []
+    body, count = loop.attrs["body"], loop.attrs["carries"]
+    stacks = histories(body, count) if loop.op is scan else {}
+    uses, plan = body.use_counts(), []
     for carry, (old, new) in enumerate(zip(body.inputs[:count], body.outputs, strict=False)):
         stack, size = stacks.get(carry), old.type.size
-        if (carry, carry) in overwritten(scan):
+        if (carry, carry) in overwritten(loop):
             home = Home.IN_PLACE
         elif isinstance(size, int) and size <= target.small_carry:
             home = Home.REGISTERS

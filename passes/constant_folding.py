@@ -12,7 +12,7 @@ import numpy as np
 from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import View
 from nbtrace.ir import Builder, Graph, Node, Value, literal, rewrite
-from nbtrace.ir.rewriting import attribute_symbols
+from nbtrace.ir.sizes import attribute_symbols
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.shapes import barrier
 from nbtrace.ops.slicing import roll

@@ -18,6 +18,7 @@ from nbtrace.control.repeat import LOOPS, sized, while_
 from nbtrace.control.scan import scan, settle, split
 from nbtrace.ir import Builder, Graph, Node, Value
 from nbtrace.ir.graph import Op
+from nbtrace.ir.sizes import binders, mentioned
 
 
 def dead_data(graph: Graph) -> Graph:
@@ -28,14 +29,15 @@ def dead_data(graph: Graph) -> Graph:
 def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
     """The graph with only the wanted outputs, and which of its inputs it still reads."""
     outputs = list(compress(graph.outputs, wanted))
-    live = set(outputs)
+    live, bound, relied_on = set(outputs), binders(graph.nodes), set[Node]()
     renamed: dict[Value, Value] = {}
     kept: list[tuple[Node, list[Value]]] = []
     for node in reversed(graph.nodes):
-        if live.isdisjoint(node.results) and not node.has_effect:
+        if live.isdisjoint(node.results) and not node.has_effect and node not in relied_on:
             continue
         smaller, results = _PRUNERS.get(node.op, _whole)(node, live)
         live.update(smaller.operands)
+        relied_on.update(bound[x] for x in (mentioned(smaller) if bound else ()) if x in bound)
         kept.append((smaller, results))
     builder = Builder()
     for node, results in reversed(kept):
@@ -79,6 +81,8 @@ def _prune_loop(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     }
     if node.op is scan:
         attrs["slices"] = sum(used[count : count + node.attrs["slices"]])
+    elif not any(stacked):
+        attrs = {name: attr for name, attr in attrs.items() if name not in ("length", "room")}
     smaller = Node(node.op, compress(node.operands, used), attrs, node.location)
     return smaller, list(compress(node.results, carried + stacked))
 

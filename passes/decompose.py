@@ -1,4 +1,4 @@
-"""Replace the ops that no kernel can run whole: linear algebra and sorting.
+"""Replace the ops that no kernel can run whole: linear algebra, sorting and masks.
 
     %x = solve %a, %b      →      tiny:    elementwise ops, which fuse with their neighbours
                                   large:   %lu = lapack dgetrf ...;  %x = lapack dgetrs ...
@@ -20,16 +20,18 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops import linalg
 from nbtrace.ops.effects import host_op
 from nbtrace.ops.lapack import has_lapack, lapack
+from nbtrace.ops.masking import compress, expand, nonzero
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast, sum_
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sources import iota
-from nbtrace.passes import lapack_calls, tiny_matrices
+from nbtrace.passes import compaction, lapack_calls, tiny_matrices
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.target import Target
 
-_WHOLE = (argsort, lapack, *linalg.LINEAR_ALGEBRA)
+_MASKING = (compress, expand, nonzero)
+_WHOLE = (argsort, lapack, *_MASKING, *linalg.LINEAR_ALGEBRA)
 
 
 def decompose(graph: Graph, target: Target) -> Graph:
@@ -73,6 +75,8 @@ def _replacement(
     node: Node, used: Sequence[bool], target: Target
 ) -> Callable[..., Sequence[Array]] | None:
     name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
+    if node.op in _MASKING:
+        return functools.partial(getattr(compaction, name), **attrs)
     size = shape[-1] if isinstance(shape[-1], int) else 0
     is_native = target.calls_lapack and has_lapack()
     if node.op is argsort and attrs["stable"] is not False and 0 < size <= SHORT_SORT:

@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping
 
 from nbtrace.control.cond import cond
 from nbtrace.control.repeat import LOOPS, sized
+from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.elementwise import copy
@@ -41,7 +42,7 @@ def _with_regions(graph: Graph) -> Graph:
             return None
         regions = {k: _with_regions(v) for k, v in node.attrs.items() if isinstance(v, Graph)}
         histories = {}
-        if node.op in LOOPS:
+        if node.op is scan:
             histories = carries.histories(regions["body"], node.attrs["carries"])
         pairs = [(i, j) for i, j in _in_place(node, [*regions.values()]) if j not in histories]
         skipped = node.op not in LOOPS  # its first operand is no input of its regions

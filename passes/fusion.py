@@ -10,10 +10,12 @@ never reaches main memory. Where a large value would still pass from one kernel 
 reader computes it again if that costs less.
 """
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from nbtrace.ir import Builder, Graph, Node, Value
 from nbtrace.ir.rewriting import map_regions, needed_nodes
+from nbtrace.ir.sizes import size_dependences
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.passes.grouping import Item, group, node_of
@@ -23,6 +25,7 @@ from nbtrace.passes.statements import (
     is_free,
     is_in_place,
     is_opaque,
+    is_stored,
 )
 from nbtrace.passes.target import Target
 
@@ -35,7 +38,7 @@ def fusion(graph: Graph, target: Target) -> Graph:
         if not is_free(node)
     ]
     order = {node: position for position, node in enumerate(graph.nodes)}
-    groups = group(items, 0, target.most_fused - MOST_RECOMPUTED)
+    groups = group(items, 0, target.most_fused - MOST_RECOMPUTED, _after_sizes(graph))
     recomputation = Recomputation(items, {*graph.inputs, *graph.outputs}, target)
     repeated = [recomputation.choose(members) for members in groups]
 
@@ -66,6 +69,16 @@ def fusion(graph: Graph, target: Target) -> Graph:
             results = builder.inline(kernel, operands)
         values.update(zip(kernel.outputs, results, strict=True))
     return graph.replace(nodes=builder.nodes, outputs=[values[v] for v in graph.outputs])
+
+
+def _after_sizes(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """A view costs nothing where it stands, so its readers wait for its sizes in its place."""
+    awaited: dict[Node | None, set[Node]] = defaultdict(set)
+    for declaring, node in size_dependences(graph.nodes):
+        awaited[node].add(declaring)
+    for node in graph.nodes if awaited else ():
+        awaited[node].update(*(awaited[x.node] for x in node.operands if not is_stored(x)))
+        yield from () if is_free(node) else ((declaring, node) for declaring in awaited[node])
 
 
 def _body(kernel: Graph, is_on_demand: Mapping[Node, bool]) -> Graph:

@@ -9,7 +9,7 @@ uses it end up in a loop over the columns.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -73,13 +73,19 @@ class _Group:
         self.successors[later] += links
 
 
-def group(items: Sequence[Item], depth: int, most: int) -> list[list[Item]]:
+def group(
+    items: Sequence[Item], depth: int, most: int, orders: Iterable[tuple[Node, Node]] = ()
+) -> list[list[Item]]:
     """Groups of at most `most`, in an order in which they can run. Consecutive leaves form one too.
 
-    Each statement's shared loop is put at this depth of its loops.
+    Each statement's shared loop is put at this depth of its loops. `orders` are further pairs of
+    nodes that must run one after the other.
     """
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
     wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
+    by_node = {node_of(item): own for item, own in zip(items, groups, strict=True)}
+    for earlier, later in orders:
+        by_node[earlier].precede(by_node[later], [None])
     flows = _flows(groups)
     # A merge can remove the third group that stood in the way of another.
     while wishes:

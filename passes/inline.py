@@ -15,6 +15,7 @@ from nbtrace.control.checkpoint import checkpoint
 from nbtrace.control.custom import custom
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
+from nbtrace.ir.rewriting import with_fresh_sizes
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.elementwise import ABOVE, BELOW, TIED, equal, less
 
@@ -31,9 +32,8 @@ def inline(graph: Graph) -> Graph:
 
 def _inline(builder: Builder, node: Node) -> Sequence[Value] | None:
     if node.op in (checkpoint, custom):
-        return builder.inline(
-            node.attrs["body" if node.op is checkpoint else "forward"], node.operands
-        )
+        body = node.attrs["body" if node.op is checkpoint else "forward"]
+        return builder.inline(with_fresh_sizes(body), node.operands)
     found = node.op is equal and match(node.result, ("equal", ("order", "x", "y"), "code"))
     if found and (code := literal(found["code"])) in (BELOW, TIED, ABOVE):
         # The one-byte code is for saving. Within one program the comparison itself is quicker.

@@ -13,7 +13,7 @@ costly functions of a few elements, which then fill vectors. All else is better 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrace.control.all_steps import follows_index, for_all_steps, reads_index
+from nbtrace.control.all_steps import follows_index, for_all_steps, of_own_sizes, reads_index
 from nbtrace.control.scan import scan, split
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of
@@ -60,7 +60,9 @@ def _each_loop(graph: Graph, move: Callable[..., Sequence[Value] | None]) -> Gra
 
 def _may_grow(node: Node) -> bool:
     """An inner loop or a barrier may be there to save memory, by computing things again."""
-    return node.op is scan and not any(n.op in (scan, barrier) for n in node.attrs["body"].nodes)
+    if node.op is not scan or of_own_sizes(node.attrs["body"]):
+        return False
+    return not any(n.op in (scan, barrier) for n in node.attrs["body"].nodes)
 
 
 def _gains(node: Node) -> bool:

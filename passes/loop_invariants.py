@@ -10,7 +10,7 @@ Views stay inside, where they cost nothing. `dead_data` removes what the body no
 
 from collections.abc import Iterator, Sequence
 
-from nbtrace.control.all_steps import reads_index
+from nbtrace.control.all_steps import of_own_sizes, reads_index
 from nbtrace.control.repeat import LOOPS, while_
 from nbtrace.ir import Builder, Graph, Node, Value, rewrite
 from nbtrace.ir.rewriting import needed_nodes, outline
@@ -30,11 +30,13 @@ def _hoist(builder: Builder, node: Node) -> Sequence[Value] | None:
         return None
     body, first = node.attrs["body"], node.attrs["carries"] + node.attrs.get("slices", 0)
     invariant = set(body.inputs[first:])
+    waiting = of_own_sizes(body)
     moved: list[Node] = []
     staying: list[Node] = []
     for inner in body.nodes:
         # An inner `while` might never end, in a loop that is never entered.
         may_move = not inner.has_effect and all(n.op is not while_ for n in _within(inner))
+        may_move = may_move and inner not in waiting
         is_invariant = may_move and invariant.issuperset(inner.operands)
         is_invariant = is_invariant and not reads_index(inner, node.attrs.get("index"))
         if is_invariant:

@@ -10,23 +10,25 @@ Results are computed straight into the buffers where they are wanted. The graph 
 through `explicit_copies`.
 """
 
-import functools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from nbtrace.control.cond import cond
 from nbtrace.control.repeat import LOOPS, sized, while_
 from nbtrace.control.scan import scan, split
 from nbtrace.core.primitive import primitive_of
+from nbtrace.core.rooms import Room, present_sizes
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, loops
-from nbtrace.ir.rewriting import at_step, free_symbols
+from nbtrace.ir.rewriting import at_step, free_symbols, with_sizes
+from nbtrace.ir.sizes import attribute_symbols
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.products import axis_groups
+from nbtrace.ops.sizes import bind_size, check_sizes, stow
 from nbtrace.ops.sources import constant
 from nbtrace.passes.carries import Home, plan_carries
 from nbtrace.passes.grouping import group
@@ -74,13 +76,12 @@ class _Program:
                 self._while(node, **node.attrs)
             elif node.op in (cond, sized):
                 self._decided(node)
+            elif node.op is bind_size:
+                self._read(self._buffer(node.operands[0]), node.attrs["symbol"])
+            elif node.op is check_sizes:
+                self.builder.emit_all(loops.stop, (), {**node.attrs, "detail": 0})
             elif node.op in (host_call, host_op):
-                function = functools.partial(primitive_of(node.op).evaluate, **node.attrs)
-                name = node.attrs.get("name") or node.attrs["op"].name
-                attrs = {"function": function, "inputs": len(node.operands), "name": name}
-                self.builder.emit_all(
-                    loops.host, [*map(self._buffer, node.operands + node.results)], attrs
-                )
+                self._on_host(node)
             elif node.op is lapack:
                 attrs = {key: node.attrs[key] for key in ("arguments", "count")}
                 buffers = map(self._buffer, node.results + node.operands[1:])
@@ -123,6 +124,13 @@ class _Program:
         return buffer
 
     def _kernels(self, name: str, nodes: Sequence[Node]) -> None:
+        for node in (node for node in nodes if node.op is stow):
+            rooms, shapes = node.attrs.get("rooms", ()), (node.operands[0], node.result)
+            for room, needed, available in zip(
+                rooms, *(x.type.shape for x in shapes), strict=False
+            ):
+                if room:
+                    self._stop_beyond(room, needed, available)
         statements = [Statement(node, self._target) for node in nodes if not self._is_idle(node)]
         for members, shared in self._groups(statements, 0):
             outside = {v for other in set(statements) - set(members) for v in other.reads}
@@ -241,20 +249,63 @@ class _Program:
         self._loop(before, loops.once(), dims.minimum(length, 1))
         self._loop(never, loops.once(), dims.maximum(1 - length, 0))
 
-    def _while(self, node: Node, *, body: Graph, carries: int, **_: Any) -> None:
-        """The steps are not counted, so a carry that cannot be overwritten is copied back."""
-        results, inner = [*map(self._buffer, node.results)], self._inner()
-        outputs = []
-        for start, final, carry in zip(
-            node.operands, results, plan_carries(node, self._target), strict=False
-        ):
-            self._copy(self._buffer(start), final)
-            outputs.append(final if carry.home is Home.IN_PLACE else self._allocate(final.type))
-        inner.builder.emit_all(loops.leave, (), {"nonnegative": inner._read(results[0]) - 1})
-        inner.graph(body, [*results, *map(self._buffer, node.operands[carries:])], outputs)
-        for output, final in zip(outputs, results, strict=True):
-            inner._copy(output, final)
-        self._loop(inner, node.attrs.get("index", dims.symbol("t")), loops.FOR_EVER)
+    def _while(self, node: Node, *, body: Graph, carries: int, **loop: Any) -> None:
+        """Nobody knows which step is the last, so a carry that is not overwritten is copied back.
+
+        A stowed one alternates between two buffers instead, since it may fill little of its room.
+        """
+        step = loop["index"] if "index" in loop else dims.symbol("t")
+        finals, stacks = split([*map(self._buffer, node.results)], carries)
+        inner, last, inputs, outputs, copies = (
+            self._inner(),
+            self._inner(),
+            [*finals],
+            [*finals],
+            [],
+        )
+        goes = inner._read(finals[0]) - 1
+        goes = dims.minimum(goes, loop["length"] - 1 - step) if stacks else goes
+        for i, carry in enumerate(plan_carries(node, self._target)):
+            self._copy(self._buffer(node.operands[i]), final := finals[i])
+            if carry.home is Home.IN_PLACE:
+                continue
+            outputs[i] = spare = self._allocate(final.type)
+            if present_sizes(dims.symbols(*final.type.shape)):
+                last._copy(spare, final)
+                inputs[i], outputs[i] = (
+                    inner.builder.emit(loops.choose, *pair, nonnegative=-(step % 2))
+                    for pair in [(final, spare), (spare, final)]
+                )
+            else:
+                copies.append((spare, final))
+        if last.builder.nodes:
+            inner._loop(last, loops.once(), -goes * (step % 2))
+        inner.builder.emit_all(loops.leave, (), {"nonnegative": goes})
+        outputs += [inner.builder.emit(loops.subview, stack, at=step) for stack in stacks]
+        inner.graph(body, [*inputs, *map(self._buffer, node.operands[carries:])], outputs)
+        for source, destination in copies:
+            inner._copy(source, destination)
+        self._loop(inner, step, loops.FOR_EVER)
+        if stacks:
+            self._stop_beyond(loop["room"], loop["length"] + self._read(finals[0]), loop["length"])
+
+    def _stop_beyond(self, room: Room, needed: dims.Dim, available: dims.Dim) -> None:
+        attrs = {"nonnegative": available - needed, "detail": needed, "error": room, "message": ""}
+        self.builder.emit_all(loops.stop, (), attrs)
+
+    def _on_host(self, node: Node) -> None:
+        def function(sizes: Mapping[dims.Variable, int], *arrays: Any) -> Any:
+            return primitive_of(node.op).evaluate(*arrays, **with_sizes(node.attrs, sizes))
+
+        buffers = [*map(self._buffer, node.operands + node.results)]
+        symbols = attribute_symbols((*node.attrs.values(), *(x.type.shape for x in buffers)))
+        attrs = {
+            "function": function,
+            "inputs": len(node.operands),
+            "sizes": tuple(map(dims.from_variable, sorted(symbols, key=lambda x: x.order))),
+            "name": node.attrs.get("name") or node.attrs["op"].name,
+        }
+        self.builder.emit_all(loops.host, buffers, attrs)
 
     def _decided(self, node: Node) -> None:
         """A branch is a loop of one step or none. A further loop is the scope of what was read."""

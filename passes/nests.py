@@ -100,7 +100,7 @@ class Nest(Reader):
                     statement.loops[depth].kind != PARALLEL
                 ):
                     self._allocate(statement)
-                if statement.fold and statement.loops[depth].result_axis is None:
+                if _accumulates(statement) and statement.loops[depth].result_axis is None:
                     self._initialise(statement)
             self._shared_loop(members)
 
@@ -261,7 +261,11 @@ class Nest(Reader):
 def starts_outside(statement: Statement, shared: int) -> bool:
     """Whether the result needs its starting value before so many of the outermost loops."""
     reduces = any(loop.result_axis is None for loop in statement.loops[:shared])
-    return statement.fold is not None and not is_in_place(statement.node) and reduces
+    return _accumulates(statement) and not is_in_place(statement.node) and reduces
+
+
+def _accumulates(statement: Statement) -> bool:
+    return statement.fold is not None and statement.fold.combine is not None
 
 
 def _reads_at_constants(reader: Statement, value: Value, bound: tuple[int, ...]) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from nbtrace.ir import Graph, Node, Value, dims
 from nbtrace.ir.rewriting import needed_nodes
+from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.lapack import lapack
 from nbtrace.passes.statements import is_free, is_in_place, source_of
 
@@ -43,10 +44,17 @@ def reads_first(graph: Graph) -> Graph:
     return graph.replace(nodes=nodes + waiting)
 
 
+def _sizes_of(view: Value) -> Iterator[dims.Variable]:
+    while view.node and source_of(view) is not view:
+        yield from mentioned(view.node)
+        (view,) = view.node.operands
+
+
 class Lifetimes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._bound_at = {x: self._positions[node] for x, node in binders(graph.nodes).items()}
         # For what is stored: where it is read, and as which view.
         self._reads: dict[Value, list[tuple[int, Value]]] = defaultdict(list)
         for position, node in enumerate(graph.nodes):
@@ -68,6 +76,10 @@ class Lifetimes:
         views = list(dict.fromkeys(later))
         size = sum(dims.estimate(view.type.size) for view in views)
         is_small = operand not in views and size * SMALL_VIEWS <= dims.estimate(operand.type.size)
+        # A view cannot be copied before its place is known.
+        is_small = is_small and all(
+            self._bound_at.get(x, -1) < self._positions[node] for v in views for x in _sizes_of(v)
+        )
         return views if is_small or not views else None
 
     def origin(self, output: int) -> Value | None:

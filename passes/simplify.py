@@ -16,6 +16,7 @@ from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
+from nbtrace.ops.sizes import resize, stow, unstow
 from nbtrace.ops.slicing import concatenate, pad, roll, slice_
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
@@ -181,6 +182,11 @@ def _whole_slice(builder: Builder, node: Node) -> Value | None:
     return _unchanged(builder, node) if set(node.attrs["steps"]) <= {1} else None
 
 
+def _taken_out_again(builder: Builder, node: Node) -> Value | None:
+    inner = _made_by(node.operands[0], stow)
+    return inner.operands[0] if inner and inner.operands[0].type == node.result.type else None
+
+
 def _whole_roll(builder: Builder, node: Node) -> Value | None:
     (x,) = node.operands
     return x if node.attrs["shift"] in (0, x.type.shape[node.attrs["axis"]]) else None
@@ -218,6 +224,8 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     transpose: (_transpose,),
     slice_: (_whole_slice,),
     pad: (_whole_slice,),
+    resize: (_unchanged, _merge_with_same),
+    unstow: (_taken_out_again,),
     roll: (_whole_roll,),
     concatenate: (_single_part, _many_parts),
     **dict.fromkeys((prod, max_, min_), (_reduce_nothing,)),  # not sum: it turns -0.0 into 0.0

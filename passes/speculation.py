@@ -115,7 +115,10 @@ def _to_check(graph: Graph) -> list[Value]:
     spoiled = {result for node in readers for result in node.results}
     for node in graph.nodes:
         if node in readers or not spoiled.isdisjoint(node.operands):
-            if any(n.op.effect or n.op is while_ for n in Graph("", (), [node], ()).walk()):
+            if any(
+                n.op.effect or n.op.declares or n.op is while_
+                for n in Graph("", (), [node], ()).walk()
+            ):
                 raise _Unsafe
             spoiled.update(node.results)
     read = [*(x for node in readers for x in node.operands), *graph.outputs]

@@ -208,6 +208,8 @@ class Statement:
         # Of the stores to one place the last must win, and only computed places can be the same.
         is_store = self.fold is not None and self.fold.combine is None
         may_repeat = is_store and dims.variable(symbol) not in dims.symbols(*self._place)
+        if self.fold and self.fold.in_any_order:
+            kind, may_repeat = PARALLEL, False
         kind = SEQUENTIAL if axis == self._recurs or may_repeat else kind
         return Loop(axis, symbol, self.domain[axis], kind, result_axis)
 

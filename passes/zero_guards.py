@@ -24,6 +24,7 @@ from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, guarded_product, seed
 from nbtrace.ops.chain_matmul import chain_matmul, guarded_matmul
+from nbtrace.ops.masking import expand
 from nbtrace.ops.products import matmul
 from nbtrace.ops.slicing import pad
 
@@ -97,7 +98,11 @@ def _of_result(node: Node, known: Known) -> Holds:
         # An entry counts if it does in either term.
         return functools.reduce(operator.and_, operands, Holds.ANYTHING) | union & Holds.INFINITIES
     is_padded = node.op is pad and node.result.type.size != node.operands[0].type.size
-    return union | Holds.ZEROS if is_padded or literal(node.results[0]) == 0 else union
+    return (
+        union | Holds.ZEROS
+        if is_padded or node.op is expand or literal(node.results[0]) == 0
+        else union
+    )
 
 
 def _of_product(linear: Holds, partial: Holds, kinds: Sequence[str], forwards: bool) -> Holds:

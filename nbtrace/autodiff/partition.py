@@ -10,7 +10,7 @@ may round differently in another program, so they are saved. Where one is recomp
 under a budget or from a loop's constants, so is a maximum or minimum that follows from it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from nbtrace.core.rules import Fold
 from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, live_nodes, needed_nodes, outline
+from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.chain import seed
 from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import add
@@ -33,6 +34,7 @@ from nbtrace.ops.linalg import LINEAR_ALGEBRA
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import max_, min_
 from nbtrace.ops.shapes import barrier
+from nbtrace.ops.sizes import rooms_for, stow, stowing, unstow
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import full
 
@@ -84,7 +86,11 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return REGION
     if node.op in (matmul, chain_matmul, *LINEAR_ALGEBRA):
         return PRODUCT
-    is_mask = node.location and node.location.is_backward and not node.results[0].type.is_float
+    is_mask = (
+        node.location
+        and node.location.is_backward
+        and not any(x.type.is_float for x in node.results[:1])
+    )
     if isinstance(fold := primitive_of(node.op).lowering, Fold) and not is_mask:
         terms = dims.product(fold.domain(*(x.type for x in node.operands), **node.attrs))
         before, after = map(dims.estimate, (terms, node.result.type.size))
@@ -113,10 +119,17 @@ def split(
     costs = dict(zip(inputs, percents, strict=False))
     cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs)
 
+    needed = needed_nodes([*early, *late], gradients, cut, roots=late)
+    stows, nodes = _with_rooms([*early, *late], needed, cut)
+    cut = [stows[value].result if value in stows else value for value in cut]
     results = [*outputs, *(value for value in cut if value not in inputs and value not in outputs)]
-    forward = Graph(graph.name, inputs, live_nodes(early, results), results)
-    nodes = [*needed_nodes(early, reads, cut), *late]
-    used = {*gradients, *(operand for node in nodes for operand in node.operands)}
+    forward = Graph(graph.name, inputs, live_nodes([*early, *stows.values()], results), results)
+    builder, values = Builder(), dict[Value, Value]()
+    for node, replaced in nodes:
+        builder.replay([node], values)
+        values |= {replaced: builder.nodes[-1].result} if replaced else {}
+    gradients = tuple(values.get(value, value) for value in gradients)
+    used = {*gradients, *(operand for node in builder.nodes for operand in node.operands)}
     # A value that stands twice among the forward's inputs and outputs is read at its first place.
     unread = {*cut, *inputs} & used
     parameters, saved = [], {}
@@ -125,8 +138,33 @@ def split(
         if value in unread:
             unread.remove(value)
             saved[position] = Saved(value, _reason(value, outputs))
-    backward = outline(f"{graph.name}_backward", [*parameters, *cotangents], nodes, gradients)
+    backward = outline(
+        f"{graph.name}_backward", [*parameters, *cotangents], builder.nodes, gradients
+    )
     return Split(forward, backward, saved)
+
+
+def _with_rooms(
+    everything: Sequence[Node], needed: Sequence[Node], cut: Sequence[Value]
+) -> tuple[dict[Value, Node], list[tuple[Node, Value | None]]]:
+    """A saved value whose size the graph binds is stowed, and taken out where it was computed.
+
+    Returns the forward's nodes for that; and all of the backward's, each with what it replaces.
+    """
+    inner, kept = binders(everything), set(needed)
+    stows = {
+        x: Node(stow, [x], stowing(x.type.shape, rooms), x.node and x.node.location)
+        for x in cut
+        if inner and any(rooms := rooms_for(x.type.shape, inner))
+    }
+    nodes: list[tuple[Node, Value | None]] = []
+    for node in everything:
+        nodes += [(node, None)] * (node in kept)
+        for x in (x for x in node.results if x in stows):
+            nodes.append(
+                (Node(unstow, stows[x].results, {"shape": x.type.shape}, node.location), x)
+            )
+    return stows, nodes
 
 
 def _phases(
@@ -136,15 +174,23 @@ def _phases(
     late_values, forward_work = set(cotangents), set(needed_nodes(graph.nodes, outputs))
     early: list[Node] = []
     late: list[Node] = []
+    operands_of = _with_counts(graph.nodes)
     for node in graph.nodes:
         starts_recomputing = node.op is barrier and node not in forward_work
-        if starts_recomputing or not late_values.isdisjoint(node.operands):
+        if starts_recomputing or not late_values.isdisjoint(operands_of(node)):
             late.append(node)
             late_values.update(node.results)
         else:
             early.append(node)
     late = live_nodes(late, gradients)
-    return early, late, {*gradients, *(v for node in late for v in node.operands)} - late_values
+    return early, late, {*gradients, *(v for n in late for v in operands_of(n))} - late_values
+
+
+def _with_counts(nodes: Sequence[Node]) -> Callable[[Node], Sequence[Value]]:
+    """From a node to its operands, and the values of the sizes that it mentions."""
+    if not (counts := {symbol: node.operands[0] for symbol, node in binders(nodes).items()}):
+        return lambda node: node.operands
+    return lambda node: [*node.operands, *(counts[x] for x in mentioned(node) if x in counts)]
 
 
 def _cheapest_cut(
@@ -160,16 +206,19 @@ def _cheapest_cut(
     percents, sources = dict(inputs), list(inputs)
     edges: list[tuple[Value, Value]] = []
     inexact: set[Value] = set()
+    operands_of, counts = _with_counts(nodes), {n.operands[0] for n in binders(nodes).values()}
     for node in nodes:
-        operands, ban = [x for x in node.operands if x in percents], _ban(node, runs)
+        operands, ban = [x for x in operands_of(node) if x in percents], _ban(node, runs)
+        # Saved arrays have the forward's sizes, so the backward must not count for itself.
+        is_count = not counts.isdisjoint(node.results)
         if ban and not operands and not node.has_effect:
             inexact.update(node.results)
         elif not inexact.isdisjoint(node.operands) and (not ban or node.op in (max_, min_)):
             inexact.update(node.results)
             ban = None
-        for result in node.results if operands or node.has_effect else ():
+        for result in node.results if operands or node.has_effect or is_count else ():
             percents[result] = 100 if ban or result in outputs else 100 + penalty
-            if ban and ban not in lifted:
+            if is_count or (ban and ban not in lifted):
                 sources.append(result)
             else:
                 edges += [(operand, result) for operand in operands]
@@ -178,6 +227,8 @@ def _cheapest_cut(
 
 
 def _reason(value: Value, outputs: Sequence[Value]) -> str:
+    if value.node and value.node.op is stow and value not in outputs:
+        (value,) = value.node.operands
     if value.node is None or value in outputs:
         return f"{'a result' if value.node else 'an input'} that the backward reads"
     return _ban(value.node) or "the least data from which the backward can recompute what it reads"

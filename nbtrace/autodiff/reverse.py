@@ -28,6 +28,7 @@ from nbtrace.core.primitive import (
     is_concrete,
     on_host,
     settled,
+    sizes_as_they_are,
     type_of,
 )
 from nbtrace.core.rules import Custom, Linearized, Pullback
@@ -172,7 +173,7 @@ def sweep(
             totals[slot] = accumulate(totals.get(slot), amount)
 
     # An infinite partial that a mask will drop is nothing to warn about.
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), setting(sizes_as_they_are, True):
         send(seeds)
         for entry in backwards:
             arriving = [totals.get(s) if s in kept else totals.pop(s, None) for s in entry.results]

@@ -9,17 +9,25 @@ from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.graph import Graph, Node
 from nbtrace.ir.rewriting import free_symbols
+from nbtrace.ir.sizes import size_dependences
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops.elementwise import add, multiply
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.shapes import replaced, reshaped, transposed
+from nbtrace.ops.sizes import resize
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.ops.sources import filled, iota, size, size_as_array
 
 
 def reads_index(node: Node, index: Expr | None) -> bool:
     return index is not None and dims.variable(index) in free_symbols(Graph("", (), [node], ()))
+
+
+def of_own_sizes(body: Graph) -> set[Node]:
+    """The nodes that find a size in each step, check one, or rely on either."""
+    declaring = {node for node in body.nodes if node.op.declares or node.op is resize}
+    return declaring | {node for _, node in size_dependences(body.nodes)}
 
 
 def _slopes(starts: Shape, index: Variable) -> dict[int, int] | None:

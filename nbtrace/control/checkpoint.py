@@ -4,12 +4,12 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbtrace.autodiff.batching import batch_graph, batch_size
+from nbtrace.autodiff.batching import batch_size
 from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import has_branch, influenced_outputs
 from nbtrace.autodiff.masks import Masked
 from nbtrace.autodiff.reverse import linearize_some
-from nbtrace.control.scan import scan, scan_over, split
+from nbtrace.control.scan import batch_region, scan, scan_over, split
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage
@@ -17,6 +17,7 @@ from nbtrace.ir import bounds
 from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, at_step, outline, rewrite_level
+from nbtrace.ir.sizes import late_sizes
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.fused import body_type
@@ -33,8 +34,8 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, body: Graph
     varies = influenced_outputs(body, needed)
     once = [node for node in body.nodes if _calls_host(node)]
     made_once = [result for node in once for result in node.results]
-    if any(influenced_outputs(body.replace(outputs=made_once), needed)):
-        # Gradients pass through something that must not run twice, so it saves as usual.
+    if any(influenced_outputs(body.replace(outputs=made_once), needed)) or late_sizes(made_once):
+        # What must not run twice passes gradients on, or cannot be an output. So it saves as usual.
         linearized = linearize_some(lambda xs: replay(body, xs), operands, needed)
         return Linearized(*linearized, varies, has_branch=has_branch(body))
     # Draws and prints happen in the forward alone, and their results are kept as inputs are.
@@ -58,7 +59,7 @@ def _push(operands: Sequence[Array], tangents: Sequence[Masked | None], *, body:
 
 
 def _batch(flags: Sequence[bool], *operands: Array, body: Graph) -> Mapped:
-    graph, has_axis = batch_graph(body, flags, batch_size(operands, flags))
+    graph, has_axis = batch_region(body, flags, batch_size(operands, flags))
     return checkpoint(*operands, body=graph), has_axis
 
 
@@ -88,7 +89,7 @@ def in_segments(graph: Graph, steps: int) -> Graph:
     """Cut each loop into checkpoints of so many steps, so that it saves one carry for each."""
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
-        if node.op is not scan or node.attrs["length"] == 0:
+        if node.op is not scan or not isinstance(length := node.attrs["length"], int) or not length:
             return None
         inputs = [Value(operand.type) for operand in node.operands]
         segments, _ = stage("", lambda *xs: _segmented(xs, steps, **node.attrs), inputs)

@@ -7,18 +7,20 @@ from typing import Any
 import numpy as np
 
 from nbtrace.autodiff import partition
-from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size, map_over
+from nbtrace.autodiff.batching import all_batched, batch_size, map_over
 from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import differentiate, influenced_outputs
 from nbtrace.autodiff.masks import Masked, packed, unpacked
 from nbtrace.autodiff.reverse import or_zeros, spread
 from nbtrace.control.predication import guarded, selected
-from nbtrace.control.scan import each_in_turn, split
-from nbtrace.core.primitive import Array, Primitive, Sample, shape_of
+from nbtrace.control.scan import batch_region, each_in_turn, split
+from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
+from nbtrace.core.rooms import rooms_taken
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage_like
-from nbtrace.ir.graph import Graph
+from nbtrace.ir.graph import Graph, Node
 from nbtrace.ir.loops import require
+from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.elementwise import exp, invert, multiply, sin
 from nbtrace.ops.fused import body_type
@@ -65,7 +67,11 @@ def _linearize(
 
         return run
 
-    results, *saved = split(_branch(choice, inputs, forward(0), forward(1)), count, len(extras[0]))
+    outputs = _branch(choice, inputs, forward(0), forward(1))
+    results, *saved = split(outputs, count, len(extras[0]))
+    declared = (x.type for x in (*then.outputs, *extras[0], *extras[1]))
+    rooms = rooms_taken(declared, map(type_of, outputs))
+    backwards = [substitute_sizes(own.backward, rooms) for own in splits]
     # By side: for each position among its forward's inputs and outputs, what its backward reads.
     reads = [
         {position: [*inputs, *results, *extra][position] for position in own.saved}
@@ -74,8 +80,8 @@ def _linearize(
 
     def pullback(cotangents: Sequence[Masked | None]) -> list[Masked | None]:
         present = [c is not None and flag for c, flag in zip(cotangents, varies, strict=True)]
-        pairs = zip(joints, splits, strict=True)
-        graphs = [partition.restricted(joint, own.backward, present) for joint, own in pairs]
+        pairs = zip(joints, backwards, strict=True)
+        graphs = [partition.restricted(joint, backward, present) for joint, backward in pairs]
         reached = _either(graphs[0][1], graphs[1][1])
 
         def backward(side: int) -> Branch:
@@ -111,16 +117,20 @@ def _push(
 def _batch(flags: Sequence[bool], *operands: Array, then: Graph, otherwise: Graph) -> Mapped:
     size, graphs = batch_size(operands, flags), (then, otherwise)
     if not flags[0]:
-        has_axis = _either(*(batch_graph(graph, flags[1:], size)[1] for graph in graphs))
-        first, second = (batch_graph(graph, flags[1:], size, has_axis)[0] for graph in graphs)
+        has_axis = _either(*(batch_region(graph, flags[1:], size)[1] for graph in graphs))
+        first, second = (batch_region(graph, flags[1:], size, has_axis)[0] for graph in graphs)
         return cond(*operands, then=first, otherwise=second), has_axis
     # A branch that is not taken must not raise, print or loop for ever. And a large operand that
     # all entries share must not be repeated for each.
     shares_array = any(shape_of(x) and not flag for x, flag in zip(operands, flags, strict=True))
-    if shares_array or any(n.has_effect or n.regions for graph in graphs for n in graph.nodes):
+    if shares_array or any(map(_must_be_taken, (*then.nodes, *otherwise.nodes))):
         return each_in_turn(cond, operands, flags, {"then": then, "otherwise": otherwise})
     results, own = map_over(lambda *values: _selected(*values, graphs=graphs), operands, flags)
     return all_batched(results, own, size), [True] * len(results)
+
+
+def _must_be_taken(node: Node) -> bool:
+    return node.has_effect or bool(node.regions or node.op.declares)
 
 
 def _selected(choice: Array, *inputs: Array, graphs: Sequence[Graph]) -> list[Array]:

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nbtrace.autodiff.batching import batch_graph
 from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.masks import accumulate, masked
 from nbtrace.autodiff.reverse import linearize_some, or_zeros, spread, transposed
 from nbtrace.control.checkpoint import checkpoint
+from nbtrace.control.scan import batch_region
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Linearized, Pushed
@@ -128,7 +128,7 @@ def _batch(*operands: Array, **attrs: Any) -> list[Array]:
     for name, graph in attrs.items():
         if isinstance(graph, Graph):
             inputs, outputs = [True] * len(graph.inputs), [True] * len(graph.outputs)
-            attrs[name] = batch_graph(graph, inputs, shape_of(operands[0])[0], outputs)[0]
+            attrs[name] = batch_region(graph, inputs, shape_of(operands[0])[0], outputs)[0]
     return custom(*operands, **attrs)
 
 

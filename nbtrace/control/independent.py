@@ -17,6 +17,7 @@ from nbtrace.control.all_steps import (
     all_updates,
     follows_index,
     for_all_steps,
+    of_own_sizes,
     reads_index,
     walked_axis,
 )
@@ -54,6 +55,8 @@ class Independence:
         self.unread: set[int] = set()
 
     def holds(self) -> bool:
+        if of_own_sizes(self._body):
+            return False
         for position in range(self._carries):
             old, new = self._body.inputs[position], self._body.outputs[position]
             if not self._users[old]:

@@ -1,9 +1,9 @@
 """`while`, which runs a body until its first carry is false, and `sized`, for its derivative.
 
-A `while` has the operands, the body and the `index` of a `scan` that reads and stacks nothing. Its
-backward needs stacks of a length that is known only at run time. So the forward counts its steps,
-and the backward differentiates a `scan` of that length, inside a `sized` region, which binds a
-symbol to a value.
+A `while` has the operands, the body and the `index` of a `scan` that slices nothing. It stacks the
+body's further outputs in `length` rows, the size of its `room`. So the forward keeps and counts its
+steps, and the backward is a `scan` of that many. That runs inside a `sized` region, which binds a
+symbol to a value as `bind_size` does, and which a batch can take one entry at a time.
 """
 
 import itertools
@@ -13,81 +13,113 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size
+from nbtrace.autodiff.batching import all_batched, batch_size
 from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import has_branch, influenced_outputs
-from nbtrace.autodiff.masks import Masked, packed, unpacked
+from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import linearize_some, spread
 from nbtrace.control.scan import (
+    LoopDerivative,
+    batch_region,
     batched_body,
     each_in_turn,
     push_loop,
     scan,
     split,
-    varying_carries,
+    swapped,
 )
-from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import Array, Primitive, Sample, type_of
+from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
+from nbtrace.core.rooms import Room
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
 from nbtrace.ir import dims
-from nbtrace.ir.dims import Expr
+from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Value
 from nbtrace.ir.loops import require
-from nbtrace.ir.rewriting import at_step, rewrite, substitute_sizes
+from nbtrace.ir.rewriting import at_step, substitute_sizes
 from nbtrace.ir.types import BOOL, INDEX, Type
-from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import add, less, multiply, sin
 from nbtrace.ops.fused import body_type
 from nbtrace.ops.sampling import Generator, draw
+from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import filled
 
 # while
 
 
-def _while_type(*operands: Type, body: Graph, carries: int, **_: Any) -> list[Type]:
-    final = body_type(*operands, body=body)
+def _while_type(*operands: Type, body: Graph, carries: int, **loop: Any) -> list[Type]:
+    final, rows = split(body_type(*operands, body=body), carries)
     require(final == list(operands[:carries]), "a carry changes its type")
     require(operands[0] == Type(BOOL), "the first carry must be one bool")
-    return final
+    return final + [row.with_shape((loop["length"], *row.shape)) for row in rows]
 
 
 def _while(
-    *operands: np.ndarray, body: Graph, carries: int, index: Expr | None = None, **_: Any
+    *operands: np.ndarray, body: Graph, carries: int, index: Expr | None = None, **loop: Any
 ) -> list[np.ndarray]:
-    (carry, constants), steps = split(operands, carries), itertools.count()
+    carry, constants = split(operands, carries)
+    types: list[Any] = [row.type for row in body.outputs[carries:]]
+    stacks = [np.zeros((loop["length"], *type.shape), type.dtype) for type in types]
+    steps = itertools.count()
     while carry[0]:
-        carry = evaluate_graph(at_step(body, index, next(steps)), [*carry, *constants])
-    return carry
+        if (step := next(steps)) == loop.get("length"):
+            raise loop["room"].outgrown(step + 1)
+        outputs = evaluate_graph(at_step(body, index, step), [*carry, *constants])
+        carry, rows = split(outputs, carries)
+        for stack, row in zip(stacks, rows, strict=True):
+            stack[step] = row
+    return carry + stacks
 
 
-def _repeatable(body: Graph) -> Graph:
-    """The body without its prints."""
-    if call := next((n for n in body.walk() if n.op is host_call and n.results), None):
-        cause = f"a gradient runs a while_loop again, but {call.attrs['name']} cannot be repeated."
-        raise unsupported(cause, "Use scan, or fori_loop with bounds that are Python ints.")
-    return rewrite(body, lambda builder, node: () if node.op is host_call else None)
+def counted_while(
+    operands: Sequence[Array], *, body: Graph, carries: int, **loop: Any
+) -> tuple[list[Array], Array]:
+    """The results of a `while` that may stack something, and the number of its steps."""
+
+    def counting(*values: Array) -> list[Array]:
+        carry, (count,), constants = split(values, carries, 1)
+        carry, rows = split(replay(body, carry + constants), carries)
+        return [*carry, add(count, filled(Type(INDEX), 1)), *rows]
+
+    values = [*operands[:carries], filled(Type(INDEX), 0), *operands[carries:]]
+    loop = {"length": dims.from_variable(room := Room()), "room": room} | loop
+    counted = stage_like(body.name, counting, values)
+    results = while_(*values, body=counted, carries=carries + 1, **loop)
+    return [*results[:carries], *results[carries + 1 :]], results[carries]
+
+
+def first_rows(stack: Array, count: Dim) -> Array:
+    return unstow(stack, shape=(count, *shape_of(stack)[1:]))
 
 
 def _linearize_while(
-    operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, carries: int, **indexed: Expr
+    operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, carries: int, **loop: Any
 ) -> Linearized:
-    def counting(*values: Array) -> list[Array]:
-        carry, (count,), constants = split(values, carries, 1)
-        return [*replay(body, carry + constants), add(count, filled(Type(INDEX), 1))]
-
-    initial, constants = split(operands, carries)
-    values = [*initial, filled(Type(INDEX), 0), *constants]
-    counted = stage_like(body.name, counting, values)
-    *results, steps = while_(*values, body=counted, carries=carries + 1, **indexed)
+    own = LoopDerivative(body, needed, carries, 0, None, loop.get("index"))
+    outputs, steps = counted_while(operands, body=own.forward, carries=carries, **loop)
+    own.note_rooms(outputs)
+    results, stacks = split(outputs, len(body.outputs))
 
     def pullback(cotangents: Sequence[Masked | None]) -> Sequence[Masked | None]:
-        length, step = dims.symbol("steps"), _repeatable(body)
-        loop = {"carries": carries, "slices": 0, "length": length, "reverse": False, **indexed}
-        again = stage_like(body.name, lambda *xs: scan(*xs, body=step, **loop), operands)
-        return _pull_through(steps, operands, needed, cotangents, symbol=length, body=again)
+        length, present = dims.symbol("steps"), [x is not None for x in cotangents]
+        given = packed(filter(None, cotangents), compress(results, present))
+        reached: list[bool] = []
 
-    return Linearized(results, pullback, varying_carries(body, carries, needed), has_branch=True)
+        def backward(*values: Array) -> list[Array]:
+            kept, parts = split(values, len(stacks))
+            first = PARTS * sum(present[:carries])
+            parts[first:] = [first_rows(x, length) if shape_of(x) else x for x in parts[first:]]
+            kept, arriving = [first_rows(x, length) for x in kept], spread(unpacked(parts), present)
+            gradients = own.pull_back(operands, kept, arriving, length, reverse=False)
+            reached.extend(gradient is not None for gradient in gradients)
+            return packed(filter(None, gradients), compress(operands, reached))
+
+        inputs = [Value(type_of(x)) for x in (*stacks, *given)]
+        graph, captured = stage(f"{body.name}_backward", backward, inputs)
+        pulled = sized(steps, *stacks, *given, *captured, symbol=length, body=graph)
+        return spread(unpacked(pulled), reached)
+
+    return Linearized(results, pullback, own.varies, has_branch=True)
 
 
 def _push_while(
@@ -96,24 +128,25 @@ def _push_while(
     *,
     body: Graph,
     carries: int,
-    **indexed: Expr,
+    **steps: Any,
 ) -> Pushed:
     def loop(*values: Array, body: Graph, carries: int, slices: int) -> list[Array]:
-        return while_(*values, body=body, carries=carries, **indexed)
+        return while_(*values, body=body, carries=carries, **steps)
 
     return push_loop(loop, operands, tangents, body, carries, 0)
 
 
 def _batch_while(
-    flags: Sequence[bool], *operands: Array, body: Graph, carries: int, **indexed: Expr
+    flags: Sequence[bool], *operands: Array, body: Graph, carries: int, **steps: Any
 ) -> Mapped:
     """Entries that may stop at different steps run one after another."""
     size = batch_size(operands, flags)
     batched, wanted, has_axis = batched_body(body, carries, flags, size)
     if has_axis[0]:
-        return each_in_turn(while_, operands, flags, {"body": body, "carries": carries, **indexed})
+        return each_in_turn(while_, operands, flags, {"body": body, "carries": carries, **steps})
     values = all_batched(operands, flags, size, wanted)
-    return while_(*values, body=batched, carries=carries, **indexed), has_axis
+    final, stacks = split(while_(*values, body=batched, carries=carries, **steps), carries)
+    return [*final, *map(swapped, stacks, has_axis[carries:])], has_axis
 
 
 def _while_samples(rng: Generator) -> Iterator[Sample]:
@@ -209,7 +242,7 @@ def _push_sized(
 def _batch_sized(flags: Sequence[bool], *operands: Array, symbol: Expr, body: Graph) -> Mapped:
     if flags[0]:
         return each_in_turn(sized, operands, flags, {"symbol": symbol, "body": body})
-    graph, has_axis = batch_graph(body, flags[1:], batch_size(operands, flags))
+    graph, has_axis = batch_region(body, flags[1:], batch_size(operands, flags))
     return sized(*operands, symbol=symbol, body=graph), has_axis
 
 

@@ -9,30 +9,34 @@ the body may depend on that, but not those of its inputs and outputs.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from nbtrace.autodiff import partition
-from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size
+from nbtrace.autodiff.batching import all_batched, batch_graph, batch_size, batched_type
 from nbtrace.autodiff.forward import push_through
 from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs, influencing_inputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
+from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
+from nbtrace.core.rooms import rooms_taken
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
 from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
-from nbtrace.ir.rewriting import Builder, at_step
+from nbtrace.ir.rewriting import Builder, at_step, substitute_sizes
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed
+from nbtrace.ops.sizes import rooms_for, stow, stowing
 from nbtrace.ops.slicing import pad, slice_, sliced, update
 
 T = TypeVar("T")
@@ -95,15 +99,18 @@ def varying_carries(body: Graph, carries: int, flags: Sequence[bool]) -> list[bo
     return settle(active, lambda active: influenced_outputs(body, active + others))
 
 
-def _at_largest(body: Graph, index: Expr | None) -> Graph:
+def _at_largest(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
     """The rows of a stack are alike, so an output whose size follows the index is given room."""
     builder, outputs = Builder(), list(body.outputs)
     for position, output in enumerate(outputs):
         shape = output.type.shape
-        if index is not None and dims.variable(index) in dims.symbols(*shape):
+        if index is not None and any(rooms := rooms_for(shape, index.symbols)):
             builder.location = output.node.location if output.node else None
-            room = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
-            outputs[position] = builder.emit(pad, output, **_corner(shape), shape=room)
+            if is_counted:
+                most = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
+                outputs[position] = builder.emit(pad, output, **_corner(shape), shape=most)
+            else:
+                outputs[position] = builder.emit(stow, output, **stowing(shape, rooms))
     return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)
 
 
@@ -115,57 +122,77 @@ def _part(x: Array, shape: Shape) -> Array:
     return x if shape_of(x) == shape else slice_(x, **_corner(shape), shape=shape)
 
 
-def _linearize(
-    operands: Sequence[Array],
-    needed: Sequence[bool],
-    *,
-    body: Graph,
-    carries: int,
-    slices: int,
-    length: Dim,
-    reverse: bool,
-    **indexed: Expr,
-) -> Linearized:
-    """The forward loop also stacks what each step saves, for a backward loop to read."""
-    active, others = varying_carries(body, carries, needed), list(needed[carries:])
-    varies = active + influenced_outputs(body, active + others)[carries:]
-    joint = differentiate(body, active + others, varies)
-    step = partition.split(joint, carries, slices, runs=length)
-    # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
-    fixed = [p for p in step.saved if carries + slices <= p < len(operands)]
-    sliced = [p for p in step.saved if carries <= p < carries + slices]
-    stacked = [p for p in step.saved if p not in fixed + sliced]
-    count = len(body.outputs)
-    kept = [step.saved[position].value for position in stacked]
-    forward = step.forward.replace(outputs=[*step.forward.outputs[:count], *kept])
-    forward = _at_largest(forward, indexed.get("index"))
-    loop = {"carries": carries, "slices": slices, "length": length, "reverse": reverse}
-    results, stacks = split(scan(*operands, body=forward, **loop, **indexed), count)
+class LoopDerivative:
+    """The forward loop also stacks what each step saves, for a backward loop to read.
 
-    def pullback(cotangents: Sequence[Masked | None]) -> list[Masked | None]:
+    Attributes:
+        forward: The body, with those values as further outputs.
+        varies: Which of the loop's own results have a derivative.
+    """
+
+    def __init__(
+        self,
+        body: Graph,
+        needed: Sequence[bool],
+        carries: int,
+        slices: int,
+        length: Dim | None,
+        index: Expr | None,
+    ) -> None:
+        self._body, self._carries, self._slices = body, carries, slices
+        self._indexed = {} if index is None else {"index": index}
+        active, others = varying_carries(body, carries, needed), list(needed[carries:])
+        self.varies = active + influenced_outputs(body, active + others)[carries:]
+        self._joint = differentiate(body, active + others, self.varies)
+        runs = dims.NOMINAL_SIZE if length is None else length
+        step = partition.split(self._joint, carries, slices, runs=runs)
+        # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
+        self._fixed = [p for p in step.saved if carries + slices <= p < len(needed)]
+        self._sliced = [p for p in step.saved if carries <= p < carries + slices]
+        self._stacked = [p for p in step.saved if p not in self._fixed + self._sliced]
+        kept = [step.saved[position].value for position in self._stacked]
+        forward = step.forward.replace(outputs=[*step.forward.outputs[: len(body.outputs)], *kept])
+        self.forward, self._backward = (
+            _at_largest(forward, index, length is not None),
+            step.backward,
+        )
+
+    def note_rooms(self, outputs: Sequence[Array]) -> None:
+        """If the forward loop has run already, its rooms have sizes."""
+        finals, stacks = split([*map(type_of, outputs)], self._carries)
+        actual = [*finals, *map(slice_type, stacks)]
+        taken = rooms_taken((x.type for x in self.forward.outputs), actual)
+        self._backward = substitute_sizes(self._backward, taken)
+
+    def pull_back(
+        self,
+        operands: Sequence[Array],
+        stacks: Sequence[Array],
+        cotangents: Sequence[Masked | None],
+        length: Dim,
+        reverse: bool,
+    ) -> list[Masked | None]:
+        body, carries, slices, varies = self._body, self._carries, self._slices, self.varies
         given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
         flowing, by_row = split(given, carries)
         flowing = settle(flowing, lambda flags: influencing_inputs(body, flags + by_row))
-        flowing = [a and b for a, b in zip(flowing, active, strict=True)]
-        backward, has_gradient = partition.restricted(joint, step.backward, flowing + by_row)
-        places = [
-            *stacked,
-            *sliced,
-            *range(len(backward.inputs))[len(backward.inputs) - PARTS * sum(flowing + by_row) :],
-            *fixed,
-        ]
-        backward = backward.replace(inputs=[backward.inputs[place] for place in places])
+        flowing = [a and b for a, b in zip(flowing, varies, strict=False)]
+        backward, has_gradient = partition.restricted(self._joint, self._backward, flowing + by_row)
+        inputs, parts = backward.inputs, PARTS * sum(flowing + by_row)
+        places = [*self._stacked, *self._sliced, *range(len(inputs) - parts, len(inputs))]
+        backward = backward.replace(inputs=[inputs[place] for place in [*places, *self._fixed]])
         _, by_slice, by_constant = split(has_gradient, carries, slices)
+
         # The backward loop carries the carries' cotangents and the constants' running gradients.
-        flows = packed(compress(cotangents, flowing), compress(results, flowing))
+        flows = packed(compress(cotangents, flowing), compress(operands, flowing))
         sums = packed(
             [None] * sum(by_constant), compress(operands[carries + slices :], by_constant)
         )
-        saved = [*stacks, *(operands[position] for position in sliced)]
+        saved = [*stacks, *(operands[position] for position in self._sliced)]
 
         def backward_step(*values: Array) -> list[Array]:
             flow, totals, rows, rest = split(values, len(flows), len(sums), len(saved))
-            rows[: len(kept)] = [_part(x, v.type.shape) for x, v in zip(rows, kept, strict=False)]
+            rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
             gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
             of_carry, of_slice, of_constant = split(
                 spread(gradients, has_gradient), carries, slices
@@ -180,22 +207,25 @@ def _linearize(
         for rows in compress(cotangents[carries:], by_row):
             value, mask, reached = packed([rows], [None])
             arrays += [value, mask, broadcast_to(reached, (length,))]
-        constants = [operands[position] for position in fixed]
-        pulled = scan_over(
-            backward.name,
-            backward_step,
-            flows + sums,
-            arrays,
-            constants,
-            length,
-            not reverse,
-            **indexed,
-        )
+        constants = [operands[position] for position in self._fixed]
+        loop = flows + sums, arrays, constants, length, not reverse
+        pulled = scan_over(backward.name, backward_step, *loop, **self._indexed)
         of_initial, of_constants, of_arrays = map(unpacked, split(pulled, len(flows), len(sums)))
         of_arrays = [x._replace(reached=sum_(x.reached, axes=(0,))) for x in of_arrays]
         return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
 
-    return Linearized(results, pullback, varies, has_branch=has_branch(body))
+
+def _linearize(
+    operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, **loop: Any
+) -> Linearized:
+    length = loop["length"]
+    own = LoopDerivative(body, needed, loop["carries"], loop["slices"], length, loop.get("index"))
+    own.note_rooms(outputs := scan(*operands, body=own.forward, **loop))
+    results, stacks = split(outputs, len(body.outputs))
+    pullback = functools.partial(
+        own.pull_back, operands, stacks, length=length, reverse=loop["reverse"]
+    )
+    return Linearized(results, pullback, own.varies, has_branch=has_branch(body))
 
 
 def push_loop(
@@ -247,25 +277,41 @@ def _push(
     return push_loop(functools.partial(scan, **steps), operands, tangents, body, carries, slices)
 
 
+def batch_region(
+    graph: Graph, flags: Sequence[bool], size: Dim, wanted: Sequence[bool] = ()
+) -> tuple[Graph, list[bool]]:
+    """As `batch_graph`. If sizes inside it differ between the entries, it loops over them."""
+    with suppress(Ragged):
+        return batch_graph(graph, flags, size, wanted)
+
+    def run(*inputs: Array) -> list[Array]:
+        return _in_turn(graph.name, functools.partial(replay, graph), inputs, flags)
+
+    pairs = zip(graph.inputs, flags, strict=True)
+    inputs = [Value(batched_type(x.type, size, flag), name=x.name) for x, flag in pairs]
+    return stage(graph.name, run, inputs)[0], [True] * len(graph.outputs)
+
+
 def batched_body(
     body: Graph, carries: int, flags: Sequence[bool], size: Dim
 ) -> tuple[Graph, list[bool], list[bool]]:
     """A loop's body for a batch, and which of its inputs and of its outputs have the new axis."""
     flags = list(flags)
     while True:
-        graph, has_axis = batch_graph(body, flags, size, flags[:carries])
+        graph, has_axis = batch_region(body, flags, size, flags[:carries])
         if has_axis[:carries] == flags[:carries]:
             return graph, flags, has_axis
         flags[:carries] = has_axis[:carries]
+
+
+def swapped(x: Array, flag: bool) -> Array:
+    return transposed(x, (1, 0, *range(2, len(shape_of(x))))) if flag else x
 
 
 def _batch(
     flags: Sequence[bool], *operands: Array, body: Graph, carries: int, slices: int, **steps: Any
 ) -> Mapped:
     """Within the loop, the axis of the steps comes before that of the batch."""
-
-    def swapped(x: Array, flag: bool) -> Array:
-        return transposed(x, (1, 0, *range(2, len(shape_of(x))))) if flag else x
 
     size = batch_size(operands, flags)
     graph, wanted, has_axis = batched_body(body, carries, flags, size)
@@ -281,14 +327,22 @@ def each_in_turn(
     primitive: Primitive, operands: Sequence[Array], flags: Sequence[bool], attrs: Attrs
 ) -> Mapped:
     """Batching as a loop over the entries."""
+    results = _in_turn(primitive.name, lambda own: bind(primitive, own, attrs), operands, flags)
+    return results, [True] * len(results)
 
+
+def _in_turn(
+    name: str,
+    function: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    flags: Sequence[bool],
+) -> list[Array]:
     def step(*entries: Array) -> list[Array]:
         pairs = zip(spread(entries, flags), operands, strict=True)
-        return bind(primitive, [shared if own is None else own for own, shared in pairs], attrs)
+        return function([shared if own is None else own for own, shared in pairs])
 
     arrays, size = list(compress(operands, flags)), batch_size(operands, flags)
-    results = scan_over(primitive.name, step, [], arrays, [], size, reverse=False)
-    return results, [True] * len(results)
+    return scan_over(name, step, [], arrays, [], size, reverse=False)
 
 
 def forward_substitution(i: Expr, x: Array, a: Array) -> list[Array]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from nbtrace.core.packages import is_users
 from nbtrace.ir.graph import Location
@@ -76,6 +76,10 @@ class BeyondLimit(TraceError):
     """The program is too large, and another way to trace it would be no better."""
 
 
+class Ragged(TraceError):
+    """A size differs from one entry of a batch to the next."""
+
+
 class TraceMismatchError(Error):
     """With `check=True`: the compiled function and the plain one disagree."""
 
@@ -138,6 +142,12 @@ def surfacing_refusals() -> Iterator[None]:
         raise
     if refusals:
         raise refusals[0]
+
+
+def refuse_ragged(*_: Any, **__: Any) -> NoReturn:
+    """Whoever can loop over the entries instead catches it, so it is not noted as a refusal."""
+    cause = "under vmap, this size depends on values that differ from entry to entry."
+    raise Ragged(located(f"{cause}\nKeep the shape with np.where, or loop over the entries."))
 
 
 def leaked_tracer() -> TraceError:

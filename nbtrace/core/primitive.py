@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,9 +19,14 @@ import numpy as np
 
 from nbtrace.core.errors import leaked_tracer
 from nbtrace.core.nans import nan_origins
+from nbtrace.core.rooms import present_sizes, with_enough_room
 from nbtrace.core.rules import Batching, Derivative, Lowering
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Variable
 from nbtrace.ir.graph import Attrs, Graph, Op, Value
+from nbtrace.ir.rewriting import free_symbols, with_sizes
 from nbtrace.ir.scopes import setting
+from nbtrace.ir.sizes import attribute_symbols
 from nbtrace.ir.types import Type
 
 Array = Any  # a value of any interpreter
@@ -160,6 +165,8 @@ class Interpreter:
     scope: Interpreter | None = None  # the innermost stage or batch, whose values cannot leave it
     is_transform = False  # whether this one or one around it runs a function of the user's
     is_active = True
+    # Of a stage: the late sizes that checks have found to equal others. See `bind`.
+    equal_sizes: Mapping[Variable, Dim] = {}
 
     def nest_in(self, parent: Interpreter) -> None:
         self.parent, self.stage, self.scope = parent, parent.stage, parent.scope
@@ -175,6 +182,8 @@ class Interpreter:
                 compute = functools.partial(resident.compute, primitive, operands, attrs)
                 origins = nan_origins.get()
                 return origins.follow(primitive.name, operands, compute) if origins else compute()
+        if primitive.variadic and any(type(attr) is Graph for attr in attrs.values()):
+            return _in_rooms(primitive, operands, attrs)
         return primitive.compute(operands, attrs)
 
     def lineage(self) -> Iterator[Interpreter]:
@@ -182,6 +191,19 @@ class Interpreter:
         while interpreter:
             yield interpreter
             interpreter = interpreter.parent
+
+
+def _in_rooms(primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+    regions = (attr for attr in attrs.values() if type(attr) is Graph)
+    symbols = [
+        *attribute_symbols(tuple(attrs.values())),
+        *(x for r in regions for x in free_symbols(r)),
+    ]
+    if not (rooms := present_sizes(symbols)):
+        return primitive.compute(operands, attrs)
+    return with_enough_room(
+        lambda: primitive.compute(operands, with_sizes(attrs, present_sizes(rooms)))
+    )
 
 
 EVALUATE = Interpreter()
@@ -195,7 +217,27 @@ def is_staging() -> bool:
 
 
 def bind(primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
-    return _current.get().apply(primitive, operands, attrs)
+    interpreter = _current.get()
+    if interpreter.stage and interpreter.stage.equal_sizes and not sizes_as_they_are.get():
+        return _with_equal_sizes(interpreter.stage.equal_sizes, primitive, operands, attrs)
+    return interpreter.apply(primitive, operands, attrs)
+
+
+# While rules run. They were given operands and attributes that agree, under whichever names.
+sizes_as_they_are: ContextVar[bool] = ContextVar("sizes_as_they_are", default=False)
+
+
+def _with_equal_sizes(
+    equal: Mapping[Variable, Dim], primitive: Primitive, operands: Sequence[Array], attrs: Attrs
+) -> list[Array]:
+    """Sizes that must agree are one expression in a graph, so older names for them are replaced."""
+
+    def renamed(x: Array) -> Array:
+        shape = tuple(dims.substitute(size, equal) for size in shape_of(x))
+        return x if shape == shape_of(x) else primitive_of(Op.by_name["resize"])(x, shape=shape)
+
+    with setting(sizes_as_they_are, True):
+        return bind(primitive, [*map(renamed, operands)], with_sizes(attrs, equal))
 
 
 def interpreting(interpreter: Interpreter) -> AbstractContextManager[Interpreter]:

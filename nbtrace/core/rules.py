@@ -215,12 +215,14 @@ class Fold:
     Attributes:
         combine: A loop-level op; or None if each place gets one scalar, which replaces the old.
         onto_operand: The result starts as the first operand, not as the identity of `combine`.
+        in_any_order: Of the scalars for one place, any may win.
     """
 
     combine: str | None
     domain: Callable[..., Shape]
     rule: Callable[..., tuple[Shape, Any]]
     onto_operand: bool = False
+    in_any_order: bool = False
 
 
 @dataclass(frozen=True)

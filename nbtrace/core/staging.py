@@ -14,13 +14,20 @@ from nbtrace.core.primitive import (
     Primitive,
     bind,
     current_interpreter,
+    innermost,
     interpreting,
+    is_concrete,
+    is_staging,
+    on_host,
     primitive_of,
     settled,
     type_of,
 )
+from nbtrace.ir import dims
+from nbtrace.ir.dims import Dim, Variable
 from nbtrace.ir.graph import Attrs, Graph, Value
-from nbtrace.ir.rewriting import Builder, attribute_symbols
+from nbtrace.ir.rewriting import Builder, fresh_size, with_fresh_sizes, with_sizes
+from nbtrace.ir.sizes import attribute_symbols, is_binder
 
 _NOWHERE = nullcontext()
 
@@ -37,6 +44,7 @@ class Stage(Interpreter):
         self.captured: dict[Array, Value] = {}
         self.own = set(inputs)
         self.tally: Tally | None = getattr(self.parent.stage, "tally", None)
+        self.equal_sizes = (self.parent.stage or self).equal_sizes
 
     def add_input(self, value: Value) -> None:
         self.inputs.append(value)
@@ -63,7 +71,7 @@ class Stage(Interpreter):
         self.builder.location = user_location()
         before, values = len(self.builder.nodes), [self.lift(operand) for operand in operands]
         if primitive.inlined:
-            results = self.builder.inline(primitive.inlined(**attrs), values)
+            results = self.builder.inline(with_fresh_sizes(primitive.inlined(**attrs)), values)
         else:
             results = list(self.builder.emit_all(primitive, values, attrs))
         self.own.update(results)
@@ -128,21 +136,36 @@ def staged_into(
 def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     """Bind a graph's nodes under the current interpreter."""
     values = dict(zip(graph.inputs, arguments, strict=True))
+    sizes: dict[Variable, Dim] = {}
     for node in graph.nodes:
+        operands = [values[v] for v in node.operands]
+        if is_binder(node):
+            symbol, is_known = dims.variable(node.attrs["symbol"]), _is_known(operands[0])
+            sizes[symbol] = int(on_host(operands[0])) if is_known else fresh_size(symbol)
+            if is_known:
+                continue
         with attributed_to(node.location):
-            results = bind(primitive_of(node.op), [values[v] for v in node.operands], node.attrs)
+            results = bind(primitive_of(node.op), operands, with_sizes(node.attrs, sizes))
         values.update(zip(node.results, results, strict=True))
     return [values[output] for output in graph.outputs]
 
 
+def _is_known(count: Array) -> bool:
+    return is_concrete(innermost(count)) and not is_staging()
+
+
 def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Run a graph of static sizes with NumPy. Results may be views of arguments or each other."""
+    """Run a graph without free symbols. Results may be views of arguments or each other."""
     values, origins = dict(zip(graph.inputs, arguments, strict=True)), nan_origins.get()
+    sizes: dict[Variable, Dim] = {}
     for node in graph.nodes:
         operands = [values[v] for v in node.operands]
+        if is_binder(node):
+            sizes[dims.variable(node.attrs["symbol"])] = int(operands[0])
+            continue
         try:
             with attributed_to(node.location) if origins else _NOWHERE:
-                results = primitive_of(node.op).compute(operands, node.attrs)
+                results = primitive_of(node.op).compute(operands, with_sizes(node.attrs, sizes))
         except Exception as error:
             is_check = node.op.effect and primitive_of(node.op).lowering
             if is_check and node.location and isinstance(node.attrs.get("error", type), type):

@@ -18,18 +18,22 @@ _serials = itertools.count()
 # What a cost model assumes of an unknown size, at least: long enough to vectorise and to matter.
 NOMINAL_SIZE = 256
 
+# More than any size, and than the steps of any loop.
+UNBOUNDED = 1 << 62
+
 
 class Variable:
     """The identity of a symbol. Its value is never below `least`, if that is given.
 
-    Cost models take it to be `typical`. A loop's index has a `most`, which `bounds` reads.
+    Cost models take it to be `typical`. A loop's index has a `most`, which `bounds` reads. So has
+    a size that `is_late`, which only the running program finds.
     """
 
-    __slots__ = ("least", "most", "name", "order", "typical")
+    __slots__ = ("is_late", "least", "most", "name", "order", "typical")
 
     def __init__(self, name: str, least: int | None, typical: int, most: Dim | None = None) -> None:
         self.name, self.least, self.typical, self.most = name, least, typical, most
-        self.order = (0, next(_serials))
+        self.order, self.is_late = (0, next(_serials)), False
 
 
 class Call(NamedTuple):
@@ -122,6 +126,12 @@ Shape = tuple[Dim, ...]
 def symbol(name: str, least: int | None = 0, seen: int = 0) -> Expr:
     """A new symbol. Its name is only for printing, and a value that was `seen` for estimates."""
     return from_factor(Variable(name, least, max(seen, NOMINAL_SIZE)))
+
+
+def late_symbol(most: Dim, typical: int = NOMINAL_SIZE) -> Expr:
+    own = Variable("k", 0, typical, most)
+    own.is_late = True
+    return from_factor(own)
 
 
 def from_variable(variable: Variable) -> Expr:

@@ -39,6 +39,7 @@ class Op:
         effect: No pass may drop, merge, repeat or reorder such nodes.
         closed: Its regions see only their own inputs, not the values around them.
         binds: The attributes that hold the symbols to which this op gives values.
+        declares: The attribute with the sizes that it binds or checks for all later nodes.
     """
 
     name: str
@@ -46,6 +47,7 @@ class Op:
     effect: bool = field(default=False, kw_only=True)
     closed: bool = field(default=True, kw_only=True)
     binds: tuple[str, ...] = field(default=(), kw_only=True)
+    declares: str = field(default="", kw_only=True)
 
     # The array-level ops, for passes that refer to them by name.
     by_name: ClassVar[dict[str, Op]] = {}

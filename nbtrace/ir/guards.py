@@ -6,13 +6,14 @@ happens to hold is stronger than a guard: it removes a symbol, and the trace sta
 within a finished graph, two sizes that must agree are the same expression.
 
 A loop's index has no one value to guard. A question about it is answered only if the answer is the
-same in every step.
+same in every step. Nor has a size that the program finds. What is not evident of that is left to
+the trace's `LateSizes`, which checks its answer at run time.
 """
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Variable
@@ -53,19 +54,37 @@ class Undecided(BaseException):
     """Python needs something that differs from step to step. Whoever stages the loop catches it."""
 
 
+class LateSizes(Protocol):
+    def holds(self, condition: Condition) -> bool: ...
+
+    def concrete(self, dim: Dim) -> int: ...
+
+
 class Assumptions:
     """The sizes of the call being traced, and the guards recorded so far."""
 
-    def __init__(self, sizes: Mapping[Variable, int]) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Mapping[Variable, int], late: LateSizes | None) -> None:
+        self.sizes, self.late = sizes, late
         self.guards: dict[Condition, None] = {}
 
 
 _current: ContextVar[Assumptions] = ContextVar("assumptions")
 
 
-def assuming(sizes: Mapping[Variable, int]) -> AbstractContextManager[Assumptions]:
-    return setting(_current, Assumptions(sizes))
+def assuming(
+    sizes: Mapping[Variable, int], late: LateSizes | None = None
+) -> AbstractContextManager[Assumptions]:
+    return setting(_current, Assumptions(sizes, late))
+
+
+def is_late(*sizes: Dim) -> bool:
+    return any(variable.is_late for variable in dims.symbols(*sizes))
+
+
+def _late_sizes(dim: Dim) -> LateSizes:
+    if not is_late(dim) or (late := _current.get().late) is None:
+        raise Undecided
+    return late
 
 
 def holds(dim: Dim, relation: str) -> bool:
@@ -75,10 +94,9 @@ def holds(dim: Dim, relation: str) -> bool:
         return condition.test({})
     if condition.is_evident() or condition.negated().is_evident():
         return condition.is_evident()
-    if bounds.indices(dim):
-        if (decided := decide(dim, relation)) is None:
-            raise Undecided
-        return decided
+    if bounds.unknowns(dim):
+        decided = decide(dim, relation)
+        return _late_sizes(dim).holds(condition) if decided is None else decided
     assumptions = _current.get()
     answer = condition.test(assumptions.sizes)
     guard = condition if answer else condition.negated()
@@ -90,13 +108,13 @@ def holds(dim: Dim, relation: str) -> bool:
 
 def surely(dim: Dim) -> bool:
     """Whether `dim >= 0` in every step of the loops around it. False means unknown."""
-    least = bounds.lowest(dim)
+    least = bounds.lowest(dim, bounds.unknowns)
     return current_value(least) >= 0 and holds(least, ">=")
 
 
 def decide(dim: Dim, relation: str) -> bool | None:
-    """As `holds`, but None where the answer may differ from step to step."""
-    if not bounds.indices(dim):
+    """As `holds`, but None where the answer may differ from step to step, or depends on values."""
+    if not bounds.unknowns(dim):
         return holds(dim, relation)
     if relation == ">=":
         return True if surely(dim) else False if surely(-dim - 1) else None
@@ -121,7 +139,7 @@ def at_least(a: Dim, b: Dim) -> bool:
 
 def current_value(dim: Dim) -> int:
     """The value in the call being traced. It is for messages: nothing is guarded."""
-    dim = bounds.highest(dim)
+    dim = bounds.highest(dim, bounds.unknowns)
     return dim if isinstance(dim, int) else dims.evaluate(dim, _current.get().sizes)
 
 
@@ -129,8 +147,8 @@ def concrete(dim: Dim) -> int:
     """The value as an int, which makes its symbols static."""
     if isinstance(dim, int):
         return dim
-    if bounds.indices(dim):
-        raise Undecided
+    if bounds.unknowns(dim):
+        return _late_sizes(dim).concrete(dim)
     raise Restart(_fix(dim, _current.get().sizes))
 
 

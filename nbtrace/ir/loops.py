@@ -203,7 +203,9 @@ product = _op("product", _product, effect=True, binds=("axes",))
 # ends the loop around it unless a dim is nonnegative. So data can decide how often a loop runs.
 read = _op("read", lambda buffer, *, symbol: (), effect=True, binds=("symbol",))
 leave = _op("leave", lambda *, nonnegative: (), effect=True)
-FOR_EVER = 1 << 62
+# It stops the program unless a dim is nonnegative, as `check` does inside a kernel.
+stop = _op("stop", lambda *, nonnegative, detail, error, message: (), effect=True)
+FOR_EVER = dims.UNBOUNDED
 
 
 def once() -> Expr:
@@ -222,12 +224,14 @@ sync = _op("sync", lambda: (), effect=True)
 combine_threads = _op("combine_threads", lambda x, *, combine: _same_type(x), effect=True)
 multiply_add = _op("multiply_add", _same_type)  # with one rounding
 
-# Calls `function` on the first `inputs` buffers, and fills the others with its results.
-host = _op("host", lambda *buffers, function, inputs, name: (), effect=True)
+# Calls `function` on the first `inputs` buffers, and fills the others with its results. Before
+# those, it gets a dict with the values of the symbols in `sizes`.
+host = _op("host", lambda *buffers, function, inputs, sizes, name: (), effect=True)
 
 # Calls LAPACK, as the array-level op `lapack` describes.
 routine = _op("routine", lambda *buffers, name, arguments, count: (), effect=True)
 
 # Unless its first operand is true, the program stops and raises `error` with `message`, in which
 # the other operands, two integers at most, fill the braces.
+# A `Room` as the error grows to the first of them.
 check = _op("check", lambda holds, *details, error, message: (), effect=True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from nbtrace.ir import dims
+from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Expr, Variable
 from nbtrace.ir.graph import Attrs, Graph, Location, Node, Op, Value
+from nbtrace.ir.sizes import attribute_symbols, binders, bound_symbols, mentioned
 
 Rule = Callable[["Builder", Node], Value | Sequence[Value] | None]
 Pattern = str | float | tuple[Any, ...]
@@ -128,24 +129,26 @@ def match(value: Value, pattern: Pattern) -> dict[str, Value] | None:
 
 
 def needed_nodes(
-    nodes: Sequence[Node], outputs: Iterable[Value], given: Iterable[Value] = ()
+    nodes: Sequence[Node],
+    outputs: Iterable[Value],
+    given: Iterable[Value] = (),
+    roots: Collection[Node] = (),
 ) -> list[Node]:
-    """The nodes that computing `outputs` takes, if the `given` values are at hand."""
-    known = set(given)
-    wanted = set(outputs) - known
+    """The nodes that `outputs` and the nodes in `roots` take, if the `given` values are at hand."""
+    known, bound = set(given), binders(nodes)
+    wanted, rooted = set(outputs) - known, set(roots)
     kept = []
     for node in reversed(nodes):
-        if not wanted.isdisjoint(node.results):
+        if node in rooted or not wanted.isdisjoint(node.results):
             kept.append(node)
             wanted.update(operand for operand in node.operands if operand not in known)
+            rooted.update(bound[x] for x in (mentioned(node) if bound else ()) if x in bound)
     return kept[::-1]
 
 
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     """Those that `outputs` need, and those with effects and what these need."""
-    effects = [node for node in nodes if node.has_effect]
-    kept = {*effects, *needed_nodes(nodes, [*outputs, *(v for n in effects for v in n.operands)])}
-    return [node for node in nodes if node in kept]
+    return needed_nodes(nodes, outputs, roots=[node for node in nodes if node.has_effect])
 
 
 def outline(
@@ -160,41 +163,51 @@ def outline(
 
 def substitute_sizes(graph: Graph, sizes: Mapping[Variable, Dim]) -> Graph:
     """An array-level graph with symbols replaced throughout."""
-
-    def replaced(attr: Any) -> Any:
-        if isinstance(attr, Expr):
-            return dims.substitute(attr, sizes)
-        if isinstance(attr, Graph):
-            return substitute_sizes(attr, sizes)
-        return tuple(map(replaced, attr)) if type(attr) is tuple else attr
-
     if not sizes:
         return graph
-    inputs = [Value(v.type.with_shape(replaced(v.type.shape)), name=v.name) for v in graph.inputs]
+    types = (v.type.with_shape(_substituted(v.type.shape, sizes)) for v in graph.inputs)
+    inputs = [Value(type, name=v.name) for v, type in zip(graph.inputs, types, strict=True)]
     values = dict(zip(graph.inputs, inputs, strict=True))
     builder = Builder()
     for node in graph.nodes:
         builder.location = node.location
-        attrs = {name: replaced(attr) for name, attr in node.attrs.items()}
+        attrs = with_sizes(node.attrs, sizes)
         results = builder.emit_all(node.op, [values[v] for v in node.operands], attrs)
         values.update(zip(node.results, results, strict=True))
     return Graph(graph.name, inputs, builder.nodes, [values[v] for v in graph.outputs])
 
 
+def with_sizes(attrs: Attrs, sizes: Mapping[Variable, Dim]) -> Attrs:
+    """A node's attributes with symbols replaced. A loop's index follows its new bound."""
+    if not sizes:
+        return attrs
+    if isinstance(index := attrs.get("index"), Expr) and dims.variable(index) not in sizes:
+        most = dims.variable(index).most
+        if most is not None and (new := dims.substitute(most, sizes)) != most:
+            sizes = {**sizes, dims.variable(index): bounds.loop_index(new + 1)}
+    return {name: _substituted(attr, sizes) for name, attr in attrs.items()}
+
+
+def _substituted(attr: Any, sizes: Mapping[Variable, Dim]) -> Any:
+    if isinstance(attr, Expr):
+        return dims.substitute(attr, sizes)
+    if isinstance(attr, Graph):
+        return substitute_sizes(attr, sizes)
+    return tuple(_substituted(x, sizes) for x in attr) if type(attr) is tuple else attr
+
+
+def with_fresh_sizes(graph: Graph) -> Graph:
+    """With new symbols for the sizes that it binds, so that it can join a graph that has a copy."""
+    return substitute_sizes(graph, {x: fresh_size(x) for x in binders(graph.nodes)})
+
+
+def fresh_size(like: Variable) -> Expr:
+    return dims.late_symbol(dims.UNBOUNDED, like.typical)
+
+
 def at_step(body: Graph, index: Expr | None, step: Dim) -> Graph:
     """A loop's body with a value for its index, if it has one."""
     return body if index is None else substitute_sizes(body, {dims.variable(index): step})
-
-
-def attribute_symbols(attr: Any) -> frozenset[Variable]:
-    """The symbols in an attribute that is not a region."""
-    if isinstance(attr, tuple):
-        return frozenset().union(*map(attribute_symbols, attr))
-    return attr.symbols if isinstance(attr, Expr) else frozenset()
-
-
-def bound_symbols(node: Node) -> frozenset[Variable]:
-    return attribute_symbols(tuple(map(node.attrs.get, node.op.binds)))
 
 
 def free_symbols(graph: Graph) -> list[Variable]:

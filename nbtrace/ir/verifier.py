@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from nbtrace.ir import loops
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.graph import Graph, Node, Op, Value
-from nbtrace.ir.rewriting import attribute_symbols, bound_symbols
+from nbtrace.ir.sizes import attribute_symbols, bound_symbols, is_binder, late_sizes
 
 _PROGRAM_OPS = (
     loops.alloc,
@@ -18,6 +18,7 @@ _PROGRAM_OPS = (
     loops.routine,
     loops.read,
     loops.leave,
+    loops.stop,
     loops.for_,
 )
 
@@ -33,6 +34,7 @@ def verify_arrays(graph: Graph) -> None:
         return None if Op.by_name.get(node.op.name) is node.op else "is not an array-level op"
 
     _Verifier(check).region(graph, set(), ())
+    _verify_late_sizes(graph, set())
 
 
 def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
@@ -93,6 +95,19 @@ def _fault(node: Node, visible: set[Value]) -> str | None:
     if types != [result.type for result in node.results]:
         return "has results of other types than its rule gives"
     return None
+
+
+def _verify_late_sizes(graph: Graph, outer: set[Variable]) -> None:
+    bound = set(outer)
+    for node in graph.nodes:
+        if is_binder(node):
+            bound |= bound_symbols(node)
+        if any(x.is_late for x in attribute_symbols(tuple(node.attrs.values())) - bound):
+            raise InvalidGraph(f"{_describe(node)} uses a size that is not bound before it")
+        for region in node.regions:
+            _verify_late_sizes(region, bound)
+    if not late_sizes([*graph.inputs, *graph.outputs]) <= outer:
+        raise InvalidGraph(f"a size that `{graph.name}` binds is in its interface")
 
 
 def _verify_scopes(graph: Graph, bound: set[Variable]) -> None:

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import refuse_ragged, unsupported
 from nbtrace.core.primitive import Array, Primitive, shape_of
+from nbtrace.core.rooms import Rooms, once
 from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Pushed, Scalars
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Shape
@@ -37,11 +38,28 @@ check: Primitive = Primitive(
 )
 
 
+def in_room(x: np.ndarray, *, shape: Any, rooms: Rooms = ()) -> np.ndarray:
+    """The array in the first corner of one of this shape."""
+    for size, most, room in zip(x.shape, shape, rooms, strict=False):
+        if room and size > most:
+            raise room.outgrown(size)
+    result = np.zeros(shape, x.dtype)
+    result[tuple(map(slice, x.shape))] = x
+    return result
+
+
 def _host_call(
-    *operands: np.ndarray, function: Callable[..., Sequence[Any]], types: Any, name: str
+    *operands: np.ndarray,
+    function: Callable[..., Sequence[Any]],
+    types: Any,
+    name: str,
+    rooms: Sequence[Rooms] = (),
 ) -> list[np.ndarray]:
     """Both sides get copies, so that neither can change what the other holds."""
-    results = [np.array(result) for result in function(*map(np.array, operands))]
+    results = [np.array(result) for result in once(function, [*map(np.array, operands)])]
+    for position, own in enumerate(rooms):
+        if any(own):
+            results[position] = in_room(results[position], shape=types[position][1], rooms=own)
     found = tuple((result.dtype, result.shape) for result in results)
     if found != types:
         cause = f"{name} gave {found} when it was called, but {types} while it was traced."
@@ -63,8 +81,13 @@ def _push_host_call(operands: Sequence[Array], tangents: Any, **attrs: Any) -> P
     return results, [partial(_refuse_derivative, attrs["name"])] * len(results)
 
 
-def _batch_host_call(*operands: Array, function: Any, types: Any, name: str) -> list[Array]:
+def _batch_host_call(
+    *operands: Array, function: Any, types: Any, name: str, **rooms: Any
+) -> list[Array]:
+    if rooms:
+        refuse_ragged()
     size = guards.concrete(shape_of(operands[0])[0])
+    types = tuple((dtype, tuple(map(guards.concrete, shape))) for dtype, shape in types)
     stacked = tuple((dtype, (size, *shape)) for dtype, shape in types)
 
     def each(*arrays: np.ndarray) -> list[np.ndarray]:
@@ -79,11 +102,12 @@ def _batch_host_call(*operands: Array, function: Any, types: Any, name: str) -> 
     return host_call(*operands, function=each, types=stacked, name=name)
 
 
-# Calls `function` on ndarrays. `types` has the dtype and the shape of each of its results.
+# Calls `function` on ndarrays. `types` has the dtype and the shape of each of its results. Those
+# that have `rooms` are stowed in them.
 host_call: Primitive = Primitive(
     "host_call",
     effect=True,
-    infer=lambda *operands, function, types, name: [Type(*type) for type in types],
+    infer=lambda *operands, function, types, name, rooms=(): [Type(*type) for type in types],
     evaluate=_host_call,
     derivative=Custom(_linearize_host_call, _push_host_call),
     batching=Batching(_batch_host_call),

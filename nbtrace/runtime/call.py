@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.autodiff.batching import batch_graph, batch_size
+from nbtrace.autodiff.batching import batch_size
 from nbtrace.autodiff.forward import push_region, with_tangents
 from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
 from nbtrace.autodiff.masks import (
@@ -27,6 +27,7 @@ from nbtrace.autodiff.reverse import spread
 from nbtrace.backends.cpu.executable import Executable
 from nbtrace.backends.numpy import Interpreted
 from nbtrace.backends.timings import kernel_names
+from nbtrace.control.scan import batch_region
 from nbtrace.core import forking
 from nbtrace.core.errors import printable
 from nbtrace.core.nans import has_nan, nan_origins
@@ -42,11 +43,12 @@ from nbtrace.core.primitive import (
     shape_of,
     type_of,
 )
+from nbtrace.core.rooms import Room, rooms_taken, with_enough_room
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import stage, stage_like
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.dims import Variable
-from nbtrace.ir.rewriting import substitute_sizes
+from nbtrace.ir.rewriting import free_symbols, substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ops.chain import seed
 from nbtrace.ops.effects import host_call
@@ -117,6 +119,10 @@ class Program:
         """Whether to run it again would repeat a draw, a print or a call of foreign code."""
         return any(node.op is host_call for node in self.graph.walk())
 
+    @forking.cached_property
+    def rooms(self) -> list[Room]:
+        return [symbol for symbol in free_symbols(self.graph) if type(symbol) is Room]
+
     def runner(self, sizes: Sizes) -> Runner:
         """A function from arrays of the inputs' types, in any layout, to fresh results.
 
@@ -142,6 +148,12 @@ class Program:
 
     def _new_runner(self, is_timed: bool, *sizes: tuple[Variable, int]) -> Runner:
         """Once a call has needed the chain rule's guards, all later ones have them."""
+        if rooms := [room for room in self.rooms if room not in dict(sizes)]:
+
+            def attempt(arrays: Sequence[Array]) -> Sequence[Array]:
+                return self._runner(is_timed, *sizes, *[(x, x.size) for x in rooms])(*arrays)
+
+            return lambda *xs: with_enough_room(functools.partial(attempt, xs), self.calls_python)
         compiled = self.compiled(is_timed, self._is_guarded)
         current = compiled.with_sizes(dict(sizes))
         if not (isinstance(compiled, Executable) and compiled.may_raise(NeedsGuards)):
@@ -206,7 +218,7 @@ class Program:
         return self.related(graph, "backward"), joint.has_gradient
 
     def _batched(self, flags: tuple[bool, ...], size: int) -> tuple["Program", list[bool]]:
-        graph, has_axis = batch_graph(self.graph, flags, size)
+        graph, has_axis = batch_region(self.graph, flags, size)
         return self.related(graph, self._role), has_axis
 
     def derivative(self, needed: tuple[bool, ...]) -> "_Derivative":
@@ -281,6 +293,9 @@ def _linearize(
     """
     derivative = program.derivative(tuple(needed))
     outputs = call(*operands, program=derivative.forward, sizes=sizes, borrowed=borrowed)
+    declared = (x.type for x in derivative.forward.graph.outputs)
+    if derivative.forward.rooms:
+        sizes = {**sizes, **rooms_taken(declared, map(type_of, outputs))}
     values = [*operands, *outputs]
     saved = [values[p].copy() if p in borrowed else values[p] for p in derivative.split.saved]
     return Linearized(

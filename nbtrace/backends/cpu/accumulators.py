@@ -15,7 +15,7 @@ from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.nests import narrow_lanes, trips
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Node
-from nbtrace.ir.rewriting import bound_symbols
+from nbtrace.ir.sizes import bound_symbols
 
 # The most terms in a plain run: as many as each of NumPy's own partial sums has.
 RUN_LENGTH = 16

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from nbtrace.backends.cpu.costs import static_cost
 from nbtrace.backends.nests import ACCESSES, rebuilt, within
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
-from nbtrace.ir.rewriting import attribute_symbols
+from nbtrace.ir.sizes import attribute_symbols
 
 # In the units of `loops.COSTS`: less than this between two inner loops is no stage of its own.
 LEAST_STAGE_COST = 16

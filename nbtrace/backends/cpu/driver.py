@@ -41,8 +41,8 @@ class Driver:
     Attributes:
         symbols: The sizes whose values the table has.
         tables: The `table` nodes, whose arrays follow the buffers.
-        checks: The `check` nodes. A code counts from 1.
-        hosts: The `host` nodes. Python is asked for one by its position, with its buffers.
+        checks: The `check` and `stop` nodes. A code counts from 1.
+        hosts: The `host` nodes. Python is asked for one by its position, with its words.
         heap_slots: How many buffers grow at run time. Python is told the bytes that one needs.
         timed: The steps that have an entry in the clock, in its order.
     """
@@ -53,7 +53,7 @@ class Driver:
         self.module, self.machine, self.is_timed = Module(machine.has_fma), machine, is_timed
         self.symbols, self.late = free_symbols(program), late_symbols(program)
         self.tables = [node for node in program.walk() if node.op is loops.table]
-        self.checks = [node for node in program.walk() if node.op is loops.check]
+        self.checks = [node for node in program.walk() if node.op in (loops.check, loops.stop)]
         self.hosts = [node for node in program.walk() if node.op is loops.host]
         self.heap_slots = 0
         self.timed: list[Node] = []
@@ -190,8 +190,14 @@ class _Steps:
             frame.symbols[dims.variable(node.attrs["symbol"])] = value
         elif node.op is loops.leave:
             frame.function.leave_unless(frame.scalar(node.attrs["nonnegative"]) >= 0)
+        elif node.op is loops.stop:
+            with frame.function.when(frame.scalar(node.attrs["nonnegative"]) < 0):
+                word(self._context, pool.DETAILS).store(frame.scalar(node.attrs["detail"]))
+                frame.function.finish(frame.function.integer(self._driver.codes[node]))
         elif node.op is loops.host:
-            self._pass([*map(self._pointer, node.operands)])
+            self._pass(
+                [*map(self._pointer, node.operands), *map(frame.scalar, node.attrs["sizes"])]
+            )
             self._call_python(self._driver.hosts.index(node), self._arguments)
         else:
             emit_routine(frame, node, [*map(self._pointer, node.operands)])

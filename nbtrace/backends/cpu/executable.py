@@ -59,7 +59,8 @@ class Executable:
         library, self.is_from_disk = jit.load(driver.module)
         self._main, self._run = library["main"], library["run"]
         self._count, self._used, self._record, self._timed = count, used, record, driver.timed
-        self._symbols, self._checks, self._hosts = driver.symbols, driver.checks, driver.hosts
+        self._symbols, self._checks = driver.symbols, driver.checks
+        self._hosts = [*map(_host_caller, driver.hosts)]
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results = [value.type for value in program.inputs[len(used) :]]
         self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
@@ -100,8 +101,7 @@ class Executable:
                 f"if {self._slots} > len(workspace.slots): workspace.add_slots({self._slots})"
             )
         if self._hosts:
-            hosts = [_host_caller(node, sizes) for node in self._hosts]
-            source.add(f"workspace.hosts = {constant(hosts)}")
+            source.add(f"workspace.hosts = {constant(self._hosts)}")
         run = call(jit.entry(), constant(self._main), "id(table)", "workspace.address")
         if self._has_tasks:
             run = call(Sharing().run, constant(self._main), "id(table)", "workspace")
@@ -132,7 +132,7 @@ class Executable:
         arena, scratch = (dims.evaluate(size, sizes) for size in self._bytes)
         workspace.grow(arena, scratch)
         workspace.add_slots(self._slots)
-        workspace.hosts = [_host_caller(node, sizes) for node in self._hosts]
+        workspace.hosts = self._hosts
         return self._run, self._used, self._constants(sizes)
 
     def _recover(self, code: int, table: tuple[np.ndarray, ...], workspace: Workspace) -> None:
@@ -154,20 +154,21 @@ class Executable:
         raise failure(self._checks[code - 1], workspace.words[pool.DETAILS :])
 
 
-def _host_caller(node: Node, sizes: Mapping[dims.Variable, int]) -> Callable[[Any], None]:
-    types = [(v.type.dtype, [dims.evaluate(n, sizes) for n in v.type.shape]) for v in node.operands]
+def _host_caller(node: Node) -> Callable[[Any], None]:
+    """Its words are the addresses of its buffers, and then the values of its sizes."""
+    count, inputs = len(node.operands), node.attrs["inputs"]
+    symbols = [*map(dims.variable, node.attrs["sizes"])]
 
     def call(pointers: Any) -> None:
-        arrays = []
-        for address, (dtype, shape) in zip(pointers[: len(types)], types, strict=True):
-            memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
-                address
-            )
-            arrays.append(np.ndarray(shape, dtype, memory))
-        count = node.attrs["inputs"]
-        for buffer, result in zip(
-            arrays[count:], node.attrs["function"](*arrays[:count]), strict=True
-        ):
-            buffer[...] = result
+        words = [word or 0 for word in pointers[: count + len(symbols)]]
+        sizes, arrays = dict(zip(symbols, words[count:], strict=True)), []
+        for address, buffer in zip(words, node.operands, strict=False):
+            dtype, shape, _ = buffer.type
+            own: Any = [dims.evaluate(size, sizes) for size in shape] if sizes else shape
+            memory: Any = (ctypes.c_char * (math.prod(own) * dtype.itemsize)).from_address(address)
+            arrays.append(np.ndarray(own, dtype, memory if address else None))
+        results = node.attrs["function"](sizes, *arrays[:inputs])
+        for array, result in zip(arrays[inputs:], results, strict=True):
+            array[...] = result
 
     return call

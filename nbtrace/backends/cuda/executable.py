@@ -220,7 +220,8 @@ class Runner:
     def _call_host(self, call: HostCall) -> None:
         count, addresses = call.node.attrs["inputs"], call.words.tolist()
         pairs = zip(addresses[:count], call.types, strict=False)
-        results = call.node.attrs["function"](*(downloaded(self.device, *pair) for pair in pairs))
+        arrays = (downloaded(self.device, *pair) for pair in pairs)
+        results = call.node.attrs["function"](call.sizes, *arrays)
         for address, result in zip(addresses[count:], results, strict=True):
             send(self.device, address, result)
 

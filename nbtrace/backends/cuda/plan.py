@@ -14,6 +14,7 @@ import numpy as np
 from nbtrace.backends.cuda.device import Launch, Loaded, Memory, Multiply, Step
 from nbtrace.backends.cuda.printer import ARRAY, Source, kernel_checks, kernel_symbols, needs_status
 from nbtrace.backends.cuda.products import for_blas
+from nbtrace.backends.failures import failure
 from nbtrace.backends.layouts import layout_of
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Variable
@@ -34,6 +35,7 @@ class HostCall(NamedTuple):
 
     node: Node
     types: list[Type]
+    sizes: Mapping[Variable, int]
     words: np.ndarray
 
 
@@ -144,6 +146,8 @@ class Plan:
                 yield node, [self._places[operand] for operand in node.operands]
             elif node.op is loops.leave and self._size(attrs["nonnegative"]) < 0:
                 return False
+            elif node.op is loops.stop and self._size(attrs["nonnegative"]) < 0:
+                raise failure(node, [self._size(attrs["detail"])])
             elif node.op is loops.alloc:
                 self._places[node.result] = _ARENA, self._size(attrs["offset"])
             elif node.op is loops.subview:
@@ -158,7 +162,7 @@ class Plan:
                     if not (yield from self._region(attrs["body"])):
                         break
             elif node.op is loops.host:
-                step = HostCall(node, [*map(self._type, node.operands)], unbound)
+                step = HostCall(node, [*map(self._type, node.operands)], dict(self._sizes), unbound)
                 yield step, [self._places[operand] for operand in node.operands]
             elif node.op is loops.product:
                 yield self._multiply(node)

@@ -27,7 +27,7 @@ from nbtrace.backends.cuda.spreading import widest
 from nbtrace.backends.nests import map_steps, rebuilt, with_attrs, with_body, within
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Variable
-from nbtrace.ir.rewriting import bound_symbols
+from nbtrace.ir.sizes import bound_symbols
 from nbtrace.ops.reductions import without
 
 # The most elements of one buffer in a thread's registers, and the most bytes of all that the

@@ -48,12 +48,16 @@ from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
+from nbtrace.frontend.tracers.grown_lists import with_arrays
 from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
 
 # These look at their caller's frame.
 _CALLED_DIRECTLY = (super, locals, globals, dir, breakpoint)
 # These take items as they are asked for, so an iterable that only the program has serves them.
 _LAZY = names("zip enumerate map filter iter next islice chain")
+# Their functions take a list as they would the array of it.
+_OF_ARRAYS = ("numpy", "scipy")
+
 # Builtins that only ask one special method, which may then give a tracer.
 _ASKING = {len: "__len__", float: "__float__", int: "__int__", bool: "__bool__"}
 
@@ -89,6 +93,16 @@ def _overloaded(
         and is_convertible(class_member(type(args[0]), asked))
     ):
         return hooks.special(args[0], asked)
+    if (
+        (trace := current_trace())
+        and trace.has_grown_lists
+        and package_name(function) in _OF_ARRAYS
+    ):
+        may_be_empty = name_of(function) in ("array", "asarray", "sum", "diff", "cumsum", "sort")
+        args, kwargs = (
+            with_arrays(args, may_be_empty),
+            {k: with_arrays(v) for k, v in kwargs.items()},
+        )
     tracers = [*tracers_among((args, kwargs))]
     is_traced = not all(tracer.is_constant for tracer in tracers)
     is_late = any(map(is_journalled, args)) and name_of(function) not in _LAZY

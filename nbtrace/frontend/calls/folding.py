@@ -35,8 +35,9 @@ from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import Trace, current_trace, is_unconverted, name_of
 from nbtrace.frontend.tracers.deferred import deferred, unwrapped
 from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
+from nbtrace.frontend.tracers.grown_lists import table_of, with_arrays
 from nbtrace.frontend.tracers.leftovers import note_holder
-from nbtrace.frontend.tracers.unavailable import assigned, available
+from nbtrace.frontend.tracers.unavailable import assigned, available, is_grown
 from nbtrace.ir.scopes import setting
 
 _CALLING_THEIR_FIRST = (map, filter, functools.reduce, defaultdict)
@@ -58,6 +59,8 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     if only_holds(function) and not (is_on_outside and function.__objclass__ is not object):
         return _held(function, args, kwargs)
 
+    if function is list.extend and len(args) == 2 and type(args[1]) is list:
+        return function(args[0], args[1] if is_grown(args[1]) else available(args[1]))
     refuse_outer_iterators(args)
     refuse_unavailable(args)
     given = functools.partial(_through_hooks, hooks, package in GENERIC)
@@ -109,6 +112,8 @@ def _through_hooks(hooks: Hooks, is_generic: bool, x: Any) -> Any:
 
 
 def _held(function: Any, args: Any, kwargs: Any) -> Any:
+    if getattr(function, "__objclass__", None) is list and function.__name__ != "append":
+        available(args[0])
     if getattr(function, "__objclass__", None) is dict:
         if function.__name__ in ("keys", "items", "values"):
             available(args[0])
@@ -121,11 +126,17 @@ def as_key(x: Any) -> Any:
     """For what is hashed, and compared with other keys."""
     if type(x) is tuple:
         return tuple(map(as_key, x))
+    if is_grown(x):
+        return with_arrays(x).astype(int, copy=False) if _holds_integers(x) else available(x)
     if is_tainted(x):
         cause = "this key is made of a value with a gradient, which what it finds would not have."
         raise unsupported(cause, "Use functools.cache, which is bypassed; or nt.stop_gradient.")
     x, trace = specialised(unwrapped(x)), current_trace()
     return trace.inputs.original(x) if trace and trace.inputs.is_itself(x) and not is_ours(x) else x
+
+
+def _holds_integers(items: list[Any]) -> bool:
+    return all(column.dtype.kind in "iu" for column in table_of(items).columns)
 
 
 def _generic(hooks: Hooks, function: Any, args: Any, kwargs: Any) -> Any:

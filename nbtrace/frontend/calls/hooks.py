@@ -51,7 +51,7 @@ from nbtrace.frontend.tracers.deferred import Proxy, deferred, unwrapped
 from nbtrace.frontend.tracers.dispatch import plugin_of
 from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.registry import REGISTERED, F, overridden
-from nbtrace.frontend.tracers.unavailable import available
+from nbtrace.frontend.tracers.unavailable import available, is_growing, is_grown
 from nbtrace.ir.scopes import setting
 
 _hooks: Any = sys.modules[__name__]
@@ -146,7 +146,17 @@ def defined(kind: type) -> type:
 
 
 def operand(x: Any) -> Any:
-    """What Python applies an operator to, iterates over or tests, in the place of `x`."""
+    """What Python applies an operator to or unpacks, in the place of `x`."""
+    return available(x) if type(x) is list and (is_grown(x) or is_growing(x)) else as_a_whole(x)
+
+
+def term(x: Any) -> Any:
+    """As `operand`, for arithmetic. That joins and repeats lists, whatever is in them."""
+    return available(x) if type(x) is list and is_growing(x) else as_a_whole(x)
+
+
+def as_a_whole(x: Any) -> Any:
+    """As `operand`, for the hooks that can take a list with `Items` in it."""
     if type(x) in PLAIN:
         return x
     x = seen(x)
@@ -157,7 +167,7 @@ def operand(x: Any) -> Any:
 
 def unpacked(items: Any) -> Any:
     """For a loop that unpacks each item."""
-    is_plain = type(items := operand(items)) not in (list, tuple) or not any(
+    is_plain = type(items := as_a_whole(items)) not in (list, tuple) or not any(
         map(has_hidden_code, items[:1])
     )
     return items if is_plain else [*map(operand, items)]
@@ -166,9 +176,11 @@ def unpacked(items: Any) -> Any:
 def binary(left: Any, name: str, right: Any) -> Any:
     if name in ("mod", "imod") and isinstance(left, str):
         return text_of(_hooks, operator.mod, left, right)
+    if type(left) is list and name == "iadd" and (is_grown(left) or is_growing(left)):
+        return operator.iadd(left, term(right))
     if plugin := plugin_of(left):
         left = plugin.operand(left)
-    return unwrapped(getattr(operator, f"__{name}__")(operand(left), operand(right)))
+    return unwrapped(getattr(operator, f"__{name}__")(term(left), term(right)))
 
 
 def in_turn(value: Any, *steps: Any) -> Any:
@@ -191,7 +203,7 @@ def contains(item: Any, container: Any) -> Any:
 
 def indexable(x: Any) -> Any:
     plugin = plugin_of(x)
-    return subscripted(operand(plugin.operand(x) if plugin else x))
+    return subscripted(as_a_whole(plugin.operand(x) if plugin else x))
 
 
 def indexed_target(x: Any) -> Any:
@@ -217,11 +229,11 @@ def is_not(left: Any, right: Any) -> Any:
 
 
 def and_(first: Any, second: Callable[[], Any]) -> Any:
-    return either(operand(first), second, lambda: first)
+    return either(as_a_whole(first), second, lambda: first)
 
 
 def or_(first: Any, second: Callable[[], Any]) -> Any:
-    return either(operand(first), lambda: first, second)
+    return either(as_a_whole(first), lambda: first, second)
 
 
 def subject(x: Any) -> Any:

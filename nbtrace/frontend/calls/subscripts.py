@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.frontend.tracers import grown_lists
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.deferred import unwrapped
 from nbtrace.frontend.tracers.dispatch import has_traced
 from nbtrace.frontend.tracers.tracer import Form, Tracer
-from nbtrace.frontend.tracers.unavailable import available, is_growing
+from nbtrace.frontend.tracers.unavailable import available, is_growing, is_grown
 from nbtrace.frontend.tracers.values import as_array, form_of, lift, wrap
 
 _JOINERS = (type(np.r_), type(np.c_))
@@ -32,6 +33,8 @@ class _Subscripted:
         items = self._items
         if type(items) in _JOINERS:
             return _joined(items, key) if has_traced(key) else items[key]
+        if is_grown(items):
+            return grown_lists.subscript(items, key)
         if type(items) is np.ndarray:
             if not has_traced(key):
                 return items[key]

@@ -1,11 +1,14 @@
 """Run a Python function on tracers, again and again until its choices are right."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from nbtrace.control.selections import with_selections
 from nbtrace.core import pytree
 from nbtrace.core.errors import (
     BeyondLimit,
@@ -24,6 +27,7 @@ from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.sharing import refuse_overlaps
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.inputs import TraceInputs
+from nbtrace.frontend.capture.late_values import LateValues
 from nbtrace.frontend.capture.objects import TraceObjects
 from nbtrace.frontend.capture.outputs import packed, stores_of
 from nbtrace.frontend.capture.parameters import mirrored
@@ -43,6 +47,9 @@ from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
 from nbtrace.runtime.compiler import Options
+
+# Of the branches that have gone this call's way, so many are tried as compiled branches again.
+MOST_TRIALS = 12
 
 Axis = tuple[int, int]  # an input's number, and one of its axes
 
@@ -87,7 +94,7 @@ def capture(
         attempt = _Attempt(fn, arguments, choices, options)
         replacements: Mapping[Variable, Dim] = {}
         try:
-            return attempt.run(shapes, sizes)
+            return _with_fewest_decisions(attempt, attempt.run(shapes, sizes), shapes, sizes)
         except Retrace:
             pass
         except guards.Restart as restart:
@@ -95,19 +102,18 @@ def capture(
         except NoExample as stop:
             cause = f"what {stop.label} gives is not known before it has been called."
             raise OnlyPlainly(unsupported(cause, "Call it outside, and pass its result.")) from None
-        except BeyondLimit as error:
-            raise Refused(error, attempt.recorder.guards()) from None
-        except RecursionError:
-            cause = "calls nest too deeply here, since tracing adds frames of its own to each."
-            with attributed_to(_definition(fn)):
-                refusal = unsupported(cause, "Use a loop, or raise sys.setrecursionlimit.")
-            raise Refused(refusal, attempt.recorder.guards()) from None
+        except (BeyondLimit, RecursionError) as error:
+            if not _takes_more_values(choices):
+                refusal = error if isinstance(error, BeyondLimit) else _too_deep(fn)
+                raise Refused(refusal, attempt.recorder.guards()) from None
         except Exception as error:
             # Either the function needs real numbers, or it has a fault that it will show again.
             first_guards, effects = first_guards or attempt.recorder.guards(), attempt.effects
             choices.loops.clear()
             if choices.tests_gradients and not choices.assumes_gradients:
                 choices.assumes_gradients = True
+            elif choices.has_other_sizes and not choices.joins_sizes:
+                choices.joins_sizes = True
             elif sizes:
                 replacements = sizes
             elif choices.numbers_may_vary and (
@@ -118,6 +124,8 @@ def capture(
                 # An array that the function writes to cannot be a constant.
                 choices.unfreezable |= choices.frozen
                 choices.frozen.clear()
+            elif attempt.has_grown_lists and not choices.expands_lists:
+                first_error, choices.expands_lists = first_error or error, True
             elif not choices.is_literal:
                 first_error, choices.is_literal = first_error or error, True
             elif effects.failed_library and effects.failed_library not in choices.at_run_time:
@@ -125,9 +133,11 @@ def capture(
                 choices.is_literal, choices.numbers_may_vary = False, True
             elif effects.has_converted_libraries and choices.converts_libraries:
                 choices.is_literal = choices.converts_libraries = False
+            elif _takes_more_values(choices):
+                first_error = None
             elif isinstance(first_error := first_error or error, TraceError):
                 raise Refused(first_error, first_guards) from None
-            elif effects.calls or any(map(deferred, first_error.args)):
+            elif effects.calls or attempt.late.has_guessed or any(map(deferred, first_error.args)):
                 raise OnlyPlainly(first_error) from None
             else:
                 raise first_error from first_error.__cause__
@@ -135,22 +145,66 @@ def capture(
         sizes = {variable: size for variable, size in sizes.items() if variable not in replacements}
 
 
+def _too_deep(fn: Any) -> TraceError:
+    cause = "calls nest too deeply here, since tracing adds frames of its own to each."
+    with attributed_to(_definition(fn)):
+        return unsupported(cause, "Use a loop, or raise sys.setrecursionlimit.")
+
+
+def _takes_more_values(choices: Choices) -> bool:
+    """Go to the last resort, if there is one left. The choices before it start afresh."""
+    if not choices.needs_values or (choices.takes_values and not choices.staged_branches):
+        return False
+    choices.takes_values = choices.numbers_may_vary = choices.converts_libraries = True
+    choices.is_literal = choices.expands_lists = choices.joins_sizes = False
+    choices.staged_branches.clear()
+    choices.loops.clear()
+    return True
+
+
+def _with_fewest_decisions(
+    attempt: "_Attempt", captured: Capture, shapes: Sequence[Shape], sizes: Mapping[Variable, int]
+) -> Capture:
+    """A branch that goes one way makes a variant for each. So compile all those that can be."""
+    choices = attempt.choices
+    for label in [*choices.decided_branches][:MOST_TRIALS]:
+        trial = copy.deepcopy(replace(choices, examples={}, loops={}))
+        trial.examples, trial.loops = choices.examples, dict(choices.loops)
+        trial.staged_branches.add(label)
+        with suppress(Exception, guards.Restart, NoExample):
+            while not (found := attempt.again(trial).run_once(shapes, sizes)):
+                pass
+            captured, choices.staged_branches = found, trial.staged_branches
+    return captured
+
+
 class _Attempt:
     def __init__(self, fn: Any, arguments: Arguments, choices: Choices, options: Options) -> None:
-        self._fn, self._arguments, self._choices, self._options = fn, arguments, choices, options
+        self._fn, self._arguments, self.choices, self._options = fn, arguments, choices, options
         self.recorder, self.effects = Recorder(arguments.tree, arguments.leaves), Effects()
-        self.has_varying_numbers = False
+        self.late = LateValues()
+        self.has_varying_numbers = self.has_grown_lists = False
+        choices.decided_branches = {}
+
+    def again(self, choices: Choices) -> "_Attempt":
+        return _Attempt(self._fn, self._arguments, choices, self._options)
+
+    def run_once(self, shapes: Sequence[Shape], sizes: Mapping[Variable, int]) -> Capture | None:
+        """None if it asks to be traced again."""
+        with suppress(Retrace):
+            return self.run(shapes, sizes)
+        return None
 
     def run(self, shapes: Sequence[Shape], sizes: Mapping[Variable, int]) -> Capture:
         pairs = zip(self._arguments.values, shapes, strict=True)
         inputs = [Value(Type(supported_dtype(type_of(x).dtype), shape)) for x, shape in pairs]
-        with guards.assuming(sizes) as assumptions:
+        with guards.assuming(sizes, self.late) as assumptions:
             graph, captured = stage(name_of(self._fn), self._traced, inputs)
         # What an enclosing gradient follows on the GPU need not have been met as a tensor.
         device = CUDA if CUDA in map(device_of, captured) else None
         device = one_device(self._device, device)
         return self._capture(
-            graph=graph,
+            graph=with_selections(graph),
             captured=captured,
             shapes=shapes,
             size_guards=assumptions.guards,
@@ -171,7 +225,8 @@ class _Attempt:
         stage = current_interpreter()
         assert isinstance(stage, Stage)
         stage.tally = Tally()
-        trace = Trace(self.recorder, self._choices, self._options, stage, self.effects)
+        trace = Trace(self.recorder, self.choices, self._options, stage, self.effects, self.late)
+        self.late.trace = trace
         trace.inputs = inputs = TraceInputs(trace)
         trace.objects = objects = TraceObjects(trace, inputs)
         if run := running.get():
@@ -186,6 +241,7 @@ class _Attempt:
                     return self._finish(trace, inputs, objects, result)
         finally:
             self.has_varying_numbers = inputs.has_varying_numbers
+            self.has_grown_lists = trace.has_grown_lists
             self.effects = replace(
                 self.effects, at_end=[], arrays=[], actual={}, taints={}, objects={}
             )

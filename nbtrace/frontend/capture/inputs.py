@@ -18,7 +18,7 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.packages import is_users
-from nbtrace.core.primitive import CUDA, Array, device_of, interpreting
+from nbtrace.core.primitive import CUDA, Array, device_of, innermost, interpreting
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.examples import ancestry
 from nbtrace.frontend.calls.proxies import proxy
@@ -110,6 +110,7 @@ class TraceInputs:
         self.copied_rows: list[tuple[str, Any, Any]] = []
         self._tensors: dict[int, Tensor] = {}
         self._entered: set[int] = set()
+        self._of_arguments: set[Value] = set()  # found not to follow from outside arrays alone
 
     # Which objects are outside
 
@@ -306,26 +307,27 @@ class TraceInputs:
         snapshot.flags.writeable = False
         return snapshot
 
-    def freeze(self, values: Sequence[Array]) -> None:
-        """Python needs these values. If only outside arrays lead to them, make those constants."""
+    def freeze(self, values: Sequence[Array], only_steady: bool = False) -> None:
+        """Python needs these values. If only outside arrays lead to them, make those constants.
+
+        Where the trace can do without, it asks `only_steady`: for arrays that have never changed.
+        """
         trace, outside = self._trace, set(self.sources)
         labels = {
             x.value: x.source.label
             for x in self.arrays
             if x.source in outside and type(self._recorder.values[x.source]) is np.ndarray
         }
-        labels |= trace.effects.labels
-        roots = [
-            x
-            for x in ancestry(values, labels.__contains__)
-            if x in labels or not x.node or x.node.op is host_call
-        ]
-        found = {labels.get(x, "") for x in roots}
-        if (
-            found
-            and "" not in found
-            and found.isdisjoint(self._choices.unfreezable | self._choices.frozen)
-        ):
+        labels |= {} if only_steady else trace.effects.labels
+        found = set()
+        for x in ancestry(values, lambda x: x in labels or x in self._of_arguments):
+            if x in labels:
+                found.add(labels[x])
+            elif x in self._of_arguments or not x.node or x.node.op is host_call:
+                self._of_arguments.update(map(innermost, values if only_steady else ()))
+                return
+        changing = self._choices.varying if only_steady else self._choices.unfreezable
+        if found and found.isdisjoint(changing | self._choices.frozen):
             self._choices.frozen |= found
             raise Retrace
 

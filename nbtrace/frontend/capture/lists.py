@@ -56,7 +56,11 @@ def _kinds(items: Sequence[Any]) -> set[type]:
 def _scalars(trace: Trace, source: Source) -> list[Any]:
     array = trace.inputs.array(trace.recorder.call(source.label, np.array, source))
     with interpreting(trace.stage):
-        return Row.all_of(array, Form.SCALAR) if type(array) is ArrayTracer else list(array)
+        return (
+            Row.all_of(array, Form.SCALAR, len(array))
+            if type(array) is ArrayTracer
+            else list(array)
+        )
 
 
 def _are_same(before: Sequence[Any], now: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array
+from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import call_later
 from nbtrace.frontend.calls.proxies import seen
@@ -28,9 +28,11 @@ from nbtrace.frontend.guards.stores import (
     CONTENTS,
     Computed,
     IfPresent,
+    Listed,
     Recalled,
     Repeated,
     Store,
+    Stowed,
     overwrite,
     unless_kept,
 )
@@ -38,12 +40,16 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace, eagerly
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import LibraryTracer
+from nbtrace.frontend.tracers.grown_lists import table_of
 from nbtrace.frontend.tracers.held import Held
 from nbtrace.frontend.tracers.numbers import Number
+from nbtrace.frontend.tracers.sizes import stowed
 from nbtrace.frontend.tracers.tensor import Tensor, presence_of
 from nbtrace.frontend.tracers.tracer import Form, Tracer
-from nbtrace.frontend.tracers.unavailable import available
+from nbtrace.frontend.tracers.unavailable import available, is_grown
 from nbtrace.frontend.tracers.values import Packing, form_of, lift
+from nbtrace.ir import dims
+from nbtrace.ops.sizes import rooms_for
 from nbtrace.runtime.exchange import is_foreign
 
 
@@ -131,9 +137,9 @@ def packed(
 
     Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
     """
-    returned, first_part = pytree.flatten(seen(result))
+    returned, first_part = pytree.flatten(seen(result), is_grown)
     kept, second_part = pytree.flatten(
-        [*map(seen, stored)], functools.partial(_is_recalled, inputs)
+        [*map(seen, stored)], lambda x: _is_recalled(inputs, x) or is_grown(x)
     )
     leaves, count = [*map(seen, [*returned, *kept])], len(returned)
     has_tensors = any(
@@ -144,6 +150,14 @@ def packed(
     outputs: list[Array] = []
     slots: list[Any] = []
     first: dict[int, int] = {}
+
+    def output(array: Any, form: Form) -> Form | Stowed:
+        shape = shape_of(value := lift(array))
+        rooms = rooms_for(shape, [x for x in dims.symbols(*shape) if x.is_late])
+        value, sizes = stowed(value, rooms)
+        outputs.extend([value, *sizes])
+        return Stowed(form, tuple(a for a, room in enumerate(rooms) if room)) if sizes else form
+
     for position, leaf in enumerate(leaves):
         if isinstance(deferred(leaf), Text):
             leaf = call_later(
@@ -169,10 +183,14 @@ def packed(
             outputs += [lift(leaf), presence]
             first[id(leaf)] = position
         elif is_array:
-            slots.append(Form.TENSOR if is_fresh and has_tensors else form_of(leaf))
-            outputs.append(lift(leaf))
-            if slots[-1] is form_of(leaf):
+            form = Form.TENSOR if is_fresh and has_tensors else form_of(leaf)
+            slots.append(output(leaf, form))
+            if form is form_of(leaf):
                 first[id(leaf)] = position
+        elif is_grown(leaf):
+            columns = iter((table := table_of(leaf)).columns)
+            own = (output(next(columns), x) if type(x) is Form else x for x in table.leaves)
+            slots.append(Listed(table.structure, tuple(own)))
         elif isinstance(available(leaf), (*BY_VALUE, *NUMBERS, slice)) or _is_lasting_code(leaf):
             slots.append(leaf)
         else:

@@ -20,9 +20,9 @@ _OPERATORS: dict[type, str] = {
 }
 
 
-def _operand(node: ast.expr) -> ast.expr:
+def _operand(node: ast.expr, name: str = "operand") -> ast.expr:
     """Python would call an object's special methods unconverted."""
-    return node if isinstance(node, ast.Constant) else hook("operand", node, node)
+    return node if isinstance(node, ast.Constant) else hook(name, node, node)
 
 
 def _key(node: ast.expr) -> ast.expr:
@@ -174,13 +174,13 @@ class Expressions(ast.NodeTransformer):
             return hook(
                 "binary", node, node.left, ast.Constant(_OPERATORS[type(node.op)]), node.right
             )
-        node.left, node.right = _operand(node.left), _operand(node.right)
+        node.left, node.right = (_operand(x, "term") for x in (node.left, node.right))
         return node
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
             return hook("not_", node, self.test(node.operand))
-        node.operand = _operand(self.visit(node.operand))
+        node.operand = _operand(self.visit(node.operand), "as_a_whole")
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -204,7 +204,7 @@ class Expressions(ast.NodeTransformer):
         """Only the truth of each operand counts here, so their types need not agree."""
         if isinstance(node, ast.BoolOp) and self._can_wait(node):
             return self._logic(node, [hook("truth", x, self.test(x)) for x in node.values])
-        return _operand(self.visit(node))
+        return _operand(self.visit(node), "as_a_whole")
 
     def _logic(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
         name, result = "and_" if isinstance(node.op, ast.And) else "or_", operands.pop()
@@ -226,27 +226,29 @@ class Expressions(ast.NodeTransformer):
         return at(ast.IfExp(test, then, otherwise), node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        """One that maps is a loop, unless a function in it could see its variable change."""
+        """One with one `for` is a loop, unless a function in it could see its variable change."""
         (loop, *others), element = node.generators, node.elt
         names = loop.target.elts if isinstance(loop.target, ast.Tuple) else [loop.target]
         captures = isinstance(element, ast.GeneratorExp)
         captures |= any(isinstance(x, ast.Lambda) for x in ast.walk(element))
         plain = [name.id for name in names if isinstance(name, ast.Name)]
-        is_simple = len(set(plain)) == len(names) and not (others or loop.ifs or loop.is_async)
-        if captures or not is_simple or not self._can_wait(element):
+        is_simple = len(set(plain)) == len(names) and not (others or loop.is_async)
+        if captures or not is_simple or not self._can_wait(element, *loop.ifs):
             return self.generic_visit(node)
         unpacks = ast.Constant(len(names) if isinstance(loop.target, ast.Tuple) else None)
         function = later(self.visit(element), *plain)
-        return hook("listed", node, self.iterable(loop.iter, loop.target), function, unpacks)
+        tests = (later(self.test(test), *plain) for test in loop.ifs)
+        items = self.iterable(loop.iter, loop.target)
+        return hook("listed", node, items, function, unpacks, *tests)
 
     def iterable(self, node: ast.expr, target: ast.expr) -> ast.expr:
         """What a loop runs through. If it unpacks the items, those are iterated in turn."""
         unpacks = isinstance(target, ast.Tuple | ast.List)
-        return hook("unpacked" if unpacks else "operand", node, self.visit(node))
+        return hook("unpacked" if unpacks else "as_a_whole", node, self.visit(node))
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         node.iter = hook("iterated", node.iter, self.iterable(node.iter, node.target))
-        node.target, node.ifs = self.visit(node.target), [*map(self.test, node.ifs)]
+        node.target, node.ifs = self.visit(node.target), [_operand(self.test(x)) for x in node.ifs]
         return node
 
     # Statements that stay where they are

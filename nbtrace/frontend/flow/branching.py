@@ -3,12 +3,15 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbtrace.control.cond import cond
 from nbtrace.control.predication import is_short, predicated
-from nbtrace.core.errors import located, unsupported
+from nbtrace.core.errors import located, unsupported, user_location
 from nbtrace.core.primitive import Array, innermost, interpreting, is_concrete, type_of
 from nbtrace.frontend.flow import copies, exits, joining
 from nbtrace.frontend.flow.exits import NEXT, RETURN, Exit
+from nbtrace.frontend.flow.growing import READABLE_ITEMS
 from nbtrace.frontend.flow.joining import Aliases, Layout, Mismatch, is_unbound
 from nbtrace.frontend.flow.raising import Raiser, note_escape, raise_if, raiser_of
 from nbtrace.frontend.flow.snapshots import Changes, Place, Snapshot, refuse_other_orders
@@ -16,16 +19,25 @@ from nbtrace.frontend.guards.choices import NoExample
 from nbtrace.frontend.guards.objects import MISSING
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import active_trace, current_trace
+from nbtrace.frontend.tracers.grown_lists import length_of, recent, table_of_one
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.tensor import presence_of
 from nbtrace.frontend.tracers.tracer import Tracer
-from nbtrace.frontend.tracers.unavailable import Unavailable, assigned, available
+from nbtrace.frontend.tracers.unavailable import (
+    Items,
+    Unavailable,
+    assigned,
+    available,
+    is_growing,
+    is_grown,
+)
 from nbtrace.ir import Graph, Value, guards
-from nbtrace.ir.types import BOOL
+from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.effects import check
 from nbtrace.ops.elementwise import as_dtype, invert
 from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.sources import filled
 
 Block = Callable[[], Exit | None]
 
@@ -34,6 +46,8 @@ _ALIKE = "Give it the same structure, shape and dtype on both, or use partial_tr
 
 def truth(x: Any) -> Any:
     """As `bool`, but with a tracer for the answer where that is not known."""
+    if is_grown(x) or is_growing(x):
+        x = length_of(x)
     if not issubclass(type(available(x)), Tracer) or (isinstance(x, Number) and x.is_known):
         return bool(x)
     if is_concrete(innermost(x.value)):
@@ -45,12 +59,23 @@ def truth(x: Any) -> Any:
     return Number(as_dtype(reshaped(x.value, ()), BOOL))
 
 
+def decided(choice: Any) -> Any:
+    """As a last resort, a branch goes the way that it does in this call. A check follows."""
+    if type(choice) is bool or not (trace := current_trace()):
+        return choice
+    choices, label = trace.choices, str(user_location())
+    if label in choices.staged_branches or (found := trace.late.value_of(choice.value)) is None:
+        return choice
+    choices.decided_branches[label] = None
+    return bool(found)
+
+
 def _nothing() -> None:
     pass
 
 
 def if_(test: Any, then: Block | None, otherwise: Block | None, reach: Iterable[Any] = ()) -> Any:
-    choice, sides = truth(test), (then or _nothing, otherwise or _nothing)
+    choice, sides = decided(truth(test)), (then or _nothing, otherwise or _nothing)
     if type(choice) is bool:
         return sides[not choice]()
     snapshot = Snapshot([*sides, *reach])
@@ -169,9 +194,11 @@ class _Side(NamedTuple):
                     note_escape(error)
                     raise
             changes = snapshot.changes(region)
-        if changes.appended:
-            cause = "a list grows in a branch that depends on values, so its length would too."
-            raise unsupported(cause, "Append on every path, and keep a mask; or use partial_trace.")
+        if changes.appended and (not (trace := current_trace()) or trace.choices.expands_lists):
+            cause = "a list grows in a branch that depends on values, and Python needs its items."
+            raise unsupported(cause, "Make an array of it with np.array, or use partial_trace.")
+        for items, added in changes.appended.values():
+            del items[-len(added) :]
         changes.set(is_new=False)
         return _Side(region, exit, changes)
 
@@ -199,6 +226,10 @@ class _Merge:
             [*places, *first.exit.unbound, *second.exit.unbound, "code", "value"]
         ):
             self._plan(key, (first.thing(key, second), second.thing(key, first)))
+        self._appending = [
+            self._plan_items(key, items)
+            for key, (items, _) in (first.changes.appended | second.changes.appended).items()
+        ]
         written = first.changes.arrays | second.changes.arrays
         self._arrays: list[ArrayTracer] = [array for array, *_ in written.values()]
 
@@ -216,12 +247,46 @@ class _Merge:
             self._merged[key] = lost[0] if lost else exits.unassigned(key) if bound else MISSING
             return
         try:
-            self._layouts[key] = self._layout(bound)
+            self._layouts[key] = joining.with_rooms(self._layout(bound), joining.is_unbound_size)
             self._things[key] = things
         except Mismatch as mismatch:
             what = f"`{key.label}`" if isinstance(key, Place) else "the result"
             cause = "{} is {} on one path, and {} on another.".format(what, *mismatch.args)
             self._merged[key] = Unavailable(cause, _ALIKE)
+
+    def _plan_items(self, key: int, items: list[Any]) -> Callable[[dict[Any, Any]], None]:
+        """Gives the function that appends them, from all that the branch has merged."""
+        first, second = added = [x.changes.appended.get(key, (0, []))[1] for x in self._sides]
+        if len(first) == len(second) and Items not in map(type, (*first, *second)):
+            self._plan(key, (tuple(first), tuple(second)))
+            if key in self._layouts:
+                return lambda merged: items.extend(merged[key])
+        # Each side's items are there on that side. On the other, their masks are zeros.
+        tables = {
+            (key, side, turn): x.table if type(x) is Items else table_of_one(x, np.True_)
+            for side, own in enumerate(added)
+            for turn, x in enumerate(own)
+        }
+        for name, table in tables.items():
+            mask = table.mask
+            if mask is None:
+                with interpreting(self._sides[name[1]].region):
+                    mask = ArrayTracer(filled(Type(BOOL, table.columns[0].type.shape[:1]), True))
+            parts = tuple(table.columns), mask
+            self._plan(name, (MISSING, parts) if name[1] else (parts, MISSING))
+        ends = [recent([*items[-READABLE_ITEMS:], *own], READABLE_ITEMS) for own in added]
+        known = min(map(len, ends))
+        self._plan(
+            (key, "recent"), (ends[0][len(ends[0]) - known :], ends[1][len(ends[1]) - known :])
+        )
+
+        def append(merged: dict[Any, Any]) -> None:
+            for name, table in tables.items():
+                columns, mask = merged[name]
+                items.append(table._replace(columns=columns, mask=mask).as_items())
+            items[-1].recent = merged[key, "recent"] if (key, "recent") in self._layouts else ()
+
+        return append
 
     @staticmethod
     def _layout(bound: Sequence[Any]) -> Layout:
@@ -241,7 +306,7 @@ class _Merge:
         }
 
     def run(self, choice: Array) -> Exit | None:
-        aliases, closed = Aliases(), []
+        aliases, closed, types = Aliases(), [], [array.type for array in self._arrays]
         for number, side in enumerate(self._sides):
             things = [pair[number] for pair in self._things.values()]
             with side.changes.made(side.region):
@@ -249,7 +314,7 @@ class _Merge:
                 outputs = [
                     x for layout, thing in pairs if layout.slots for x in layout.values(thing)
                 ]
-                outputs += [array.value for array in self._arrays]
+                outputs += map(side.region.renamed, [x.value for x in self._arrays], types)
                 aliases.note(self._slotted(things), side.region)
             closed.append(side.region.closed(("then", "else")[number], outputs))
         results = iter(_branch(choice, *closed))
@@ -261,6 +326,8 @@ class _Merge:
         for key, thing in merged.items():
             if isinstance(key, Place) and key.get() is not thing:
                 key.put(thing)
+        for append in self._appending:
+            append(merged)
         own = copies.Copies({key: x for key, x in built.items() if self._layouts[key].structure})
         for number in range(2):
             own.stand_for({key: pair[number] for key, pair in self._things.items()})

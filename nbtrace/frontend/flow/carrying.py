@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrace.control.independent import Independence
-from nbtrace.control.repeat import while_
+from nbtrace.control.repeat import counted_while, first_rows, while_
 from nbtrace.control.scan import scan
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported, user_location
@@ -21,13 +21,20 @@ from nbtrace.core.primitive import Array, interpreting
 from nbtrace.core.staging import folding
 from nbtrace.frontend.flow import copies, exits, joining
 from nbtrace.frontend.flow.exits import DONE, NEXT, Exit
-from nbtrace.frontend.flow.growing import Growth, refuse_writes_to_items, steps_taken
+from nbtrace.frontend.flow.growing import (
+    READABLE_ITEMS,
+    growth_of,
+    refuse_writes_to_items,
+    steps_taken,
+)
 from nbtrace.frontend.flow.joining import Aliases, Layout, Mismatch, is_unbound
 from nbtrace.frontend.flow.snapshots import Changes, Place, Snapshot
 from nbtrace.frontend.guards.objects import MISSING
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import active_trace
 from nbtrace.frontend.tracers.dispatch import tracers_among
-from nbtrace.frontend.tracers.numbers import python_size
+from nbtrace.frontend.tracers.grown_lists import length_of, recent
+from nbtrace.frontend.tracers.numbers import Number, python_size
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.unavailable import Unavailable
@@ -38,12 +45,16 @@ from nbtrace.ir.rewriting import at_step, free_symbols
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import BOOL, INDEX, Type
 from nbtrace.ops.effects import host_call
-from nbtrace.ops.sources import filled
-
-# So many of the last items of a list that a loop appends to can be read in that loop.
-READABLE_ITEMS = 2
+from nbtrace.ops.elementwise import subtract
+from nbtrace.ops.sources import filled, size_as_array
 
 _STEADY = "Give it, before the loop, the structure, shape and dtype that it has in the loop."
+
+
+class _Length(NamedTuple):
+    """Names the carry that has the length of a list."""
+
+    owner: int
 
 
 @dataclass
@@ -107,7 +118,7 @@ _enclosing: ContextVar[tuple[_Lesson, Counter[Any]] | None] = ContextVar("loop",
 
 def _has_steady_shape(thing: Any) -> bool:
     shapes = (x.type.shape for x in tracers_among([thing]) if isinstance(x, ArrayTracer))
-    return not any(bounds.indices(size) for shape in shapes for size in shape)
+    return not any(bounds.unknowns(size) for shape in shapes for size in shape)
 
 
 class Loop:
@@ -131,7 +142,7 @@ class Loop:
         self._forget()
 
     def _forget(self) -> None:
-        self._variables: dict[Any, _Variable] = {}  # by place, or by the identity of a list
+        self._variables: dict[Any, _Variable] = {}  # by place, `_Length` or the identity of a list
         self._arrays: dict[int, ArrayTracer] = {}
         self._lists: dict[int, list[Any]] = {}
         self._at_start, self._at_end = Aliases(), Aliases()
@@ -216,12 +227,12 @@ class Loop:
                 starts |= joining.by_slot(key, layout, thing)
             if isinstance(key, Place):
                 key.put(thing)
-            else:
-                cause = "a list that a compiled loop appends to is read in that loop."
-                hidden = Unavailable(
-                    cause, f"Read only its last {READABLE_ITEMS} items, as in x[-1]."
-                )
-                self._lists[key][:] = [hidden, *(thing if type(thing) is tuple else ())]
+        for key, items in self._lists.items():
+            last = built[key] if type(built.get(key)) is tuple else ()
+            earlier = Number(subtract(lift(built[_Length(key)]), size_as_array(len(last))))
+            cause = "a list that a compiled loop appends to is read in that loop."
+            way_out = f"Read only its length and its last {READABLE_ITEMS} items, as in x[-1]."
+            items[:] = [Unavailable(cause, way_out, earlier), *last]
         self._at_start.note(self._slotted(lambda key, own: own.first, self._early()), None)
         self._at_start.link(starts)
         self._copies = copies.Copies(built)
@@ -244,7 +255,9 @@ class Loop:
     def _now(self, key: Any, variable: _Variable) -> Any:
         if isinstance(key, Place):
             return key.get()
-        return tuple(self._lists[key][len(self._lists[key]) - len(variable.first) :])
+        if type(key) is _Length:
+            return length_of(self._lists[key.owner])
+        return recent(self._lists[key], len(variable.first))
 
     def _take(self, changes: Changes, lists: dict[int, list[Any]]) -> bool:
         """Returns whether the step has changed nothing that was not foreseen.
@@ -264,10 +277,12 @@ class Loop:
                 raise unsupported(cause, "Give it a value before the loop.")
             self._variables.setdefault(place, _Variable(old))
         for key, (items, added) in changes.appended.items():
-            before = tuple(items[: -len(added)][-READABLE_ITEMS:])
-            lists.setdefault(key, items[: -len(added)])
-            self._lists[key] = items
-            self._variables.setdefault(key, _Variable(before))
+            before = lists.setdefault(key, items[: -len(added)])
+            if key not in self._lists:
+                self._lists[key] = items
+                self._variables[key] = _Variable(recent(before, READABLE_ITEMS))
+                with interpreting(self._region.parent or self._region):
+                    self._variables[_Length(key)] = _Variable(length_of(before))
         is_foreseen = replaced.isdisjoint(changes.arrays)
         for key, own in self._variables.items():
             own.find_absent(key)
@@ -279,14 +294,15 @@ class Loop:
         """Collect the outputs of a step."""
         self._exit, carried = exit, self._carried()
         ends = self._slotted(self._now, carried)
-        self._outputs = [array.value for array in self._arrays.values()]
+        pairs = zip(self._arrays.values(), self._array_inputs, strict=True)
+        self._outputs = [self._region.renamed(array.value, old.type) for array, old in pairs]
         for key, own in carried.items():
             assert own.layout
             self._outputs += own.layout.values(self._now(key, own))
         self._returned = joining.layout_of(exit and exit.value, all_vary=True)
         if exit:
             if not is_unbound(exit.value):
-                joining.steady(self._returned, exit.value, None)
+                self._returned = joining.steady(self._returned, exit.value, None)
                 self._outputs += self._returned.values(exit.value)
                 ends |= joining.by_slot("value", self._returned, exit.value)
             goes = exit.code == NEXT
@@ -297,8 +313,8 @@ class Loop:
         self._last["value"] = exit and exit.value
         self._copies.stand_for(self._last)
         copies.share(tuple(item for items in added.values() for item in items))
-        self._rows = [Growth(self._lists[key], x, self._index) for key, x in added.items() if x]
-        for growth in self._rows:
+        self._rows = {k: growth_of(self._lists[k], x, self._index) for k, x in added.items() if x}
+        for growth in self._rows.values():
             self._outputs += growth.outputs
             ends |= growth.arrays
         for aliases in (self._at_start, self._at_end):
@@ -361,8 +377,9 @@ class Loop:
                 value = self._returned.built(results)
                 ends |= joining.by_slot("value", self._returned, value)
             code = ArrayTracer(next(results), Form.SCALAR)
-        for growth in self._rows:
-            ends |= growth.extend(max(guards.concrete(self._count), 0), results)
+        for key, growth in self._rows.items():
+            last = things[key] if self._variables[key].absent is None else ()
+            ends |= growth.extend(guards.larger(self._count, 0), results, last)
         (self._at_end if self._goes is True else self._at_start).link(ends)
         exit = self._leave(things, code, value)
         copies.keep(self._records)
@@ -376,8 +393,9 @@ class Loop:
         body, count = self._body, len(initial)
         loop: dict[str, Any]
         indexed = {} if self._index is None else {"index": self._index}
-        if self._exit and self._rows:
-            self._count = steps_taken(body, initial, self._index, self._goes is True)
+        may_count = self._exit and self._rows and self._goes is True
+        if may_count and (steps := steps_taken(body, initial, self._index)):
+            self._count = steps
             loop = {"carries": count, "slices": 0, "length": self._count, "reverse": False}
             results = scan(*initial, *self._captured, body=body, **loop, **indexed)
             return [*results[: count - 1], *results[count:]]
@@ -395,9 +413,14 @@ class Loop:
             initial[-2] = lift(np.where(self._goes, NEXT, DONE))
         initial[-1] = lift(self._goes)
         inputs = [*(body.inputs[i] for i in order), *body.inputs[count:]]
-        body = Graph(body.name, inputs, body.nodes, [body.outputs[i] for i in order])
-        operands = (initial[i] for i in order)
-        return while_(*operands, *self._captured, body=body, carries=count, **indexed)[1:]
+        outputs = [*(body.outputs[i] for i in order), *body.outputs[count:]]
+        loop = {"body": Graph(body.name, inputs, body.nodes, outputs), "carries": count, **indexed}
+        operands = [*(initial[i] for i in order), *self._captured]
+        if not self._rows:
+            return while_(*operands, **loop)[1:]
+        results, taken = counted_while(operands, **loop)
+        self._count = active_trace().late.new_size(taken)
+        return [*results[1:count], *(first_rows(x, self._count) for x in results[count:])]
 
     def _leave(self, things: dict[Any, Any], code: Any, value: Any) -> Exit | None:
         exit = self._exit or exits.certain(NEXT)

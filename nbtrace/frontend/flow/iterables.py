@@ -16,11 +16,12 @@ from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import LibraryTracer
+from nbtrace.frontend.tracers.grown_lists import table_of
 from nbtrace.frontend.tracers.long_lists import LONG_LIST, flattened, is_even, python_kind
 from nbtrace.frontend.tracers.numbers import Number, Size, as_dim, python_size
 from nbtrace.frontend.tracers.rows import Row, blocks
 from nbtrace.frontend.tracers.tracer import Tracer
-from nbtrace.frontend.tracers.unavailable import Unavailable
+from nbtrace.frontend.tracers.unavailable import Unavailable, available, is_grown
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
 from nbtrace.ir import dims, guards, loops
 from nbtrace.ir.types import DTYPE_NAMES, INDEX
@@ -97,6 +98,8 @@ class Wrapped:
     def __next__(self) -> Any:
         refuse_outer_iterators([self])
         if self._iterator is None:
+            for items in self._make.args:
+                available(items)
             self._iterator, self.counted = self._make(), None
         return next(self._iterator)
 
@@ -113,6 +116,8 @@ def counted(items: Any) -> Counted | None:
         return Range(items.start, items.stop, items.step).counted()
     if kind is Range or kind is Wrapped:
         return items.counted() if kind is Range else items.counted
+    if is_grown(items):
+        return Counted(as_dim((table := table_of(items)).count), table.item)
     if kind is list and items and type(items[0]) is Row:
         (first, _), *others = itertools.islice(blocks(items), 2)
         return None if others else counted(first)
@@ -167,6 +172,8 @@ def _wrapper(function: Any) -> Callable[[Callable[..., Counted | None]], Callabl
             trace = current_trace()
             own = rule(*args, **kwargs) if trace and not trace.choices.is_literal else None
             plain = functools.partial(function, *args, **kwargs)
+            for items in () if own else args:
+                available(items)
             return Wrapped(plain, own) if own else plain()
 
         return make

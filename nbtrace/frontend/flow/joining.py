@@ -1,23 +1,25 @@
 """One type for a variable's values on different paths, and which of them share memory."""
 
-import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.primitive import Array, Interpreter, type_of
+from nbtrace.core.rooms import Room
 from nbtrace.frontend.guards.objects import BY_VALUE, MISSING
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.numbers import PYTHON_NUMBERS, Number
+from nbtrace.frontend.tracers.sizes import rooms_of, stowed, taken_out
 from nbtrace.frontend.tracers.tensor import Tensor, presence_of
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.unavailable import Unavailable
 from nbtrace.frontend.tracers.values import form_of, lift, shown
 from nbtrace.ir import dims, guards
-from nbtrace.ir.dims import Expr
-from nbtrace.ir.types import BOOL, Type
+from nbtrace.ir.dims import Dim, Expr
+from nbtrace.ir.types import BOOL, INDEX, Type
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.sources import filled
@@ -27,6 +29,7 @@ class Slot(NamedTuple):
     """In a layout, in place of a leaf that differs from path to path.
 
     One that `is_optional` is a gradient that may be absent. Its `presence` takes a further slot.
+    So does each size that differs too, whose axis has a room in the `type`.
     """
 
     type: Type
@@ -34,7 +37,22 @@ class Slot(NamedTuple):
     is_optional: bool = False
 
     def __str__(self) -> str:
-        return f"{self.type.dtype} of shape {shown(self.type.shape)}"
+        pairs = zip(self.type.shape, self.rooms, strict=True)
+        sizes = (dims.late_symbol(0) if room else size for size, room in pairs)
+        return f"{self.type.dtype} of shape {shown(sizes)}"
+
+    @property
+    def rooms(self) -> tuple[Room | None, ...]:
+        return rooms_of(self.type.shape)
+
+    def fitted(self, value: Array | None) -> tuple[Array, list[Array]]:
+        """As this slot holds it, and its sizes along the rooms. None gives zeros, or nothing."""
+        own = self.type.shape if value is None else type_of(value).shape
+        sizes = zip(self.type.shape, self.rooms, own or self.type.shape, strict=True)
+        shape = tuple((0 if value is None or not own else n) if room else x for x, room, n in sizes)
+        if value is None:
+            return stowed(filled(self.type.with_shape(shape), 0), self.rooms)
+        return stowed(broadcast_to(as_dtype(value, self.type.dtype), shape), self.rooms)
 
 
 class Layout(NamedTuple):
@@ -46,7 +64,8 @@ class Layout(NamedTuple):
     @property
     def slots(self) -> list[Slot]:
         own = [leaf for leaf in self.leaves if type(leaf) is Slot]
-        return own + [Slot(Type(BOOL), Form.SCALAR) for slot in own if slot.is_optional]
+        sizes = [Slot(Type(INDEX), Form.SCALAR) for slot in own for room in slot.rooms if room]
+        return own + sizes + [Slot(Type(BOOL), Form.SCALAR) for slot in own if slot.is_optional]
 
     def varying(self, thing: Any) -> list[Any]:
         """The leaves of a thing that fill the slots."""
@@ -55,18 +74,24 @@ class Layout(NamedTuple):
 
     def values(self, thing: Any) -> list[Array]:
         """For the slots; zeros, if there is no such thing."""
-        if is_unbound(thing):
-            return [filled(slot.type, 0) for slot in self.slots]
-        pairs = list(zip(self.varying(thing), self.slots, strict=False))
+        own = [leaf for leaf in self.leaves if type(leaf) is Slot]
+        given: Any = [None] * len(own) if is_unbound(thing) else self.varying(thing)
+        pairs = list(zip(given, own, strict=True))
+        fitted = [slot.fitted(None if x is None else lift(x)) for x, slot in pairs]
         flags = [presence_of(x) for x, slot in pairs if slot.is_optional]
         return [
-            *(broadcast_to(as_dtype(lift(x), s.type.dtype), s.type.shape) for x, s in pairs),
-            *(filled(Type(BOOL), True) if flag is None else flag for flag in flags),
+            *(value for value, _ in fitted),
+            *(size for _, sizes in fitted for size in sizes),
+            *(filled(Type(BOOL), not is_unbound(thing)) if x is None else x for x in flags),
         ]
 
     def built(self, values: Iterable[Array]) -> Any:
         rest = iter(values)
-        leaves = [_holding(next(rest), x.form) if type(x) is Slot else x for x in self.leaves]
+        own = iter([next(rest) for leaf in self.leaves if type(leaf) is Slot])
+        leaves = [
+            _holding(taken_out(next(own), rest), x.form) if type(x) is Slot else x
+            for x in self.leaves
+        ]
         for leaf, slot in zip(leaves, self.leaves, strict=True):
             if type(slot) is Slot and slot.is_optional:
                 leaf.presence = next(rest)
@@ -120,15 +145,51 @@ def _keys(structure: pytree.Structure) -> Any:
     return details[0] if issubclass(kind, dict) else None, [*map(_keys, children)]
 
 
+def with_rooms(layout: Layout, is_inner: Callable[[Dim], bool]) -> Layout:
+    """For the sizes that mean nothing where the paths meet."""
+
+    def roomy(slot: Slot) -> Slot:
+        shape = (dims.from_variable(Room(x)) if is_inner(x) else x for x in slot.type.shape)
+        return slot._replace(type=slot.type.with_shape(tuple(shape)))
+
+    return layout._replace(leaves=[roomy(x) if type(x) is Slot else x for x in layout.leaves])
+
+
+def is_unbound_size(size: Dim, outside: bool = False) -> bool:
+    """Whether it is late, and has no value here; or none `outside` the innermost region."""
+    own = (x for x in dims.symbols(size) if x.is_late)
+    return not all(active_trace().late.is_bound(x, outside) for x in own)
+
+
 def steady(layout: Layout, thing: Any, index: Expr | None) -> Layout:
-    """As `joined`, for what a step of a loop leaves. Its sizes must not follow the index."""
+    """As `joined`, for what a step of a loop leaves. Its sizes may be the step's own."""
     if is_unbound(thing):
         raise Mismatch("assigned", "not on every path")
-    layout = joined(layout, thing)
+    layout = with_rooms(joined(layout, thing), lambda size: is_unbound_size(size, outside=True))
     sizes = dims.symbols(*(size for slot in layout.slots for size in slot.type.shape))
-    if index is not None and index.symbols <= sizes:
+    if index is None or not index.symbols <= sizes:
+        return layout
+    if not _may_join_sizes():
         raise Mismatch("of one size", "of another")
-    return layout
+    return with_rooms(layout, lambda size: index.symbols <= dims.symbols(size))
+
+
+def _may_join_sizes() -> bool:
+    """Fixed sizes that differ are a last resort: most belong to variables that are not used."""
+    if trace := current_trace():
+        trace.choices.has_other_sizes = True
+    return bool(trace and trace.choices.joins_sizes)
+
+
+def _joined_size(first: Dim, second: Dim) -> Dim | None:
+    if rooms := [size for size in (first, second) if any(rooms_of((size,)))]:
+        return rooms[0]
+    if first == second or (
+        not guards.is_late(first, second) and guards.decide(first - second, "==")
+    ):
+        return first
+    is_possible = guards.is_late(first, second) or _may_join_sizes()
+    return dims.from_variable(Room(max(first, second, key=dims.estimate))) if is_possible else None
 
 
 def is_same(first: Any, second: Any) -> bool:
@@ -149,10 +210,13 @@ def _joined_leaf(first: Any, second: Any) -> Any:
         if b.form is Form.WEAK:
             fits = a.form is not Form.WEAK and np.can_cast(b.type.dtype, a.type.dtype, "same_kind")
             fits |= a.type.dtype.kind == "u" and b.type.dtype.kind == "i"
+            if any(a.rooms) or any(map(is_unbound_size, a.type.shape)):
+                raise Mismatch("a number", "an array")
             return a if fits else Slot(Type(dtype, a.type.shape), a.form)
-        pairs = itertools.zip_longest(a.type.shape, b.type.shape, fillvalue=-1)
-        if a.type.dtype == b.type.dtype and all(guards.decide(x - y, "==") for x, y in pairs):
-            either = b if b.form is Form.TENSOR else a
+        is_alike = a.type.dtype == b.type.dtype and len(a.type.shape) == len(b.type.shape)
+        shape: Any = is_alike and tuple(map(_joined_size, a.type.shape, b.type.shape))
+        if is_alike and None not in shape:
+            either = (b if b.form is Form.TENSOR else a)._replace(type=a.type.with_shape(shape))
             return either._replace(is_optional=a.is_optional or b.is_optional)
     one, other = (str(x) if type(x) is Slot else f"a {type(x).__name__}" for x in slots)
     raise Mismatch(one, other if other != one else f"a different {type(second).__name__}")

@@ -9,7 +9,7 @@ import itertools
 import logging
 import math
 import traceback
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -26,15 +26,16 @@ from nbtrace.core.packages import is_users
 from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.core.staging import Stage
 from nbtrace.frontend.flow import exits, iterables
-from nbtrace.frontend.flow.branching import Block, if_, proceed, truth
+from nbtrace.frontend.flow.branching import Block, decided, if_, proceed, truth
 from nbtrace.frontend.flow.carrying import Loop
 from nbtrace.frontend.flow.exits import BREAK, CONTINUE, DONE, LEFT, NEXT, Exit, relabelled
 from nbtrace.frontend.flow.iterables import Counted
 from nbtrace.frontend.flow.raising import note_escape
 from nbtrace.frontend.flow.snapshots import iterated, refuse_resuming
 from nbtrace.frontend.guards.choices import NoExample, Retrace
-from nbtrace.frontend.tracers.context import current_trace
+from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.numbers import Number, python_size
+from nbtrace.frontend.tracers.unavailable import is_grown
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import bounds, guards
 from nbtrace.ir.graph import Location
@@ -84,6 +85,13 @@ def _treatment(key: Hashable) -> int:
     return trace.choices.loops.get(key, (STAGED,))[0]
 
 
+def _takes_values() -> bool:
+    """Whether a loop whose steps depend on values may take those of this call, and unroll."""
+    if trace := current_trace():
+        trace.choices.needs_values = True
+    return bool(trace and trace.choices.takes_values and current_interpreter().scope is trace.stage)
+
+
 def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | None]) -> Any:
     """If staging fails and `retreat` knows another treatment, trace again with that."""
     try:
@@ -93,7 +101,7 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
         raise
     except (Exception, guards.Undecided, NoExample) as error:
         if (trace := current_trace()) and (treatment := retreat()) is not None:
-            how = "with its first step apart" if treatment == PEELED else "unrolled"
+            how = ("with sizes that vary", "with its first step apart", "unrolled")[treatment]
             _logger.info(
                 "tracing the loop at %s again, %s: %s",
                 user_location(),
@@ -138,7 +146,9 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
     return exit
 
 
-def listed(items: Any, element: Callable[..., Any], unpacks: int | None) -> list[Any]:
+def listed(
+    items: Any, element: Callable[..., Any], unpacks: int | None, *tests: Callable[..., Any]
+) -> list[Any]:
     """A list comprehension, whose target may be a tuple of so many names."""
     made: list[Any] = []
 
@@ -146,9 +156,15 @@ def listed(items: Any, element: Callable[..., Any], unpacks: int | None) -> list
         parts = [item] if unpacks is None else [*itertools.islice(item, unpacks + 1)]
         if unpacks is not None and len(parts) != unpacks:
             raise ValueError(located(f"an item does not have {unpacks} values to unpack"))
-        made.append(element(*parts))
+        where(tests, parts)
 
-    _for(items, append, _Source(element, [element, made]))
+    def where(tests: Sequence[Callable[..., Any]], parts: list[Any]) -> None:
+        if tests:
+            if_(tests[0](*parts), lambda: where(tests[1:], parts), None, [element, made, *tests])
+        else:
+            made.append(element(*parts))
+
+    _for(items, append, _Source(element, [element, made, *tests]))
     return made
 
 
@@ -160,7 +176,8 @@ def _for(items: Any, body: Body, source: _Source) -> Exit | None:
     def step(item: Any) -> Exit | None:
         return relabelled(body(item), CONTINUE, NEXT)
 
-    iterated(items)
+    if not is_grown(items):
+        iterated(items)
     own = iterables.counted(items) if is_staging() or type(items) is iterables.Range else None
     if own is None:
         return _unrolled(items, step, source.reach, is_bounded=True)
@@ -173,7 +190,8 @@ def _for(items: Any, body: Body, source: _Source) -> Exit | None:
 def _until(items: Counted, step: Body, source: _Source) -> Exit | None:
     """A loop whose count is a value. If that fails, one that each call knows is made static."""
     key, position = (source.function.__code__, "count"), [0]
-    if items.count.is_known and _treatment(key) != STAGED:
+    may_be_static = items.count.is_known or _takes_values()
+    if may_be_static and _treatment(key) != STAGED:
         return _counted(items._replace(count=int(items.count)), step, source)
 
     def advance() -> Exit | None:
@@ -186,12 +204,13 @@ def _until(items: Counted, step: Body, source: _Source) -> Exit | None:
     def run() -> Exit | None:
         return _repeated(truth(test()), test, advance, [source.reach, position], source.name)
 
-    return _attempt(key, run, lambda: UNROLLED if items.count.is_known else None)
+    return _attempt(key, run, lambda: UNROLLED if may_be_static else None)
 
 
 def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
     count, copies = items.count, _copies.get()
     key = source.function.__code__, guards.current_value(count)
+    may_unroll = not bounds.indices(count) and (not guards.is_late(count) or _takes_values())
     treatment, is_certain = _treatment(key), guards.decide(count - 1, ">=")
     is_short = isinstance(count, int) and count <= SHORT_LOOP and count * copies <= MOST_COPIES
     if is_certain is False:
@@ -201,7 +220,7 @@ def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
         with setting(_copies, copies * count), setting(_around, (*_around.get(), key)):
             return _unrolled(map(items.item, range(count)), step, source.reach, is_bounded=False)
 
-    if is_short or (treatment == UNROLLED and not bounds.indices(count)):
+    if is_short or (treatment == UNROLLED and may_unroll):
         return in_python(guards.concrete(count))
     first = int(treatment == PEELED)
 
@@ -225,7 +244,12 @@ def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
     def retreat() -> int | None:
         if treatment == STAGED and is_certain:
             return PEELED
-        return UNROLLED if not bounds.indices(count) and key[1] <= MOST_UNROLLED else None
+        choices = active_trace().choices
+        if choices.has_other_sizes and not choices.joins_sizes and key[1] > SMALL_LOOP:
+            choices.joins_sizes = True
+            return STAGED
+        is_near = key[1] <= MOST_UNROLLED or guards.is_late(count)
+        return UNROLLED if may_unroll and is_near else None
 
     return _attempt(
         key, lambda: proceed(in_python(1) if first else None, rest, source.reach), retreat
@@ -241,7 +265,8 @@ def while_(test: Callable[[], Any], body: Block, otherwise: Block | None) -> Exi
     key, reach = body.__code__, [test, body]
     allowed = 0 if _treatment(key) == STAGED else MOST_UNROLLED
     for _ in itertools.count():
-        goes, before = truth(test()), _staged_nodes()
+        goes = decided(truth(test())) if _treatment(key) != STAGED else truth(test())
+        before = _staged_nodes()
         if goes is not True or allowed < 0:
             break
         if exit := step():
@@ -253,7 +278,7 @@ def while_(test: Callable[[], Any], body: Block, otherwise: Block | None) -> Exi
         allowed -= _staged_nodes() > before
 
     def retreat() -> int | None:
-        return UNROLLED if goes is True and _treatment(key) == STAGED else None
+        return UNROLLED if (goes is True or _takes_values()) and _treatment(key) == STAGED else None
 
     exit = _attempt(key, lambda: _repeated(goes, test, step, reach, body.__name__), retreat)
     return _finished(exit, otherwise)

@@ -27,7 +27,16 @@ class Choices:
     # Whether `t.grad is None` has depended on values; and whether it is then taken to be false.
     tests_gradients: bool = False
     assumes_gradients: bool = False
-    is_literal: bool = False  # the last resort: loops unroll, and NumPy's arrays stay plain
+    # Whether paths have met with arrays of different fixed sizes; and whether those become late.
+    has_other_sizes: bool = False
+    joins_sizes: bool = False
+    expands_lists: bool = False  # each item that a loop appends is an object of its own
+    is_literal: bool = False  # loops unroll, and NumPy's arrays stay plain
+    # The last resort: where Python needs a value it gets this call's, and a branch goes its way.
+    needs_values: bool = False
+    takes_values: bool = False
+    staged_branches: set[str] = field(default_factory=set)  # those that are compiled even so
+    decided_branches: dict[str, None] = field(default_factory=dict)
 
 
 class Retrace(BaseException):

@@ -29,6 +29,20 @@ class Computed(NamedTuple):
     key: object
 
 
+class Stowed(NamedTuple):
+    """An array in its rooms. Its sizes along these axes are the next outputs."""
+
+    form: Any
+    axes: tuple[int, ...]
+
+
+class Listed(NamedTuple):
+    """A list of items that are built alike. Each of their leaves is a column, or a constant."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+
 class IfPresent:
     """In place of a tensor that the plain function may have as None. A further output says."""
 

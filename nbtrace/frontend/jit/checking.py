@@ -4,8 +4,10 @@ How far the two may differ depends on how the function amplifies rounding errors
 by running its graph a few more times with noise of that size added at every op.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,14 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceMismatchError, located
 from nbtrace.core.primitive import CUDA, Array, Interpreter, Primitive, interpreting, on_host
+from nbtrace.core.rooms import present_sizes, with_enough_room
 from nbtrace.core.rules import Fold, View
 from nbtrace.core.staging import replay
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
 from nbtrace.frontend.guards.journal import Journal, is_repetition, running
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.guards.stores import IfPresent
+from nbtrace.frontend.guards.stores import IfPresent, Listed, Stowed
 from nbtrace.frontend.jit.repeating import repeated
 from nbtrace.frontend.jit.running import run_variant
 from nbtrace.frontend.jit.variants import Variant
@@ -28,7 +31,7 @@ from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.values import is_numeric, tensor
 from nbtrace.frontend.transforms.manager import no_grad
 from nbtrace.ir.graph import Attrs
-from nbtrace.ir.rewriting import substitute_sizes
+from nbtrace.ir.rewriting import free_symbols, substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import native
 from nbtrace.runtime.exchange import is_foreign
@@ -41,12 +44,14 @@ MARGIN = 32
 
 class _Noisy(Interpreter):
     def __init__(self, seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
+        self._seed = seed
 
     def _shaken(self, x: np.ndarray, units: float = 1) -> np.ndarray:
         if x.dtype.kind != "f":
             return x
-        noise = self._rng.standard_normal(x.shape) * float(np.finfo(x.dtype).eps) * units
+        # Equal arrays get equal noise, so a mask that is computed twice has one count.
+        rng = np.random.default_rng([self._seed, zlib.crc32(x.tobytes())])
+        noise = rng.standard_normal(x.shape) * float(np.finfo(x.dtype).eps) * units
         return np.asarray(x * (1 + noise), x.dtype)
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
@@ -108,11 +113,15 @@ def _snapshot(x: Any) -> np.ndarray:
 
 def _spreads(variant: Variant, inputs: list[np.ndarray], journal: Journal) -> list[np.ndarray]:
     """For each output of the graph, how far noise of the size of rounding moves each element."""
-    graph, runs = substitute_sizes(variant.program.graph, variant.sizes), []
-    for seed in range(NOISY_RUNS):
+    graph = substitute_sizes(variant.program.graph, variant.sizes)
+
+    def run(seed: int) -> list[np.ndarray]:
         journal.rewind()
+        own = substitute_sizes(graph, present_sizes(free_symbols(graph)))
         with eagerly(), interpreting(_Noisy(seed)), np.errstate(all="ignore"):
-            runs.append(replay(graph, inputs))
+            return replay(own, inputs)
+
+    runs = with_enough_room(lambda: [*map(run, range(NOISY_RUNS))], calls_python=False)
     with np.errstate(all="ignore"):
         return [np.ptp(np.array(outputs, float), axis=0) for outputs in zip(*runs, strict=True)]
 
@@ -132,31 +141,53 @@ def _compare(
     labels = [*pytree.leaf_names(structure[2][0], "the result")]  # type: ignore[index]
     for store, part in zip(variant.capture.stores, structure[2][1][2], strict=True):  # type: ignore[index]
         labels += pytree.leaf_names(part, store.label)
-    outputs, spreads = itertools.count(), None
+    outputs, measure = itertools.count(), functools.cache(measure)
     for label, slot, leaf, truth in zip(
         labels, variant.capture.results.slots, leaves, true_leaves, strict=True
     ):
-        number = next(outputs) if type(slot) in (Form, IfPresent) else None
-        if type(slot) is IfPresent:
-            next(outputs)
-        if not (is_numeric(leaf) and is_numeric(truth)):
-            fault = (
-                None
-                if leaf is truth or (number is None and leaf == truth)
-                else f"{leaf!r}, not {truth!r}"
-            )
+        first, *_ = *_outputs_of(slot, outputs), None
+        if type(slot) is Listed:
+            fault = _list_difference(leaf, truth, slot, first, measure)
+        elif not (is_numeric(leaf) and is_numeric(truth)):
+            is_same = leaf is truth or (first is None and leaf == truth)
+            fault = None if is_same else f"{leaf!r}, not {truth!r}"
         else:
-            a, b = (
-                np.asarray(on_host(x.value) if isinstance(x, Tracer) else x) for x in (leaf, truth)
-            )
-            fault = _difference(a, b, 0)
-            if fault and number is not None:
-                spreads = spreads or measure()
-                fault = _difference(a, b, spreads[number])
+            fault = _beyond_rounding(_plain(leaf), _plain(truth), first, measure)
         if fault:
             raise TraceMismatchError(
                 located(f"compiled, {label} is {fault} as in the plain function.")
             )
+
+
+def _outputs_of(slot: Any, numbers: Iterator[int]) -> list[int]:
+    """The numbers of the graph's outputs that make one leaf of the result."""
+    if type(slot) is Listed:
+        return [number for leaf in slot.leaves for number in _outputs_of(leaf, numbers)]
+    count = {Form: 1, IfPresent: 2}.get(type(slot), 0)
+    return [*itertools.islice(numbers, 1 + len(slot.axes) if type(slot) is Stowed else count)]
+
+
+def _plain(x: Any) -> np.ndarray:
+    return np.asarray(on_host(x.value) if isinstance(x, Tracer) else x)
+
+
+def _beyond_rounding(a: np.ndarray, b: np.ndarray, output: int | None, measure: Any) -> str | None:
+    if (fault := _difference(a, b, 0)) and output is not None:
+        return _difference(a, b, measure()[output][tuple(map(slice, a.shape))])
+    return fault
+
+
+def _list_difference(got: Any, truth: Any, slot: Listed, first: Any, measure: Any) -> str | None:
+    if len(got) != len(truth):
+        return f"a list of {len(got)}, not {len(truth)}"
+    numbers = itertools.count(first)
+    columns = (zip(*(pytree.flatten(x)[0] for x in own), strict=True) for own in (got, truth))
+    for leaf, *pair in zip(slot.leaves, *columns, strict=False):
+        for number in _outputs_of(leaf, numbers)[:1]:
+            a, b = (np.array([*map(_plain, column)]) for column in pair)
+            if fault := _beyond_rounding(a, b, number, measure):
+                return fault
+    return None
 
 
 def _difference(a: np.ndarray, b: np.ndarray, spread: Any) -> str | None:

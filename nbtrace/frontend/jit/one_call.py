@@ -14,6 +14,7 @@ from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls.results import Surprise
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
+from nbtrace.frontend.capture.late_values import OtherSize, OtherValue
 from nbtrace.frontend.guards.journal import Run, is_repetition, running
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.jit.repeating import recover, repeated
@@ -56,12 +57,18 @@ class OneCall:
         except (_Stopped, OnlyPlainly, Refused, TraceError) as error:
             failure = error  # what follows is not its consequence
         if isinstance(failure, _Stopped):
-            return recover(failure.error, self._run, self._plainly, failure.has_handlers)
+            return self.recovered(failure.error, failure.has_handlers)
         if isinstance(failure, OnlyPlainly):
             return self._learn(failure.error)
         if isinstance(failure, Refused):
             return self._refused(failure.error, has_begun=bool(self._run.journal))
         return self._refused(failure, has_begun=False)
+
+    def recovered(self, error: Exception, has_handlers: bool) -> Any:
+        result = recover(error, self._run, self._plainly, has_handlers)
+        if isinstance(error, OtherSize):
+            self._note_fallback(str(error))
+        return result
 
     def _compiled(self, arguments: Arguments, found: tuple[Variant, Values] | None) -> Any:
         """Try variants until one has foreseen all that its calls to Python give."""
@@ -81,6 +88,8 @@ class OneCall:
                 surprised[id(captured)] = surprise.label
                 traced[surprise.label] += self._variants.made - made
                 if traced[surprise.label] > MOST_SURPRISES or not self._run.journal.is_complete:
+                    if isinstance(surprise, OtherValue) and self._run.journal.is_complete:
+                        raise OnlyPlainly(surprise) from None  # rounding decides it
                     raise Refused(surprise, captured.guards) from None
 
     def _run_and_store(

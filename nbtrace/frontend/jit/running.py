@@ -1,12 +1,14 @@
 """Run one variant on a call's values, and build the result and the stores' values."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core import pytree
+from nbtrace.core.errors import refuse_ragged
 from nbtrace.core.primitive import (
     CPU,
     CUDA,
@@ -16,16 +18,19 @@ from nbtrace.core.primitive import (
     innermost,
     is_concrete,
     on_host,
+    shape_of,
 )
 from nbtrace.frontend.calls.results import objects_of_this_run
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.guards.stores import Computed, IfPresent, Recalled, Repeated
+from nbtrace.frontend.guards.stores import Computed, IfPresent, Listed, Recalled, Repeated, Stowed
 from nbtrace.frontend.jit.variants import Variant
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.values import wrap
 from nbtrace.ir.types import native
+from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.slicing import sliced
 from nbtrace.runtime.call import call
 from nbtrace.runtime.transfers import moved
 from nbtrace.runtime.watching import is_logging, watchers
@@ -61,6 +66,10 @@ def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
             part = make(next(outputs), part)
             if type(part) is Tensor and not part.ndim:
                 part._is_scalar = True
+        elif kind is Stowed:
+            part = _own(make, taken_out(part, outputs), part.form)
+        elif kind is Listed:
+            part = listed(part, outputs, functools.partial(_own, make))
         elif kind is IfPresent:
             part = _if_present(make(next(outputs), Form.TENSOR), next(outputs))
         elif kind is Recalled:
@@ -71,6 +80,32 @@ def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
             part = leaves[part.position]
         leaves.append(part)
     return pytree.unflatten(structure, leaves)
+
+
+def taken_out(part: Stowed | Form, outputs: Iterator[Array]) -> Array:
+    array = next(outputs)
+    for axis in part.axes if type(part) is Stowed else ():
+        if not is_concrete(size := innermost(next(outputs))):
+            refuse_ragged()
+        array = sliced(array, axis, 0, int(on_host(size)))
+    return array
+
+
+def _own(make: Callable[[Any, Form], Any], part: Array, form: Form) -> Any:
+    """A result must not keep its whole room alive."""
+    return make(part.copy() if type(part) is np.ndarray else part, form)
+
+
+def listed(part: Listed, outputs: Iterator[Array], make: Callable[[Any, Form], Any]) -> list[Any]:
+    def rows(leaf: Stowed | Form) -> list[Any]:
+        column, form = taken_out(leaf, outputs), leaf.form if type(leaf) is Stowed else leaf
+        count, *shape = shape_of(column)
+        if type(column) is np.ndarray:
+            return [make(column[i, ...], form) for i in range(count)]
+        return [make(reshaped(sliced(column, 0, i, 1), shape), form) for i in range(count)]
+
+    columns = [rows(x) if type(x) in (Stowed, Form) else itertools.repeat(x) for x in part.leaves]
+    return [pytree.unflatten(part.structure, item) for item in zip(*columns, strict=False)]
 
 
 def _if_present(gradient: Tensor, presence: Array) -> Tensor | None:

@@ -16,7 +16,7 @@ from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.objects import BY_VALUE
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.guards.stores import IfPresent, Recalled, Repeated
+from nbtrace.frontend.guards.stores import IfPresent, Listed, Recalled, Repeated, Stowed
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.runtime.call import Runner, Stats
 from nbtrace.runtime.watching import is_logging, watchers
@@ -50,7 +50,7 @@ def shortcut(
         or captured.options.backend == CUDA
         or captured.calls_python
         or captured.locks
-        or any(part is Form.TENSOR or type(part) is IfPresent for part in captured.results.slots)
+        or any(part is Form.TENSOR or _needs_python(part) for part in captured.results.slots)
         or not all(type(x) is np.ndarray or isinstance(x, float | np.generic) for x in inputs)
     ):
         return no_shortcut
@@ -92,6 +92,10 @@ def shortcut(
     for part in parts:
         if type(part) is Form:
             results.append(code.variable(_FORMS[part].format(next(remaining))))
+        elif type(part) is Stowed:
+            array, ends = next(remaining), {axis: f":{next(remaining)}" for axis in part.axes}
+            key = ", ".join(ends.get(axis, ":") for axis in range(max(ends) + 1))
+            results.append(code.variable(f"{array}[{key}].copy()"))
         elif type(part) is Recalled:
             results.append(named[part.source])
         else:
@@ -106,6 +110,10 @@ def shortcut(
         code.add(code.call(store.write, named[store.owner], key, value))
     code.add(f"return {result}")
     return code.function()
+
+
+def _needs_python(part: Any) -> bool:
+    return type(part) in (IfPresent, Listed) or (type(part) is Stowed and part.form is Form.TENSOR)
 
 
 def _take_apart(code: CodeWriter, name: str, structure: pytree.Structure, miss: str) -> list[str]:

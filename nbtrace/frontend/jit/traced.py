@@ -25,11 +25,10 @@ from nbtrace.core.primitive import (
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.capture.arguments import Arguments
-from nbtrace.frontend.guards.journal import Run
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.jit.checking import checked
 from nbtrace.frontend.jit.one_call import Found, OneCall
-from nbtrace.frontend.jit.repeating import is_being_repeated, recover
+from nbtrace.frontend.jit.repeating import is_being_repeated
 from nbtrace.frontend.jit.running import run_variant
 from nbtrace.frontend.jit.shortcut import MISS, Shortcut, no_shortcut, shortcut
 from nbtrace.frontend.jit.variants import Settings, Variant, Variants
@@ -144,9 +143,11 @@ class Traced(Wrapping, Generic[P, R]):
             captured = variant.capture
 
             def recovered(error: Exception, args: Any, kwargs: Any) -> Any:
-                return recover(
-                    error, Run(), lambda: self._run_eagerly(args, kwargs), captured.has_handlers
+                plainly = functools.partial(self._run_eagerly, args, kwargs)
+                call = OneCall(
+                    self._variants, self._settings, self._run, plainly, self._note_fallback
                 )
+                return call.recovered(error, captured.has_handlers)
 
             runner = variant.program.runner(variant.sizes)
             variant.shortcut = shortcut(captured, arguments, values, runner, self.stats, recovered)

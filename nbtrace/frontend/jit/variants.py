@@ -16,6 +16,7 @@ from nbtrace.core.limits import MOST_VARIANTS, beyond_limit
 from nbtrace.core.primitive import type_of
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.attempts import Axis, Refused, capture
+from nbtrace.frontend.capture.late_values import IN_ARRAYS, NEEDED
 from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.choices import Choices
 from nbtrace.frontend.guards.journal import running
@@ -74,6 +75,7 @@ class Findings:
     at_run_time: set[str] = field(default_factory=set)
     examples: dict[Hashable, Any] = field(default_factory=dict)
     surprises: Counter[str] = field(default_factory=Counter)  # those that have led to a trace
+    staged_branches: set[str] | None = None  # once Python has needed values. See `Choices`.
 
 
 @dataclass
@@ -106,8 +108,12 @@ class Family:
             findings.examples,
             settings.capture_as_const,
         )
+        if findings.staged_branches is not None:
+            choices.takes_values, choices.staged_branches = True, set(findings.staged_branches)
         # In a context of its own, Ctrl-C can leave no variable set, wherever it lands.
-        return copy_context().run(capture, fn, arguments, symbolic, choices, settings.options)
+        captured = copy_context().run(capture, fn, arguments, symbolic, choices, settings.options)
+        findings.staged_branches = choices.staged_branches if choices.takes_values else None
+        return captured
 
 
 class Variants:
@@ -204,6 +210,9 @@ class Variants:
         restless = [
             label for label, count in self.findings.surprises.items() if count > MOST_IN_A_FAMILY
         ]
+        if needed := next((label for label in restless if label.startswith(NEEDED)), None):
+            cause = f"this function has been traced {self.made} times: {needed} keeps changing."
+            raise beyond_limit(cause, IN_ARRAYS)
         if restless or self.made >= MOST_VARIANTS:
             what = (
                 f"`{(restless or changed)[0]}` keeps"

@@ -17,13 +17,16 @@ from nbtrace.core.staging import Stage
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.flow import iterables
 from nbtrace.frontend.flow.branching import either, truth
+from nbtrace.frontend.flow.growing import FEW_ITEMS
 from nbtrace.frontend.flow.raising import may_handle
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.overloads.numpy.composite import array_of, forbid
+from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers import long_lists
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced
+from nbtrace.frontend.tracers.grown_lists import Table, length_of, table_of, with_arrays
 from nbtrace.frontend.tracers.numbers import (
     PYTHON_TYPES,
     Size,
@@ -34,7 +37,7 @@ from nbtrace.frontend.tracers.numbers import (
 from nbtrace.frontend.tracers.registry import When, overload
 from nbtrace.frontend.tracers.rows import Row
 from nbtrace.frontend.tracers.tracer import Form, Tracer
-from nbtrace.frontend.tracers.unavailable import available
+from nbtrace.frontend.tracers.unavailable import available, is_growing, is_grown
 from nbtrace.frontend.tracers.values import (
     as_array,
     cast_operand,
@@ -92,6 +95,9 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 
 def _as_rows(items: Any) -> Any:
     """An array or a list that a loop has filled, which need not be run through one by one."""
+    if is_grown(items):
+        return with_arrays(items) if table_of(items).structure is None else available(items)
+    available(items)
     is_filled = type(items) is list and any(type(x) is Row for x in items[-1:])
     return as_array(items) if is_filled or (isinstance(items, ArrayTracer) and items.ndim) else None
 
@@ -113,21 +119,23 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
         return wrap(result, Form.WEAK if is_weak else Form.SCALAR)
 
     def extreme(*args: Any, **options: Any) -> Any:
-        items = available(args[0]) if len(args) == 1 else args
+        items = args[0] if len(args) == 1 else args
+        items = available(items) if options else items
         if (rows := _as_rows(items)) is not None and rows.ndim == 1 and not options:
+            forbid(rows.size == 0, ValueError, f"{builtin.__name__}() arg is an empty sequence")
             best = getattr(np, f"nan{builtin.__name__}")(rows)
             return np.where(np.isnan(rows[0]), rows[0], best)[()]
-        if not args or "key" in options or not (items := list(items)):
-            return builtin(*args, **options)
+        if not args or "key" in options or not (items := list(available(items))):
+            return builtin(*map(available, args), **options)
         return functools.reduce(pair, items)
 
     return extreme
 
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
-    rows = _as_rows(available(iterable))
+    rows = _as_rows(iterable)
     if rows is None or (rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool):
-        return sum(iterable, start)
+        return sum(available(iterable), start)
     return start + rows.sum(0)
 
 
@@ -160,9 +168,9 @@ _COMPUTING = (types.GeneratorType, map)
 
 def _logical(reduction: Any, decisive: bool) -> Callable[[Any], Any]:
     def logical(iterable: Any) -> Any:
-        if (rows := _as_rows(available(iterable))) is not None and rows.ndim == 1:
+        if (rows := _as_rows(iterable)) is not None and rows.ndim == 1:
             return truth(reduction(rows))
-        choices, unknown = map(truth, iterable), []
+        choices, unknown = map(truth, available(iterable)), []
         for choice in choices:
             if choice is decisive:
                 return decisive
@@ -209,7 +217,33 @@ def _until(decisive: bool, answer: Any, choices: Iterator[Any]) -> Any:
     return answer
 
 
+@implements(np.ndarray.item)
+def _item(a: Any, *index: Any) -> Any:
+    if a.is_settled and not a.carries_gradient:
+        return a.concrete("", "").item(*index)
+    if not index and not guards.equal(a.type.size, 1):
+        raise ValueError(located("can only convert an array of size 1 to a Python scalar"))
+    key = index[0] if len(index) == 1 else index or 0
+    return python_number(a[key] if type(key) is tuple else as_array(a.ravel())[key])
+
+
+@implements(np.ndarray.tolist)
+def _tolist(a: Any) -> Any:
+    if a.is_settled and not a.carries_gradient:
+        return a.concrete("", "").tolist()
+    if not a.ndim:
+        return python_number(a)
+    count, trace = a.type.shape[0], current_trace()
+    is_few = isinstance(count, int) and count <= FEW_ITEMS
+    if a.ndim > 1 or is_few or not trace or trace.choices.expands_lists:
+        return [_tolist(as_array(row)) for row in a]
+    numbers = a.astype(PYTHON_TYPES[a.dtype.kind.replace("u", "i")])
+    return [Table(None, [Form.WEAK], [as_array(numbers)]).as_items()]
+
+
 def _len(x: Any) -> Any:
+    if is_growing(x) or is_grown(x):
+        return length_of(x) if is_growing(x) else table_of(x).count
     return (
         x.shape[0]
         if issubclass(type(available(x)), ArrayTracer | LibraryTracer) and x.ndim
@@ -296,12 +330,14 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     itertools.product: iterables.product,
     itertools.count: iterables.count,
     np.ndindex: iterables.ndindex,
-    math.fsum: lambda items: _float(_sum(x)) if has_traced(x := _listed(items)) else math.fsum(x),
+    math.fsum: lambda items: (
+        _float(_sum(x)) if has_traced(x := _listed(items)) or is_grown(x) else math.fsum(x)
+    ),
 }
 
 
 def _listed(items: Any) -> Any:
-    return items if isinstance(items, ArrayTracer) else list(items)
+    return items if isinstance(items, ArrayTracer) or is_grown(items) else list(items)
 
 
 def _on_numbers(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

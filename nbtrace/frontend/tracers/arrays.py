@@ -28,13 +28,14 @@ from nbtrace.core.staging import folding, replay, stage
 from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.frontend.tracers.numbers import python_size
 from nbtrace.frontend.tracers.regions import Region, can_write
-from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.tracer import HASHING, Form, Tracer
 from nbtrace.ir import Value, guards
 from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.types import DType
 from nbtrace.ops.indexing import gather, scatter
 from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import reshape, reshaped, transpose, untransposed
+from nbtrace.ops.sizes import resize
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.ops.windows import windows
 from nbtrace.runtime.exchange import interface_of
@@ -236,7 +237,7 @@ class ArrayTracer(Tracer):
     # What needs the value
 
     def item(self, *index: int) -> Any:
-        return self.concrete("item()", "Keep it as an array.", keeps_gradient=True).item(*index)
+        return dispatch(np.ndarray.item, (self, *index), {})
 
     def exported(self) -> Any:
         """The value, for another library to read where it is."""
@@ -253,9 +254,7 @@ class ArrayTracer(Tracer):
     def __hash__(self) -> int:
         if self.form is Form.ARRAY:
             raise TypeError("unhashable type: 'numpy.ndarray'")
-        return hash(
-            self.concrete("hashing", "Use a Python int or a string as the key.", True).item()
-        )
+        return hash(self.concrete(HASHING, "Use a Python int or a string as the key.", True).item())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.concrete("round()", "Use np.rint.")[()], digits)
@@ -348,7 +347,7 @@ class ArrayTracer(Tracer):
         return self[...]
 
     def tolist(self) -> Any:
-        return self.concrete("tolist()", "Use list(x), which keeps arrays.", True).tolist()
+        return dispatch(np.ndarray.tolist, (self,), {})
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -393,7 +392,7 @@ def _written_back(read: Callable[[Array], Array], base: Array, new: Array) -> Ar
     graph, captured = stage("view", lambda x: [read(x)], [Value(type_of(base))])
     path, value = [], graph.outputs[0]
     while value.node:
-        path.append(value.node)
+        path += [value.node] * (value.node.op is not resize)
         value = value.node.operands[0]
     if any(node.op in (broadcast, windows) for node in path):
         raise ValueError(located("assignment destination is read-only"))

@@ -154,6 +154,26 @@ _ON_DIMS: dict[Any, Callable[..., Any]] = {
 }
 
 
+# From the right side less the left.
+_CONDITIONS: dict[Any, Callable[[Dim], tuple[Dim, str]]] = {
+    operator.eq: lambda gap: (gap, "=="),
+    operator.ne: lambda gap: (gap, "!="),
+    operator.le: lambda gap: (gap, ">="),
+    operator.lt: lambda gap: (gap - 1, ">="),
+}
+
+
+class SizeTest(Number):
+    """A comparison of a late size. An `if` branches on it, and other code gets a checked guess."""
+
+    def __init__(self, value: Array, condition: guards.Condition) -> None:
+        super().__init__(value)
+        self._condition = condition
+
+    def __bool__(self) -> bool:
+        return guards.holds(*self._condition)
+
+
 class Size(Number):
     """A symbolic size, as `x.shape[0]` gives it.
 
@@ -165,7 +185,7 @@ class Size(Number):
 
     @property
     def is_known(self) -> bool:
-        return not bounds.indices(self.dim)
+        return not bounds.unknowns(self.dim)
 
     def __init__(self, dim: dims.Expr) -> None:
         super().__init__(None)
@@ -185,6 +205,14 @@ class Size(Number):
             return super()._operate(ufunc, python, *operands)
         if python is operator.pow and not guards.decide(as_dim(operands[1]), ">="):
             return (operands[0] * 1.0) ** operands[1]  # as a negative exponent gives a float
+        sides = [*map(as_dim, operands)]
+        if python in _CONDITIONS and guards.is_late(*sides):
+            condition = guards.Condition(*_CONDITIONS[python](sides[1] - sides[0]))
+            if (decided := guards.decide(*condition)) is not None:
+                return decided
+            return SizeTest(super()._operate(ufunc, python, *operands).value, condition)
+        if python not in _ON_DIMS and guards.is_late(*sides):
+            return super()._operate(ufunc, python, *operands)
         try:
             if python in _ON_DIMS:
                 return python_size(_ON_DIMS[python](*map(as_dim, operands)))

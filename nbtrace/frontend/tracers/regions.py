@@ -3,12 +3,23 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from nbtrace.control.selections import with_selections
 from nbtrace.core.limits import MOST_NESTING, beyond_limit
-from nbtrace.core.primitive import Array, Interpreter, current_interpreter, interpreting
+from nbtrace.core.primitive import (
+    Array,
+    Interpreter,
+    current_interpreter,
+    interpreting,
+    sizes_as_they_are,
+    type_of,
+)
 from nbtrace.core.staging import Stage
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.rewriting import live_nodes
+from nbtrace.ir.scopes import setting
+from nbtrace.ir.types import Type
 from nbtrace.ops.nested_parts import with_single_parts
+from nbtrace.ops.sizes import resize
 
 
 class Region(Stage):
@@ -28,6 +39,13 @@ class Region(Stage):
             cause = f"loops and branches on values nest more than {MOST_NESTING} deep here."
             raise beyond_limit(cause, "Use a loop for a recursion, and np.select for many `elif`s.")
 
+    def renamed(self, value: Array, type: Type) -> Array:
+        """With its sizes' outer names, where the region has found them to equal others."""
+        if type_of(value) == type:
+            return value
+        with interpreting(self), setting(sizes_as_they_are, True):
+            return resize(value, shape=type.shape)
+
     def closed(self, name: str, outputs: Sequence[Array]) -> tuple[Graph, list[Array]]:
         """The graph without dead nodes, and the outer values that its last inputs stand for."""
         with interpreting(self):
@@ -36,6 +54,7 @@ class Region(Stage):
             False,
             with_single_parts(Graph(name, (), self.builder.nodes, results)),
         )
+        graph = with_selections(graph.replace(inputs=[*self.inputs, *self.captured.values()]))
         nodes, results = live_nodes(graph.nodes, graph.outputs), list(graph.outputs)
         used: set[Value] = {*results, *(operand for node in nodes for operand in node.operands)}
         captured = {outer: inner for outer, inner in self.captured.items() if inner in used}

@@ -20,13 +20,13 @@ class Row(ArrayTracer):
     position: int
 
     @staticmethod
-    def all_of(stack: ArrayTracer, form: Form) -> list["Row"]:
-        count, *shape = stack.type.shape
+    def all_of(stack: ArrayTracer, form: Form, count: int) -> list["Row"]:
+        shape = stack.type.shape[1:]
         shared = {
             "stack": stack,
             "form": Form.SCALAR if form is Form.WEAK else form,
             "interpreter": stack.interpreter,
-            "_value": Value(stack.type.with_shape(tuple(shape))),
+            "_value": Value(stack.type.with_shape(shape)),
             "_seen": None,
         }
         rows = [object.__new__(Row) for _ in range(count)]

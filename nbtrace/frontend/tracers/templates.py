@@ -17,6 +17,7 @@ from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred, unwrapped
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
+from nbtrace.frontend.tracers.unavailable import assigned
 
 
 class Template:
@@ -40,7 +41,7 @@ class Template:
         return [tracer.value for tracer in self.tracers]
 
     def of(self, x: Any) -> Builder:
-        x, trace = unwrapped(x), current_trace()
+        x, trace = unwrapped(assigned(x)), current_trace()
         if own := deferred(x):
             return own.builder(self)
         if isinstance(x, Tracer):

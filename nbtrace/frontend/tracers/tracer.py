@@ -36,6 +36,7 @@ from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
 
+HASHING, BRANCHING = "hashing", "a branch on this array"
 _FOR_FOREIGN_CODE = "For foreign code, use nt.register or nt.Function."
 
 
@@ -202,15 +203,21 @@ class Tracer:
             return np.asarray(trace.inputs.specialise(self.source))
         if trace:
             trace.inputs.freeze([self.value])
+            # A float changes from call to call. Foreign code gets its values from the program.
+            is_key = use in (HASHING, "hash()")
+            if error is TraceError and (not self.type.is_float or is_key or use == BRANCHING):
+                needed = np.not_equal(self, 0).value if use == BRANCHING else self.value
+                if (found := trace.late.value_of(needed, is_key)) is not None:
+                    return found
         when = "while tracing" if trace or is_staging() else "under vmap"
         raise unsupported(f"{use} needs a value that is not known {when}.", way_out, error)
 
     def __bool__(self) -> bool:
         way_out = (
-            "Use np.where, or a plain `if` in a function that has a source file. Generators,"
-            " `match`, `:=`, a comprehension's `if`, and searches of lists cannot branch on values."
+            "Use np.where, or a plain `if` in a function that has a source file. In a long loop,"
+            " generators, `match`, `:=` and searches of lists cannot branch on values."
         )
-        return bool(self.concrete("a branch on this array", way_out))
+        return bool(self.concrete(BRANCHING, way_out))
 
     def __int__(self) -> int:
         return int(self.concrete("int()", "Use x.astype(int), or pass a Python int."))

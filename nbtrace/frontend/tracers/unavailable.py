@@ -3,6 +3,8 @@
 from typing import Any, NoReturn
 
 from nbtrace.core.errors import unsupported
+from nbtrace.frontend.guards.choices import Retrace
+from nbtrace.frontend.tracers.context import active_trace, current_trace
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift divmod"
 _PROTOCOLS = (
@@ -12,31 +14,72 @@ _PROTOCOLS = (
 
 
 class Unavailable:
-    """Any use of it is refused. Most such variables are never used again."""
+    """Any use of it is refused. Most such variables are never used again.
 
-    def __init__(self, cause: str, way_out: str) -> None:
-        self.reason = cause, way_out
+    Attributes:
+        length: If it stands for a list's earlier items in a loop that appends to it, their number.
+    """
+
+    recent: tuple[Any, ...] = ()
+
+    def __init__(self, cause: str, way_out: str, length: Any = None) -> None:
+        self.reason, self.length = (cause, way_out), length
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise unsupported(*self.reason)
 
 
+class Items(Unavailable):
+    """In a list, any number of items that a `Table` holds. See `grown_lists.py`.
+
+    Attributes:
+        recent: The last few items of the list up to here, as far as they are known one by one.
+    """
+
+    def __init__(self, table: Any, recent: tuple[Any, ...]) -> None:
+        self.table, self.recent = table, recent
+
+    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        expand_lists()
+
+
+def expand_lists() -> NoReturn:
+    """Trace again, with an object for each item."""
+    if (choices := active_trace().choices).expands_lists:
+        cause = "Python needs each item of a list whose length depends on values."
+        raise unsupported(cause, "Make an array of it with np.array, or use partial_trace.")
+    choices.expands_lists = True
+    raise Retrace
+
+
 for _name in [*_PROTOCOLS.split(), *(side + x for x in _OPERATORS.split() for side in ("", "r"))]:
-    setattr(Unavailable, f"__{_name}__", Unavailable.refuse)
+    setattr(Unavailable, f"__{_name}__", lambda self, *args, **kwargs: self.refuse())
+
+
+def is_unavailable(x: Any) -> bool:
+    return issubclass(type(x), Unavailable)
 
 
 def assigned(x: Any) -> Any:
     """For what asks about an object without calling one of its methods, as `is` does."""
-    return x.refuse() if type(x) is Unavailable else x
+    return x.refuse() if is_unavailable(x) else x
 
 
 def available(x: Any) -> Any:
     """As `assigned`, for what looks at all of a container."""
     if is_growing(assigned(x)):
         x[0].refuse()
+    if is_grown(x):
+        expand_lists()
     for value in dict.values(x) if issubclass(type(x), dict) else ():
         assigned(value)  # even whether it has that key is unknown
     return x
+
+
+def is_grown(x: Any) -> bool:
+    """Whether it is a list with `Items` in it."""
+    trace = current_trace() if type(x) is list else None
+    return bool(trace and trace.has_grown_lists and Items in map(type, x))
 
 
 def is_growing(x: Any) -> bool:

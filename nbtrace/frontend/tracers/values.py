@@ -190,7 +190,8 @@ def cast_operand(x: Any, dtype: DType, shape: Shape) -> Array:
 
 
 def shown(shape: Iterable[Dim]) -> str:
-    return str(tuple(map(guards.current_value, shape))).replace(" ", "")
+    sizes = ("?" if guards.is_late(size) else guards.current_value(size) for size in shape)
+    return str(tuple(sizes)).replace(" ", "").replace("'", "")
 
 
 def broadcast_shapes(*shapes: Shape, error: type[Exception] = ValueError) -> Shape:

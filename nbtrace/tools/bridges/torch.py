@@ -11,7 +11,8 @@ from nbtrace.autodiff.masks import Masked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.core import pytree
 from nbtrace.core.errors import DeviceError, located, optional, unsupported
-from nbtrace.core.primitive import Array, Interpreter, Primitive, interpreting, on_host
+from nbtrace.core.primitive import Array, Interpreter, Primitive, interpreting, on_host, type_of
+from nbtrace.core.rooms import rooms_taken
 from nbtrace.frontend.jit.traced import strictly_traced
 from nbtrace.frontend.tracers.context import eagerly
 from nbtrace.frontend.tracers.tensor import Tensor
@@ -139,7 +140,9 @@ def _forward(
     tensors = {position: x for position, x in kept.items() if hasattr(x, "requires_grad")}
     context.save_for_backward(*tensors.values())  # PyTorch then notices a write to one
     context.others = {position: x for position, x in kept.items() if position not in tensors}
-    context.call = program, sizes, needed, list(tensors)
+    declared = (x.type for x in derivative.forward.graph.outputs)
+    rooms = rooms_taken(declared, (type_of(_array(x)) for x in results))
+    context.call = program, {**sizes, **rooms}, needed, list(tensors)
     context.set_materialize_grads(False)
     varies = derivative.joint.has_cotangent
     context.mark_non_differentiable(*(y for y, v in zip(outputs, varies, strict=True) if not v))

@@ -16,6 +16,7 @@ from nbtrace.frontend.overloads.numpy import (  # noqa: F401
     products,
     reductions,
     searching,
+    selecting,
     shapes,
     special,
     statistics,

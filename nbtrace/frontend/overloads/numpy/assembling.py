@@ -8,11 +8,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from nbtrace.core.errors import located
 from nbtrace.core.primitive import Array, shape_of
+from nbtrace.frontend.overloads.numpy import selecting
 from nbtrace.frontend.overloads.numpy.composite import Arr, along, arange, composite, known
 from nbtrace.frontend.overloads.numpy.table import Fixed, implements
+from nbtrace.frontend.tracers.dispatch import has_traced
 from nbtrace.frontend.tracers.numbers import as_dim, python_size
+from nbtrace.frontend.tracers.sizes import is_late
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array, broadcast_shapes, operand_shape, wrap_view
+from nbtrace.ir import guards
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.reductions import broadcast, without
 from nbtrace.ops.shapes import transposed
@@ -84,7 +88,8 @@ def unstack(x: Any, *, axis: int = 0) -> Any:
 
 @composite(np.array_split, view=True)
 def array_split(ary: Arr, indices_or_sections: Any, axis: int = 0) -> Any:
-    size, cuts = ary.shape[axis], known(indices_or_sections, "where an array is split")
+    size, cuts = ary.shape[axis], indices_or_sections
+    cuts = list(cuts) if np.ndim(cuts) else known(cuts, "the number of parts")
     if not np.iterable(cuts):
         if cuts <= 0:
             raise ValueError(located("number sections must be larger than 0."))
@@ -185,13 +190,21 @@ def tile(A: Arr, reps: Any) -> Any:
     return _spread_over(A, sizes, counts, is_inner=False)
 
 
+def _needs_values(arr: Any, positions: Any) -> bool:
+    """Whether only the running program can say where the result's elements come from."""
+    is_traced = has_traced(positions) and not isinstance(positions, slice)
+    return guards.is_late(*arr.type.shape) or (is_traced and is_late(as_array(positions)))
+
+
 @composite(np.repeat)
 def repeat(a: Arr, repeats: Any, axis: Any = None) -> Any:
     a = as_array(a.ravel()) if axis is None or not a.ndim else a
     axis = normalize_axis_index(axis or 0, a.ndim)
-    if isinstance(repeats, int):
+    if isinstance(repeats, int) and not is_late(repeats):
         counts = [repeats if own == axis else 1 for own in range(a.ndim)]
         return _spread_over(a, list(a.shape), counts, is_inner=True)
+    if _needs_values(a, repeats):
+        return np.take(a, selecting.repeated_positions(as_array(repeats), a.shape[axis]), axis)
     return np.take(a, np.repeat(np.arange(a.shape[axis]), known(repeats, "`repeats`")), axis)
 
 
@@ -206,12 +219,20 @@ def resize(a: Arr, new_shape: Any) -> Any:
 def delete(arr: Arr, obj: Any, axis: Any = None) -> Any:
     arr = as_array(arr.ravel()) if axis is None else arr
     axis = normalize_axis_index(axis or 0, arr.ndim)
+    if _needs_values(arr, obj):
+        obj = arange(arr.shape[axis])[obj] if isinstance(obj, slice) else obj
+        return selecting.deleted(arr, as_array(obj), axis)
     return np.take(arr, np.delete(np.arange(arr.shape[axis]), known(obj, "what is deleted")), axis)
 
 
 @composite(np.insert)
 def insert(arr: Arr, obj: Any, values: Arr, axis: Any = None) -> Any:
-    """NumPy itself says where each element comes from."""
+    """NumPy itself says where each element comes from, if it can."""
+    if _needs_values(arr, obj) or guards.is_late(*values.type.shape):
+        arr = as_array(arr.ravel()) if axis is None else arr
+        axis = normalize_axis_index(axis or 0, arr.ndim)
+        obj = arange(arr.shape[axis])[obj] if isinstance(obj, slice) else obj
+        return selecting.inserted(arr, as_array(obj), values, axis)
     numbers = np.arange(arr.size + values.size)
     old, new = numbers[: arr.size].reshape(arr.shape), numbers[arr.size :].reshape(values.shape)
     sources = np.insert(old, known(obj, "where values are inserted"), new, axis)

@@ -14,10 +14,13 @@ from nbtrace.frontend.overloads.numpy.composite import (
     arange,
     composite,
     floats,
-    known,
+    forbid,
 )
+from nbtrace.frontend.tracers.numbers import as_dim, python_size
+from nbtrace.frontend.tracers.sizes import as_size
 from nbtrace.frontend.tracers.values import as_array, operand, result_dtype
 from nbtrace.frontend.transforms.branches import cond as branch
+from nbtrace.ir import guards
 
 
 @composite(np.diff)
@@ -197,15 +200,15 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    if (num := int(known(num, "`num`"))) < 0:
-        raise ValueError(located(f"the number of samples, {num}, must be non-negative"))
+    message = "the number of samples must be non-negative"
+    forbid((num := python_size(as_size(num, message))) < 0, ValueError, message)
     own = np.result_type(result_dtype(operand(start), operand(stop)), 1.0)
     start, stop = np.broadcast_arrays(*(as_array(x).astype(own) for x in (start, stop)))
     gaps = num - endpoint
-    step = (stop - start) / max(gaps, 1)
+    step = (stop - start) / python_size(guards.larger(as_dim(gaps), 1))
     numbers = arange(num).astype(own).reshape(num, *[1] * start.ndim)
     points = numbers * step + start
-    points = np.where(numbers == gaps, stop, points) if gaps > 0 else points
+    points = np.where((numbers == gaps) & (numbers > 0), stop, points)
     points = np.floor(points) if dtype is not None and np.dtype(dtype).kind in "iu" else points
     points = np.moveaxis(points, 0, axis).astype(dtype or own)
     return (points, step if gaps > 0 else np.nan) if retstep else points

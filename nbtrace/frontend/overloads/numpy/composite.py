@@ -104,6 +104,6 @@ def known(x: Any, what: str, way_out: str = "Pass it as Python numbers.") -> Any
 def forbid(fault: Any, error: type[Exception], message: str) -> None:
     """Raise at each call in which any element is true."""
     if isinstance(fault, Tracer) and not fault.is_settled:
-        check(lift(~fault), error=error, message=message)
+        check(lift(np.logical_not(fault)), error=error, message=message)
     elif np.any(fault):
         raise error(located(message))

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
-from nbtrace.frontend.overloads.numpy.composite import arange, known
+from nbtrace.frontend.overloads.numpy.composite import arange, forbid, known
 from nbtrace.frontend.overloads.numpy.shapes import full_like
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
 from nbtrace.frontend.tracers.registry import When, overload
+from nbtrace.frontend.tracers.sizes import as_size, is_late, require_memory
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import as_array, lift, supported_dtype, unlabelled
 from nbtrace.ir import dims, guards
-from nbtrace.ir.types import DTYPE_NAMES
+from nbtrace.ir.types import DTYPE_NAMES, INDEX, Type
 
 
 def _new(x: Any, order: str = "C") -> Any:
@@ -56,13 +57,18 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
 
 
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
-    return _new((arange(N if M is None else M) - arange(N)[:, None] == k).astype(dtype))
+    rows, columns = (arange(python_size(as_size(x))) for x in (N, N if M is None else M))
+    return _new((columns - rows[:, None] == k).astype(dtype))
 
 
 def arange_(*args: Any, dtype: Any = None) -> Any:
-    """Bounds that are values would decide the shape, unless their difference is a size."""
+    """Between sizes, its length is a size too."""
     start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-    if not all(type(x) in (int, Size) for x in (start, stop)) or type(step) is not int:
+    is_whole = all(type(x) in (int, Size) for x in (start, stop)) and type(step) is int
+    has_late_size = any(type(x) is Size and guards.is_late(x.dim) for x in args)
+    if any([*map(is_late, args)]) or (has_late_size and not is_whole):
+        return _new(_late_range(start, stop, step, dtype))
+    if not is_whole:
         return _new(np.arange(*known(args, "a bound of np.arange"), dtype=dtype))
     if step == 0:
         raise ZeroDivisionError(located("division by zero"))
@@ -71,6 +77,23 @@ def arange_(*args: Any, dtype: Any = None) -> Any:
     numbers = arange(python_size(count))
     numbers = numbers if step == 1 else numbers * step
     return _new((numbers if as_dim(start) == 0 else numbers + start).astype(dtype or int))
+
+
+def _late_range(start: Any, stop: Any, step: Any, dtype: Any) -> Any:
+    """As NumPy's, its later elements follow from its first two."""
+    start, stop, step = map(as_array, (start, stop, step))
+    common = np.result_type(INDEX, start.dtype, stop.dtype, step.dtype)
+    dtype = common if dtype is None else dtype
+    forbid(step == 0, ZeroDivisionError, "division by zero")
+    if common.kind == "f":
+        length = np.ceil((stop - start).astype(float) / step)
+        forbid(~(length < 2.0**62), ValueError, "Maximum allowed size exceeded")
+    else:
+        length = -((start.astype(INDEX) - stop) // step)
+    count = as_size(np.maximum(length, 0).astype(INDEX))
+    require_memory(Type(INDEX, (count,)))
+    first, second = start.astype(dtype), (start + step).astype(dtype)
+    return first + arange(python_size(count)).astype(dtype) * (second - first)
 
 
 def _scalar_type(kind: Any) -> Callable[[Any], Any]:

@@ -110,11 +110,22 @@ def array_equal(a1: Arr, a2: Arr, equal_nan: bool = False) -> Any:
     return _as_python_bool(np.all((a1 == a2) | (np.isnan(a1) & np.isnan(a2) & equal_nan)))
 
 
+# With more elements to look among, a search is quicker than comparing with each.
+FEW_TESTS = 64
+
+
 @composite(np.isin)
 def isin(
     element: Arr, test_elements: Arr, assume_unique: bool = False, invert: bool = False
 ) -> Any:
-    found = np.any(element[..., None] == test_elements.ravel(), -1)
+    tests = as_array(test_elements.ravel())
+    if isinstance(count := tests.type.size, int) and count <= FEW_TESTS:
+        found = np.any(element[..., None] == tests, -1)
+    else:
+        tests = as_array(np.sort(tests))
+        at = np.searchsorted(tests, element)
+        padded = as_array(np.append(tests, np.zeros(1, tests.dtype)))
+        found = (at < tests.size) & (padded[at] == element)
     return np.where(invert, ~found, found)
 
 

@@ -1,16 +1,21 @@
 """`x[key]`: integers, slices, None and an ellipsis make a view, and index arrays gather from it."""
 
+import functools
 import operator
+from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from nbtrace.core.errors import located, unsupported
+from nbtrace.core.errors import located, unsupported, user_location
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers.arrays import ArrayTracer
-from nbtrace.frontend.tracers.numbers import Size, as_dim
+from nbtrace.frontend.tracers.context import active_trace
+from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
+from nbtrace.frontend.tracers.sizes import as_index, is_late
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.values import (
     as_array,
@@ -18,6 +23,7 @@ from nbtrace.frontend.tracers.values import (
     form_of,
     lift,
     operand_shape,
+    same_shape,
     shown,
     wrap,
     wrap_view,
@@ -27,6 +33,7 @@ from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.types import BOOL, INDEX
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.indexing import gather, out_of_bounds, wrap_index
+from nbtrace.ops.masking import compress
 from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.shapes import reshaped, transposed
 from nbtrace.ops.slicing import slice_, sliced
@@ -37,7 +44,8 @@ from nbtrace.runtime.exchange import is_foreign
 class _Indices:
     """An index array, or a mask until it is replaced by one of them for each of its axes."""
 
-    def __init__(self, value: Array, is_integer: bool = False) -> None:
+    def __init__(self, value: Array, is_integer: bool = False, is_in_range: bool = False) -> None:
+        self.is_in_range = is_in_range
         self.is_integer = is_integer  # a traced integer, which like a plain one gives a view
         self.value, self.is_mask = value, type_of(value).dtype == BOOL
         self.axes = len(shape_of(value)) if self.is_mask else 1
@@ -60,12 +68,10 @@ def _entry(item: Any) -> Any:
         raise IndexError(
             located("only integers, slices, `...`, None and integer or boolean arrays are indices")
         )
-    if dtype == BOOL and isinstance(item, Tracer):
-        use = "the shape of `x[mask]` depends on the data: it"
-        item = item.concrete(
-            use, "Use np.where(mask, x, 0), or partial_trace to run this function eagerly."
-        )
-    if dtype == BOOL and not item.ndim:
+    if dtype == BOOL and isinstance(item, Tracer) and not is_late(item):
+        way_out = "Keep the shape with np.where, or put nt.trace around the whole function."
+        item = item.concrete("the shape of `x[mask]` depends on values: it", way_out)
+    if dtype == BOOL and not operand_shape(item):
         raise unsupported("a single bool as an index cannot be traced.", "Use None, or a slice.")
     return _Indices(
         lift(item), is_integer=form_of(item) is not Form.ARRAY and not operand_shape(item)
@@ -77,6 +83,14 @@ def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
     step = 1 if part.step is None else operator.index(part.step)
     if step == 0:
         raise ValueError(located("slice step cannot be zero"))
+    if any([*map(is_late, (part.start, part.stop))]):
+        return (*_late_range(part, size, step), step)
+    if guards.is_late(size) and step > 0 and {type(part.start), type(part.stop)} <= {int, NoneType}:
+        # In this form, `x[1:]` and `x[:-1]` have the same length.
+        first, last = part.start or 0, size if part.stop is None else part.stop
+        first = first if first >= 0 else dims.maximum(size + first, 0)
+        last = size + last if (part.stop or 0) < 0 else dims.minimum(last, size)
+        return first, dims.ceil_divide(dims.maximum(last - first, 0), step), step
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def clamped(bound: Any, default: Dim) -> Dim:
@@ -102,6 +116,34 @@ def _range(part: slice, size: Dim) -> tuple[Dim, Dim, int]:
     return start, dims.ceil_divide(span if has_elements else dims.maximum(span, 0), abs(step)), step
 
 
+def _late_range(part: slice, size: Dim, step: int) -> tuple[Dim, Dim]:
+    """The start and the count, where a bound is a value."""
+    trace, ends = active_trace(), (part.start, part.stop)
+    low, high = map(python_size, (0, size) if step > 0 else (-1, size - 1))
+
+    def clamped(bound: Any, default: Any) -> Any:
+        if bound is None:
+            return wrap(as_index(default))
+        position = wrap(as_index(bound))
+        return np.clip(np.where(position < 0, position + python_size(size), position), low, high)
+
+    start, stop = map(clamped, ends, (low, high) if step > 0 else (high, low))
+    count = np.maximum((stop - start + step - (1 if step > 0 else -1)) // step, 0)
+    if isinstance(size, int) and all(getattr(x, "source", True) for x in ends):
+        # Each call knows these bounds before it runs. The length of a batch seldom changes.
+        sources = (getattr(x, "source", None) or trace.recorder.constant("", x) for x in ends)
+        label = f"the length of the slice at {user_location()}"
+        length = trace.recorder.call(label, functools.partial(_length, size, step), *sources)
+        count = trace.inputs.number(length)
+    is_from_zero = part.start is None and step > 0
+    first = 0 if is_from_zero else trace.late.size_of(lift(np.maximum(start, 0)), size)
+    return first, count if type(count) is int else trace.late.size_of(lift(count), size)
+
+
+def _length(size: int, step: int, start: Any, stop: Any) -> int:
+    return len(range(size)[start:stop:step])
+
+
 def _at_least(a: Dim, b: Dim) -> bool:
     return bool(guards.decide(a - b, ">="))
 
@@ -115,7 +157,7 @@ def _position(index: Dim, size: Dim, axis: int) -> Dim | None:
     position = index + size if guards.decide(index, ">=") is False else index
     if _at_least(position, 0) and _at_least(size - 1, position):
         return position
-    if bounds.indices(position, size):
+    if bounds.unknowns(position, size):
         return None
     raise IndexError(located(out_of_bounds(axis).format(*map(guards.current_value, (index, size)))))
 
@@ -127,6 +169,12 @@ def _checked(indices: Array, size: Dim, axis: int) -> Array:
         return wrap_index.compute([indices.astype(INDEX)], {"size": size, "axis": axis})[0]
     except IndexError as error:
         raise IndexError(located(str(error))) from None
+
+
+def require_fit(mask: Array, covered: Shape) -> None:
+    if not same_shape(covered, shape_of(mask)):
+        message = f"a mask of shape {shown(shape_of(mask))} does not match axes {shown(covered)}"
+        raise IndexError(located(message))
 
 
 def _one_per_axis(entries: list[Any], shape: Shape) -> list[Any]:
@@ -146,12 +194,10 @@ def _one_per_axis(entries: list[Any], shape: Shape) -> list[Any]:
             spelt += [slice(None)] * (len(shape) - taken)
         elif isinstance(entry, _Indices) and entry.is_mask:
             covered = shape[sum(e is not None for e in spelt) :][: entry.axes]
-            if not all(map(guards.equal, covered, entry.value.shape)):
-                message = (
-                    f"a mask of shape {entry.value.shape} does not match axes {shown(covered)}"
-                )
-                raise IndexError(located(message))
-            spelt += map(_Indices, np.nonzero(entry.value))
+            require_fit(entry.value, covered)
+            is_known = type(entry.value) is np.ndarray
+            found = np.nonzero(entry.value if is_known else ArrayTracer(entry.value))
+            spelt += (_Indices(x if is_known else lift(x), is_in_range=True) for x in found)
         else:
             spelt.append(entry)
     return spelt
@@ -188,7 +234,8 @@ class Key:
                 position = _position(entry, shape[axis], axis)
                 entry = _Indices(size_as_array(entry)) if position is None else position
             if isinstance(entry, _Indices):
-                self.arrays[len(self._view_shape)] = _checked(entry.value, shape[axis], axis)
+                own = entry.value if entry.is_in_range else _checked(entry.value, shape[axis], axis)
+                self.arrays[len(self._view_shape)] = own
                 entry = slice(None)
             self._view_axes.append(len(self._view_shape) if isinstance(entry, slice) else None)
             if isinstance(entry, slice):
@@ -250,8 +297,62 @@ class Key:
         return [*map(index, axes)], shape
 
 
+def is_basic(item: Any) -> bool:
+    if type(item) in (int, Size) or item is None or item is Ellipsis:
+        return True
+    return not isinstance(item, Tracer) and isinstance(item, slice | np.integer)
+
+
+class Selection:
+    """A key with one mask that only the program knows, among slices and integers.
+
+    Attributes:
+        rest: The key with whole slices in the place of the mask.
+        axes: Where the mask's axes are in what that selects.
+        order: All of its axes, with those first.
+        place: Where the mask's one axis is in what the key itself selects.
+    """
+
+    def __init__(self, items: Sequence[Any], at: int, shape: Shape) -> None:
+        self.mask = mask = items[at].value
+        rank = len(shape_of(mask))
+        self.rest = Key((*items[:at], *[slice(None)] * rank, *items[at + 1 :]), shape)
+        before, after = (
+            sum(item is None or isinstance(item, slice) for item in side)
+            for side in (items[:at], items[at + 1 :])
+        )
+        if any(item is Ellipsis for item in items[:at]):
+            before = len(self.rest.shape) - after - rank
+        require_fit(mask, self.rest.shape[before : before + rank])
+        self.axes = tuple(range(before, before + rank))
+        self.order = (*self.axes, *without(range(len(self.rest.shape)), self.axes))
+        marks = "".join("-" if x is None or x is ... or type(x) is slice else "i" for x in items)
+        self.place = 0 if "-" in marks.strip("-") else before
+
+    @staticmethod
+    def of(key: Any, shape: Shape, is_unknown: Callable[[Any], bool]) -> "Selection | None":
+        items = key if isinstance(key, tuple) else (key,)
+        others = [at for at, item in enumerate(items) if not is_basic(item)]
+        if len(others) != 1 or not isinstance(mask := items[others[0]], ArrayTracer):
+            return None
+        is_mask = mask.dtype == BOOL and mask.ndim and is_unknown(mask)
+        return Selection(items, others[0], shape) if is_mask else None
+
+    def moved(self) -> list[int]:
+        """The order that takes the selected elements from the first axis to their place."""
+        others = range(1, len(self.order) - len(self.axes) + 1)
+        return [*others[: self.place], 0, *others[self.place :]]
+
+    def read(self, x: Array) -> Array:
+        size = active_trace().late.count_of(self.mask)
+        selected = compress(transposed(self.rest.read(x), self.order), self.mask, size=size)
+        return transposed(selected, self.moved())
+
+
 @implements(operator.getitem)
 def getitem(a: ArrayTracer, key: Any) -> Any:
+    if selection := Selection.of(key, a.type.shape, is_late):
+        return wrap(selection.read(lift(a)))
     own = Key(key, a.type.shape)
     form = Form.ARRAY if any(entry is Ellipsis for entry in own.entries) else Form.SCALAR
     if not own.is_view:

@@ -26,6 +26,7 @@ from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.values import as_array, broadcast_shapes, lift, wrap
 from nbtrace.frontend.transforms.branches import cond as branch
 from nbtrace.frontend.transforms.derivatives import stop_gradient
+from nbtrace.ir import guards
 from nbtrace.ir.types import DType
 from nbtrace.ops import linalg
 from nbtrace.ops.elementwise import derived_as
@@ -272,7 +273,7 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
         raise LinAlgError(located("lstsq needs a matrix, and a right-hand side of as many rows"))
     dtype, (rows, columns), matrix = _dtype(a, b), a.shape, a.astype(float)
     if rcond is None:
-        rcond = np.finfo(float).eps * max(rows, columns)
+        rcond = np.finfo(float).eps * python_size(guards.larger(*a.type.shape))
     rcond = np.where(rcond < 0, np.finfo(float).eps / 2, rcond)
     # LAPACK scales all columns by the largest element, so one infinity makes every solution NaN.
     scale = np.where(np.isinf(abs(stop_gradient(b)).max(initial=0)), np.inf, 1.0)
@@ -280,7 +281,9 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     x, values = pinv(matrix, rcond) @ b, svdvals(matrix)
     rank = as_array((values > rcond * values[:1]).sum(dtype=np.int32))
     residuals: Any = np.atleast_1d(np.square(b - matrix @ x).sum(0)).astype(dtype)
-    if rows <= columns or (is_concrete(innermost(rank.value)) and rank != columns):
+    if guards.is_late(*a.type.shape):
+        residuals = _IfFullRank(lift(residuals), (rank != columns) | (rows <= columns))
+    elif rows <= columns or (is_concrete(innermost(rank.value)) and rank != columns):
         residuals = residuals[:0]
     elif not is_concrete(innermost(rank.value)):
         residuals = _IfFullRank(lift(residuals), rank != columns)

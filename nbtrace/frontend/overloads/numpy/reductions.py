@@ -11,6 +11,7 @@ from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.core.rules import Fold
 from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers.numbers import python_size
+from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array, lift, supported_dtype, wrap
 from nbtrace.ir import dims, guards
 from nbtrace.ir.loops import identity
@@ -193,7 +194,8 @@ def var(
     dtype = _averaging_dtype(a, dtype)
     squares = np.square(np.subtract(a, mean(a, axis, dtype, keepdims=True, where=where)))
     freedom = _count(a, axis, where, dtype, keepdims) - (ddof if correction is None else correction)
-    freedom = max(freedom, 0) if where is True else np.maximum(freedom, 0)
+    is_number = where is True and not isinstance(freedom, Tracer)
+    freedom = max(freedom, 0) if is_number else abs(freedom * (freedom > 0))
     return (sum_(squares, axis, dtype, keepdims=keepdims, where=where) / freedom).astype(dtype)
 
 

@@ -1,29 +1,28 @@
-"""Sorting and searching, and the functions whose shapes depend on values."""
+"""Sorting and searching."""
 
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from nbtrace.core.errors import TraceError, located
-from nbtrace.core.primitive import innermost, is_concrete
+from nbtrace.core.errors import located
 from nbtrace.frontend.overloads.numpy.composite import (
     Arr,
     arange,
     array_of,
     composite,
     forbid,
-    known,
 )
 from nbtrace.frontend.overloads.numpy.table import Fixed
 from nbtrace.frontend.tracers.values import as_array, broadcast_shapes, lift
+from nbtrace.ir import guards
 from nbtrace.ir.types import INDEX
 from nbtrace.ops import sorting
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.reductions import broadcast_to
 
-_EAGERLY = "Use np.where, which keeps the shape, or partial_trace to run this function eagerly."
+# Of the length of any array.
+MOST_BITS = 40
 
 
 def along_axis(a: Any, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -39,7 +38,7 @@ def along_axis(a: Any, indices: Any, axis: int) -> tuple[Any, ...]:
     )
 
 
-def _picked(a: Any, *indices: Any) -> Any:
+def picked(a: Any, *indices: Any) -> Any:
     """At indices that are sure to be in range."""
     values = [lift(index) for index in indices]
     shape = broadcast_shapes(*(as_array(index).type.shape for index in indices))
@@ -77,7 +76,7 @@ def sort(
     """Ties do not show in the values, so by default it is stable only if that is quicker."""
     a, axis = (as_array(a.ravel()), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
     places = _order(a, axis, _asks_for_stable(kind, stable) or None)
-    return _picked(a, *along_axis(a, places, axis))
+    return picked(a, *along_axis(a, places, axis))
 
 
 def _partitioning(sorter: Any) -> Any:
@@ -107,11 +106,17 @@ def searchsorted(a: Arr, v: Arr, side: str = "left", sorter: Arr = None) -> Any:
     """Bisection, with a step for each bit of the length."""
     if a.ndim != 1 or side not in ("left", "right"):
         raise ValueError(located("searchsorted needs a vector, and 'left' or 'right' as its side"))
-    a, count = a if sorter is None else a[sorter], len(a)
+    a = a if sorter is None else a[sorter]
+    if guards.is_late(length := a.type.size):
+        # A further element gives an empty array something to read.
+        count, a = a.size, as_array(np.append(a, np.zeros(1, a.dtype)))
+        bits = min(guards.current_value(length).bit_length(), MOST_BITS)
+    else:
+        bits = (count := len(a)).bit_length()
     found = np.zeros_like(v, INDEX)
-    for bit in reversed(range(count.bit_length())):
+    for bit in reversed(range(bits)):
         further = found + (1 << bit)
-        last = _picked(a, np.minimum(further, count) - 1)
+        last = picked(a, np.minimum(further - 1, a.shape[0] - 1))
         # NaN is the largest of all.
         if side == "left":
             is_before = (last < v) | (np.isnan(v) & ~np.isnan(last))
@@ -128,28 +133,7 @@ def digitize(x: Arr, bins: Arr, right: bool = False) -> Any:
     rises, falls = (bins[1:] > bins[:-1]).any(), (bins[1:] < bins[:-1]).any()
     forbid(rises & falls, ValueError, "bins must be monotonically increasing or decreasing")
     found = searchsorted(np.where(falls, bins[::-1], bins), x, "left" if right else "right")
-    return np.where(falls, len(bins) - found, found)[()]
-
-
-@composite(np.bincount)
-def bincount(x: Arr, weights: Arr = None, minlength: Any = 0) -> Any:
-    """Compiled, it needs a `minlength` that is the whole length."""
-    if x.dtype.kind == "f":
-        raise TypeError(located("bincount needs integers"))
-    if x.ndim != 1 or (weights is not None and weights.shape != x.shape) or minlength < 0:
-        raise ValueError(located("bincount needs a vector, weights like it, and minlength >= 0"))
-    forbid(x < 0, ValueError, "'list' argument must have no negative elements")
-    if minlength == 0 or is_concrete(innermost(x.value)):
-        way_out = "Give `minlength`, above every value; or use partial_trace."
-        values = known(x, "the length of np.bincount's result depends on the data: it", way_out)
-        minlength = max(operator.index(minlength), int(values.max(initial=0)) + bool(values.size))
-    else:
-        message = "compiled, np.bincount needs every value to be below `minlength`. Raise that."
-        forbid(x >= minlength, TraceError, message)
-    is_weighted = weights is not None and x.size != 0
-    counts = as_array(np.zeros_like(x, float if is_weighted else INDEX, shape=(minlength,)))
-    np.add.at(counts, x.astype(INDEX), weights if is_weighted else 1)
-    return counts
+    return np.where(falls, bins.shape[0] - found, found)[()]
 
 
 @composite(np.count_nonzero)
@@ -168,47 +152,3 @@ def unravel_index(indices: Arr, shape: Any, order: Fixed = "C") -> Any:
         entries.append(entry)
     forbid((rest != 0) | any(size == 0 for size in sizes), ValueError, "an index is out of bounds")
     return tuple(entries[::-1])
-
-
-# Shapes that depend on values
-
-
-def _values(x: Any, name: str) -> np.ndarray:
-    return np.asarray(
-        known(x, f"the shape of np.{name}'s result depends on the data: it", _EAGERLY)
-    )
-
-
-for _function in (np.nonzero, np.flatnonzero, np.argwhere):
-    composite(_function)(lambda a, function=_function: function(_values(a, function.__name__)))
-
-
-@composite(np.compress)
-def compress(condition: Any, a: Arr, axis: Any = None, out: None = None) -> Any:
-    if np.ndim(condition) != 1:
-        raise ValueError(located("condition must be a 1-d array"))
-    return np.take(a, np.flatnonzero(_values(condition, "compress")), axis)
-
-
-@composite(np.extract)
-def extract(condition: Any, arr: Arr) -> Any:
-    return np.take(arr, np.flatnonzero(_values(condition, "extract")))
-
-
-@composite(np.unique)
-def unique(
-    ar: Arr,
-    return_index: bool = False,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    axis: Any = None,
-    *,
-    equal_nan: bool = True,
-) -> Any:
-    """A value's gradient goes to its first occurrence."""
-    flags: Any = {"return_inverse": return_inverse, "return_counts": return_counts}
-    _, first, *rest = np.unique(
-        _values(ar, "unique"), True, **flags, axis=axis, equal_nan=equal_nan
-    )
-    results = np.take(ar, first, axis), *[first] * return_index, *rest
-    return results if len(results) > 1 else results[0]

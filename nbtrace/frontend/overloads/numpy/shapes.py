@@ -9,8 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.overloads.numpy.table import Fixed, implements
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.numbers import as_dim, python_size
 from nbtrace.frontend.tracers.rows import Row, blocks
+from nbtrace.frontend.tracers.sizes import as_size, require_memory
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.values import (
     as_array,
@@ -30,6 +32,7 @@ from nbtrace.frontend.tracers.values import (
 )
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.types import Type
 from nbtrace.ops import reductions, slicing
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.ops.shapes import merges_axes, replaced, reshaped, transposed
@@ -50,12 +53,12 @@ def result_type(*items: Any) -> Any:
     return np.result_type(*(promotion_sample(x) if isinstance(x, Tracer) else x for x in items))
 
 
-def _sizes(sizes: Any) -> Shape:
-    return tuple(map(as_dim, sizes)) if np.iterable(sizes) else (as_dim(sizes),)
+def _sizes(sizes: Any, as_one: Callable[[Any], Dim] = as_dim) -> Shape:
+    return tuple(map(as_one, sizes)) if np.iterable(sizes) else (as_one(sizes),)
 
 
 def _nonnegative_sizes(sizes: Any) -> Shape:
-    shape = _sizes(sizes)
+    shape = _sizes(sizes, as_size)
     if not all(guards.at_least(size, 0) for size in shape):
         raise ValueError(located("negative dimensions are not allowed"))
     return shape
@@ -153,7 +156,8 @@ def expand_dims(a: Any, axis: Any) -> Any:
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Any:
     shape = a.type.shape
-    ones = tuple(i for i, size in enumerate(shape) if guards.equal(size, 1))
+    named = normalize_axis_tuple(axis, a.ndim) if axis is not None and shape else range(a.ndim)
+    ones = tuple(i for i in named if guards.equal(shape[i], 1))
     axes = (
         ones
         if axis is None or (not shape and axis in (0, -1))
@@ -192,9 +196,12 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     for which, along in np.broadcast(range(len(shifts)), axes):
         size, amount = shape_of(x)[along], shifts[which]
+        if guards.is_late(size):
+            x = slicing.roll(x, shift=amount % dims.maximum(size, 1), axis=int(along))
+            continue
         if guards.equal(size, 0):
             continue
-        if bounds.indices(amount):
+        if bounds.unknowns(amount):
             amount %= size
         if not guards.at_least(amount, 0):
             amount += size
@@ -245,7 +252,8 @@ def _join(parts: Sequence[Array], axis: int, dtype: Any) -> Any:
 
 def _in_blocks(arrays: Any, axis: int, rank: int = 0) -> Iterator[Array]:
     """Each array with at least that rank. Those that a compiled loop has appended come as one."""
-    for block, is_run in blocks(list(arrays)):
+    is_array = isinstance(arrays, ArrayTracer)
+    for block, is_run in [(arrays, True)] if is_array else blocks(list(arrays)):
         x = lift(block)
         own = shape_of(x)[is_run:]
         own = (1,) * (rank - len(own)) + own
@@ -275,8 +283,8 @@ def concatenate(
 def stack(
     arrays: Any, axis: int = 0, out: None = None, *, dtype: Any = None, casting: Fixed = "same_kind"
 ) -> Any:
-    if any(type(array) is Row for array in arrays) and dtype is None:
-        return moveaxis(as_array(list(arrays)), 0, axis).copy()
+    if (isinstance(arrays, ArrayTracer) or any(type(x) is Row for x in arrays)) and dtype is None:
+        return moveaxis(as_array(arrays), 0, axis).copy()
     parts = [lift(array) for array in arrays]
     shape = shape_of(parts[0])
     if not all(same_shape(shape_of(part), shape) for part in parts):
@@ -307,6 +315,8 @@ def full_like(
 ) -> Any:
     fill, sizes = operand(fill_value), a.type.shape if shape is None else _nonnegative_sizes(shape)
     _fits(operand_shape(fill), sizes)
+    if shape is not None:
+        require_memory(Type(np.dtype(a.dtype if dtype is None else dtype), sizes))
     value = cast_operand(fill, supported_dtype(a.dtype if dtype is None else dtype), sizes)
     return writable(wrap(value, Form.ARRAY))
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
-from nbtrace.core.primitive import Array, innermost, is_concrete, shape_of, type_of
-from nbtrace.frontend.overloads.numpy.indexing import Key
+from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.frontend.overloads.numpy.indexing import Key, Selection, is_basic
 from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer, View
-from nbtrace.frontend.tracers.numbers import Size, python_size
-from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.context import active_trace
+from nbtrace.frontend.tracers.numbers import python_size
+from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import (
     as_array,
     broadcast_shapes,
@@ -25,13 +26,14 @@ from nbtrace.frontend.tracers.values import (
 )
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Shape
-from nbtrace.ir.types import BOOL, INDEX, DType, Type
+from nbtrace.ir.types import INDEX, DType, Type
 from nbtrace.ops.effects import check
 from nbtrace.ops.elementwise import as_dtype, bitwise_and, equal, invert, less, stop_gradient, where
 from nbtrace.ops.indexing import gather, scatter
+from nbtrace.ops.masking import expand
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast_to, spread, sum_, without
-from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.shapes import reshaped, untransposed
 from nbtrace.ops.sources import filled, iota
 
 # Among so few updates, repeated places are found by comparing all pairs, whatever the array's size.
@@ -72,24 +74,13 @@ def setitem(a: ArrayTracer, key: Any, value: Any) -> None:
         raise TypeError(located(f"a {a.dtype} scalar does not support item assignment"))
     items = key if isinstance(key, tuple) else (key,)
     value = as_array(value) if type(value) in (list, tuple) else value
-    masks = [x for x in items if isinstance(x, ArrayTracer) and x.dtype == BOOL]
-    if len(masks) == 1 and all(x is masks[0] or _is_basic(x) for x in items):
-        _set_where(a, items, masks[0], value)
-    elif all(map(_is_basic, items)):
-        part = _view_of(a, items)
+    if selection := Selection.of(key, a.type.shape, lambda mask: not mask.is_settled):
+        _set_where(a, selection, value)
+    elif all(map(is_basic, items)):
+        part = _view_of(a, Key(items, a.type.shape))
         part.write(_fitted(value, a.dtype, part.type.shape), is_whole=True)
     else:
         a.write(scattered(a, key, value, _last_wins))
-
-
-def _is_basic(item: Any) -> bool:
-    if type(item) in (int, Size):
-        return True
-    return (
-        item is None
-        or item is Ellipsis
-        or (not isinstance(item, Tracer) and isinstance(item, slice | np.integer))
-    )
 
 
 def scattered(a: ArrayTracer, key: Any, value: Any, put: Callable[..., Array]) -> Array:
@@ -126,42 +117,33 @@ def _last_wins(base: Array, updates: Array, *indices: Array, key: Key) -> Array:
     return scatter(base, updates, *indices)
 
 
-def _set_where(a: ArrayTracer, items: tuple[Any, ...], mask: ArrayTracer, value: Any) -> None:
+def _set_where(a: ArrayTracer, selection: Selection, value: Any) -> None:
     """Whatever a mask's values, the result has a known shape."""
-    at = next(position for position, item in enumerate(items) if item is mask)
-    whole = (*items[:at], *[slice(None)] * mask.ndim, *items[at + 1 :])
-    part = _view_of(a, whole)
-    integers = [i for i, item in enumerate(items) if isinstance(item, int | np.integer)]
-    if is_concrete(innermost(mask.value)) or (integers and operand_shape(operand(value))):
-        a.write(scattered(a, items, value, _last_wins))
-        return
-    after = sum(item is None or isinstance(item, slice) for item in items[at + 1 :])
-    before = sum(item is None or isinstance(item, slice) for item in items[:at])
-    has_ellipsis_first = any(item is Ellipsis for item in items[:at])
-    first = part.ndim - after - mask.ndim if has_ellipsis_first else before
-    shape, last = part.type.shape, first + mask.ndim
-    if not same_shape(shape[first:last], mask.type.shape):
-        message = f"a mask of shape {shown(mask.type.shape)} does not match the array's axes"
-        raise IndexError(located(message))
-    own, trailing = operand_shape(operand(value)), len(shape) - last
-    count = own[-trailing - 1] if len(own) > trailing else 1
-    new = _fitted(value, a.dtype, (*shape[:first], count, *shape[last:]))
+    part, mask, rank = _view_of(a, selection.rest), selection.mask, len(selection.axes)
+    shape = tuple(part.type.shape[axis] for axis in selection.order)
+    moved, own = selection.moved(), operand_shape(operand(value))
+    trailing = len(moved) - selection.place
+    count = own[-trailing] if len(own) >= trailing else 1
+    new = _fitted(value, a.dtype, tuple((count, *shape[rank:])[axis] for axis in moved))
+    new = untransposed(new, moved)
     if count == 1:
-        new = broadcast_to(reshaped(new, (*shape[:first], *[1] * mask.ndim, *shape[last:])), shape)
-    else:
+        new = broadcast_to(reshaped(new, shape[rank:]), shape)
+    elif guards.is_late(count) and guards.equal(count, active_trace().late.count_of(mask)):
+        new = expand(new, mask)
+    else:  # this needs no symbol, and so serves where each entry of a batch has its own mask
+        chosen = ArrayTracer(mask)
         message = "the number of values is not that of the true elements of the mask"
-        check(lift(mask.sum() == python_size(count)), error=ValueError, message=message)
+        check(lift(chosen.sum() == python_size(count)), error=ValueError, message=message)
         if guards.equal(count, 0):
             return
-        ranks = np.maximum(mask.cumsum() - 1, 0).reshape(mask.shape)
-        new = lift(np.take(ArrayTracer(new), ranks, first))
-    chosen = spread(mask.value, (*range(first), *range(last, len(shape))), shape)
-    part.write(where(chosen, new, part.value))
+        ranks = np.maximum(chosen.cumsum() - 1, 0).reshape(chosen.shape)
+        new = lift(np.take(ArrayTracer(new), ranks, 0))
+    chosen = spread(mask, without(range(len(shape)), selection.axes), part.type.shape)
+    part.write(where(chosen, untransposed(new, selection.order), part.value))
 
 
-def _view_of(a: ArrayTracer, items: tuple[Any, ...]) -> ArrayTracer:
+def _view_of(a: ArrayTracer, key: Key) -> ArrayTracer:
     """A tracer even where nothing follows the array yet."""
-    read = Key(items, a.type.shape).read
-    part = ArrayTracer(read(base := a.value))
-    part.become_view(View(a.cell, read), base)
+    part = ArrayTracer(key.read(base := a.value))
+    part.become_view(View(a.cell, key.read), base)
     return part
