@@ -7,6 +7,7 @@ so that happens a few times in a program's life, and costs about one further run
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -65,21 +66,28 @@ def rooms_taken(declared: Iterable[Type], actual: Iterable[Type]) -> dict[Variab
     }
 
 
-class _Log:
+class Log:
     """What the calls to Python of an unfinished run have given, or functions that give it again."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.entries: list[Any] = []
         self.position = 0
 
 
-_log: ContextVar[_Log | None] = ContextVar("log", default=None)
+_log: ContextVar[Log | None] = ContextVar("log", default=None)
+
+
+def logging_to(log: Log) -> AbstractContextManager[Any]:
+    return setting(_log, log)
 
 
 def with_enough_room(attempt: Callable[[], T], calls_python: bool = True) -> T:
     """Call it until no room is too small. Each call to Python is made only the first time."""
     if calls_python:
-        with setting(_log, log := _Log()):
+        with logging_to(log := Log()):
 
             def from_the_start() -> T:
                 log.position = 0

@@ -15,10 +15,19 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
+from nbtrace.core.rooms import Room, roomy_shape
 from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, proxy
-from nbtrace.frontend.calls.results import Handle, Numeric, Reading, Same, mutable_containers
+from nbtrace.frontend.calls.results import (
+    Handle,
+    Numeric,
+    Reading,
+    Same,
+    Variety,
+    mutable_containers,
+)
+from nbtrace.frontend.calls.sealing import may_be_discrete
 from nbtrace.frontend.calls.sharing import shared_by_call
 from nbtrace.frontend.calls.sites import (
     Manner,
@@ -46,11 +55,13 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import adopted, mapped
 from nbtrace.frontend.tracers.context import SharedArray, Trace, current_trace, eagerly, name_of
 from nbtrace.frontend.tracers.deferred import deferred
+from nbtrace.frontend.tracers.sizes import taken_out
 from nbtrace.frontend.tracers.templates import Template
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import is_numeric, wrap
 from nbtrace.ir import Value
 from nbtrace.ir.scopes import setting
+from nbtrace.ir.types import INDEX
 from nbtrace.ops.effects import host_call
 
 # While a `Function`'s method runs only to show the types of its results.
@@ -112,7 +123,8 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     build = template.of((function, tuple(args), dict(kwargs)))
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
     site = Site(site_of(function), build, users_caller(), manner, lasting)
-    if manner.may_write and manner.is_used and has_gradient(template.tracers):
+    loses_gradient = manner.may_write and manner.is_used and has_gradient(template.tracers)
+    if loses_gradient and (not trace or trace.effects.library):
         refuse_gradient(function)
     operands, depends = template.operands, []
     if trace:
@@ -123,14 +135,13 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
         host_call(*operands, function=site, types=(), name=name_of(function))
         raise NoExample(site.label)
 
+    if loses_gradient and (example.written or example.error or not may_be_discrete(example.result)):
+        refuse_gradient(function)
     site.reading = _reading(trace, site, args)
     site.expected, leaves = site.reading.outline(example)
     site.keys, depends = [object() for _ in leaves], [] if manner.only_shows else depends
-    types = [(x.dtype, x.shape) for x in site.expected.parts if type(x) is Numeric]
-    types += [(x.dtype, x.shape) for x in example.written.values()]
     operands += _hidden_operands(function, site, operands, depends)
-    outputs = iter(host_call(*operands, function=site, types=tuple(types), name=name_of(function)))
-
+    outputs = iter(_staged(site, example, operands, name_of(function)))
     views = [
         _view(hooks, trace, site, part, Handle(leaf, site.label, key, depends), outputs)
         for leaf, part, key in zip(leaves, site.expected.parts, site.keys, strict=True)
@@ -144,6 +155,22 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     if trace and not manner.rehearse:
         _keep_whole_if_changed(trace, site.label, result)
     return result
+
+
+def _staged(site: Site, example: Outcome, operands: Sequence[Array], name: str) -> list[Array]:
+    """The numbers of a call's result, and then the arrays that it has written."""
+    assert site.expected
+    numbers, known = [x for x in site.expected.parts if type(x) is Numeric], site.manner.shape
+    rooms = [tuple(Room() if n is None and not known else None for n in x.shape) for x in numbers]
+    types = [
+        (x.dtype, known or roomy_shape(x.shape, own)) for x, own in zip(numbers, rooms, strict=True)
+    ]
+    types += [(x.dtype, x.shape) for x in example.written.values()]
+    sizes = [(INDEX, ()) for own in rooms for room in own if room]
+    attrs = {"rooms": tuple(rooms)} if sizes else {}
+    outputs = host_call(*operands, function=site, types=(*types, *sizes), name=name, **attrs)
+    found = iter(outputs[len(types) :])
+    return [taken_out(x, found) for x in outputs[: len(types)]]
 
 
 def _announce(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> None:
@@ -164,6 +191,8 @@ def _announce(trace: Trace, site: Site, template: Template, function: Any, args:
 
 def _example(trace: Trace | None, site: Site, args: Any, operands: list[Array]) -> Outcome | None:
     manner = site.manner
+    if manner.rehearse and manner.shape:
+        return Outcome(manner.rehearse())
     if manner.rehearse:
         arrays = [np.array(plausible(x)) for x in operands]
         with setting(running, Run(objects=trace.effects.objects if trace else {})), eagerly():
@@ -191,18 +220,21 @@ def _example(trace: Trace | None, site: Site, args: Any, operands: list[Array]) 
 def _reading(trace: Trace | None, site: Site, args: Any) -> Reading:
     manner, label = site.manner, site.label
     if trace is None or (manner.rehearse and not manner.is_pure):
-        return Reading(manner.is_used, varies=True, bools_vary=True)
+        open_axes = frozenset((0, axis) for axis in range(len(manner.shape)))
+        return Reading(manner.is_used, varies=True, bools_vary=True, open_axes=open_axes)
     choices = trace.choices
     is_in_block = current_interpreter().scope is not trace.stage
     varies = label in choices.varying or is_in_block or manner.is_pure
     # What comes out of a container may still be part of it.
+    seen = choices.examples.get((label, Variety), Variety())
     is_part = bool(args) and deferred(args[0]) is not None and isinstance(args[0], list | dict)
     return Reading(
         manner.is_used,
         varies and choices.numbers_may_vary and label not in choices.fixed,
         label in choices.frozen,
-        is_part or f"the result of {label}" in choices.at_run_time,
+        is_part or f"the result of {label}" in choices.at_run_time or seen.has_other_lengths,
         is_in_block or manner.is_pure,
+        frozenset() if label in choices.frozen else seen.axes,
     )
 
 

@@ -5,12 +5,13 @@ import functools
 import types
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.errors import unsupported
-from nbtrace.core.primitive import is_staging
+from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.frontend.calls.effects import call_later
 from nbtrace.frontend.calls.lending import TakesNoTracer, on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
@@ -25,6 +26,7 @@ from nbtrace.frontend.calls.resolver import (
     package_name,
     resolve,
 )
+from nbtrace.frontend.calls.sealing import may_be_discrete, on_plain_values
 from nbtrace.frontend.calls.sites import Manner, site_of
 from nbtrace.frontend.calls.taints import is_tainted
 from nbtrace.frontend.calls.texts import specialised
@@ -37,6 +39,7 @@ from nbtrace.frontend.tracers.deferred import deferred, unwrapped
 from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
 from nbtrace.frontend.tracers.grown_lists import table_of, with_arrays
 from nbtrace.frontend.tracers.leftovers import note_holder
+from nbtrace.frontend.tracers.registry import full_name
 from nbtrace.frontend.tracers.unavailable import assigned, available, is_grown
 from nbtrace.ir.scopes import setting
 
@@ -77,6 +80,12 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     try:
         return _of_a_library(trace, function, args, kwargs)
     except TakesNoTracer:
+        if current_interpreter().scope is None:
+            with suppress(Exception):  # then the refusal says more
+                if may_be_discrete(
+                    result := on_plain_values(function, full_name(function), args, kwargs)
+                ):
+                    return result
         if trace:
             trace.effects.failed_library = site_of(function)
         raise

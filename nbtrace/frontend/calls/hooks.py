@@ -17,8 +17,9 @@ from nbtrace.frontend.calls.reflection import Disguise, is_disguised
 from nbtrace.frontend.calls.resolver import Answer, is_convertible, is_function, resolve
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.subscripts import Updatable, subscripted
+from nbtrace.frontend.calls.tables import as_table
 from nbtrace.frontend.calls.texts import specialised, text_of
-from nbtrace.frontend.flow import branching, copies, exits
+from nbtrace.frontend.flow import branching, copies, exits, looping
 from nbtrace.frontend.flow.branching import (  # noqa: F401
     block,
     chain,
@@ -30,7 +31,7 @@ from nbtrace.frontend.flow.branching import (  # noqa: F401
     returns,
     truth,
 )
-from nbtrace.frontend.flow.looping import for_, listed, while_  # noqa: F401
+from nbtrace.frontend.flow.looping import while_  # noqa: F401
 from nbtrace.frontend.flow.raising import (  # noqa: F401
     exception,
     is_ours_to_handle,
@@ -163,6 +164,14 @@ def as_a_whole(x: Any) -> Any:
     if type(x) is types.FunctionType:
         return as_key(x)
     return hooked(_hooks, x)
+
+
+def for_(items: Any, *blocks: Any) -> Any:
+    return looping.for_(as_table(_hooks, items), *blocks)
+
+
+def listed(items: Any, *parts: Any) -> Any:
+    return looping.listed(as_table(_hooks, items), *parts)
 
 
 def unpacked(items: Any) -> Any:

@@ -1,5 +1,6 @@
 """What a call to Python gives: its numbers are values of the graph, and the rest is checked."""
 
+import itertools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Surprise(TraceError):
 class Numeric(NamedTuple):
     form: Form
     dtype: np.dtype
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # None where the size may be any
 
 
 class Same(NamedTuple):
@@ -66,6 +67,30 @@ class Outline(NamedTuple):
     written: tuple[int, ...]
 
 
+class Variety(NamedTuple):
+    """How the results of one call have differed from each other.
+
+    Attributes:
+        axes: The position among its leaves, and the axis, of each size that has.
+    """
+
+    axes: frozenset[tuple[int, int]] = frozenset()
+    has_other_lengths: bool = False  # of its lists
+
+    def including(self, first: Outline, second: Outline) -> "Variety":
+        if first.structure != second.structure:
+            kinds = {x.structure and x.structure[0] for x in (first, second)}
+            return self._replace(has_other_lengths=self.has_other_lengths or kinds == {list})
+        axes = {
+            (position, axis)
+            for position, (a, b) in enumerate(zip(first.parts, second.parts, strict=True))
+            if type(a) is type(b) is Numeric and len(a.shape) == len(b.shape)
+            for axis in range(len(a.shape))
+            if a.shape[axis] != b.shape[axis]
+        }
+        return self._replace(axes=self.axes | axes)
+
+
 class Reading(NamedTuple):
     """How the outcomes of one call are taken.
 
@@ -75,6 +100,7 @@ class Reading(NamedTuple):
         is_frozen: Whether Python needs the values of the arrays.
         is_whole: Whether lists and dicts stay the objects that they are.
         bools_vary: Whether bools count among those ints. Otherwise each gets a variant.
+        open_axes: Those of its arrays that may have any size, as `Variety` lists them.
     """
 
     is_used: bool
@@ -82,18 +108,21 @@ class Reading(NamedTuple):
     is_frozen: bool = False
     is_whole: bool = False
     bools_vary: bool = False
+    open_axes: frozenset[tuple[int, int]] = frozenset()
 
     def outline(self, outcome: Outcome) -> tuple[Outline, list[Any]]:
         """Also gives the result's leaves."""
         leaves, structure = pytree.flatten(outcome.result if self.is_used else None, self._is_whole)
         error = outcome.error and (type(outcome.error), str(outcome.error))
-        return Outline(structure, [*map(self._part, leaves)], error, (*outcome.written,)), leaves
+        return Outline(
+            structure, [*map(self._part, leaves, itertools.count())], error, (*outcome.written,)
+        ), leaves
 
     def _is_whole(self, x: Any) -> bool:
         is_long = isinstance(x, list | dict) and len(x) > MOST_ITEMS
         return is_long or (self.is_whole and not isinstance(x, tuple) and not plugin_of(x))
 
-    def _part(self, x: Any) -> Any:
+    def _part(self, x: Any, position: int) -> Any:
         kind = type(x)
         is_array = kind in (np.ndarray, np.memmap) and x.dtype in DTYPE_NAMES
         is_number = kind in PYTHON_NUMBERS or (
@@ -104,7 +133,9 @@ class Reading(NamedTuple):
             is_int = array.dtype.kind in ("iub" if self.bools_vary else "iu")
             may_vary = is_array or array.dtype.kind == "f" or (self.varies and is_int)
             if may_vary and not self.is_frozen:
-                return Numeric(form_of(x), array.dtype, array.shape)
+                sizes = enumerate(array.shape)
+                shape = (None if (position, a) in self.open_axes else n for a, n in sizes)
+                return Numeric(form_of(x), array.dtype, tuple(shape))
             is_huge = array.dtype == object and self.varies  # an int beyond 64 bits
             return kind if is_huge else Same(np.array(x) if is_array else x)
         is_value = issubclass(kind, BY_VALUE) and not (self.varies and x is not None)

@@ -10,11 +10,19 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import unsupported, user_location, users_frame
-from nbtrace.frontend.calls.results import Numeric, Outline, Reading, Surprise, objects_of_this_run
+from nbtrace.frontend.calls.results import (
+    Numeric,
+    Outline,
+    Reading,
+    Surprise,
+    Variety,
+    objects_of_this_run,
+)
 from nbtrace.frontend.guards.journal import Outcome, Run, outcome_of, running
 from nbtrace.frontend.guards.objects import contents_of, has_contents, is_plain_object
 from nbtrace.frontend.tracers.context import eagerly, name_of
 from nbtrace.frontend.tracers.deferred import Builder
+from nbtrace.ir.dims import Shape
 from nbtrace.ir.graph import Location
 
 MOST_EXAMPLES = 256
@@ -31,6 +39,7 @@ class Manner:
         rehearse: Gives a result of the right types, and has no effect.
         is_pure: It has no effect, and so needs no place in the journal.
         replay: From its arguments before a call, None or a function that gives that result again.
+        shape: Of its one result, if that has symbols. Then `rehearse` takes no arguments.
     """
 
     is_used: bool = True
@@ -39,6 +48,7 @@ class Manner:
     rehearse: Callable[..., Any] | None = None
     is_pure: bool = False
     replay: Callable[..., Any] | None = None
+    shape: Shape = ()
 
     @property
     def takes_any_value(self) -> bool:
@@ -121,10 +131,23 @@ class Site:
                 raise outcome.error
             if run := running.get():
                 remember(run, self.label, args, outcome)
+                if self.expected:
+                    seen = run.examples.pop((self.label, Variety), Variety())
+                    run.examples[self.label, Variety] = seen.including(self.expected, found)
             raise Surprise(self.label)
         objects_of_this_run().update(zip(self.keys, leaves, strict=True))
-        numbers = [x for x, part in zip(leaves, found.parts, strict=True) if type(part) is Numeric]
-        return [*numbers, *outcome.written.values()]
+        pairs = [pair for pair in zip(leaves, found.parts, strict=True) if type(pair[1]) is Numeric]
+        sizes = [x.shape[a] for x, part in pairs for a, n in enumerate(part.shape) if n is None]
+        return [*(x for x, _ in pairs), *outcome.written.values(), *sizes * (not self.manner.shape)]
+
+    def again(self, *arrays: np.ndarray) -> Callable[[], list[np.ndarray]] | None:
+        """Before a call: a function that gives its result once more, if that is worth it."""
+        if not (self.manner.replay and self.expected and self.expected.structure is None):
+            return None
+        with eagerly():
+            _, args, kwargs = self.build(iter(arrays))
+        replay = self.manner.is_used and self.manner.replay(*args, **kwargs)
+        return (lambda: [replay()]) if replay else None
 
     def outcome(self, arrays: Sequence[np.ndarray]) -> tuple[Outcome, Sequence[Any]]:
         """Make the call, or find it in the journal. Also gives its arguments."""

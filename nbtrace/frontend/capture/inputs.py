@@ -348,6 +348,13 @@ class TraceInputs:
         self._tensors[id(array)] = tracer
         return array
 
+    def strides_of(self, array: Any) -> tuple[int, ...] | None:
+        """Those of the outside ndarray that this tracer is, which later calls must share."""
+        source = next((own.source for own in self.arrays if own.tracer is array), None)
+        if source is None or type(self._recorder.values[source]) is not np.ndarray:
+            return None
+        return self._recorder.guard_on(source, operator.attrgetter("strides"))
+
     def tracer_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._tensors:
             source = self.source_of(tensor, "a tensor")

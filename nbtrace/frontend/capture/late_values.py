@@ -136,6 +136,9 @@ class LateValues:
             self._make_zero(dim, is_guess)
         elif self._checked.get(condition) not in _stages():
             self._checked[condition] = _stage()
+            if relation == ">=" and dims.is_symbol(size := dim - dims.terms(dim).get((), 0)):
+                self._take_at_least(dims.variable(size), size - dim, is_guess)  # type: ignore[arg-type]
+                return
             self._check(dim if relation == ">=" else dims.maximum(dim, -dim) - 1, is_guess)
 
     def _check(self, nonnegative: Dim, is_guess: bool) -> None:
@@ -144,6 +147,11 @@ class LateValues:
         error = OtherSize if is_guess else self._changed()
         message = "a size that depends on values is not as this line needs it to be."
         check_sizes(nonnegative=nonnegative, error=error, message=message)
+
+    def _take_at_least(self, size: Variable, least: Dim, is_guess: bool) -> None:
+        """Written as a new size plus that much, it is evidently so."""
+        self._check(rest := dims.from_variable(size) - least, is_guess)
+        _replace(size, self.new_size(size_as_array(rest), typical=size.typical) + least)
 
     def _make_zero(self, dim: Dim, is_guess: bool) -> None:
         """From here on a late size is replaced, so that both sides are one expression."""
@@ -156,8 +164,7 @@ class LateValues:
             cause = "two sizes that depend on values must agree here, which cannot be checked."
             raise unsupported(cause, "Select both arrays with one mask, or use partial_trace.")
         for size in sizes if least else ():
-            self._check(rest := dims.from_variable(size) - least, is_guess)
-            _replace(size, self.new_size(size_as_array(rest), typical=size.typical) + least)
+            self._take_at_least(size, least, is_guess)
         if (dim := dims.substitute(dim, _stage().equal_sizes)) != 0:
             self._check(-dims.maximum(dim, -dim), is_guess)
             _replace(*_solved(dim) or ())

@@ -30,6 +30,7 @@ class Choices:
     # Whether paths have met with arrays of different fixed sizes; and whether those become late.
     has_other_sizes: bool = False
     joins_sizes: bool = False
+    follows_layouts: bool = False  # as a write needs, to a reshape that may or may not be a view
     expands_lists: bool = False  # each item that a loop appends is an object of its own
     is_literal: bool = False  # loops unroll, and NumPy's arrays stay plain
     # The last resort: where Python needs a value it gets this call's, and a branch goes its way.

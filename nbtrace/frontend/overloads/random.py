@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import itertools
 import math
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from nbtrace.core import pytree
 from nbtrace.core.primitive import is_staging
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import at_run_time
+from nbtrace.frontend.calls.examples import plausible
 from nbtrace.frontend.calls.proxies import seen
 from nbtrace.frontend.calls.resolver import is_convertible
 from nbtrace.frontend.calls.sites import Manner
@@ -24,11 +27,13 @@ from nbtrace.frontend.overloads.numba import in_numbas_stream
 from nbtrace.frontend.overloads.numpy.composite import forbid
 from nbtrace.frontend.tracers.context import name_of
 from nbtrace.frontend.tracers.deferred import deferred
-from nbtrace.frontend.tracers.dispatch import has_traced
-from nbtrace.frontend.tracers.numbers import Number, Size
+from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
+from nbtrace.frontend.tracers.numbers import Number, Size, python_size
 from nbtrace.frontend.tracers.registry import Overload, When, finder, overload
+from nbtrace.frontend.tracers.sizes import as_size, is_late
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array
+from nbtrace.ir.dims import Dim, Shape
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -39,6 +44,21 @@ LARGE_DRAW = 512
 _STANDARD: dict[str, tuple[str, tuple[str, str], Callable[[Any, Any], Any]]] = {
     "normal": ("standard_normal", ("loc", "scale"), lambda loc, scale: scale),
     "uniform": ("random", ("low", "high"), lambda low, high: high - low),
+}
+# Where `size` stands among the arguments of each kind of draw.
+_SIZE_POSITIONS = {
+    name: position
+    for position, names in enumerate(
+        [
+            "random random_sample standard_normal standard_exponential standard_cauchy",
+            "exponential poisson rayleigh chisquare standard_t standard_gamma geometric pareto "
+            "weibull power zipf logseries choice dirichlet",
+            "integers randint beta binomial gamma lognormal laplace logistic gumbel vonmises wald f "
+            "negative_binomial noncentral_chisquare multinomial multivariate_normal",
+            "triangular hypergeometric noncentral_f",
+        ]
+    )
+    for name in names.split()
 }
 _GLOBAL = np.random.random.__self__  # type: ignore[attr-defined]
 
@@ -99,19 +119,77 @@ def _draw(generator: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     if name in _STANDARD and is_numpys:
         return _moved_and_stretched(generator, name, *args, **kwargs)
 
+    method = class_member(generator.__class__, name)
+    replay = functools.partial(_again, method)
+    if is_numpys and name != "seed" and is_staging():
+        args, kwargs = _with_sizes(name, args, kwargs)
+        if found := _symbolic_example(generator.__class__, method, args, kwargs):
+            manner = Manner(rehearse=lambda: found[0], replay=replay, shape=found[1])
+            return at_run_time(hooks, method, (generator, *args), kwargs, manner)
+
     def static(x: Any) -> Any:
         """An int may be a size, which decides the result's shape; but a seed is none."""
-        is_int = type(x) is Size or (isinstance(x, Number) and x.is_known and isinstance(x, int))
+        is_int = (type(x) is Size and x.is_known) or (
+            isinstance(x, Number) and x.is_known and isinstance(x, int)
+        )
         return int(x) if is_int and name != "seed" else x
 
-    method = class_member(generator.__class__, name)
     args, kwargs = pytree.tree_map(static, (args, kwargs))
     if is_differentiated and not is_staging():
         return method(generator, *args, **kwargs)  # which refuses to drop the gradient
-    manner = Manner(
-        rehearse=functools.partial(_on_a_copy, method), replay=functools.partial(_again, method)
-    )
+    manner = Manner(rehearse=functools.partial(_on_a_copy, method), replay=replay)
     return at_run_time(hooks, method, (generator, *args), kwargs, manner)
+
+
+def _with_sizes(name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """With a size in the place of each traced integer that decides the result's shape."""
+
+    def sized(x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return tuple(map(sized, x))
+        return python_size(as_size(x)) if is_late(x) and not np.ndim(x) else x
+
+    if name in ("rand", "randn", "permutation"):
+        return tuple(x if type(x) is list else sized(x) for x in args), kwargs
+    at = _SIZE_POSITIONS.get(name, len(args))
+    own = {"size": sized(kwargs["size"])} if "size" in kwargs else {}
+    return (*args[:at], *map(sized, args[at : at + 1]), *args[at + 1 :]), kwargs | own
+
+
+def _symbolic_example(kind: Any, method: Any, args: Any, kwargs: Any) -> tuple[Any, Shape] | None:
+    """A draw and its shape, if its arguments have symbols. Small numbers stand in for those."""
+    tracers = [*tracers_among((args, kwargs))]
+    sizes = [n for x in tracers for n in ((x.dim,) if type(x) is Size else x.type.shape)]
+    if not (symbolic := [*dict.fromkeys(n for n in sizes if not isinstance(n, int))]):
+        return None
+    leaves = pytree.flatten((args, kwargs))[0]
+    taken = {
+        *sizes,
+        *(x for x in leaves if type(x) is int),
+        *(n for x in leaves for n in np.shape(x) if type(n) is int),
+    }
+    # The first is the largest, since a sample without replacement comes after its population.
+    free = [*itertools.islice((n for n in itertools.count(2) if n not in taken), len(symbolic))]
+    stand_ins: dict[Dim, int] = dict(zip(symbolic, free[::-1], strict=True))
+
+    def example(x: Any) -> Any:
+        if type(x) is Size:
+            return stand_ins[x.dim]
+        if not isinstance(x, Tracer):
+            return x
+        shape = [stand_ins.get(n, n) for n in x.type.shape]
+        if all(isinstance(n, int) for n in x.type.shape):
+            return plausible(x.value)[()]
+        return np.full(shape, 1 / shape[-1] if x.type.is_float else 1, x.type.dtype)  # type: ignore[operator]
+
+    args, kwargs = pytree.tree_map(example, (args, kwargs))
+    with suppress(ValueError):  # they do not suit it, so the real sizes must serve
+        drawn = method(
+            np.random.default_rng(0) if kind is np.random.Generator else kind(0), *args, **kwargs
+        )
+        meanings = {n: size for size, n in stand_ins.items()}
+        return (drawn, tuple(meanings.get(n, n) for n in drawn.shape)) if np.ndim(drawn) else None
+    return None
 
 
 def _on_a_copy(method: Any, generator: Any, /, *args: Any, **kwargs: Any) -> Any:

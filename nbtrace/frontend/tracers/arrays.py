@@ -25,6 +25,8 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import folding, replay, stage
+from nbtrace.frontend.guards.choices import Retrace
+from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.frontend.tracers.numbers import python_size
 from nbtrace.frontend.tracers.regions import Region, can_write
@@ -79,11 +81,13 @@ class ArrayTracer(Tracer):
         maybe_same: The arrays that it is on some paths through the program, but not on all.
         protected_as: What it is, if that is something that must not be written.
         is_overwritten: Whether every element is certain to have been written.
+        shadow: Zeros that lie as its elements would, if a trace needs to know that.
         taken_by: The function, arguments and keywords that have given this view, in a trace.
     """
 
     viewing: View | None = None
     taken_by: tuple[Any, Any, Any] | None = None
+    shadow: np.ndarray | None = None
     is_contiguous = is_overwritten = False
     protected_as: str | None = None
     _writes = 0
@@ -160,6 +164,9 @@ class ArrayTracer(Tracer):
             else:
                 array._value = value = settled(array._value)
         if any(array._is_in_doubt for array in (root, *views)):
+            if (trace := current_trace()) and not trace.choices.follows_layouts:
+                trace.choices.follows_layouts = True
+                raise Retrace
             cause = "this array may share memory with another, and one of them was written."
             raise unsupported(
                 cause, "Copy what a reshape, a loop or a branch gives, before the write."
@@ -353,15 +360,18 @@ class ArrayTracer(Tracer):
         self[...] = value
 
     def copy(self, order: str = "C") -> Any:
-        if order not in ("C", "K"):
-            raise unsupported("`order=` of copy cannot be traced.", "Leave it out.")
-        return self.astype(self.dtype)
+        if order not in ("C", "K", "F", "A"):
+            raise ValueError(located("order must be one of 'C', 'F', 'A', or 'K'"))
+        own = self.astype(self.dtype)
+        if order != "K" and isinstance(own, ArrayTracer):
+            own.is_contiguous, own.shadow = order == "C", None
+        return own
 
     def __copy__(self) -> Any:
-        return self.copy()
+        return self.copy("K")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.copy()
+        return self.copy("K")
 
 
 class _Flat:

@@ -9,6 +9,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import CPU, on_host, type_of
+from nbtrace.core.rooms import Log, NeedsRoom, logging_to, present_sizes
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
@@ -28,6 +30,7 @@ from nbtrace.frontend.tracers.context import eagerly, name_of
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.values import form_of, is_numeric, lift, unpack, wrap
 from nbtrace.frontend.transforms.pickling import Recipe, Wrapping
+from nbtrace.ir import guards
 from nbtrace.ir.types import native
 from nbtrace.runtime import threads
 from nbtrace.runtime.call import Stats
@@ -58,6 +61,9 @@ def _side(tree: Any, what: str) -> Side:
 
 def _leaf(x: Any) -> Leaf:
     type = type_of(lift(x))
+    if guards.is_late(*type.shape):
+        cause = "numba must be told the shape of each result, and this one depends on values."
+        raise unsupported(cause, "Return an array of the greatest length, and a count.")
     return Leaf(type.dtype, type.shape, form_of(x) in (Form.ARRAY, Form.TENSOR))
 
 
@@ -128,6 +134,7 @@ class _Bridge(Wrapping):
                 plan = plan or _Plan(arrays)
                 plan.adopt(variant)
             self._plans[threading.get_ident()] = plan
+        plan.log.clear()
         plan.point_at([values[source] for source in plan.variant.capture.inputs])
         return plan.address
 
@@ -144,9 +151,13 @@ class _Bridge(Wrapping):
             raise unsupported(cause, "Do that in the caller, and pass its result as an argument.")
         return variant, values
 
-    def _fail(self, code: int) -> None:
+    def _fail(self, code: int) -> int:
+        """It returns only if the program is ready to start again."""
         plan = self._plans[threading.get_ident()]
-        plan.executable.fail(code, plan.workspace)
+        with suppress(NeedsRoom):
+            plan.executable.fail(code, plan.workspace)
+        plan.grow()
+        return 0
 
 
 class _Plan:
@@ -157,13 +168,13 @@ class _Plan:
 
     def __init__(self, arrays: int) -> None:
         self._words = np.zeros(3 + arrays, np.int64)
-        self.address = self._words.ctypes.data
+        self.address, self.log = self._words.ctypes.data, Log()
 
     def adopt(self, variant: Variant) -> None:
         executable, graph = variant.program.compiled(), variant.capture.graph
         assert isinstance(executable, Executable)
         self.variant, self.executable, self.workspace = variant, executable, threads.borrow()
-        run, used, self._constants = executable.natively(variant.sizes, self.workspace)
+        run, used, self._constants = self._made_ready()
         first = len(used) + len(graph.outputs)
         spare = first + len(self._constants)
         self._table = np.zeros(spare + 1, np.int64)
@@ -175,6 +186,24 @@ class _Plan:
         own = (table + 8 * place for place in [*places[:given], *range(len(used), first)])
         self._words[:] = run, table, self.workspace.address, *own
         self._sources: Sequence[Any] | None = None
+
+    def _made_ready(self) -> tuple[int, Sequence[int], list[np.ndarray]]:
+        rooms = present_sizes(self.variant.program.rooms)
+        ready = self.executable.natively({**self.variant.sizes, **rooms}, self.workspace)
+        if rooms:
+            self.workspace.hosts = [
+                functools.partial(self._logged, x) for x in self.workspace.hosts
+            ]
+        return ready
+
+    def _logged(self, host: Callable[[Any], None], words: Any) -> None:
+        with logging_to(self.log):
+            host(words)
+
+    def grow(self) -> None:
+        """The last of its constants has the values of the symbols."""
+        self._constants[-1][...] = self._made_ready()[2][-1]
+        self.log.position = 0
 
     def point_at(self, sources: Sequence[Any]) -> None:
         """At what the function reads from outside. An ndarray that has come before is in place."""

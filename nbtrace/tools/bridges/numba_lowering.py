@@ -107,17 +107,23 @@ class _Call:
         def word(position: int) -> Any:
             return builder.load(builder.gep(plan, [_WORD(position)]))
 
+        # If `fail` returns, a room has grown, and the program starts again.
+        attempt, done = (builder.append_basic_block(name) for name in ("attempt", "done"))
+        builder.branch(attempt)
+        builder.position_at_end(attempt)
         for position, pointer in enumerate(pointers, 3):
             entry = builder.inttoptr(word(position), _WORD.as_pointer())
             builder.store(builder.ptrtoint(pointer, _WORD), entry)
         run = builder.inttoptr(word(0), ir.FunctionType(_WORD, [_WORD] * 2).as_pointer())
         code = builder.call(run, [word(1), word(2)])
+        with builder.if_then(builder.icmp_signed("!=", code, _WORD(0)), likely=False):
+            owned = [*temporaries, *(result[:2] for result in results if result[1] is not None)]
+            self._call_python(self._interface.fail, code, owned=owned)
+            builder.branch(attempt)
+        builder.branch(done)
+        builder.position_at_end(done)
         for type, array in temporaries:
             context.nrt.decref(builder, type, array)
-        with builder.if_then(builder.icmp_signed("!=", code, _WORD(0)), likely=False):
-            for type, array, _ in (result for result in results if result[1] is not None):
-                context.nrt.decref(builder, type, array)
-            self._call_python(self._interface.fail, code)
         values = (
             context.unpack_value(builder, type, pointer) if array is None else array
             for type, array, pointer in results
@@ -184,8 +190,8 @@ class _Call:
             builder.store(self._call_python(self._interface.prepare), known)
         return builder.inttoptr(builder.load(known), _WORD.as_pointer())
 
-    def _call_python(self, function: Callable[..., Any], *words: Any) -> Any:
-        """It gives an int, or its exception ends the calling function."""
+    def _call_python(self, function: Callable[..., Any], *words: Any, owned: Any = ()) -> Any:
+        """It gives an int, or its exception ends the calling function and frees the `owned`."""
         context, builder = self._context, self._builder
         python = context.get_python_api(builder)
         state = python.gil_ensure()
@@ -196,6 +202,8 @@ class _Call:
             python.decref(argument)
         with builder.if_then(self._utilities.is_null(builder, result), likely=False):
             python.gil_release(state)
+            for type, array in owned:
+                context.nrt.decref(builder, type, array)
             context.call_conv.return_exc(builder)
         number = python.long_as_longlong(result)
         python.decref(result)

@@ -49,6 +49,9 @@ def _dtype(*arrays: Any) -> DType:
 def _matrices(a: Any, square: bool = True) -> Any:
     if a.ndim < 2:
         raise LinAlgError(located(f"{a.ndim}-dimensional array given. It must have at least two."))
+    if not square and guards.is_late(*(sizes := a.type.shape[-2:])):
+        # The factors' shapes follow the shorter side, which is most likely the one that is fixed.
+        guards.at_least(*sorted(sizes, key=guards.is_late, reverse=True))
     if square and a.shape[-1] != a.shape[-2]:
         raise LinAlgError(located("Last 2 dimensions of the array must be square"))
     return a

@@ -15,6 +15,7 @@ from nbtrace.core.primitive import is_staging, on_host
 from nbtrace.frontend.calls.resolver import module_of
 from nbtrace.frontend.calls.taints import has_gradient, taint
 from nbtrace.frontend.guards.journal import unbound
+from nbtrace.frontend.overloads.numpy import layouts
 from nbtrace.frontend.overloads.numpy.advice import advice_for
 from nbtrace.frontend.overloads.numpy.float_errors import check_floats
 from nbtrace.frontend.overloads.numpy.plain import on_constants, without_overload
@@ -69,8 +70,8 @@ class _NumPy(Plugin):
     def call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         traced = functools.partial(_traced, function, args, kwargs)
         if not tensor_device.get() and not has_traced(args, kwargs):
-            return on_constants(function, args, kwargs, traced)
-        result = traced()
+            return _laid_out(function, args, kwargs, on_constants(function, args, kwargs, traced))
+        result = _laid_out(function, args, kwargs, traced())
         if is_staging() and hasattr(type(result), "taken_by") and result.viewing:
             kept = _as_it_is_now([*args]), {k: _as_it_is_now(v) for k, v in kwargs.items()}
             result.taken_by = result.taken_by or (function, *kept)
@@ -81,6 +82,12 @@ class _NumPy(Plugin):
         if (trace := current_trace()) and trace.effects.watches_floats:
             check_floats(function, args, result, trace.effects.float_errors)
         return result
+
+
+def _laid_out(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
+    if (trace := current_trace()) and trace.choices.follows_layouts:
+        layouts.follow(function, args, kwargs, result)
+    return result
 
 
 PLUGINS.append(_NumPy())
