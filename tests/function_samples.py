@@ -368,8 +368,8 @@ np.linalg.matrix_norm:
     f(t); f(t, ord=np.inf, keepdims=True)
 """
 
-# Their shapes depend on values, so they run eagerly alone.
-EAGER_TABLE = """
+# Their shapes depend on values, so they cannot be mapped.
+RAGGED_TABLE = """
 np.nonzero np.flatnonzero np.argwhere np.where:
     f(x > 0); f(x * b)
 np.compress:
@@ -381,7 +381,37 @@ np.unique:
 np.bincount:
     f(n); f(n, v, 2)
 np.repeat:
-    f(v, n)
+    f(v, n); f(x, n[:3], 0); f(v, n[0])
+np.unique_counts np.unique_inverse np.unique_all:
+    f(i); f(np.rint(x))
+np.union1d np.intersect1d np.setdiff1d np.setxor1d:
+    f(i, j); f(np.rint(x), np.rint(v))
+np.intersect1d:
+    f(i, j, return_indices=True)
+np.isin:
+    f(np.rint(9 * x), np.rint(9 * long))
+np.trim_zeros:
+    f(v * (v > 0)); f(v * (v > 0), "b")
+np.delete:
+    f(v, k); f(x, k[0], 1); f(v, w > 0)
+np.insert:
+    f(v, k, u); f(x, k[0], v[:3], 1); f(v, k, 1.5)
+np.place:
+    written(f, x, y > 0, v)
+np.split:
+    f(v, np.sort(n[:2]))
+np.linspace:
+    f(v[0], 2, n[0])
+np.ix_:
+    f(v > 0, k)
+np.lexsort:
+    f((x, b)); f((v, n))
+np.histogram:
+    f(x, knots); f(x, 4); f(x, 3, (-1, 1.5), weights=y); f(v, knots, density=True)
+np.histogram_bin_edges:
+    f(x, 3)
+np.histogram2d:
+    f(v, w, 3); f(v, w, [knots, knots], weights=v)
 """
 
 
@@ -395,7 +425,7 @@ def written(function, array, *args, **kwargs):
 class Sample(NamedTuple):
     name: str
     call: str
-    is_eager: bool
+    is_ragged: bool
 
     def __repr__(self):
         return re.sub(r"\bf\b(?=[(,])", self.name, self.call)
@@ -411,14 +441,14 @@ class Sample(NamedTuple):
         return eval(f"lambda {', '.join(self.operands)}: {self!r}", names)
 
 
-def _parsed(table, is_eager):
+def _parsed(table, is_ragged):
     for names, calls in re.findall(r"^(\S[^:]+):\n((?:    .+\n)+)", table, re.MULTILINE):
         for name in names.split():
             for call in re.split(r"[;\n]", calls.strip()):
-                yield Sample(name, call.strip(), is_eager)
+                yield Sample(name, call.strip(), is_ragged)
 
 
-SAMPLES = [*_parsed(TABLE, is_eager=False), *_parsed(EAGER_TABLE, is_eager=True)]
+SAMPLES = [*_parsed(TABLE, is_ragged=False), *_parsed(RAGGED_TABLE, is_ragged=True)]
 
 
 def _with_nan(x):

@@ -30,12 +30,9 @@ IN_TESTS = {"cwd": Path(__file__).parent}
 
 
 def test_it_draws_on_every_function_that_compiles():
-    eager = {"argwhere", "compress", "extract", "flatnonzero", "nonzero", "unique"}
-    assert {*traced_names()} - {*TRACED_SAMPLES} == {f"np.{name}" for name in eager}
+    assert {*traced_names()} == {*TRACED_SAMPLES}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
 def test_programs_agree_with_numpy(seed):
     outcomes = list(campaign(seed, 15).values())
     assert sum(x.startswith(("agreed", "not finite")) for x in outcomes) >= 0.8 * len(outcomes) > 8

@@ -7,14 +7,15 @@ That needs no size and no positions, so it fuses. The other elements are compute
 with whatever they hold. Checks pass them over.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 from nbtrace.core.primitive import Array, bind, primitive_of, shape_of, type_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims
-from nbtrace.ir.dims import Expr, Shape, Variable
+from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.loops import identity
 from nbtrace.ir.numbering import Numbering
 from nbtrace.ir.rewriting import live_nodes, map_regions
@@ -27,7 +28,7 @@ from nbtrace.ops.reductions import broadcast, max_, min_, prod, spread, sum_
 from nbtrace.ops.shapes import barrier, merges_axes, reshape, transpose
 from nbtrace.ops.sizes import stow
 from nbtrace.ops.slicing import pad, slice_
-from nbtrace.ops.sources import filled, full, size
+from nbtrace.ops.sources import filled, full, size, size_as_array
 
 _REDUCTIONS = (sum_, prod, max_, min_)
 _ALWAYS = (compress, expand, chain, seed, barrier, check, full, broadcast, transpose, *_REDUCTIONS)
@@ -68,6 +69,8 @@ def _keeps_elements_apart(node: Node, count: Expr) -> bool:
     if node.op is reshape:
         shapes = node.operands[0].type.shape, node.result.type.shape
         return not merges_axes(*shapes) and not merges_axes(*shapes[::-1])
+    if node.op is ew.power and not node.result.type.is_float:  # NumPy refuses negative exponents
+        return False
     return node.op in _ALWAYS or isinstance(node.op, ew.Elementwise)
 
 
@@ -119,13 +122,14 @@ def _ends(node: Node, count: Expr) -> bool:
 
 def _rewritten(graph: Graph, masks: dict[Node, tuple[Expr, Value]]) -> Graph:
     builder = Builder()
-    counts = {node.attrs["symbol"]: node.operands[0] for node in binders(graph.nodes).values()}
+    counts = {symbol: node.operands[0] for symbol, node in binders(graph.nodes).items()}
     values: dict[Value, Value] = {}
     whole: dict[Value, Value] = {}  # in the place of selected elements, all of them
     for node in graph.nodes:
-        if node.op is size and node.attrs["value"] in counts:
-            count = counts[node.attrs["value"]]
-            values[node.result] = values.get(count, count)
+        if node.op is size and (own := _linear_in(node.attrs["value"], counts)):
+            builder.location, given = node.location, [values.get(counts[x], counts[x]) for x in own]
+            rule = functools.partial(_from_counts, node.attrs["value"], own)
+            (values[node.result],) = staged_into(builder, rule, given)
             continue
         if node not in masks:
             builder.replay([node], values)
@@ -148,6 +152,19 @@ def _rewritten(graph: Graph, masks: dict[Node, tuple[Expr, Value]]) -> Graph:
             whole[node.result] = new
             builder.replay([node], values)
     return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
+
+
+def _linear_in(dim: Dim, sizes: Container[Variable]) -> list[Variable]:
+    own = sorted(dims.symbols(dim), key=lambda x: x.order)
+    return [x for x in own if x in sizes and isinstance(dims.stride(dim, x), int)]
+
+
+def _from_counts(dim: Dim, sizes: Sequence[Variable], *counts: Array) -> list[Array]:
+    """A size as a number, without its symbols. Then it need not wait for them to be bound."""
+    total = size_as_array(dims.substitute(dim, dict.fromkeys(sizes, 0)))
+    for symbol, count in zip(sizes, counts, strict=True):
+        total = ew.add(total, ew.multiply(count, size_as_array(dims.stride(dim, symbol) or 0)))
+    return [total]
 
 
 class _Widening:

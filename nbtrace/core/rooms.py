@@ -70,9 +70,6 @@ class Log:
     """What the calls to Python of an unfinished run have given, or functions that give it again."""
 
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
         self.entries: list[Any] = []
         self.position = 0
 

@@ -23,10 +23,18 @@ from nbtrace.core.primitive import (
     settled,
     type_of,
 )
+from nbtrace.core.rooms import present_sizes, with_enough_room
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Variable
 from nbtrace.ir.graph import Attrs, Graph, Value
-from nbtrace.ir.rewriting import Builder, fresh_size, with_fresh_sizes, with_sizes
+from nbtrace.ir.rewriting import (
+    Builder,
+    free_symbols,
+    fresh_size,
+    substitute_sizes,
+    with_fresh_sizes,
+    with_sizes,
+)
 from nbtrace.ir.sizes import attribute_symbols, is_binder
 
 _NOWHERE = nullcontext()
@@ -152,6 +160,14 @@ def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
 
 def _is_known(count: Array) -> bool:
     return is_concrete(innermost(count)) and not is_staging()
+
+
+def evaluate_in_rooms(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """As `evaluate_graph`, for a graph whose only free symbols are rooms."""
+    rooms = free_symbols(graph)
+    return with_enough_room(
+        lambda: evaluate_graph(substitute_sizes(graph, present_sizes(rooms)), arguments)
+    )
 
 
 def evaluate_graph(graph: Graph, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:

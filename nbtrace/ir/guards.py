@@ -55,6 +55,8 @@ class Undecided(BaseException):
 
 
 class LateSizes(Protocol):
+    def renamed(self, dim: Dim) -> Dim: ...
+
     def holds(self, condition: Condition) -> bool: ...
 
     def concrete(self, dim: Dim) -> int: ...
@@ -81,6 +83,11 @@ def is_late(*sizes: Dim) -> bool:
     return any(variable.is_late for variable in dims.symbols(*sizes))
 
 
+def simplest(dim: Dim) -> Dim:
+    """With what checks have found of its late sizes so far."""
+    return _late_sizes(dim).renamed(dim) if is_late(dim) else dim
+
+
 def _late_sizes(dim: Dim) -> LateSizes:
     if not is_late(dim) or (late := _current.get().late) is None:
         raise Undecided
@@ -89,7 +96,7 @@ def _late_sizes(dim: Dim) -> LateSizes:
 
 def holds(dim: Dim, relation: str) -> bool:
     """Whether `dim <relation> 0`, for this call and every later one that passes the guards."""
-    condition = Condition(dim, relation)
+    condition = Condition(dim := simplest(dim), relation)
     if isinstance(dim, int):
         return condition.test({})
     if condition.is_evident() or condition.negated().is_evident():
@@ -108,13 +115,13 @@ def holds(dim: Dim, relation: str) -> bool:
 
 def surely(dim: Dim) -> bool:
     """Whether `dim >= 0` in every step of the loops around it. False means unknown."""
-    least = bounds.lowest(dim, bounds.unknowns)
+    least = bounds.lowest(simplest(dim), bounds.unknowns)
     return current_value(least) >= 0 and holds(least, ">=")
 
 
 def decide(dim: Dim, relation: str) -> bool | None:
     """As `holds`, but None where the answer may differ from step to step, or depends on values."""
-    if not bounds.unknowns(dim):
+    if not bounds.unknowns(dim := simplest(dim)):
         return holds(dim, relation)
     if relation == ">=":
         return True if surely(dim) else False if surely(-dim - 1) else None
@@ -145,7 +152,7 @@ def current_value(dim: Dim) -> int:
 
 def concrete(dim: Dim) -> int:
     """The value as an int, which makes its symbols static."""
-    if isinstance(dim, int):
+    if isinstance(dim := simplest(dim), int):
         return dim
     if bounds.unknowns(dim):
         return _late_sizes(dim).concrete(dim)

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.primitive import Array, Primitive, primitive_of, shape_of, type_of
 from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Scalars
 from nbtrace.ir.dims import Shape
+from nbtrace.ir.graph import Op
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.chain import chain, is_nonzero
-from nbtrace.ops.elementwise import bitwise_or, isfinite, where
+from nbtrace.ops.elementwise import bitwise_or, equal, isfinite, where
 from nbtrace.ops.sampling import draw
-from nbtrace.ops.shapes import replaced
-from nbtrace.ops.slicing import concatenate, flipped, roll, sliced
-from nbtrace.ops.sources import filled
+from nbtrace.ops.shapes import replaced, reshaped
+from nbtrace.ops.slicing import flipped, roll
+from nbtrace.ops.sources import filled, iota
 
 
 def _recurrence_type(factors: Type, terms: Type, *, axis: int) -> Type:
@@ -63,14 +64,14 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, axis: int) 
         total = from_the_end(roll(flipped(steps, axis), shift=1, axis=axis), cotangent)
         if not needed[0]:
             return [None, total]
-        count = shape_of(total)[axis] - 1
-        pair = sliced(total, axis, 1, count), sliced(result, axis, 0, count)
-        return [_prepended(0, chain(*pair, kinds=(), forwards=False, beats_nan=True), axis), total]
+        pair = total, roll(result, shift=1, axis=axis)
+        slopes = chain(*pair, kinds=(), forwards=False, beats_nan=True)
+        return [where(_is_first(total, axis), filled(type_of(total), 0), slopes), total]
 
     return Linearized([result], pullback, mask=lambda mask, position: reached(mask))
 
 
-# result[i] = factors[i] * result[i - 1] + terms[i] along a non-empty axis; factors[0] is unused.
+# result[i] = factors[i] * result[i - 1] + terms[i] along an axis; factors[0] is unused.
 recurrence: Primitive = Primitive(
     "recurrence",
     infer=_recurrence_type,
@@ -85,21 +86,20 @@ recurrence: Primitive = Primitive(
 )
 
 
-def _prepended(first: float, x: Array, axis: int) -> Array:
-    type = type_of(x)
-    return concatenate(filled(type.with_shape(replaced(type.shape, axis, 1)), first), x, axis=axis)
+def _is_first(x: Array, axis: int) -> Array:
+    """Unlike a slice of all but the first element, this suits an axis that may be empty."""
+    numbers = iota(shape=(shape_of(x)[axis],))
+    is_first = equal(numbers, filled(type_of(numbers), 0))
+    column = reshaped(is_first, replaced((1,) * len(shape_of(x)), axis, shape_of(x)[axis]))
+    return primitive_of(Op.by_name["broadcast"])(column, shape=shape_of(x))
 
 
 def products_up_to(x: Array, axis: int) -> Array:
     """A term of -0.0 changes no product, not even one of -0.0."""
-    rest = type_of(sliced(x, axis, 1, shape_of(x)[axis] - 1))
-    return recurrence(
-        x, concatenate(sliced(x, axis, 0, 1), filled(rest, -0.0), axis=axis), axis=axis
-    )
+    return recurrence(x, where(_is_first(x, axis), x, filled(type_of(x), -0.0)), axis=axis)
 
 
 def products_before(x: Array, axis: int) -> Array:
     """The product of the elements before each one, without division."""
-    rest = sliced(x, axis, 0, shape_of(x)[axis] - 1)
-    seed = _prepended(1, filled(type_of(rest), 0), axis)
-    return recurrence(_prepended(1, rest, axis), seed, axis=axis)
+    seed = where(_is_first(x, axis), filled(type_of(x), 1), filled(type_of(x), 0))
+    return recurrence(roll(x, shift=1, axis=axis), seed, axis=axis)

@@ -9,7 +9,7 @@ from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.core.rules import Batching, Derivative, Fold, Linear, Slope, View, Weights
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
-from nbtrace.ir.loops import require
+from nbtrace.ir.loops import identity, require
 from nbtrace.ir.types import Type
 from nbtrace.ops.cumulative import products_before
 from nbtrace.ops.elementwise import cast, divide, equal, factor_slope, multiply
@@ -82,10 +82,14 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
         require(list(axes) == sorted(set(axes) & set(range(len(x.shape)))), "the axes are invalid")
         return x.with_shape(without(x.shape, axes))
 
+    def evaluate(x: np.ndarray, *, axes: Axes) -> np.ndarray:
+        start: Any = {} if x.size else {"initial": identity(ufunc.__name__, x.dtype)}
+        return ufunc.reduce(x, axes, x.dtype, **start)
+
     reduction: Primitive = Primitive(
         name,
         infer=infer,
-        evaluate=lambda x, *, axes: ufunc.reduce(x, axes, x.dtype),
+        evaluate=evaluate,
         derivative=derivative,
         lowering=Fold(
             ufunc.__name__,

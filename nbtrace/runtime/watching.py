@@ -11,12 +11,11 @@ import numpy as np
 from nbtrace.backends.timings import Timing, step_name
 from nbtrace.core.nans import Origins
 from nbtrace.core.primitive import Array, on_host, type_of
-from nbtrace.core.rooms import present_sizes, with_enough_room
-from nbtrace.core.staging import evaluate_graph
+from nbtrace.core.staging import evaluate_in_rooms
 from nbtrace.ir import Graph, Node
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.printer import format_type
-from nbtrace.ir.rewriting import free_symbols, substitute_sizes
+from nbtrace.ir.rewriting import substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.passes.inline import inline
 
@@ -50,13 +49,8 @@ def interpreted(
     """Op by op, which gives the results' NaNs their origins."""
     inputs = [*map(on_host, operands)]
     origins.share(operands, inputs)
-    graph = substitute_sizes(inline(graph), sizes)
-
-    def attempt() -> list[np.ndarray]:
-        return evaluate_graph(substitute_sizes(graph, present_sizes(free_symbols(graph))), inputs)
-
     with np.errstate(all="ignore"):
-        return with_enough_room(attempt)
+        return evaluate_in_rooms(substitute_sizes(inline(graph), sizes), inputs)
 
 
 def tell_of_timings(program: str, names: Mapping[Node, str], timings: Iterable[Timing]) -> None:

@@ -70,7 +70,7 @@ def test_value_dtype_and_shape(sample, variant, traced):
     """Where NumPy raises, so must the traced function, with an exception of that type."""
     function, args = sample.function, arguments(sample, variant)
     runs = [(on_tensors(function), as_arrays), (traced(function), lambda tree: tree)]
-    for run, converted in runs[: 1 if sample.is_eager else 2]:
+    for run, converted in runs:
         got, expected = outcome(run, args), outcome(function, args)
         if isinstance(expected, Exception):
             assert isinstance(got, type(expected))
@@ -87,6 +87,31 @@ def is_valid(sample, variant="float64"):
 
 def test_numpy_accepts_each_sample_for_floats_or_for_integers():
     assert [s for s in SAMPLES if not (is_valid(s) or is_valid(s, "integer"))] == []
+
+
+def on_selected_rows(sample, count):
+    """Its operands have first axes whose sizes only the running program knows."""
+
+    def function(masks, *args):
+        pairs = zip(sample.operands, masks, args, strict=True)
+        return sample.function(*(x[mask] if name in VARIED else x for name, mask, x in pairs))
+
+    args = arguments(sample, "float64")
+    return function, [[np.arange(len(x)) < count for x in args], *args]
+
+
+@pytest.mark.sampled(one_in=7)
+@pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
+@pytest.mark.parametrize("sample", [*filter(is_valid, SAMPLES)], ids=repr)
+def test_sizes_that_are_found_at_run_time(sample, traced):
+    compiled = traced(on_selected_rows(sample, 0)[0])
+    for count in (99, 2, 1, 0):
+        function, args = on_selected_rows(sample, count)
+        got, expected = outcome(compiled, args), outcome(function, args)
+        if isinstance(expected, Exception):
+            assert isinstance(got, type(expected))
+        else:
+            assert_same(got, expected)
 
 
 def float_results(function):
@@ -108,13 +133,15 @@ def has_derivatives(sample):
 @pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
 def test_derivatives_to_second_order_in_both_modes(sample, traced):
     function, args = float_results(sample.function), arguments(sample, "float64")
-    function = function if sample.is_eager else traced(function)
+    function = traced(function)
     nt.check_grads(function, args, order=2)
     check_forward_mode(function, args)
 
 
 @pytest.mark.sampled(one_in=11)
-@pytest.mark.parametrize("sample", [s for s in SAMPLES if is_valid(s) and not s.is_eager], ids=repr)
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if is_valid(s) and not s.is_ragged], ids=repr
+)
 def test_vmap_matches_a_loop(sample, traced):
     def function(*args):
         return [x for x in pytree.flatten(sample.function(*args))[0] if not isinstance(x, str)]

@@ -14,14 +14,13 @@ from fuzzing.inputs import FLOATS, OTHER_DTYPES
 
 TRACED_SAMPLES = {}
 for _sample in SAMPLES:
-    if not _sample.is_eager:
-        TRACED_SAMPLES.setdefault(_sample.name, []).append(_sample)
+    TRACED_SAMPLES.setdefault(_sample.name, []).append(_sample)
 
 _INEXACT = re.compile(
     r"special|linalg|exp\b|exp[2m]|log(?!ical)|sin(?!g)|cos|tan|cbrt|pow|hypot|deg|rad|angle|sum|prod"
     r"|mean|var|std|max\b|min\b|maximum|minimum|clip|sort\b|partition|median|tile\(.*\d\.|quantile"
     r"|percentile|average|cov|corr|trace|reduce|accumulate|\.at\b|mat(mul|vec)|vec|dot|inner|cross"
-    r"|conv|poly|interp|gradient|trapez|space|unwrap|vander|bincount|pad|ptp|round"
+    r"|conv|poly|interp|gradient|trapez|space|unwrap|vander|bincount|histo|pad|ptp|round"
 )
 _CONTENTS = {"p": "unit", "s": "definite", "sbig": "definite", "knots": "increasing"}
 
@@ -283,7 +282,70 @@ def scan(draw):
     return f"NEW = nt.scan({step}, {x}[1] * 1, {x}, reverse={draw.chance(0.3)})"
 
 
+def _mask(draw, x, rank):
+    """Over the first axes of a variable."""
+    other = draw.shaped(draw[x].shape[:rank])
+    return f"{other} {draw.choice(['>', '<', '!='])} {draw.choice([0, 0.35, -0.55, 9e9])}"
+
+
+def selection(draw):
+    """Masks, some of which cancel. A size that one finds may go on to later statements."""
+    x = draw.variable(lambda x: is_float(x) and x.ndim, dtype="float")
+    y, mask = (
+        draw.shaped(draw[x].shape, draw[x].dtype),
+        _mask(draw, x, 1 + draw.below(draw[x].ndim)),
+    )
+    value = _expression(draw, [f"{x}[other]", f"{y}[other]", f"{x}[{mask}]"])
+    forms = [
+        *[f"NEW = {value}"] * 2,
+        f"NEW = {x}.copy()\nNEW[other] {draw.choice(['=', '+=', '*='])} {value}",
+        f"NEW = J(J({value}).sum(0))",
+        f"NEW = J(J({value}).max(initial=-9))",
+        f"NEW = {x}[np.nonzero(other)]",
+        f"NEW = {x}[..., {draw.shaped(draw[x].shape[-1:])} > 0]",
+        f"NEW = J(np.cumsum(J({value}), 0))[::-1]",
+    ]
+    return f"other = {mask}\n{draw.choice(forms)}"
+
+
+def traced_bounds(draw):
+    x = draw.variable(_has_axes)
+    a, b = (draw.new_input((), "i8", len(draw[x])) for _ in range(2))
+    step = draw.choice(["", "", ":2", ":-1"])
+    forms = [
+        f"NEW = {x}[{a}:{b}{step}] * 2",
+        f"NEW = {x}.copy()\nNEW[{a}:{b}{step}] += {x}[{a}:{b}{step}]",
+        f"NEW = np.ones(abs({a})) * {x}.flat[0]",
+        f"NEW = {x}[np.arange(abs({a}) // 2)]",
+    ]
+    return draw.choice(forms)
+
+
+def growth(draw):
+    """A loop in which values decide how many items a list gets, or how many rows a carry keeps."""
+    x = _rows(draw)
+    value, limit = _expression(draw, ["carry", "row"]), draw.choice([0.05, 0.3, 1.7])
+    if draw.chance(0.5):
+        append = block(f"if {_scalar('row')} > {limit}:", "states.append(carry * 1)")
+        leave = block(f"if {_scalar('carry')} > 1.7:", "break") if draw.chance(0.4) else ""
+        loop = block(f"for row in {x}:", f"carry = {value}", append, leave)
+        return f"carry = {x}[0] * 1\nstates = [carry * 2]\n{loop}\nNEW = np.array(states)"
+    first = f"carry.reshape(-1, {draw[x][0].size})[:, 0]"
+    change = draw.choice(
+        [
+            f"carry = carry[{first} < {limit} * 3]",
+            "carry = np.concatenate([carry[1:], row[None], row[None]])",
+        ]
+    )
+    loop = block(
+        f"for row in {x}:", f"carry = J(carry + {_expression(draw, ['carry', 'row'])} / 9)", change
+    )
+    return f"carry = {x} * 1\n{loop}\nNEW = carry"
+
+
 STATEMENTS = [
+    *[selection] * 3,
+    *[traced_bounds, growth],
     *[from_the_table] * 8,
     *[arithmetic] * 6,
     *[view, reduction] * 4,

@@ -7,7 +7,9 @@ from fuzzing import envelope
 from fuzzing.envelope import outcome
 from fuzzing.fences import fenced_copy, fences
 from fuzzing.generator import defined, quietly
-from nbtrace.core.staging import evaluate_graph
+from nbtrace.core.staging import evaluate_in_rooms
+from nbtrace.frontend.capture.late_values import OtherSize
+from nbtrace.frontend.tracers.sizes import rooms_of
 from nbtrace.ir.printer import format_graph
 from nbtrace.ir.types import native
 
@@ -21,6 +23,15 @@ def compiled(program, truth, function=None, **options):
     truth.check(results, str(options))
     assert [*map(type, results)] == [*map(type, truth.exact)], options
     return traced
+
+
+def _results(graph, arguments):
+    """Those in rooms are followed by their sizes."""
+    outputs, results = zip(graph.outputs, evaluate_in_rooms(graph, arguments), strict=True), []
+    for value, array in outputs:
+        ends = (int(next(outputs)[1]) if room else None for room in rooms_of(value.type.shape))
+        results.append(array[(*map(slice, ends), ...)])
+    return results
 
 
 def each_pass(program, truth, function=None):
@@ -37,7 +48,10 @@ def each_pass(program, truth, function=None):
         count = len(truth.exact) - len(arguments)
         for stage in stages:
             if (text := format_graph(stage.graph)) != before:
-                found = evaluate_graph(stage.graph, [values[x].copy() for x in stage.graph.inputs])
+                try:
+                    found = _results(stage.graph, [values[x].copy() for x in stage.graph.inputs])
+                except OtherSize:  # the call would run as plain Python
+                    return
                 truth.check([*found[:count], *truth.exact[count:]], f"after {stage.name}")
             before = text
 

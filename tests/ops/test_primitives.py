@@ -14,13 +14,15 @@ from support import CONFIGURATIONS, assert_same
 
 import nbtrace as nt
 from nbtrace.autodiff.batching import all_batched, bind_batched
+from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import type_of
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import derived_as, stop_gradient
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
+from nbtrace.ops.masking import place
 
-MADE_BY_PASSES = (fused, on_demand, lapack, host_op)
+MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place)
 NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call)
 
 
@@ -57,6 +59,9 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
     assert checked or primitive.derivative is None or primitive in NEVER_DIFFERENTIATED
 
 
+OF_SIZES = ("compress", "expand", "nonzero", "bind_size")
+
+
 def varied(x, number):
     """Scaling keeps a matrix positive definite, and rolling keeps indices in range."""
     return np.asarray(x * (1 - number / 16) if x.dtype.kind == "f" else np.roll(x, number))
@@ -76,6 +81,13 @@ def test_batching_matches_a_loop(primitive):
             pairs = list(zip(operands, flags, strict=True))
             entries = [[varied(x, n * flag) for x, flag in pairs] for n in range(3)]
             stacks = [np.stack([varied(x, n) for n in range(3)]) if f else x for x, f in pairs]
+            if (
+                any(flag and x.dtype.kind != "f" for x, flag in pairs)
+                and primitive.name in OF_SIZES
+            ):
+                with pytest.raises(Ragged):
+                    bind_batched(primitive, stacks, flags, attrs)
+                continue
             with np.errstate(all="ignore"):
                 columns = zip(*(primitive.compute(entry, attrs) for entry in entries), strict=True)
                 got = all_batched(*bind_batched(primitive, stacks, flags, attrs), 3)

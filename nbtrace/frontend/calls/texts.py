@@ -20,7 +20,7 @@ from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.templates import Template
 from nbtrace.frontend.tracers.tensor import Tensor
-from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
+from nbtrace.frontend.tracers.tracer import AS_TEXT, Form, Tracer, in_form
 
 _NOT_KNOWN = "Use the value itself, and format it outside; or index a list with it."
 
@@ -66,9 +66,7 @@ class Text(Deferred):
             if own := deferred(leaf):
                 return own.specialised()
             if isinstance(leaf, Tracer):
-                return in_form(
-                    leaf.concrete("this use of text", _NOT_KNOWN, True), _plain_form(leaf)
-                )
+                return in_form(leaf.concrete(AS_TEXT, _NOT_KNOWN, True), _plain_form(leaf))
             return trace.inputs.original(leaf) if trace else leaf
 
         args, kwargs = pytree.tree_map(plain, self._arguments)

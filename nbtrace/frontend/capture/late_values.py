@@ -5,11 +5,13 @@ the call runs as plain Python, which gives NumPy's own result or error. Where Py
 itself, the last resort takes this call's, with a check: if that fails, another variant serves.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
+from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.core.errors import unsupported, user_location
 from nbtrace.core.primitive import Array, current_interpreter, innermost, shape_of, type_of
 from nbtrace.core.staging import Stage
@@ -17,7 +19,7 @@ from nbtrace.frontend.calls.examples import actual, ancestry, origin
 from nbtrace.frontend.calls.results import Surprise
 from nbtrace.frontend.calls.taints import is_differentiated
 from nbtrace.frontend.tracers.context import Trace
-from nbtrace.ir import Value, bounds, dims, guards
+from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim, Expr, Variable
 from nbtrace.ir.guards import Condition
 from nbtrace.ir.numbering import Numbering
@@ -106,26 +108,22 @@ class LateValues:
 
     # Questions about them
 
-    def holds(self, condition: Condition) -> bool:
-        own = Condition(dims.substitute(condition.dim, _stage().equal_sizes), condition.relation)
-        if not guards.is_late(own.dim) or guards.decide(*own) is not None:
-            return guards.holds(*own)
+    def renamed(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, _stage().equal_sizes)
+
+    def holds(self, own: Condition) -> bool:
         found = self._actual(size_as_array(own.dim))
         answer = _likely(own) if found is None else Condition(int(found), own.relation).test({})
         self._assume(own if answer else own.negated(), is_guess=found is None)
         return answer
 
     def concrete(self, dim: Dim) -> int:
-        if not guards.is_late(dim := dims.substitute(dim, _stage().equal_sizes)):
-            return guards.concrete(dim)
         self.trace.inputs.freeze([size_as_array(dim)])
         if (found := self._actual(size_as_array(dim))) is None:
             cause = "Python needs a size that depends on values, and may differ from step to step."
             raise unsupported(cause, "Work on the whole array, or use partial_trace.")
         for size in bounds.unknowns(dim):
-            if guards.is_late(
-                own := dims.substitute(dims.from_variable(size), _stage().equal_sizes)
-            ):
+            if guards.is_late(own := self.renamed(dims.from_variable(size))):
                 value: Any = self._actual(size_as_array(own))
                 self._assume(Condition(own - int(value), "=="), is_guess=False)
         return int(found)
@@ -155,17 +153,21 @@ class LateValues:
 
     def _make_zero(self, dim: Dim, is_guess: bool) -> None:
         """From here on a late size is replaced, so that both sides are one expression."""
+        dim //= math.gcd(*dims.terms(dim).values())
         sizes = [size for size in bounds.unknowns(dim) if size.is_late]
         for least in range(MOST_ASSUMED):
             larger = {size: dims.from_variable(size) + least for size in sizes}
             if (simpler := dims.substitute(dim, larger)) == 0 or _solved(simpler):
                 break
         else:
+            if not is_guess:
+                self.concrete(dim)
+                return
             cause = "two sizes that depend on values must agree here, which cannot be checked."
             raise unsupported(cause, "Select both arrays with one mask, or use partial_trace.")
         for size in sizes if least else ():
             self._take_at_least(size, least, is_guess)
-        if (dim := dims.substitute(dim, _stage().equal_sizes)) != 0:
+        if (dim := self.renamed(dim)) != 0:
             self._check(-dims.maximum(dim, -dim), is_guess)
             _replace(*_solved(dim) or ())
 
@@ -173,9 +175,7 @@ class LateValues:
 
     def value_of(self, array: Array, is_key: bool = False) -> np.ndarray | None:
         """This call's value, which later ones must share. None if it cannot be had."""
-        sources = ancestry([array], stop=lambda value: value.type.is_float) if is_key else ()
-        # What a key finds may have been computed from the same floats, and has no gradient.
-        if is_differentiated([x for x in sources if x.node or not self._is_data(x)]):
+        if is_key and self._may_be_of_a_cache(array):
             return None
         if (found := self._actual(array)) is None:
             return None
@@ -184,8 +184,11 @@ class LateValues:
         check(ew.equal(array, found), error=self._changed(), message="")
         return found
 
-    def _is_data(self, value: Value) -> bool:
-        return bool(value.name) and type(self.trace.examples.get(value)) is np.ndarray
+    def _may_be_of_a_cache(self, key: Array) -> bool:
+        """What a key finds may have been computed from the same floats, and has no gradient."""
+        floats = [x for x in ancestry([key], lambda x: x.type.is_float) if x.type.is_float]
+        is_inside = any(isinstance(x, Differentiator) for x in current_interpreter().lineage())
+        return bool(floats) and (is_inside or is_differentiated(floats))
 
     def hopes_for(self, holds: Array) -> bool:
         """Take something to be true that usually is, until a call has shown otherwise."""
@@ -240,4 +243,6 @@ def _likely(condition: Condition) -> bool:
     constant = dims.terms(dim).get((), 0)
     signs = {scale > 0 for scale in dims.terms(dim - constant).values()}
     is_special = len(signs) == 1 and constant in (0, -1 if True in signs else 1)
+    # But a size such as that of `x[:1]` is as large as it can be.
+    is_special &= not (constant and guards.surely(-dim if True in signs else dim))
     return is_special != (relation == "==")

@@ -37,6 +37,7 @@ from nbtrace.frontend.guards.stores import (
     unless_kept,
 )
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.constants import mapped
 from nbtrace.frontend.tracers.context import Trace, eagerly
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import LibraryTracer
@@ -45,7 +46,7 @@ from nbtrace.frontend.tracers.held import Held
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.sizes import stowed
 from nbtrace.frontend.tracers.tensor import Tensor, presence_of
-from nbtrace.frontend.tracers.tracer import Form, Tracer
+from nbtrace.frontend.tracers.tracer import HASHING, Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import available, is_grown
 from nbtrace.frontend.tracers.values import Packing, form_of, lift
 from nbtrace.ir import dims
@@ -199,7 +200,21 @@ def packed(
                 f"this function {verb} a {type(leaf).__name__}, which cannot be compiled.",
                 "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
             )
-    return outputs, Packing((tuple, None, (first_part, second_part)), slots)
+    return outputs, Packing(_with_plain_keys((tuple, None, (first_part, second_part))), slots)
+
+
+def _with_plain_keys(structure: pytree.Structure) -> pytree.Structure:
+    """A tracer that is the key of a dict was given a value when it was hashed."""
+
+    def plain(x: Any) -> Any:
+        return in_form(x.concrete(HASHING, "", True), x.form) if isinstance(x, Tracer) else x
+
+    if structure is None:
+        return None
+    kind, details, children = structure
+    if issubclass(kind, dict):
+        details = (mapped(plain, details[0]), *details[1:])
+    return kind, details, tuple(map(_with_plain_keys, children))
 
 
 def _is_lasting_code(x: Any) -> bool:

@@ -188,7 +188,7 @@ def steps_taken(body: Graph, initial: Sequence[Array], index: Expr | None) -> in
         [*compress(initial, flags)],
     )
     is_known = all(type(x) is np.ndarray for x in carry) and not any(reads(flags)[len(initial) :])
-    is_known &= not free_symbols(at_step(test, index, 0))
+    is_known = is_known and not free_symbols(at_step(test, index, 0))
     is_known &= all(node.op is not host_call for node in test.walk())
     for step in range((FEW_ITEMS if _are_many(MOST_ITEMS) else MOST_ITEMS) if is_known else 0):
         if not (carry := evaluate_graph(at_step(test, index, step), carry))[-1]:

@@ -14,6 +14,8 @@ from nbtrace.frontend.guards.objects import is_ours
 from nbtrace.frontend.tracers.context import current_trace, eagerly
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.templates import Template
+from nbtrace.ir import Node, Value
+from nbtrace.ir.dims import Variable
 from nbtrace.ops.effects import check, host_call
 from nbtrace.ops.elementwise import invert, stop_gradient
 
@@ -62,6 +64,8 @@ def raiser_of(error: BaseException) -> Raiser | None:
     """If the plain function would raise this too, should it ever come that way."""
     if isinstance(error, NoExample):  # the call before it has stopped the program already
         return Raiser(TraceError(error.label))
+    if any(type(x) in (Value, Node, Variable) for x in error.args):  # a fault of the compiler
+        return None
     if _MARK not in vars(error) and isinstance(error, ArithmeticError | LookupError | SystemExit):
         return Raiser(error)
     return vars(error).get(_MARK)

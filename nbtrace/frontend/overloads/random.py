@@ -33,6 +33,7 @@ from nbtrace.frontend.tracers.registry import Overload, When, finder, overload
 from nbtrace.frontend.tracers.sizes import as_size, is_late
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array
+from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -168,9 +169,8 @@ def _symbolic_example(kind: Any, method: Any, args: Any, kwargs: Any) -> tuple[A
         *(x for x in leaves if type(x) is int),
         *(n for x in leaves for n in np.shape(x) if type(n) is int),
     }
-    # The first is the largest, since a sample without replacement comes after its population.
     free = [*itertools.islice((n for n in itertools.count(2) if n not in taken), len(symbolic))]
-    stand_ins: dict[Dim, int] = dict(zip(symbolic, free[::-1], strict=True))
+    stand_ins: dict[Dim, int] = dict(zip(symbolic, free, strict=True))
 
     def example(x: Any) -> Any:
         if type(x) is Size:
@@ -183,12 +183,16 @@ def _symbolic_example(kind: Any, method: Any, args: Any, kwargs: Any) -> tuple[A
         return np.full(shape, 1 / shape[-1] if x.type.is_float else 1, x.type.dtype)  # type: ignore[operator]
 
     args, kwargs = pytree.tree_map(example, (args, kwargs))
-    with suppress(ValueError):  # they do not suit it, so the real sizes must serve
+    if method.__name__ == "choice":  # a stand-in may be more than there is to choose from
+        args, kwargs = args[:2], {k: x for k, x in kwargs.items() if k not in ("replace", "p")}
+    with suppress(ValueError):
         drawn = method(
             np.random.default_rng(0) if kind is np.random.Generator else kind(0), *args, **kwargs
         )
         meanings = {n: size for size, n in stand_ins.items()}
         return (drawn, tuple(meanings.get(n, n) for n in drawn.shape)) if np.ndim(drawn) else None
+    for size in symbolic:  # the stand-ins do not suit it, so the real sizes must serve
+        guards.concrete(size)
     return None
 
 

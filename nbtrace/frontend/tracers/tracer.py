@@ -36,7 +36,7 @@ from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
 
-HASHING, BRANCHING = "hashing", "a branch on this array"
+HASHING, AS_TEXT, BRANCHING = "hashing", "this use of text", "a branch on this array"
 _FOR_FOREIGN_CODE = "For foreign code, use nt.register or nt.Function."
 
 
@@ -204,8 +204,9 @@ class Tracer:
         if trace:
             trace.inputs.freeze([self.value])
             # A float changes from call to call. Foreign code gets its values from the program.
-            is_key = use in (HASHING, "hash()")
-            if error is TraceError and (not self.type.is_float or is_key or use == BRANCHING):
+            is_key = use in (HASHING, "hash()", AS_TEXT)
+            is_steady = not self.type.is_float or use in (HASHING, "hash()", BRANCHING)
+            if error is TraceError and is_steady:
                 needed = np.not_equal(self, 0).value if use == BRANCHING else self.value
                 if (found := trace.late.value_of(needed, is_key)) is not None:
                     return found

@@ -194,10 +194,16 @@ def shown(shape: Iterable[Dim]) -> str:
     return str(tuple(sizes)).replace(" ", "").replace("'", "")
 
 
+def _likely_size(size: Dim) -> Dim:
+    """That of `x[:1]` is 1, unless `x` turns out to be empty."""
+    is_one = guards.is_late(size) and guards.surely(1 - size) and guards.equal(size, 1)
+    return 1 if is_one else guards.simplest(size)
+
+
 def broadcast_shapes(*shapes: Shape, error: type[Exception] = ValueError) -> Shape:
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
+        for axis, size in enumerate(map(_likely_size, shape), len(result) - len(shape)):
             if size == 1 or size == result[axis]:
                 continue
             if result[axis] != 1 and not any(
@@ -207,7 +213,7 @@ def broadcast_shapes(*shapes: Shape, error: type[Exception] = ValueError) -> Sha
                 raise error(
                     located(f"operands could not be broadcast together with shapes {listed}")
                 )
-            result[axis] = size
+            result[axis] = result[axis] if guards.simplest(size) == 1 else size
     return tuple(result)
 
 

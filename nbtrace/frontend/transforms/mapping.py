@@ -1,20 +1,27 @@
 """The public `vmap`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from nbtrace.autodiff.batching import all_batched, map_over
+from nbtrace.control.scan import batch_region
+from nbtrace.control.selections import with_selections
 from nbtrace.core import pytree
-from nbtrace.core.errors import located, surfacing_refusals
-from nbtrace.core.primitive import Array, shape_of
+from nbtrace.core.errors import Ragged, located, refuse_ragged, surfacing_refusals, user_location
+from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.core.rules import Mapped
+from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.calls.hooks import convert
-from nbtrace.frontend.tracers.context import without_stores
+from nbtrace.frontend.guards.choices import Retrace
+from nbtrace.frontend.tracers.context import current_trace, without_stores
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import form_of, is_numeric, lift, wrap
 from nbtrace.frontend.transforms.pickling import with_recipe
-from nbtrace.ir import guards
+from nbtrace.ir import Value, guards
+from nbtrace.ir.sizes import binders, late_sizes
+from nbtrace.ops.effects import host_call
 from nbtrace.ops.shapes import transposed, untransposed
 
 
@@ -51,7 +58,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             return [lift(leaf) for leaf in results[0] if is_numeric(leaf)]
 
         with without_stores("a mapped function"), surfacing_refusals():
-            outputs = zip(*map_over(run, values, [True] * len(values)), strict=True)
+            outputs = zip(*_for_all_entries(run, values), strict=True)
 
         def stacked(leaf: Any, axis: int | None) -> Any:
             if not is_numeric(leaf):
@@ -70,6 +77,27 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         return pytree.unflatten(results[1], [*map(stacked, results[0], wanted)])
 
     return mapped
+
+
+def _for_all_entries(run: Callable[..., list[Array]], values: Sequence[Array]) -> Mapped:
+    """If sizes differ between them, a trace starts again, and maps the function's whole graph."""
+    flags, trace, label = [True] * len(values), current_trace(), str(user_location())
+    if not trace or label not in trace.choices.ragged_maps:
+        try:
+            return map_over(run, values, flags)
+        except Ragged:
+            if not trace:
+                raise
+            trace.choices.ragged_maps.add(label)
+            raise Retrace from None
+    entries = [Value(type_of(x).with_shape(shape_of(x)[1:])) for x in values]
+    graph, captured = stage("mapped", run, entries)
+    draws = any(node.op is host_call for node in graph.walk())  # which the entries would share
+    if draws or not late_sizes(graph.outputs).isdisjoint(binders(graph.nodes)):
+        refuse_ragged()
+    flags += [False] * len(captured)
+    graph, has_axis = batch_region(with_selections(graph), flags, shape_of(values[0])[0])
+    return replay(graph, [*values, *captured]), has_axis
 
 
 def _per_leaf(axes: Any, structure: pytree.Structure, name: str) -> Iterator[int | None]:

@@ -134,7 +134,6 @@ class _Bridge(Wrapping):
                 plan = plan or _Plan(arrays)
                 plan.adopt(variant)
             self._plans[threading.get_ident()] = plan
-        plan.log.clear()
         plan.point_at([values[source] for source in plan.variant.capture.inputs])
         return plan.address
 
@@ -167,8 +166,8 @@ class _Plan:
     workspace: Workspace
 
     def __init__(self, arrays: int) -> None:
-        self._words = np.zeros(3 + arrays, np.int64)
-        self.address, self.log = self._words.ctypes.data, Log()
+        self._words = np.zeros(4 + arrays, np.int64)
+        self.address, self._log = self._words.ctypes.data, Log()
 
     def adopt(self, variant: Variant) -> None:
         executable, graph = variant.program.compiled(), variant.capture.graph
@@ -184,7 +183,7 @@ class _Plan:
         given = len(graph.inputs) - len(variant.capture.inputs)
         self._outside_places, table = places[given:], self._table.ctypes.data
         own = (table + 8 * place for place in [*places[:given], *range(len(used), first)])
-        self._words[:] = run, table, self.workspace.address, *own
+        self._words[:-1] = run, table, self.workspace.address, *own
         self._sources: Sequence[Any] | None = None
 
     def _made_ready(self) -> tuple[int, Sequence[int], list[np.ndarray]]:
@@ -197,13 +196,19 @@ class _Plan:
         return ready
 
     def _logged(self, host: Callable[[Any], None], words: Any) -> None:
-        with logging_to(self.log):
+        with logging_to(self._current_log()):
             host(words)
+
+    def _current_log(self) -> Log:
+        """Each call sets the last word."""
+        if self._words[-1]:
+            self._words[-1], self._log = 0, Log()
+        return self._log
 
     def grow(self) -> None:
         """The last of its constants has the values of the symbols."""
         self._constants[-1][...] = self._made_ready()[2][-1]
-        self.log.position = 0
+        self._current_log().position = 0
 
     def point_at(self, sources: Sequence[Any]) -> None:
         """At what the function reads from outside. An ndarray that has come before is in place."""

@@ -35,8 +35,9 @@ class Interface(NamedTuple):
     """
     Attributes:
         prepare: Gives the address of some words: those of `run`, of its table and of its context,
-            and then for each argument and result that of its entry in the table.
-        fail: Raises the exception for what `run` has returned.
+            and then for each argument and result that of its entry in the table. One more word
+            follows, which each call sets.
+        fail: Raises the exception for what `run` has returned, or makes room to run again.
     """
 
     name: str
@@ -108,6 +109,7 @@ class _Call:
             return builder.load(builder.gep(plan, [_WORD(position)]))
 
         # If `fail` returns, a room has grown, and the program starts again.
+        builder.store(_WORD(1), builder.gep(plan, [_WORD(3 + len(pointers))]))  # a new call
         attempt, done = (builder.append_basic_block(name) for name in ("attempt", "done"))
         builder.branch(attempt)
         builder.position_at_end(attempt)

@@ -11,7 +11,6 @@ _KNOWN = {
     "np.apply_over_axes": "Give the function a tuple of axes.",
     "np.piecewise": "Use np.select or np.where.",
     "np.roots": "Use Newton's method in nt.while_loop.",
-    "np.ix_": "Write `a[rows[:, None], columns]`.",
     "np.geomspace": "Use np.logspace.",
     "scipy.special.gamma": "Use scipy.special.gammaln.",
     "scipy.special.loggamma": "Use scipy.special.gammaln.",

@@ -13,10 +13,10 @@ from nbtrace.frontend.overloads.numpy.composite import Arr, along, arange, compo
 from nbtrace.frontend.overloads.numpy.table import Fixed, implements
 from nbtrace.frontend.tracers.dispatch import has_traced
 from nbtrace.frontend.tracers.numbers import as_dim, python_size
-from nbtrace.frontend.tracers.sizes import is_late
+from nbtrace.frontend.tracers.sizes import as_size, is_late
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array, broadcast_shapes, operand_shape, wrap_view
-from nbtrace.ir import guards
+from nbtrace.ir import dims, guards
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.reductions import broadcast, without
 from nbtrace.ops.shapes import transposed
@@ -212,7 +212,11 @@ def repeat(a: Arr, repeats: Any, axis: Any = None) -> Any:
 def resize(a: Arr, new_shape: Any) -> Any:
     if a.size == 0:
         return np.zeros_like(a, shape=new_shape)
-    return np.take(a, np.resize(np.arange(a.size), known(new_shape, "the new shape")))[...]
+    shape = [*map(as_size, new_shape if np.iterable(new_shape) else [new_shape])]
+    if not all(guards.at_least(size, 0) for size in shape):
+        raise ValueError(located("all elements of `new_shape` must be non-negative"))
+    places = arange(python_size(dims.product(shape))) % a.size
+    return np.take(a, places.reshape([*map(python_size, shape)]))[...]
 
 
 @composite(np.delete)

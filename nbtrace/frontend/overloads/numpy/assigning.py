@@ -8,11 +8,12 @@ from nbtrace.core.errors import located, unsupported
 from nbtrace.frontend.overloads.numpy.composite import Arr, composite
 from nbtrace.frontend.overloads.numpy.indexing import within
 from nbtrace.frontend.overloads.numpy.searching import along_axis
+from nbtrace.frontend.tracers.numbers import Size
 from nbtrace.frontend.tracers.values import as_array, operand, result_dtype
 
 
 def _repeated(values: Any, count: Any) -> Any:
-    return np.resize(values, int(count))
+    return np.resize(as_array(values), count if type(count) is Size else int(count))
 
 
 @composite(np.copyto)

@@ -90,7 +90,9 @@ def _diagonals(factor: _Factor) -> _Factor:
 
 def _without_broadcast_axes(factor: _Factor, sizes: dict[Hashable, Dim]) -> _Factor:
     shape = shape_of(factor.value)
-    axes = tuple(axis for axis, label in enumerate(factor.labels) if shape[axis] != sizes[label])
+    axes = tuple(
+        axis for axis, label in enumerate(factor.labels) if shape[axis] == 1 != sizes[label]
+    )
     return _Factor(reshaped(factor.value, without(shape, axes)), without(factor.labels, axes))
 
 

@@ -63,6 +63,16 @@ def argwhere(a: Arr) -> Any:
     return np.stack(nonzero(a), 1) if a.ndim else nonzero(a[None])[0][:, None][:, :0]
 
 
+@composite(np.ix_)
+def ix_(*args: Any) -> Any:
+    vectors = [as_array(np.zeros(0, INDEX) if type(x) is list and not x else x) for x in args]
+    if any(x.ndim != 1 for x in vectors):
+        raise ValueError(located("Cross index must be 1 dimensional"))
+    vectors = [flatnonzero(x) if x.dtype == bool else x for x in vectors]
+    others = ([a for a in range(len(args)) if a != axis] for axis in range(len(args)))
+    return tuple(map(np.expand_dims, vectors, others))
+
+
 @composite(np.compress)
 def compress(condition: Arr, a: Arr, axis: Any = None, out: None = None) -> Any:
     if condition.ndim != 1:
@@ -231,7 +241,7 @@ def unique(
     axis: Any = None,
     *,
     equal_nan: bool = True,
-    sorted: bool = True,
+    sorted: Fixed = True,
 ) -> Any:
     """A value's gradient goes to its first occurrence."""
     if is_late(ar):
@@ -277,7 +287,6 @@ def _named(function: Any, **flags: bool) -> None:
 _named(np.unique_counts, return_counts=True)
 _named(np.unique_inverse, return_inverse=True)
 _named(np.unique_all, return_index=True, return_inverse=True, return_counts=True)
-composite(np.unique_values)(lambda x: unique(x, equal_nan=False))
 
 
 @composite(np.union1d)

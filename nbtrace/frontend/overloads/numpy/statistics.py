@@ -174,9 +174,8 @@ def cov(
     if any(x.ndim > 2 for x in given):
         raise ValueError(located("cov takes at most 2 dimensions"))
     parts = [np.atleast_2d(x.astype(dtype or float)) for x in given]
-    x = np.concatenate(
-        [p if rowvar or own.ndim == 1 else p.T for p, own in zip(parts, given, strict=True)]
-    )
+    parts[0] = parts[0] if rowvar or m.ndim == 1 else parts[0].T
+    x = np.concatenate([parts[0], *(p if rowvar or p.shape[0] == 1 else p.T for p in parts[1:])])
     if m.ndim == 2 and m.shape[0 if rowvar else 1] == 0:
         return np.zeros((0, 0))
     ddof, weights = int(not bias) if ddof is None else ddof, None
