@@ -21,6 +21,7 @@ from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.shapes import merges_axes, reshape
+from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
 from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first
@@ -47,13 +48,27 @@ def _with_regions(graph: Graph) -> Graph:
         pairs = [(i, j) for i, j in _in_place(node, [*regions.values()]) if j not in histories]
         skipped = node.op not in LOOPS  # its first operand is no input of its regions
         attrs = dict(node.attrs, **({"in_place": tuple(pairs)} if pairs else {}))
+        operands = _rows_in_place(node)
+        attrs |= {"reads_rooms": True} if operands != node.operands else {}
         for name, region in regions.items():
             writable = {region.inputs[i - skipped] for i, _ in pairs}
             attrs[name] = _with_copies(region, histories, writable)
-        builder.nodes.append(Node(node.op, node.operands, attrs, node.location))
+        builder.nodes.append(Node(node.op, operands, attrs, node.location))
         return builder.nodes[-1].results
 
     return reads_first(rewrite_level(graph, rule))
+
+
+def _rows_in_place(node: Node) -> tuple[Value, ...]:
+    """A scan's operands. It reads the first rows of a stack where they are."""
+
+    def whole(x: Value) -> Value:
+        stack = x.node.operands[0] if x.node and x.node.op is unstow else x
+        return stack if stack.type.shape[1:] == x.type.shape[1:] else x
+
+    first = node.attrs.get("carries", 0)
+    last = first + node.attrs.get("slices", 0)
+    return (*node.operands[:first], *map(whole, node.operands[first:last]), *node.operands[last:])
 
 
 def _in_place(node: Node, regions: list[Graph]) -> list[tuple[int, int]]:

@@ -35,7 +35,7 @@ def test_an_endless_trace_is_refused_within_a_gigabyte_and_a_minute(tmp_path):
                 x = x + 1
 
         def recursive(x):
-            return recursive(x - 1) if x.sum() > 0 else x
+            return recursive(x - 1) if x.sum() > -1e9 else x
 
         for f in (unrolled, recursive):
             try:
@@ -44,9 +44,9 @@ def test_an_endless_trace_is_refused_within_a_gigabyte_and_a_minute(tmp_path):
                 print(error)
         """
     )
-    nodes, _, nesting, _ = run_script(tmp_path / "endless.py").splitlines()
+    nodes, _, calls, _ = run_script(tmp_path / "endless.py").splitlines()
     assert "endless.py:9: this function makes more than 100,000 operations" in nodes
-    assert "endless.py:12: loops and branches on values nest more than 48 deep" in nesting
+    assert "endless.py:11: calls nest too deeply" in calls
 
 
 def test_too_many_nodes_fall_back(monkeypatch):
@@ -72,8 +72,9 @@ def test_branches_nest_up_to_the_limit():
     x = X * 40.5
     gradient = nt.trace(nt.grad(ladder(limits.MOST_NESTING)))(x)
     assert_same(gradient, 41 * np.cos(41 * x))
-    total = refused_and_fallen_back(ladder(limits.MOST_NESTING + 1), x, match="nest more than")
-    assert_same(total, np.sin(41 * x).sum())
+    assert_same(nt.trace(deeper := ladder(limits.MOST_NESTING + 1))(x), np.sin(41 * x).sum())
+    with pytest.raises(nt.TraceError, match="nest more than"):
+        nt.trace(nt.vmap(deeper))(x[None])
 
 
 def test_a_recursion_that_only_plain_python_has_room_for():
@@ -86,11 +87,11 @@ def test_a_recursion_that_only_plain_python_has_room_for():
 
 def test_a_loop_that_is_too_long_to_unroll():
     def gathered(x):
-        for _ in range(limits.MOST_UNROLLED + 1):
-            x = np.append(x, 1)
+        for i in range(limits.MOST_UNROLLED + 1):
+            x = x + len({i: x})
         return x
 
-    assert len(refused_and_fallen_back(gathered, X, match="")) == 50 + limits.MOST_UNROLLED + 1
+    assert len(refused_and_fallen_back(gathered, X, match="")) == 50
 
 
 @pytest.mark.slow

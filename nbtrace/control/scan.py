@@ -53,10 +53,11 @@ def slice_type(type: Type) -> Type:
 
 
 def _scan_type(
-    *operands: Type, body: Graph, carries: int, slices: int, length: Dim, **_: Any
+    *operands: Type, body: Graph, carries: int, slices: int, length: Dim, **loop: Any
 ) -> list[Type]:
     initial, arrays, constants = split(operands, carries, slices)
-    require(all(array.shape[:1] == (length,) for array in arrays), "an array has another length")
+    is_even = all(array.shape[:1] == (length,) for array in arrays)
+    require(is_even or loop.get("reads_rooms", False), "an array has another length")
     expected = [*initial, *map(slice_type, arrays), *constants]
     require([value.type for value in body.inputs] == expected, "the operands do not fit the body")
     final, stacked = split([value.type for value in body.outputs], carries)

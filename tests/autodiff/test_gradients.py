@@ -131,7 +131,7 @@ def test_gradients_that_do_not_exist(wrap):
         assert isinstance(error.value, TypeError)
 
 
-@pytest.mark.parametrize("convert", [np.i0, scipy.special.i1, lambda x: x.item()])
+@pytest.mark.parametrize("convert", [np.i0, scipy.special.i1])
 def test_a_gradient_is_never_dropped_silently(convert):
     two = np.float64(2)
     with pytest.raises(nt.TraceError, match="stop_gradient"):

@@ -200,7 +200,7 @@ RNG = np.random.default_rng(0)
         (lambda x: nt.vmap(np.add, (0,))(x, x), ValueError, "structure"),
         (lambda x: nt.vmap(np.sin, out_axes=None)(x), ValueError, "differs"),
         (lambda x: nt.vmap(lambda v: v if v[0] > 0 else v[1:])(x), nt.TraceError, "one path"),
-        (lambda x: nt.vmap(lambda v: v[v > 0])(x), nt.TraceError, "depends on the data"),
+        (lambda x: nt.vmap(lambda v: v[v > 0])(x), nt.TraceError, "depends on values"),
         (lambda x: nt.vmap(lambda v: v.fill(0))(x), nt.TraceError, "is mapped"),
         (lambda x: nt.jvp(np.sin, (x,), (x.T,)), ValueError, "tangent"),
         (lambda x: nt.jvp(np.i0, (x,), (x,)), nt.TraceError, "np.i0"),

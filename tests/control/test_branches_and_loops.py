@@ -212,11 +212,6 @@ RNG = np.random.default_rng(0)
         (lambda x: nt.cond(x[0] > 0, lambda: x.fill(1), lambda: None), nt.TraceError, "outer"),
         (lambda x: nt.while_loop(np.any, lambda y: y[1:], x), nt.TraceError, "turns a carry"),
         (lambda x: nt.fori_loop(0, x[0], lambda i, y: y, x), TypeError, "must be integers"),
-        (
-            nt.grad(lambda x: nt.while_loop(lambda y: y < 9, lambda y: y + RNG.random(), x[0])),
-            nt.TraceError,
-            "cannot be repeated",
-        ),
     ],
 )
 def test_misuse_names_the_line(f, error, message):

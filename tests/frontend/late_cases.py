@@ -32,7 +32,7 @@ def power_in_place(x):
 @among(CANCELLING)
 def reductions(x):
     m = x > -0.2
-    return x[m].sum(), np.prod(np.sqrt(x[x > 0])), x[~m].max(initial=-9), (x[m] > 1).any()
+    return x[m].sum(), np.sum(np.sqrt(x[x > 0])), x[~m].max(initial=-9), (x[m] > 1).any()
 
 
 @among(CANCELLING)
@@ -98,7 +98,7 @@ def masks_beside_index_arrays(x):
 @among(SIZED)
 def neighbours(x):
     y = np.sort(x[x > -0.5])
-    return np.diff(y, 2), y[1:] * y[:-1], np.cumsum(y[::-1]), y[:3], y[-2:], np.roll(y, 1)
+    return np.diff(y, 2), y[1:] * y[:-1], np.cumsum(y[::-1]), y[:3], y[-2:], np.roll(y, 1), y.prod()
 
 
 @among(SIZED)
@@ -311,6 +311,37 @@ def newton_in_a_loop(x):
 @among(GROWING)
 def as_python_numbers(x):
     return x[x > 0].tolist(), x[:4].reshape(2, 2).tolist(), x[3].item() * 2
+
+
+@among(GROWING)
+def the_best_of_many_starts_as_none(x):
+    best, least = None, np.inf
+    for i in range(600):
+        trial = x[i % 23 : i % 23 + 2] * (1 + i / 999)
+        if trial.prod() < least:
+            best, least = (i, trial), trial.prod()
+    at, found = best
+    return found * at, least
+
+
+@among(GROWING)
+def the_previous_may_be_none(x):
+    previous, total = None, x[0]
+    for i in range(600):
+        if x[i % 24] > 0:
+            if previous is not None:
+                total += np.sin(x[i % 24] - previous) / 99
+            previous = x[i % 24]
+    return total + (0.0 if previous is None else previous)
+
+
+@among(GROWING)
+def assigned_only_in_a_while(x):
+    y = 9 + x[0] ** 2
+    while y > 1:
+        step = 0.01 * y + 0.001 * x[1] ** 2
+        y -= step
+    return step, y
 
 
 @among(FOREIGN)

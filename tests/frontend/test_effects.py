@@ -301,21 +301,23 @@ def test_a_refusal_comes_before_any_effect(tmp_path):
 
     def writes(w):
         (tmp_path / "a").write_text("a")
-        return w[w > 0]
+        return np.i0(w)
 
     with pytest.raises(nt.TraceError):
         nt.trace(writes)(X)
+    assert not [*tmp_path.iterdir()]
+    # Only its result can show that it has a gradient to lose.
     with pytest.raises(nt.TraceError, match="gradient"):
         nt.trace(nt.grad(lambda w: call(w[0]) * w[1]))(X)
-    assert not given and not [*tmp_path.iterdir()]
+    assert len(given) == 1
 
 
 def test_a_call_that_has_begun_is_finished_and_the_next_is_refused():
     call, given = foreign()
-    traced = nt.trace(lambda w: w[w > call(0.0)])
+    traced = nt.trace(lambda w: np.i0(w[w > call(0.0)]))
     with pytest.warns(nt.FallbackWarning):
-        assert_same(traced(X), X[1:])
-    with pytest.raises(nt.TraceError, match="depends on the data"):
+        assert_same(traced(X), np.i0(X[1:]))
+    with pytest.raises(nt.TraceError, match="cannot be traced"):
         traced(X)
     assert len(given) == 1
 

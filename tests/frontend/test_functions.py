@@ -120,7 +120,6 @@ UNSUPPORTED = {
     "np.polyint(x[0, 0])": "The nearest that is traced is np.polyfit",
     "gamma(x)": "scipy.special.gammaln",
     "np.add.reduceat(x, [0])": "np.add.reduceat cannot",
-    "x.tolist()": "tolist()",
     "x.astype('f2')": "dtype float16",
     "np.exp(x > 0)": "dtype float16",
     "x * 1j": "dtype complex128",
@@ -133,13 +132,7 @@ UNSUPPORTED = {
     "np.sort(x, order='a')": "`order=`",
     "x[0] @ np.asmatrix(np.eye(7).tolist())": "matrix",
     "x * np.ma.ones(7)": "MaskedArray",
-    "x if x.sum() > 0 else -x": "a branch",
-    "x[x > 0]": "depends on the data",
-    "np.where(x > 0)": "depends on the data",
-    "x[: i[0, 0]]": "a slice",
     "float(x.sum())": "Python number",
-    "np.unique(x)": "depends on the data",
-    "np.bincount(abs(i[0]))": "minlength",
     "setattr(x + 1, 'flat', 0)": "setting `flat`",
 }
 

@@ -216,9 +216,9 @@ def test_a_fallback_has_the_right_gradient():
     gm, w = attached([1, -2, 3])
     with (
         gm,
-        pytest.warns(nt.FallbackWarning, match=r"test_manager.py:\d+: the shape of `x\[mask\]`"),
+        pytest.warns(nt.FallbackWarning, match=r"test_manager.py:\d+: np.i0 cannot be traced"),
     ):
-        gm.backward(nt.partial_trace(lambda w: np.sum(w[w > 0] ** 2))(w))
+        gm.backward(nt.partial_trace(lambda w: np.sum(w[np.i0(w.detach()) != np.i0(2.0)] ** 2))(w))
     assert_grad(w, [2, 0, 6])
 
 

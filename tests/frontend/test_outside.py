@@ -300,8 +300,8 @@ def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
         result = counter.step(v)
         if log is not None:
             log.append(counter.t)
-            return np.unique(result)
-        return result[result > 0]
+            return np.i0(result)
+        return np.polyint(result)
 
     traced, plain, compiled, log = nt.partial_trace(step), Counter(), Counter(), []
     with warnings.catch_warnings(record=True) as caught:
@@ -442,7 +442,7 @@ def test_an_attribute_of_a_function():
     follows(scaled, lambda: setattr(scaled, "factor", 3.0))
 
 
-def test_an_index_from_a_captured_array_that_is_also_written_falls_back():
+def test_an_index_from_a_captured_array_that_is_also_written():
     counts = np.zeros(1)
 
     @nt.partial_trace
@@ -450,8 +450,7 @@ def test_an_index_from_a_captured_array_that_is_also_written_falls_back():
         counts[0] += 1
         return [v, -v, v, "unlike the others"][int(counts[0])]
 
-    with pytest.warns(nt.FallbackWarning, match="a plain index"):
-        assert_same([f(V), f(V), counts], [-V, V, np.full(1, 2.0)])
+    assert_same([f(V), f(V), counts, f.stats.fallbacks], [-V, V, np.full(1, 2.0), 0])
 
 
 @pytest.mark.parametrize("make", [lambda x: {0: x, 1: 2.0}, lambda x: [x, 2.0]])

@@ -40,10 +40,10 @@ def test_a_refusal_says_why_there_is_no_source(module):
     old = module(BRANCH).f
     module("# a comment\n" + BRANCH, loads=False)
     with pytest.raises(nt.TraceError, match=r"(?s)a branch.*`f` is not converted.*edited.*reload"):
-        nt.trace(old)(X)
+        nt.trace(nt.vmap(old))(X[None])
     exec(BRANCH, typed := {})
     with pytest.raises(nt.TraceError, match=r"(?s)a branch.*`f` is not converted.*no source"):
-        nt.trace(typed["f"])(X)
+        nt.trace(nt.vmap(typed["f"]))(X[None])
 
 
 def test_a_function_without_source_prints_draws_and_stores(capsys):

@@ -154,7 +154,7 @@ def test_text_that_is_made_of_traced_values_is_that_of_each_call(text):
     "key",
     [
         lambda x: {f"{x[0]}": x},
-        lambda x: {"0": 1.0}.get(str(x.argmax())),
+        nt.grad(lambda x: x[0] * {"0": 1.0}.get(str(x.argmax()))),
         lambda x: str(x[0]) == "1",
     ],
 )

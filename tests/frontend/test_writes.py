@@ -98,7 +98,7 @@ def test_aliased_arguments():
             f(a, b)
 
 
-def test_writes_that_numpy_refuses_or_that_depend_on_layout():
+def test_writes_that_numpy_refuses():
     frozen = np.ones((6, 8))
     frozen.flags.writeable = False
     for statement, v, error in [
@@ -106,11 +106,34 @@ def test_writes_that_numpy_refuses_or_that_depend_on_layout():
         ("np.broadcast_to(v, v.shape)[0] = 1", normal(6, 8), ValueError),
         ("v[0] = v", normal(6, 8), ValueError),
         ("v += 0.5", np.ones((6, 8), int), TypeError),
-        ("r = v.reshape(-1); r[0] = 1", normal(6, 8), nt.TraceError),
-        ("r = v.ravel(); v[0] = 1", normal(6, 8), nt.TraceError),
     ]:
         with pytest.raises(error):
             nt.trace(function(statement))(v)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("flat", ["t.reshape(-1)", "t.ravel()", "t.reshape(4, 12)", "t.T.ravel()"])
+@pytest.mark.parametrize(
+    "made",
+    [
+        *("v", "v * 1", "v.T", "v.T * 1", "v.copy()", "v.T.copy()", "v.copy('F')", "v.copy('K')"),
+        *("v[::-1] + v", "v[:, [*range(8)]]", "v.T.astype('f4')", "np.zeros_like(v)", "v[::-1]"),
+        *("np.cumsum(v, 0)", "v @ np.eye(8)", "np.where(v > 0, v, 0).T", "np.array(v)"),
+        *("np.concatenate([v[:3], v[3:]])", "np.ones((6, 8), order='F') * v", "np.asarray(v)"),
+        *(
+            "np.ascontiguousarray(v)",
+            "np.asarray(v, order='F')",
+            "np.full((6, 8), v[0, 0], order='F')",
+        ),
+    ],
+)
+def test_the_layout_decides_whether_a_reshape_is_a_view(made, flat):
+    space = {"np": np, "__name__": "written"}
+    lines = f"t = {made}; r = {flat}; r[1] = 7; t[2, 2] = 9; return t, r, v"
+    exec(f"def f(v): {lines}", space)
+    compiled = nt.trace(space["f"])
+    for lay in (np.array, np.asfortranarray, lambda v: np.repeat(v, 2, 1)[:, ::2]):
+        assert_same(compiled(lay(normal(6, 8))), space["f"](lay(normal(6, 8))))
 
 
 def test_a_mask_takes_as_many_values_as_it_has_true_elements():

@@ -41,6 +41,7 @@ from nbtrace.frontend.calls.resolver import (
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.taints import pass_taint_on
 from nbtrace.frontend.calls.texts import Text, specialised
+from nbtrace.frontend.flow.branching import truth
 from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
 from nbtrace.frontend.guards.journal import unbound
 from nbtrace.frontend.guards.objects import BY_VALUE, class_member, is_ours
@@ -50,6 +51,7 @@ from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
 from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
+from nbtrace.frontend.tracers.unavailable import is_grown
 
 # These look at their caller's frame.
 _CALLED_DIRECTLY = (super, locals, globals, dir, breakpoint)
@@ -87,6 +89,8 @@ def _overloaded(
     args = tuple(map(seen, args))
     if overloads[0].when is When.RAW:
         return overloads[0].function(*args, **kwargs)
+    if function is bool and args and is_grown(args[0]):
+        return truth(args[0])
     if (
         args
         and (asked := _ASKING.get(function))

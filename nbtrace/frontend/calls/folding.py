@@ -40,7 +40,7 @@ from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
 from nbtrace.frontend.tracers.grown_lists import table_of, with_arrays
 from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.registry import full_name
-from nbtrace.frontend.tracers.unavailable import assigned, available, is_grown
+from nbtrace.frontend.tracers.unavailable import assigned, available, is_growing, is_grown, present
 from nbtrace.ir.scopes import setting
 
 _CALLING_THEIR_FIRST = (map, filter, functools.reduce, defaultdict)
@@ -62,6 +62,8 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     if only_holds(function) and not (is_on_outside and function.__objclass__ is not object):
         return _held(function, args, kwargs)
 
+    if function is list and args and is_grown(args[0]) and not is_growing(args[0]):
+        return [*args[0]]
     if function is list.extend and len(args) == 2 and type(args[1]) is list:
         return function(args[0], args[1] if is_grown(args[1]) else available(args[1]))
     refuse_outer_iterators(args)
@@ -133,7 +135,7 @@ def _held(function: Any, args: Any, kwargs: Any) -> Any:
 
 def as_key(x: Any) -> Any:
     """For what is hashed, and compared with other keys."""
-    if type(x) is tuple:
+    if type(x := present(x)) is tuple:
         return tuple(map(as_key, x))
     if is_grown(x):
         return with_arrays(x).astype(int, copy=False) if _holds_integers(x) else available(x)

@@ -51,8 +51,9 @@ from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import Proxy, deferred, unwrapped
 from nbtrace.frontend.tracers.dispatch import plugin_of
 from nbtrace.frontend.tracers.leftovers import note_holder
+from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.registry import REGISTERED, F, overridden
-from nbtrace.frontend.tracers.unavailable import available, is_growing, is_grown
+from nbtrace.frontend.tracers.unavailable import Maybe, available, is_growing, is_grown, present
 from nbtrace.ir.scopes import setting
 
 _hooks: Any = sys.modules[__name__]
@@ -113,7 +114,7 @@ def set_attribute(x: Any, name: str, value: Any) -> None:
 
 def of(x: Any) -> Any:
     """What has the attributes of `x`, as the trace sees them."""
-    if is_disguised(x):
+    if is_disguised(x := present(x)):
         return Disguise(x)
     return _Attributes(x) if attributes.is_tracked(x := seen(x)) else x
 
@@ -211,7 +212,7 @@ def contains(item: Any, container: Any) -> Any:
 
 
 def indexable(x: Any) -> Any:
-    plugin = plugin_of(x)
+    plugin = plugin_of(x := present(x))
     return subscripted(as_a_whole(plugin.operand(x) if plugin else x))
 
 
@@ -225,6 +226,9 @@ def updatable(holder: Any) -> Any:
 
 
 def is_(left: Any, right: Any) -> Any:
+    for x, other in ((left, right), (right, left)):
+        if type(x) is Maybe and other is None and x.is_else_none:
+            return not_(Number(x.presence))
     left, right = seen(left), seen(right)
     if deferred(left) and deferred(right) and left is not right:
         return at_run_time(_hooks, operator.is_, (left, right), {}, Manner(only_looks=True))

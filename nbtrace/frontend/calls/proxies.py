@@ -16,6 +16,7 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import Deferred, Proxy, deferred, target_of, unwrapped
 from nbtrace.frontend.tracers.numbers import Number
+from nbtrace.frontend.tracers.unavailable import present
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift divmod"
 _OTHERS = (
@@ -116,7 +117,7 @@ def seen(x: Any) -> Any:
     """An object as the hooks take it: without its proxy, or else as the trace now sees it."""
     if type(x) in PLAIN:
         return x
-    trace = current_trace()
+    trace, x = current_trace(), present(x)
     return trace.inputs.view_of(unwrapped(x)) if trace else unwrapped(x)
 
 

@@ -114,6 +114,8 @@ def capture(
                 choices.assumes_gradients = True
             elif choices.has_other_sizes and not choices.joins_sizes:
                 choices.joins_sizes = True
+            elif choices.has_absent and not choices.joins_absent:
+                first_error, choices.joins_absent = first_error or error, True
             elif sizes:
                 replacements = sizes
             elif choices.numbers_may_vary and (
@@ -156,7 +158,7 @@ def _takes_more_values(choices: Choices) -> bool:
     if not choices.needs_values or (choices.takes_values and not choices.staged_branches):
         return False
     choices.takes_values = choices.numbers_may_vary = choices.converts_libraries = True
-    choices.is_literal = choices.expands_lists = choices.joins_sizes = False
+    choices.is_literal = choices.expands_lists = choices.joins_sizes = choices.joins_absent = False
     choices.staged_branches.clear()
     choices.loops.clear()
     return True

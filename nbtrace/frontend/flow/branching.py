@@ -1,6 +1,7 @@
 """`if`, and the expressions that choose. Where the condition is known, they are Python's own."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from nbtrace.frontend.tracers.tensor import presence_of
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.unavailable import (
     Items,
+    Maybe,
     Unavailable,
     assigned,
     available,
@@ -119,7 +121,7 @@ def result(exit: Exit | None) -> Any:
     """What a function returns, whose body was left in this way."""
     if exit and NEXT in exit.codes:
         exit = proceed(exit, lambda: returns(None))
-    return exit and assigned(exit.value)
+    return exit and (exit.value if type(exit.value) is Maybe else assigned(exit.value))
 
 
 def either(test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
@@ -234,13 +236,20 @@ class _Merge:
         self._arrays: list[ArrayTracer] = [array for array, *_ in written.values()]
 
     def _plan(self, key: Any, things: tuple[Any, Any]) -> None:
+        is_variable = isinstance(key, Place) and key.is_variable
+        may_be_absent = is_variable or not any(map(is_unbound, things))
+        with suppress(Mismatch):
+            if may_be_absent and things[0] is not things[1] and (own := joining.optional(*things)):
+                self._layouts[key] = joining.with_rooms(own, joining.is_unbound_size)
+                self._things[key] = things
+                return
         bound = [thing for thing in things if not is_unbound(thing)]
         if isinstance(key, Place):
-            own = (
+            codes = (
                 side.exit.codes if is_unbound(thing) else side.exit.unbound.get(key, ())
                 for side, thing in zip(self._sides, things, strict=True)
             )
-            self._unbound[key] = frozenset().union(*own)
+            self._unbound[key] = frozenset().union(*codes)
         lost = [thing for thing in things if type(thing) is Unavailable]
         if not bound or self._unbound.get(key) == self._codes or (lost and key == "value"):
             self._unbound.pop(key, None)

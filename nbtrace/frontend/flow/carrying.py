@@ -6,6 +6,7 @@ in all that has changed so far, and the last becomes the body.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ from nbtrace.frontend.tracers.grown_lists import length_of, recent
 from nbtrace.frontend.tracers.numbers import Number, python_size
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.tracer import Form
-from nbtrace.frontend.tracers.unavailable import Unavailable
+from nbtrace.frontend.tracers.unavailable import Maybe, Unavailable
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import Graph, Value, bounds, guards, literal
 from nbtrace.ir.dims import Dim, Expr
@@ -72,12 +73,17 @@ class _Variable:
     initial: Any = MISSING
 
     def find_absent(self, place: Place) -> None:
-        if self.absent is None and is_unbound(self.first):
+        if self.absent is None and is_unbound(self.first) and not self.layout:
             self.absent = exits.unassigned(place) if self.first is MISSING else self.first
 
-    def take(self, label: str, thing: Any, index: Expr | None) -> bool:
+    def take(self, label: str, thing: Any, index: Expr | None, may_be_absent: bool) -> bool:
         """Make room for its value at the end of a step. Returns whether that changes the start."""
         before = self.layout, self.absent
+        if may_be_absent and not (self.layout and self.layout.absence) and self.first is not thing:
+            with suppress(Mismatch):
+                if own := joining.optional(self.first, thing):
+                    self.layout, self.absent = joining.steady(own, thing, index), None
+                    return True
         if self.absent is None:
             try:
                 self.layout = joining.steady(
@@ -93,6 +99,8 @@ class _Variable:
                 self.layout = None
             return before[1] is None
         assert self.layout
+        if before[0] and before[0].absence != self.layout.absence:
+            return True
         return not before[0] or not all(map(joining.is_same, before[0].leaves, self.layout.leaves))
 
 
@@ -117,6 +125,7 @@ _enclosing: ContextVar[tuple[_Lesson, Counter[Any]] | None] = ContextVar("loop",
 
 
 def _has_steady_shape(thing: Any) -> bool:
+    thing = thing.value if type(thing) is Maybe else thing
     shapes = (x.type.shape for x in tracers_among([thing]) if isinstance(x, ArrayTracer))
     return not any(bounds.unknowns(size) for shape in shapes for size in shape)
 
@@ -165,7 +174,7 @@ class Loop:
         for label, end in lesson.ends.items():
             own = self._variables[places[label]] = _Variable(places[label].get())
             own.find_absent(places[label])
-            own.take(label, end, self._index)
+            own.take(label, end, self._index, may_be_absent=True)
             if own.absent is None:
                 own.initial = pytree.tree_map(_detached, own.first)
         arrays = (places[label].get() for label in lesson.arrays)
@@ -287,7 +296,9 @@ class Loop:
         for key, own in self._variables.items():
             own.find_absent(key)
             label = key.label if isinstance(key, Place) else "the end of a list"
-            is_foreseen &= not own.take(label, self._now(key, own), self._index)
+            is_foreseen &= not own.take(
+                label, self._now(key, own), self._index, isinstance(key, Place)
+            )
         return is_foreseen
 
     def _end(self, exit: Exit | None, added: dict[int, list[Any]], starts: Any) -> None:

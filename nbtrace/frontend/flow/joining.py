@@ -1,5 +1,6 @@
 """One type for a variable's values on different paths, and which of them share memory."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from nbtrace.frontend.tracers.numbers import PYTHON_NUMBERS, Number
 from nbtrace.frontend.tracers.sizes import rooms_of, stowed, taken_out
 from nbtrace.frontend.tracers.tensor import Tensor, presence_of
 from nbtrace.frontend.tracers.tracer import Form, Tracer
-from nbtrace.frontend.tracers.unavailable import Unavailable
+from nbtrace.frontend.tracers.unavailable import Maybe, Unavailable
 from nbtrace.frontend.tracers.values import form_of, lift, shown
 from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim, Expr
@@ -55,34 +56,47 @@ class Slot(NamedTuple):
         return stowed(broadcast_to(as_dtype(value, self.type.dtype), shape), self.rooms)
 
 
+class Absence(NamedTuple):
+    is_none: bool  # or else it may be unassigned
+
+
 class Layout(NamedTuple):
-    """What a variable holds: a container with slots, and with leaves that are always the same."""
+    """What a variable holds: a container with slots, and with leaves that are always the same.
+
+    If it has an `absence`, it is that of a `Maybe`, whose presence takes the last slot.
+    """
 
     structure: pytree.Structure
     leaves: list[Any]
+    absence: Absence | None = None
 
     @property
     def slots(self) -> list[Slot]:
         own = [leaf for leaf in self.leaves if type(leaf) is Slot]
         sizes = [Slot(Type(INDEX), Form.SCALAR) for slot in own for room in slot.rooms if room]
-        return own + sizes + [Slot(Type(BOOL), Form.SCALAR) for slot in own if slot.is_optional]
+        flags = sum(slot.is_optional for slot in own) + bool(self.absence)
+        return own + sizes + [Slot(Type(BOOL), Form.SCALAR)] * flags
 
     def varying(self, thing: Any) -> list[Any]:
         """The leaves of a thing that fill the slots."""
-        own = pytree.leaves_like(self.structure, thing) or []
+        if self.absence and _is_absent(thing):
+            return []
+        own = pytree.leaves_like(self.structure, _value(thing)) or []
         return [x for x, leaf in zip(own, self.leaves, strict=True) if type(leaf) is Slot]
 
     def values(self, thing: Any) -> list[Array]:
         """For the slots; zeros, if there is no such thing."""
         own = [leaf for leaf in self.leaves if type(leaf) is Slot]
-        given: Any = [None] * len(own) if is_unbound(thing) else self.varying(thing)
+        is_there = not (is_unbound(thing) or (self.absence and thing is None))
+        given: Any = self.varying(thing) if is_there else [None] * len(own)
         pairs = list(zip(given, own, strict=True))
         fitted = [slot.fitted(None if x is None else lift(x)) for x, slot in pairs]
         flags = [presence_of(x) for x, slot in pairs if slot.is_optional]
+        flags += [thing.presence if type(thing) is Maybe else None] * bool(self.absence)
         return [
             *(value for value, _ in fitted),
             *(size for _, sizes in fitted for size in sizes),
-            *(filled(Type(BOOL), not is_unbound(thing)) if x is None else x for x in flags),
+            *(filled(Type(BOOL), is_there) if x is None else x for x in flags),
         ]
 
     def built(self, values: Iterable[Array]) -> Any:
@@ -95,7 +109,8 @@ class Layout(NamedTuple):
         for leaf, slot in zip(leaves, self.leaves, strict=True):
             if type(slot) is Slot and slot.is_optional:
                 leaf.presence = next(rest)
-        return pytree.unflatten(self.structure, leaves)
+        thing = pytree.unflatten(self.structure, leaves)
+        return Maybe(thing, next(rest), self.absence.is_none) if self.absence else thing
 
 
 def _holding(value: Array, form: Form) -> Any:
@@ -106,6 +121,28 @@ def _holding(value: Array, form: Form) -> Any:
 
 def is_unbound(thing: Any) -> bool:
     return thing is MISSING or type(thing) is Unavailable
+
+
+def _is_absent(thing: Any) -> bool:
+    return thing is None or is_unbound(thing)
+
+
+def _value(thing: Any) -> Any:
+    return thing.value if type(thing) is Maybe else thing
+
+
+def optional(*things: Any) -> Layout | None:
+    """The layout of a `Maybe` for all these, if only some have values and the trace allows it."""
+    absent, values = [x for x in things if _is_absent(x)], [x for x in things if not _is_absent(x)]
+    maybes = [x for x in values if type(x) is Maybe]
+    if not values or not (absent or maybes) or not (trace := current_trace()):
+        return None
+    trace.choices.has_absent = True
+    if not trace.choices.joins_absent:
+        return None
+    layout = functools.reduce(joined, map(_value, values), layout_of(_value(values[0]), True))
+    is_none = all(x is None for x in absent) and all(x.is_else_none for x in maybes)
+    return layout._replace(absence=Absence(is_none))
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -130,6 +167,10 @@ class Mismatch(Exception):
 
 def joined(layout: Layout, thing: Any) -> Layout:
     """The layout that holds this thing too."""
+    if layout.absence:
+        is_none = thing.is_else_none if type(thing) is Maybe else not is_unbound(thing)
+        own = layout if _is_absent(thing) else joined(layout._replace(absence=None), _value(thing))
+        return own._replace(absence=Absence(layout.absence.is_none and is_none))
     leaves = pytree.leaves_like(layout.structure, thing)
     if leaves is None:
         raise Mismatch("one kind of object", "another")
@@ -163,7 +204,7 @@ def is_unbound_size(size: Dim, outside: bool = False) -> bool:
 
 def steady(layout: Layout, thing: Any, index: Expr | None) -> Layout:
     """As `joined`, for what a step of a loop leaves. Its sizes may be the step's own."""
-    if is_unbound(thing):
+    if is_unbound(thing) and not layout.absence:
         raise Mismatch("assigned", "not on every path")
     layout = with_rooms(joined(layout, thing), lambda size: is_unbound_size(size, outside=True))
     sizes = dims.symbols(*(size for slot in layout.slots for size in slot.type.shape))

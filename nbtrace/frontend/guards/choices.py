@@ -31,6 +31,9 @@ class Choices:
     # Whether paths have met with arrays of different fixed sizes; and whether those become late.
     has_other_sizes: bool = False
     joins_sizes: bool = False
+    # The same for variables that are None or unassigned on one of them, and become a `Maybe`.
+    has_absent: bool = False
+    joins_absent: bool = False
     follows_layouts: bool = False  # as a write needs, to a reshape that may or may not be a view
     expands_lists: bool = False  # each item that a loop appends is an object of its own
     is_literal: bool = False  # loops unroll, and NumPy's arrays stay plain

@@ -360,11 +360,13 @@ class ArrayTracer(Tracer):
         self[...] = value
 
     def copy(self, order: str = "C") -> Any:
-        if order not in ("C", "K", "F", "A"):
-            raise ValueError(located("order must be one of 'C', 'F', 'A', or 'K'"))
+        if order not in ("C", "K", "F"):
+            raise unsupported(f"order={order!r} of copy cannot be traced.", 'Use "C" or "F".')
+        if order == "F" and self.ndim > 1:
+            return self.T.copy().T
         own = self.astype(self.dtype)
         if order != "K" and isinstance(own, ArrayTracer):
-            own.is_contiguous, own.shadow = order == "C", None
+            own.is_contiguous, own.shadow = True, None
         return own
 
     def __copy__(self) -> Any:

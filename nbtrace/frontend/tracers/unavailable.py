@@ -43,6 +43,26 @@ class Items(Unavailable):
         expand_lists()
 
 
+class Maybe(Unavailable):
+    """A variable that has a value on some paths. On the others it is None, or has none at all.
+
+    Attributes:
+        presence: The bool that says which.
+    """
+
+    def __init__(self, value: Any, presence: Any, is_else_none: bool) -> None:
+        cause = "this variable is None, or is not assigned, on some of the paths that lead here."
+        super().__init__(cause, "Give it a value before the loop or the branch.")
+        self.value, self.presence, self.is_else_none = value, presence, is_else_none
+
+
+def present(x: Any) -> Any:
+    """The value of a `Maybe`, where it is used. A check finds the calls in which it has none."""
+    if type(x) is not Maybe:
+        return x
+    return x.value if active_trace().late.hopes_for(x.presence) else x.refuse()
+
+
 def expand_lists() -> NoReturn:
     """Trace again, with an object for each item."""
     if (choices := active_trace().choices).expands_lists:

@@ -29,6 +29,7 @@ from nbtrace.frontend.tracers.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Numbe
 from nbtrace.frontend.tracers.rows import Row, blocks
 from nbtrace.frontend.tracers.tensor import Tensor, placed
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
+from nbtrace.frontend.tracers.unavailable import present
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import DTYPE_NAMES, DType, Type
@@ -76,6 +77,7 @@ def _holds_tracers(x: Any) -> bool:
 
 def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
+    x = present(x)
     if isinstance(x, Tracer):
         return x.value
     if _holds_tracers(x := unlabelled(x)) or isinstance(x, Tracer):

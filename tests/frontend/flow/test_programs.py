@@ -7,6 +7,7 @@ import pytest
 from programs import PROGRAMS as BENCHMARKED
 from python_programs import PROGRAMS
 from scalar_kernels import KERNELS
+from selections import SELECTIONS
 from support import assert_same, check_forward_mode
 
 import nbtrace as nt
@@ -34,14 +35,27 @@ def test_value_and_gradient(program, caplog):
 
 
 @pytest.mark.sampled(one_in=4)
-@pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
 @pytest.mark.parametrize("name", BENCHMARKED)
 def test_the_benchmarks_programs(name):
     function, args = BENCHMARKED[name]()
     compiled = nt.partial_trace(nt.value_and_grad(function))
     for run in (compiled, nt.value_and_grad(function)):
         assert_gradient(function, args, *run(*args))
-    assert compiled.stats.fallbacks == (name == "mixed_model")
+    assert not compiled.stats.fallbacks
+
+
+@pytest.mark.sampled(one_in=5)
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_programs_whose_sizes_depend_on_values(name):
+    function, (x, *rest) = SELECTIONS[name]()
+    compiled, direction = nt.trace(nt.value_and_grad(function)), x * np.cos(np.arange(x.shape[-1]))
+    step = 1e-10 if name == "escape_time" else 1e-8  # too short to reach a jump
+    for point in (x, x * 1.01):
+        value, gradient = compiled(point, *rest)
+        above, below = (function(point + h * direction, *rest) for h in (step, -step))
+        np.testing.assert_allclose(value, function(point, *rest), 1e-9)
+        np.testing.assert_allclose(np.sum(gradient * direction), (above - below) / (2 * step), 2e-3)
+    assert compiled.stats.traces <= 2 and not compiled.stats.fallbacks
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 import pytest
 from scipy import interpolate, stats
-from support import assert_same, check_gradient, normal, run_python
+from support import assert_same, check_gradient, normal, outcome_of, run_python
 
 import nbtrace as nt
 
@@ -22,8 +22,16 @@ INPUTS = [normal(24), -normal(24), abs(normal(24, seed=1)), -abs(normal(24, seed
 CASES, REFUSED = [], []
 
 
+DECIDED = []
+
+
 def case(function):
     CASES.append(function)
+    return function
+
+
+def decided(function):
+    DECIDED.append(function)
     return function
 
 
@@ -363,7 +371,7 @@ def test_independent_steps_leave_no_loop():
     assert not any(node.regions for node in graph.nodes)
 
 
-@refused("`y` is float64 of shape")
+@decided
 def shapes_differ_between_branches(x):
     y = x[:3]
     if x[1] > 0:
@@ -371,21 +379,21 @@ def shapes_differ_between_branches(x):
     return y.sum()
 
 
-@refused("before a step of the loop")
+@decided
 def an_array_grows(x):
     for _ in range(600):
         x = np.append(x, x[-1] / 2)
     return x.sum()
 
 
-@refused("only on some of the paths")
+@decided
 def assigned_on_one_path(x):
     if x[0] != 0:
         y = x * x
     return y.sum() if y is not None else 0
 
 
-@refused("a list grows in a branch")
+@decided
 def a_list_grows_in_a_branch(x):
     kept = []
     for value in x:
@@ -394,7 +402,7 @@ def a_list_grows_in_a_branch(x):
     return sum(kept)
 
 
-@refused("a branch on this array")
+@decided
 def a_yield_under_a_condition(x):
     def positive():
         for value in x:
@@ -404,7 +412,7 @@ def a_yield_under_a_condition(x):
     return sum(positive())
 
 
-@refused("the plain function may not raise")
+@decided
 def a_try_around_a_branch_that_fails(x):
     try:
         return x.absent if x[0] > 9 else x[1] ** 2
@@ -412,7 +420,7 @@ def a_try_around_a_branch_that_fails(x):
         return x[2]
 
 
-@refused("may share memory")
+@decided
 def a_write_through_a_possible_alias(x):
     a, b = x * 1, x * 2
     chosen = a if x[0] > 0 else b
@@ -464,7 +472,7 @@ def an_int_outgrows_a_word(x):
     return total
 
 
-@refused("an iterator")
+@decided
 def an_iterator_advances_in_a_branch(x):
     weights, total = iter([1, 2, 3]), x[0]
     if x[1] > 0:
@@ -472,7 +480,7 @@ def an_iterator_advances_in_a_branch(x):
     return total * next(weights)
 
 
-@refused("gives a list a second name")
+@decided
 def a_chosen_list_is_written(x):
     a, b = [x[0], x[1]], [x[2], x[3]]
     chosen = a if x[4] > 0 else b
@@ -480,7 +488,7 @@ def a_chosen_list_is_written(x):
     return a[0] * b[0]
 
 
-@refused("gives a list a second name")
+@decided
 def the_best_list_is_written_later(x):
     current, best = [x[0]], [x[1]]
     for i in range(24):
@@ -490,7 +498,7 @@ def the_best_list_is_written_later(x):
     return best[0]
 
 
-@refused("is assigned only on some of the paths")
+@decided
 def a_key_is_there_on_one_path(x):
     seen = {}
     if x[0] > 0:
@@ -498,7 +506,7 @@ def a_key_is_there_on_one_path(x):
     return x[1] * ("positive" in seen)
 
 
-@refused("a bytearray, is changed")
+@decided
 def bytes_change_in_a_branch(x):
     flags = bytearray(1)
     if x[0] > 9:
@@ -506,7 +514,7 @@ def bytes_change_in_a_branch(x):
     return x[1] * (1 + flags[0])
 
 
-@refused("its iterator could be used again")
+@decided
 def an_iterator_is_resumed(x):
     values = iter(x)
     for value in zip(values, range(9), strict=False):
@@ -515,7 +523,7 @@ def an_iterator_is_resumed(x):
     return next(values) * 2
 
 
-@refused("the order of the keys")
+@decided
 def a_branch_moves_a_key(x):
     parts = {"a": x[0], "b": x[1]}
     if x[2] > 0:
@@ -523,7 +531,7 @@ def a_branch_moves_a_key(x):
     return next(iter(parts.values()))
 
 
-@refused("the order of the keys")
+@decided
 def branches_add_keys_in_different_orders(x):
     parts = {}
     if x[2] > 0:
@@ -533,7 +541,7 @@ def branches_add_keys_in_different_orders(x):
     return next(iter(parts.values()))
 
 
-@refused("is assigned only on some of the paths")
+@decided
 def a_key_of_one_path_is_asked_for(x):
     seen = {}
     if x[0] > 0:
@@ -541,7 +549,7 @@ def a_key_of_one_path_is_asked_for(x):
     return seen.get("positive", x[2])
 
 
-@refused("changes after an instance")
+@decided
 def a_default_changes_after_a_branch(x):
     class Model:
         rate = 2.0
@@ -553,13 +561,13 @@ def a_default_changes_after_a_branch(x):
     return model.rate * x[2]
 
 
-@refused("cannot tell which list")
+@decided
 def a_chosen_list_is_recognised(x):
     a, b = [x[0]], [x[1]]
     return x[2] * (2 if (a if x[3] > 0 else b) is a else 3)
 
 
-@refused("whether these are one object")
+@decided
 def a_chosen_array_is_recognised(x):
     a, b = x * 2, x * 3
     return x[2] * (2 if (a if x[3] > 0 else b) is a else 3)
@@ -580,6 +588,23 @@ def test_what_cannot_compile_says_why_and_falls_back(function, message):
     with nt.GradManager().attach(t) as gm, pytest.warns(nt.FallbackWarning):
         gm.backward(nt.partial_trace(function)(t))
     assert_same(t.grad.numpy(), got[1])
+
+
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.interpreted
+@pytest.mark.filterwarnings("error::nbtrace.FallbackWarning")
+@pytest.mark.parametrize("function", DECIDED)
+def test_what_no_one_graph_can_hold_has_a_variant_for_each_path(function):
+    def loss(x):
+        return function(x) + x[0]
+
+    compiled = nt.trace(nt.value_and_grad(loss))
+    for x in INPUTS:
+        if (expected := outcome_of(loss, x)) is UnboundLocalError:
+            assert issubclass(outcome_of(compiled, x), NameError)
+        else:
+            assert_same(compiled(x), (expected, nt.grad(loss)(x)))
+    nt.check_grads(loss, [INPUTS[0]])
 
 
 def one_list_is_appended_again_and_again(x):
@@ -750,8 +775,8 @@ def test_a_store_in_a_branch_leaves_the_old_array_where_it_is_not_taken():
         if x[0] > 0:
             own.place = x
 
-    with pytest.raises(nt.TraceError, match="becomes an array that has another name"):
-        nt.trace(keeps_its_argument)(INPUTS[0])
+    nt.trace(keeps_its_argument)(positive := abs(INPUTS[0]))
+    assert own.place is positive
 
 
 @pytest.mark.parametrize("derivative", [nt.grad, nt.hessian, nt.jacobian])
@@ -811,8 +836,7 @@ def test_an_edited_file_is_not_compiled_in_place_of_the_running_code(tmp_path):
     spec.loader.exec_module(model := importlib.util.module_from_spec(spec))
     path.write_text("def f(x):\n    return x * 3 if x > 0 else x\n")
     assert nt.grad(model.f)(np.float64(1)) == 2
-    with pytest.raises(nt.TraceError, match="source file"):
-        nt.trace(model.f)(np.float64(1))
+    assert nt.trace(model.f)(np.float64(1)) == 2
 
 
 def test_a_notebooks_cell():

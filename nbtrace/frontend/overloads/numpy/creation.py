@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
+from nbtrace.frontend.overloads.numpy import layouts
 from nbtrace.frontend.overloads.numpy.composite import arange, forbid, known
 from nbtrace.frontend.overloads.numpy.shapes import full_like
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
 from nbtrace.frontend.tracers.registry import When, overload
 from nbtrace.frontend.tracers.sizes import as_size, is_late, require_memory
@@ -47,13 +49,19 @@ def array(
 
 
 def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
-    return array(a, dtype, copy=copy)
+    x = array(a, dtype, copy=copy, order=order or "K")
+    if order not in ("C", "F") or x is not a:
+        return x
+    return _in_rows(x) if order == "C" else _in_rows(x.T).T
+
+
+def _in_rows(x: Any) -> Any:
+    """Whether NumPy copies depends on the layout, as for `ravel`."""
+    return x if x.is_contiguous or not x.ndim else x.ravel().reshape(x.shape)
 
 
 def ascontiguousarray(a: Any, dtype: Any = None) -> Any:
-    """Whether NumPy copies depends on the layout, as for `ravel`."""
-    x = array(a, dtype, copy=None, ndmin=1)
-    return x if x.is_contiguous else x.ravel().reshape(x.shape)
+    return _in_rows(array(a, dtype, copy=None, ndmin=1))
 
 
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
@@ -128,9 +136,12 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _of_values(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return own(*map(unlabelled, args), **kwargs)
+def _of_values(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = own(*map(unlabelled, args), **kwargs)
+    if (trace := current_trace()) and trace.choices.follows_layouts:
+        layouts.follow(function, args, kwargs, result)
+    return result
 
 
 for _function, _own in CONSTRUCTORS.items():
-    overload(_function, when=When.TRACER)(functools.partial(_of_values, _own))
+    overload(_function, when=When.TRACER)(functools.partial(_of_values, _function, _own))
