@@ -19,6 +19,7 @@ from nbtrace.ops.reductions import broadcast_to, spread, sum_
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import pad, sliced
 from nbtrace.ops.sources import filled, iota, size_as_array
+from nbtrace.passes.target import Target
 
 # Long enough to repay a loop, and short enough for a GPU's threads to have one each.
 BLOCK = 256
@@ -50,7 +51,7 @@ def _sums_before(x: Array) -> Array:
     return ew.subtract(recurrence(filled(type_of(x), 1), x, axis=len(shape_of(x)) - 1), x)
 
 
-def nonzero(mask: Array, *, size: Dim) -> list[Array]:
+def nonzero(target: Target, mask: Array, *, size: Dim) -> list[Array]:
     if (length := type_of(mask).size) == 0:
         return [filled(Type(INDEX, (size,)), 0)]
     rows = _in_blocks(reshaped(mask, (length,)))
@@ -59,23 +60,27 @@ def nonzero(mask: Array, *, size: Dim) -> list[Array]:
     def everywhere(dim: Dim, shape: dims.Shape = shape) -> Array:
         return broadcast_to(size_as_array(dim), shape)
 
-    # A false element goes to its block's spare place. A mask that a backward pass has recomputed
-    # may differ by rounding from the one that was counted, so all is kept in range.
-    spare = ew.add(spread(iota(shape=(count,)), (1,), shape), everywhere(size))
+    # A false element goes to a spare place, of which each thread has its own.
+    positions = reshaped(iota(shape=(count * width,)), shape)
+    spares = count * width if target.spreads_rows else count
+    own = positions if target.spreads_rows else spread(iota(shape=(count,)), (1,), shape)
+    spare = ew.add(own, everywhere(size))
+    # A mask that a backward pass has recomputed may differ by rounding from the one that was
+    # counted, so ranks and positions are kept in range.
     at = ew.where(rows, ew.minimum(_totals_before(ew.as_dtype(rows, INDEX)), spare), spare)
-    placed = place(reshaped(iota(shape=(count * width,)), shape), at, size=size + count)
+    placed = place(positions, at, size=size + spares)
     found = ew.maximum(sliced(placed, 0, 0, size), everywhere(0, (size,)))
     return [ew.minimum(found, everywhere(length - 1, (size,)))]
 
 
-def compress(x: Array, mask: Array, *, size: Dim) -> list[Array]:
+def compress(target: Target, x: Array, mask: Array, *, size: Dim) -> list[Array]:
     rows = reshaped(x, (type_of(mask).size, *shape_of(x)[len(shape_of(mask)) :]))
-    return [gather(rows, *nonzero(mask, size=size))]
+    return [gather(rows, *nonzero(target, mask, size=size))]
 
 
-def expand(x: Array, mask: Array) -> list[Array]:
+def expand(target: Target, x: Array, mask: Array) -> list[Array]:
     (size, *rest), rank = shape_of(x), len(shape_of(mask))
     shape = (*shape_of(mask), *rest)
-    placed = reshaped(place(x, *nonzero(mask, size=size), size=type_of(mask).size), shape)
+    placed = reshaped(place(x, *nonzero(target, mask, size=size), size=type_of(mask).size), shape)
     chosen = spread(mask, tuple(range(rank, len(shape))), shape)
     return [ew.where(chosen, placed, filled(type_of(placed), 0))]

@@ -76,7 +76,7 @@ def _replacement(
 ) -> Callable[..., Sequence[Array]] | None:
     name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
     if node.op in _MASKING:
-        return functools.partial(getattr(compaction, name), **attrs)
+        return functools.partial(getattr(compaction, name), target, **attrs)
     size = shape[-1] if isinstance(shape[-1], int) else 0
     is_native = target.calls_lapack and has_lapack()
     if node.op is argsort and attrs["stable"] is not False and 0 < size <= SHORT_SORT:

@@ -32,6 +32,7 @@ class Machine:
     def target(self) -> Target:
         return Target(
             calls_lapack=False,
+            spreads_rows=True,
             stack_bytes=0,
             small_carry=8 * self.most_threads,
             fewest_rows=self.wanted_threads // self.most_threads // 4,
