@@ -11,18 +11,19 @@ from compare import seconds
 from programs import PROGRAMS
 from scalar_kernels import KERNELS
 from scaling import in_turns
+from selections import SELECTIONS
 from systems import plain_numpy
 from workloads import WORKLOADS
 
 import nbtrace as nt
 
 
-def programs():
+def against_plain_values(builders):
     print("| Program | Plain value, ms | Value and gradient, ms | Speed-up | First call, s |")
     print("|---" * 5 + "|")
     ratios = []
-    for name in [name for name in PROGRAMS if name != "mixed_model"]:  # whose shapes are values
-        function, args = PROGRAMS[name]()
+    for name, build in builders.items():
+        function, args = build()
         plain, own = (
             functools.partial(f, *args) for f in (function, nt.trace(nt.value_and_grad(function)))
         )
@@ -32,6 +33,35 @@ def programs():
         ratios.append(a / b)
         print(f"| {name} | {a * 1e3:.3g} | {b * 1e3:.3g} | {a / b:.3g}x | {first:.2f} |")
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.1f}x.\n")
+
+
+def programs():
+    against_plain_values(PROGRAMS)
+
+
+def selections():
+    against_plain_values(SELECTIONS)
+
+
+def masks():
+    """Masks that cancel, against the same written with `np.where`."""
+
+    def masked(x, w):
+        y, m = np.zeros_like(x), x > 0
+        y[m] = np.log(x[m]) * w[m]
+        return y[w > 0].mean()
+
+    def selected(x, w):
+        y = np.where(x > 0, np.log(x) * w, 0)
+        return np.where(w > 0, y, 0).sum() / (w > 0).sum()
+
+    ratios = []
+    for shape in [(1000,), (1_000_000,), (1000, 1000)]:
+        args = tuple(np.random.default_rng(0).normal(size=(2, *shape)))
+        own = (nt.trace(nt.value_and_grad(f)) for f in (masked, selected))
+        a, b = in_turns(*(functools.partial(f, *args) for f in own))
+        ratios.append(f"{a / b:.2f}x at {shape}")
+    print(f"With masks against np.where: {', '.join(ratios)}.\n")
 
 
 def jax_kernels():
@@ -126,7 +156,7 @@ def sizes():
 
 
 def main():
-    parts = {part.__name__: part for part in (programs, kernels, sizes)}
+    parts = {part.__name__: part for part in (programs, selections, masks, kernels, sizes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="part", help=", ".join(parts))
     names = parser.parse_args().names or parts

@@ -117,6 +117,7 @@ class Nest(Reader):
         bound = tuple(self._bound(statement))
         is_leaf = len(statement.loops) <= len(self._indices)
         readers = self._readers.get(value, ())
+        is_leaf = is_leaf and (statement.fold is None or _accumulates(statement))
         if is_leaf and all(_reads_at_constants(reader, value, bound) for reader in readers):
             self._places[value] = _Place({}, bound)
         else:

@@ -105,11 +105,14 @@ def split(
     lifted: Collection[str] = (),
     penalty: int = STORE_PENALTY,
     runs: dims.Dim | None = None,
+    keeps_parts: bool = False,
 ) -> Split:
     """The bans in `lifted` do not apply.
 
     Of the inputs of a loop's step only the `carries` cost anything to keep. Its `slices` are in
-    memory anyway, and what follows from its constants alone is the same in every step.
+    memory anyway, and what follows from its constants alone is the same in every step. If it
+    `keeps_parts`, the few elements that it reads of a large constant are saved even so, since a
+    loop around it might have to save the whole.
     """
     graph, first, second = joint.graph, len(joint.has_gradient), len(joint.has_cotangent)
     inputs, cotangents = graph.inputs[:first], graph.inputs[first:]
@@ -117,7 +120,7 @@ def split(
     early, late, reads = _phases(graph, cotangents, outputs, gradients)
     percents = [100] * first if carries is None else [100] * carries + [0] * slices
     costs = dict(zip(inputs, percents, strict=False))
-    cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs)
+    cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs, keeps_parts)
 
     needed = needed_nodes([*early, *late], gradients, cut, roots=late)
     stows, nodes = _with_rooms([*early, *late], needed, cut)
@@ -201,6 +204,7 @@ def _cheapest_cut(
     lifted: Collection[str],
     penalty: int,
     runs: dims.Dim | None,
+    keeps_parts: bool,
 ) -> list[Value]:
     """Costs are in percent of the bytes. What follows from none of `inputs` is recomputed."""
     percents, sources = dict(inputs), list(inputs)
@@ -211,12 +215,13 @@ def _cheapest_cut(
         operands, ban = [x for x in operands_of(node) if x in percents], _ban(node, runs)
         # Saved arrays have the forward's sizes, so the backward must not count for itself.
         is_count = not counts.isdisjoint(node.results)
-        if ban and not operands and not node.has_effect:
+        if ban and ban != PART and not operands and not node.has_effect:
             inexact.update(node.results)
         elif not inexact.isdisjoint(node.operands) and (not ban or node.op in (max_, min_)):
             inexact.update(node.results)
             ban = None
-        for result in node.results if operands or node.has_effect or is_count else ():
+        is_kept = node.has_effect or is_count or (keeps_parts and ban == PART)
+        for result in node.results if operands or is_kept else ():
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if is_count or (ban and ban not in lifted):
                 sources.append(result)

@@ -41,6 +41,9 @@ from nbtrace.ops.slicing import pad, slice_, sliced, update
 
 T = TypeVar("T")
 
+# What is assumed of a `while`, which most often iterates until something has converged.
+FEW_STEPS = 8
+
 
 def split(items: Sequence[T], *counts: int) -> list[list[T]]:
     """Consecutive runs of the given lengths, and then the rest."""
@@ -145,8 +148,8 @@ class LoopDerivative:
         active, others = varying_carries(body, carries, needed), list(needed[carries:])
         self.varies = active + influenced_outputs(body, active + others)[carries:]
         self._joint = differentiate(body, active + others, self.varies)
-        runs = dims.NOMINAL_SIZE if length is None else length
-        step = partition.split(self._joint, carries, slices, runs=runs)
+        runs = FEW_STEPS if length is None else length
+        step = partition.split(self._joint, carries, slices, runs=runs, keeps_parts=length is None)
         # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
         self._fixed = [p for p in step.saved if carries + slices <= p < len(needed)]
         self._sliced = [p for p in step.saved if carries <= p < carries + slices]

@@ -14,12 +14,14 @@ from frontend.late_cases import (
     SIZED,
     a_list_grows_in_a_while,
     loss_of,
+    newton_in_a_loop,
     results,
 )
 from scipy.spatial import cKDTree
 from support import assert_same, check, normal
 
 import nbtrace as nt
+from nbtrace.ir import dims
 
 CASES = [*CANCELLING, *SIZED, *GROWING]
 X = INPUTS[0]
@@ -160,6 +162,12 @@ def test_a_while_draws_and_prints_once_for_its_gradient(way, width, capsys):
     expected = float(walk(0.9) / 0.9), rng.random(), capsys.readouterr().out
     rng = np.random.default_rng(0)
     assert_same((float(way(walk)(0.9)), rng.random(), capsys.readouterr().out), expected)
+
+
+def test_a_while_in_a_loop_saves_nothing_of_quadratic_size():
+    report = nt.inspect(nt.grad(loss_of(newton_in_a_loop)), backend="numpy")(normal(8000))
+    values = [x for node in report.stages[-1].graph.walk() for x in node.results]
+    assert max(dims.estimate(x.type.size) for x in values) < 8000 * 1000
 
 
 def halved(x):
