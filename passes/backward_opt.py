@@ -33,10 +33,11 @@ def backward_opt(
         if budget is None or saved <= budget:
             return joint, split
         least = min(least, saved)
+    amount = f"is {least} bytes" if least < math.inf else "has a size that depends on values"
     raise OverBudget(
         located(
             f"the backward pass of {graph.name} cannot be had from memory_budget={budget} bytes.\n"
-            f"The least that it can keep is {least} bytes."
+            f"The least that it can keep {amount}."
         )
     )
 

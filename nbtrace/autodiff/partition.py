@@ -156,7 +156,7 @@ def _with_rooms(
     """
     inner, kept = binders(everything), set(needed)
     stows = {
-        x: Node(stow, [x], stowing(x.type.shape, rooms), x.node and x.node.location)
+        x: Node(stow, [x], stowing(x.type.shape, rooms), x.node.location if x.node else None)
         for x in cut
         if inner and any(rooms := rooms_for(x.type.shape, inner))
     }
@@ -228,6 +228,9 @@ def _cheapest_cut(
             else:
                 edges += [(operand, result) for operand in operands]
     costs = {v: percent * dims.estimate(v.type.nbytes) + 1 for v, percent in percents.items()}
+    if lifted:  # for a budget, which a size that values decide might outgrow
+        total = sum(costs.values())
+        costs |= {v: total for v in costs if not isinstance(v.type.nbytes, int)}
     return min_vertex_cut(costs, edges, sources, [value for value in costs if value in reads])
 
 

@@ -144,7 +144,7 @@ class LoopDerivative:
         index: Expr | None,
     ) -> None:
         self._body, self._carries, self._slices = body, carries, slices
-        self._indexed = {} if index is None else {"index": index}
+        self._indexed: dict[str, Any] = {} if index is None else {"index": index}
         active, others = varying_carries(body, carries, needed), list(needed[carries:])
         self.varies = active + influenced_outputs(body, active + others)[carries:]
         self._joint = differentiate(body, active + others, self.varies)

@@ -106,7 +106,7 @@ def _selectable(graph: Graph) -> dict[Node, tuple[Expr, Value]]:
     for value in spoiled:
         groups.pop(leader(value), None)
 
-    found, number = {}, Numbering()
+    found, number = dict[Any, Any](), Numbering()
     for nodes in groups.values():
         masks = [node.operands[1] for node in nodes if node.op in (compress, expand)]
         is_needless = all(node.op is not expand and not _ends(node, sizes[node]) for node in nodes)

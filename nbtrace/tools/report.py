@@ -161,9 +161,10 @@ def _saved_value(
     """An input has no line of its own, so it gets that of the first op that reads it."""
     value, parameter = saved.value, backward.inputs[position]
     node = value.node or next((n for n in backward.nodes if parameter in n.operands), None)
-    shape = tuple(dims.evaluate(size, sizes) for size in value.type.shape)
+    known = [dims.substitute(size, sizes) for size in value.type.shape]
+    shape, reason = tuple(map(dims.estimate, known)), saved.reason
+    reason += " (values decide its size, so this is an estimate)" * bool(dims.symbols(*known))
     name = value.node.op.name if value.node else value.name
     source = str(node.location) if node and node.location else ""
-    return SavedValue(
-        name, shape, value.type.dtype, dims.evaluate(value.type.nbytes, sizes), source, saved.reason
-    )
+    size = dims.estimate(value.type.with_shape(shape).nbytes)
+    return SavedValue(name, shape, value.type.dtype, size, source, reason)

@@ -2,6 +2,7 @@
 
 import logging
 import tracemalloc
+import warnings
 
 import numba
 import numpy as np
@@ -247,7 +248,7 @@ def peaks(x):
         lambda found: found.pop() if found else 0.0,
         lambda found: (found.reverse(), found),
         lambda found: (found.insert(1, 2.0), len(found), np.array(found)),
-        lambda found: len([1.0] + found * 2),  # noqa: RUF005
+        lambda found: len([1.0] + found * 2),
         lambda found: sum(1 for _ in zip(found, "abcdefghijklmnopqrstuvwxyz", strict=False)),
         lambda found: [i * v for i, v in enumerate(found)],
         lambda found: list(reversed(found)),
@@ -268,3 +269,52 @@ def test_whatever_is_done_with_a_list_that_has_grown(use):
 @pytest.mark.parametrize("function", [results, a_list_grows_in_a_while])
 def test_checking_against_the_plain_function(function):
     assert_same(nt.trace(function, check=True)(X), function(X))
+
+
+def flags_or_a_code(x):
+    flags = []
+    for value in x:
+        if value < 100:
+            flags.append(value > 0)
+        elif value > 200:
+            flags.append(2)
+    return x[np.array(flags)]
+
+
+def an_int_and_nothing_more(x):
+    items = [0]
+    for value in x:
+        if value > 100:
+            items.append(value)
+    return np.array(items)
+
+
+def an_int_that_no_float_holds(x):
+    return [2**53 + 1] + [value for value in x if value > 0]
+
+
+def python_floats_stay_weak(x):
+    return x.astype(np.float32) * sum([float(value) for value in x if value > 0])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [flags_or_a_code, an_int_and_nothing_more, an_int_that_no_float_holds, python_floats_stay_weak],
+)
+def test_only_the_items_that_are_there_decide_a_list_s_dtype(function):
+    with warnings.catch_warnings(action="ignore", category=nt.FallbackWarning):
+        assert_same(nt.trace(function, backend="numpy")(X), function(X))
+
+
+def test_a_scan_refuses_ragged_rows():
+    with pytest.raises(nt.TraceError, match="depends on the values of its step"):
+        nt.trace(lambda rows: nt.scan(lambda c, x: (c, x[x > 0]), 0.0, rows))(X.reshape(4, 6))
+
+
+def test_saved_values_of_such_sizes_in_a_report_and_under_a_budget():
+    def loss(x):
+        return (np.cumsum(x[x > 0]) ** 2).sum()
+
+    assert any("estimate" in saved.reason for saved in nt.inspect(loss, wrt=0)(X).saved)
+    within = nt.trace(loss, memory_budget=2 * X.nbytes, backend="numpy")
+    assert_same(nt.grad(within)(X), nt.grad(loss)(X))

@@ -181,3 +181,57 @@ def test_values_that_keep_changing_end_the_variants():
     with pytest.warns(nt.FallbackWarning, match="keeps changing"):
         assert [*map(lenient, np.eye(99) + 1)] == [*map(function, np.eye(99) + 1)]
     assert lenient.stats.traces < 40
+
+
+def runs_between_gaps(x):
+    sums, run = [], []
+    for value in x[:6]:
+        if value > 0:
+            run.append(value)
+        else:
+            sums.append(sum(run, 0 * value))
+            run = []
+    return [x[0], *sums]
+
+
+def appended_and_returned(x):
+    items = [x[0]]
+    if x[1] > 0:
+        items.append(x[1])
+        return items
+    return [x[2]]
+
+
+def stored_or_made_anew(x):
+    state = {"level": 1.0}
+    if x[0] > 0:
+        state["level"] = x[1]
+    else:
+        state = {"level": 1.0}
+    return state["level"] * x[2]
+
+
+@pytest.mark.parametrize(
+    "function", [runs_between_gaps, appended_and_returned, stored_or_made_anew]
+)
+def test_one_side_changes_a_container_and_the_other_replaces_it(function):
+    compiled = nt.trace(function)
+    for x in (X := INPUTS[0], -X, abs(X)):
+        assert_same(compiled(x), function(x))
+
+
+def a_square_or_nothing(x):
+    if x[0] > 0:
+        square = x[1] ** 2
+    return square
+
+
+def test_transforms_see_through_variables_and_lists_that_depend_on_values():
+    x, ones = np.array([0.5, 3.0, -1.0]), np.ones(3)
+
+    def pushed(function):
+        return nt.trace(lambda x: nt.jvp(function, (x,), (ones,))[1])(x)
+
+    assert pushed(a_square_or_nothing) == 6
+    assert pushed(lambda x: [v * v for v in x if v > 0]) == [1, 6]
+    assert_same(nt.trace(nt.hessian(a_square_or_nothing))(x), np.diag([0, 2.0, 0]))

@@ -132,7 +132,7 @@ class LateValues:
         dim, relation = condition
         if relation == "==":
             self._make_zero(dim, is_guess)
-        elif self._checked.get(condition) not in _stages():
+        elif self._checked.get(condition) not in [*_stages()]:
             self._checked[condition] = _stage()
             if relation == ">=" and dims.is_symbol(size := dim - dims.terms(dim).get((), 0)):
                 self._take_at_least(dims.variable(size), size - dim, is_guess)  # type: ignore[arg-type]
@@ -143,7 +143,10 @@ class LateValues:
         if is_guess:
             self.has_guessed = self.trace.effects.has_handlers = True
         error = OtherSize if is_guess else self._changed()
-        message = "a size that depends on values is not as this line needs it to be."
+        message = (
+            "a size that depends on values is not as this line was compiled for: it is 0 or 1, or"
+            " unlike another.\nTest the size in an `if` before this line."
+        )
         check_sizes(nonnegative=nonnegative, error=error, message=message)
 
     def _take_at_least(self, size: Variable, least: Dim, is_guess: bool) -> None:
@@ -229,7 +232,7 @@ def _solved(zero: Dim) -> tuple[Variable, Dim] | None:
     """The latest size that can be written in the others, and how."""
     for size in reversed(bounds.unknowns(zero)):
         if size.is_late and (slope := dims.stride(zero, size)) in (1, -1):
-            return size, -slope * dims.substitute(zero, {size: 0})  # type: ignore[operator]
+            return size, -slope * dims.substitute(zero, {size: 0})
     return None
 
 

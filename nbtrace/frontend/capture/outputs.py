@@ -190,8 +190,8 @@ def packed(
                 first[id(leaf)] = position
         elif is_grown(leaf):
             columns = iter((table := table_of(leaf)).columns)
-            own = (output(next(columns), x) if type(x) is Form else x for x in table.leaves)
-            slots.append(Listed(table.structure, tuple(own)))
+            parts = (output(next(columns), x) if type(x) is Form else x for x in table.leaves)
+            slots.append(Listed(table.structure, tuple(parts)))
         elif isinstance(available(leaf), (*BY_VALUE, *NUMBERS, slice)) or _is_lasting_code(leaf):
             slots.append(leaf)
         else:

@@ -199,9 +199,7 @@ class _Side(NamedTuple):
         if changes.appended and (not (trace := current_trace()) or trace.choices.expands_lists):
             cause = "a list grows in a branch that depends on values, and Python needs its items."
             raise unsupported(cause, "Make an array of it with np.array, or use partial_trace.")
-        for items, added in changes.appended.values():
-            del items[-len(added) :]
-        changes.set(is_new=False)
+        changes.take_back()
         return _Side(region, exit, changes)
 
     def thing(self, key: Place | str, other: "_Side") -> Any:
@@ -219,6 +217,7 @@ class _Merge:
     def __init__(self, first: _Side, second: _Side) -> None:
         self._sides, self._codes = (first, second), first.exit.codes | second.exit.codes
         self._things: dict[Any, tuple[Any, Any]] = {}
+        self._originals: dict[Any, tuple[Any, Any]] = {}  # of which `_things` may have copies
         self._layouts: dict[Any, Layout] = {}
         self._merged: dict[Any, Any] = {}
         self._unbound: dict[Place, frozenset[int]] = {}
@@ -227,7 +226,10 @@ class _Merge:
         for key in dict.fromkeys(
             [*places, *first.exit.unbound, *second.exit.unbound, "code", "value"]
         ):
-            self._plan(key, (first.thing(key, second), second.thing(key, first)))
+            one, other = self._originals[key] = first.thing(key, second), second.thing(key, first)
+            if one is not other:
+                one, other = first.changes.as_left(one), second.changes.as_left(other)
+            self._plan(key, (one, other))
         self._appending = [
             self._plan_items(key, items)
             for key, (items, _) in (first.changes.appended | second.changes.appended).items()
@@ -339,7 +341,8 @@ class _Merge:
             append(merged)
         own = copies.Copies({key: x for key, x in built.items() if self._layouts[key].structure})
         for number in range(2):
-            own.stand_for({key: pair[number] for key, pair in self._things.items()})
+            whole = ((key, self._originals.get(key, x)) for key, x in self._things.items())
+            own.stand_for({key: pair[number] for key, pair in whole})
         return exits.settled(Exit(merged["code"], self._codes, merged["value"], self._unbound))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import attributed_to, unsupported, user_location
-from nbtrace.frontend.flow.snapshots import Snapshot
+from nbtrace.frontend.flow.snapshots import Snapshot, containers_in
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
 
@@ -47,24 +47,11 @@ class _Record:
         return keys != new_keys or [*map(id, old)] != [*map(id, new)]
 
 
-def _containers(things: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Those that can be changed, by their paths."""
-    found: dict[Any, Any] = {}
-    stack: list[Any] = [((key,), thing) for key, thing in things.items()]
-    while stack:
-        path, thing = stack.pop()
-        if parts := pytree.split(thing):
-            items = zip(parts[0][0], parts[1], strict=True) if parts[0] else enumerate(parts[1])
-            stack += [((*path, key), item) for key, item in items]
-            found |= {} if isinstance(thing, tuple) else {path: thing}
-    return found
-
-
 class Copies:
     """The containers that a branch or a loop has just built, and put in their places."""
 
     def __init__(self, things: Mapping[Any, Any]) -> None:
-        self._own = {path: _Record(x) for path, x in _containers(things).items()}
+        self._own = {path: _Record(x) for path, x in containers_in(things).items()}
         self._others = set[int]()
         if self._own:
             self._others = Snapshot.of_variables().holders - {id(x) for x in self._built()}
@@ -75,7 +62,7 @@ class Copies:
 
     def stand_for(self, things: Mapping[Any, Any]) -> None:
         """What their places, or any further ones, held on one path."""
-        sources = _containers(things)
+        sources = containers_in(things)
         counts = Counter(map(id, sources.values()))
         for path, source in sources.items():
             if (own := self._own.get(path)) and own.container is not source:
@@ -89,7 +76,7 @@ class Copies:
 
 def share(thing: Any) -> None:
     """Say that there is a copy of it, which a change would not reach."""
-    keep([_Record(x, is_shared=True) for x in _containers({0: thing}).values()])
+    keep([_Record(x, is_shared=True) for x in containers_in({0: thing}).values()])
 
 
 def lend(array: np.ndarray) -> None:

@@ -11,13 +11,14 @@ import gc
 import inspect
 import types
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
 
+from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, interpreting
 from nbtrace.frontend.convert.syntax import ADDED, HOOKS
@@ -90,12 +91,42 @@ class Changes:
         for written, *values in self.arrays.values():
             written.hold(values[is_new])
 
+    def as_left(self, thing: Any) -> Any:
+        """With a copy for each container in it that was changed, as the block has left that."""
+        changed = {place.identity for place in self.places} | self.appended.keys()
+        if changed.isdisjoint(map(id, containers_in({0: thing}).values())):
+            return thing
+        self.set(is_new=True)
+        for items, added in self.appended.values():
+            items += added
+        copied = pytree.tree_map(lambda leaf: leaf, thing)
+        self.take_back()
+        return copied
+
+    def take_back(self) -> None:
+        for items, added in self.appended.values():
+            del items[-len(added) :]
+        self.set(is_new=False)
+
     @contextmanager
     def made(self, region: Region) -> Iterator[None]:
         self.set(is_new=True)
         with interpreting(region):
             yield
         self.set(is_new=False)
+
+
+def containers_in(things: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Those that can be changed, by their paths."""
+    found: dict[Any, Any] = {}
+    stack: list[Any] = [((key,), thing) for key, thing in things.items()]
+    while stack:
+        path, thing = stack.pop()
+        if parts := pytree.split(thing):
+            items = zip(parts[0][0], parts[1], strict=True) if parts[0] else enumerate(parts[1])
+            stack += [((*path, key), item) for key, item in items]
+            found |= {} if isinstance(thing, tuple) else {path: thing}
+    return found
 
 
 class Snapshot:

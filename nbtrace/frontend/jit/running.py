@@ -93,14 +93,15 @@ def taken_out(part: Stowed | Form, outputs: Iterator[Array]) -> Array:
 
 def _own(make: Callable[[Any, Form], Any], part: Array, form: Form) -> Any:
     """A result must not keep its whole room alive."""
-    return make(part.copy() if type(part) is np.ndarray else part, form)
+    is_view = type(part) is np.ndarray and current_interpreter() is EVALUATE
+    return make(part.copy() if is_view else part, form)
 
 
 def listed(part: Listed, outputs: Iterator[Array], make: Callable[[Any, Form], Any]) -> list[Any]:
     def rows(leaf: Stowed | Form) -> list[Any]:
-        column, form = taken_out(leaf, outputs), leaf.form if type(leaf) is Stowed else leaf
+        column, form = taken_out(leaf, outputs), leaf.form if isinstance(leaf, Stowed) else leaf
         count, *shape = shape_of(column)
-        if type(column) is np.ndarray:
+        if type(column) is np.ndarray and current_interpreter() is EVALUATE:
             return [make(column[i, ...], form) for i in range(count)]
         return [make(reshaped(sliced(column, 0, i, 1), shape), form) for i in range(count)]
 

@@ -26,7 +26,7 @@ from nbtrace.frontend.tracers import long_lists
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced
-from nbtrace.frontend.tracers.grown_lists import Table, length_of, table_of, with_arrays
+from nbtrace.frontend.tracers.grown_lists import Table, as_item, length_of, table_of, with_arrays
 from nbtrace.frontend.tracers.numbers import (
     PYTHON_TYPES,
     Size,
@@ -124,7 +124,7 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
         if (rows := _as_rows(items)) is not None and rows.ndim == 1 and not options:
             forbid(rows.size == 0, ValueError, f"{builtin.__name__}() arg is an empty sequence")
             best = getattr(np, f"nan{builtin.__name__}")(rows)
-            return np.where(np.isnan(rows[0]), rows[0], best)[()]
+            return as_item(items, np.where(np.isnan(rows[0]), rows[0], best)[()])
         if not args or "key" in options or not (items := list(available(items))):
             return builtin(*map(available, args), **options)
         return functools.reduce(pair, items)
@@ -136,7 +136,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     rows = _as_rows(iterable)
     if rows is None or (rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool):
         return sum(available(iterable), start)
-    return start + rows.sum(0)
+    return start + as_item(iterable, rows.sum(0))
 
 
 def _numbers_in(x: Any) -> Any:
@@ -243,7 +243,7 @@ def _tolist(a: Any) -> Any:
 
 def _len(x: Any) -> Any:
     if is_growing(x) or is_grown(x):
-        return length_of(x) if is_growing(x) else table_of(x).count
+        return length_of(x) if is_growing(x) else table_of(x, promotes=True).count
     return (
         x.shape[0]
         if issubclass(type(available(x)), ArrayTracer | LibraryTracer) and x.ndim

@@ -54,8 +54,8 @@ _SIZE_POSITIONS = {
             "random random_sample standard_normal standard_exponential standard_cauchy",
             "exponential poisson rayleigh chisquare standard_t standard_gamma geometric pareto "
             "weibull power zipf logseries choice dirichlet",
-            "integers randint beta binomial gamma lognormal laplace logistic gumbel vonmises wald f "
-            "negative_binomial noncentral_chisquare multinomial multivariate_normal",
+            "integers randint beta binomial gamma lognormal laplace logistic gumbel vonmises wald "
+            "f negative_binomial noncentral_chisquare multinomial multivariate_normal",
             "triangular hypergeometric noncentral_f",
         ]
     )

@@ -6,7 +6,7 @@ it as arrays. Anything else starts the trace again, with each item by itself.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from nbtrace.core.primitive import Array
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import active_trace
 from nbtrace.frontend.tracers.numbers import Number, as_dim
+from nbtrace.frontend.tracers.sizes import as_size
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.unavailable import (
     Items,
@@ -25,9 +26,9 @@ from nbtrace.frontend.tracers.unavailable import (
     is_grown,
     is_unavailable,
 )
-from nbtrace.frontend.tracers.values import as_array, form_of, is_numeric, lift, wrap
+from nbtrace.frontend.tracers.values import as_array, form_of, is_numeric, lift, result_dtype, wrap
 from nbtrace.ir import dims, guards
-from nbtrace.ir.types import INDEX
+from nbtrace.ir.types import INDEX, DType
 from nbtrace.ops.elementwise import add, as_dtype
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sources import size_as_array
@@ -103,8 +104,25 @@ def _with_rows(table: Table) -> Table:
     return table._replace(columns=columns, mask=as_array(table.mask)[None])
 
 
-def joined_table(items: Sequence[Any]) -> Table:
+def _kinds(items: Sequence[Any]) -> Iterator[tuple[tuple[Form, DType], ...]]:
+    """For each column, the form and the dtype that it has in each entry of the list."""
+    tables = (x.table if type(x) is Items else table_of_one(x, None) for x in items)
+    forms = (([x for x in own.leaves if type(x) is Form], own.columns) for own in tables)
+    rows = ([*zip(own, map(result_dtype, columns), strict=True)] for own, columns in forms)
+    return zip(*rows, strict=False)
+
+
+def _keep_their_dtypes(kinds: Iterable[tuple[Form, DType]]) -> bool:
+    """Whether one array can hold such numbers. As in a branch, Python's take the others' type."""
+    whole = np.result_type(*(dtype for _, dtype in set(kinds)))
+    return all(own == whole or (form is Form.WEAK and own.kind != "b") for form, own in kinds)
+
+
+def joined_table(items: Sequence[Any], promotes: bool = False) -> Table:
     """Of all the items, and perhaps of rows that its mask leaves out."""
+    fit_floats = all(type(x) is not int or float(x) == x for x in items)
+    if not (promotes or (fit_floats and all(map(_keep_their_dtypes, _kinds(items))))):
+        expand_lists()
     tables: list[Table] = []
     for is_many, group in itertools.groupby(items, lambda x: type(x) is Items):
         run = list(group)
@@ -120,11 +138,11 @@ def joined_table(items: Sequence[Any]) -> Table:
     return common._replace(columns=[as_array(np.concatenate(x)) for x in parts], mask=mask)
 
 
-def table_of(items: list[Any]) -> Table:
+def table_of(items: list[Any], promotes: bool = False) -> Table:
     """Of just the items."""
     if is_growing(items):
         items[0].refuse()
-    if (table := joined_table(items)).mask is None:
+    if (table := joined_table(items, promotes)).mask is None:
         return table
     return table._replace(columns=[as_array(x[table.mask]) for x in table.columns], mask=None)
 
@@ -175,14 +193,24 @@ def with_arrays(x: Any, may_be_empty: bool = True) -> Any:
             inner = [with_arrays(item, may_be_empty) for item in x]
             return x if all(a is b for a, b in zip(inner, x, strict=True)) else type(x)(inner)
         return x
-    table = table_of(x)
+    table = table_of(x, promotes=True)
     if len(table.columns) < len(table.leaves):
         expand_lists()
+    for kinds, column in zip(_kinds(x), table.columns, strict=True):
+        widest = [item for item, (_, own) in zip(x, kinds, strict=True) if own == column.dtype]
+        if len(widest) < len(x):  # only items that are there decide the dtype
+            guards.at_least(as_size(length_of(widest)), 1) or expand_lists()
     array = _stacked(pytree.unflatten(table.structure, table.columns))
     if not (may_be_empty and array.ndim == 1 and array.dtype == float):
         # Of an empty list, NumPy would know neither the shape nor the dtype.
         guards.at_least(as_dim(table.count), 1) or expand_lists()
     return array.copy()
+
+
+def as_item(items: Any, number: Any) -> Any:
+    """What is computed from a list of Python's numbers is one too."""
+    is_weak = is_grown(items) and all(x is Form.WEAK for x, _ in next(_kinds(items)))
+    return Number(lift(number)) if is_weak else number
 
 
 def _stacked(columns: Any) -> Any:

@@ -207,7 +207,7 @@ class Tracer:
             is_key = use in (HASHING, "hash()", AS_TEXT)
             is_steady = not self.type.is_float or use in (HASHING, "hash()", BRANCHING)
             if error is TraceError and is_steady:
-                needed = np.not_equal(self, 0).value if use == BRANCHING else self.value
+                needed = (self != 0).value if use == BRANCHING else self.value
                 if (found := trace.late.value_of(needed, is_key)) is not None:
                     return found
         when = "while tracing" if trace or is_staging() else "under vmap"

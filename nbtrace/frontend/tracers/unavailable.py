@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.tracers.context import active_trace, current_trace
@@ -61,6 +62,17 @@ def present(x: Any) -> Any:
     if type(x) is not Maybe:
         return x
     return x.value if active_trace().late.hopes_for(x.presence) else x.refuse()
+
+
+def definite(tree: Any) -> Any:
+    """For a transform, which must see each array that a `Maybe` or an `Items` would hide."""
+    if not (trace := current_trace()) or not (trace.has_grown_lists or trace.choices.joins_absent):
+        return tree
+    if not any(type(leaf) in (Maybe, Items) for leaf in pytree.flatten(tree)[0]):
+        return tree
+    return pytree.tree_map(
+        lambda x: expand_lists() if type(x) is Items else definite(present(x)), tree
+    )
 
 
 def expand_lists() -> NoReturn:

@@ -29,7 +29,7 @@ from nbtrace.frontend.tracers.numbers import PYTHON_NUMBERS, PYTHON_TYPES, Numbe
 from nbtrace.frontend.tracers.rows import Row, blocks
 from nbtrace.frontend.tracers.tensor import Tensor, placed
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
-from nbtrace.frontend.tracers.unavailable import present
+from nbtrace.frontend.tracers.unavailable import definite, present
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import DTYPE_NAMES, DType, Type
@@ -294,7 +294,7 @@ class Packing(NamedTuple):
 
 
 def unpack(tree: Any, is_value: Any = is_numeric) -> tuple[list[Array], Packing]:
-    leaves, structure = pytree.flatten(tree)
+    leaves, structure = pytree.flatten(definite(tree))
     slots = [form_of(leaf) if is_value(leaf) else leaf for leaf in leaves]
     slots = [
         Form.TENSOR if is_foreign(x) and is_value(x) else s
@@ -305,7 +305,7 @@ def unpack(tree: Any, is_value: Any = is_numeric) -> tuple[list[Array], Packing]
 
 def values_like(packing: Packing, tree: Any) -> Sequence[Any] | None:
     """The leaves of `tree` that stand where the packing has values, if it is built alike."""
-    leaves = pytree.leaves_like(packing.structure, tree)
+    leaves = pytree.leaves_like(packing.structure, definite(tree))
     if leaves is None:
         return None
     pairs = list(zip(leaves, packing.slots, strict=True))

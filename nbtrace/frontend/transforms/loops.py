@@ -10,9 +10,10 @@ from nbtrace.control.repeat import while_
 from nbtrace.control.scan import scan_over
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.primitive import Array, innermost, is_concrete, is_staging, type_of
+from nbtrace.core.primitive import Array, innermost, is_concrete, is_staging, shape_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.calls.hooks import convert
+from nbtrace.frontend.flow.joining import is_unbound_size
 from nbtrace.frontend.flow.snapshots import traced_once
 from nbtrace.frontend.tracers.context import name_of, without_stores
 from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
@@ -214,6 +215,9 @@ def _staged(
             raise unsupported(
                 "a scan's `y` holds something that is no array.", "Return None instead."
             )
+        if any(is_unbound_size(size, outside=True) for x in rows for size in shape_of(x)):
+            cause = "a scan's `y` has a size that depends on the values of its step."
+            raise unsupported(cause, "Keep its shape with np.where, or join them with np.append.")
         packings[:] = (
             carry_packing._replace(slots=final) if length != 0 else carry_packing,
             y_packing,

@@ -17,6 +17,7 @@ from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.tracers.context import current_trace, without_stores
 from nbtrace.frontend.tracers.tracer import Form
+from nbtrace.frontend.tracers.unavailable import definite
 from nbtrace.frontend.tracers.values import form_of, is_numeric, lift, wrap
 from nbtrace.frontend.transforms.pickling import with_recipe
 from nbtrace.ir import Value, guards
@@ -35,7 +36,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     """
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = pytree.flatten((args, kwargs))
+        leaves, structure = pytree.flatten(definite((args, kwargs)))
         given = tuple(in_axes) if isinstance(in_axes, list) else in_axes
         axes: list[Any] = list(_per_leaf((given, 0), structure, "in_axes"))
         positions = [i for i, axis in enumerate(axes) if axis is not None and leaves[i] is not None]
@@ -54,7 +55,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
                 own[position] = wrap(entry, Form.TENSOR if is_tensor else Form.SCALAR)
                 own[position].protected_as = "an argument that is mapped"
             args, kwargs = pytree.unflatten(structure, own)
-            results[:] = pytree.flatten(convert(fn)(*args, **kwargs))
+            results[:] = pytree.flatten(definite(convert(fn)(*args, **kwargs)))
             return [lift(leaf) for leaf in results[0] if is_numeric(leaf)]
 
         with without_stores("a mapped function"), surfacing_refusals():

@@ -19,6 +19,8 @@ from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.transforms.pickling import with_recipe
 from nbtrace.ir.graph import Attrs
 from nbtrace.ir.types import DTYPE_NAMES
+from nbtrace.ops.shapes import reshape
+from nbtrace.ops.slicing import slice_
 from nbtrace.runtime.call import Program, Sizes, call, is_ordinary
 
 _DTYPES = {f"torch.{dtype}" for dtype in DTYPE_NAMES}
@@ -86,11 +88,20 @@ class _Bridge(Interpreter):
         return self._torch.from_numpy(np.array(on_host(value), order="C")) if is_array else leaf
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        if primitive in (slice_, reshape) and id(operands[0]) in self._tensors:
+            return [self._noted(_part(self._tensors[id(operands[0])][1], **attrs))]
         if primitive is not call:
             return super().apply(primitive, operands, attrs)
         given = [self._tensors[id(x)][1] if id(x) in self._tensors else x for x in operands]
         results = _apply(attrs["program"], attrs["sizes"], attrs["borrowed"], given)
         return [*map(self._noted, results)]
+
+
+def _part(tensor: Any, shape: Any, starts: Any = None, **_: Any) -> Any:
+    """Takes a result out of its room, or an item out of a list's array, on PyTorch's tape."""
+    if starts is None:
+        return tensor.reshape(shape)
+    return tensor[tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))].clone()
 
 
 def _array(x: Any) -> Array:

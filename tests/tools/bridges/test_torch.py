@@ -76,3 +76,10 @@ def test_a_write_to_an_argument_is_refused_and_changes_nothing():
     with pytest.raises(nt.TraceError, match="writes to an argument"):
         nt.to_torch(clear)(x := torch.ones(3))
     assert x.tolist() == [1, 1, 1]
+
+
+def test_results_whose_size_depends_on_values_stay_on_the_tape():
+    x = torch.tensor([0.5, 3.0, -1.0], dtype=torch.float64, requires_grad=True)
+    chosen, items = nt.to_torch(lambda x: (x[x > 0], [v * v for v in x if v < 1]))(x)
+    (chosen.sum() + sum(items)).backward()
+    assert x.grad.tolist() == [2, 1, -2]
