@@ -33,6 +33,8 @@ def test_it_draws_on_every_function_that_compiles():
     assert {*traced_names()} == {*TRACED_SAMPLES}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
 def test_programs_agree_with_numpy(seed):
     outcomes = list(campaign(seed, 15).values())
     assert sum(x.startswith(("agreed", "not finite")) for x in outcomes) >= 0.8 * len(outcomes) > 8

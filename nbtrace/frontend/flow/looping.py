@@ -156,16 +156,17 @@ def listed(
         parts = [item] if unpacks is None else [*itertools.islice(item, unpacks + 1)]
         if unpacks is not None and len(parts) != unpacks:
             raise ValueError(located(f"an item does not have {unpacks} values to unpack"))
-        where(tests, parts)
-
-    def where(tests: Sequence[Callable[..., Any]], parts: list[Any]) -> None:
-        if tests:
-            if_(tests[0](*parts), lambda: where(tests[1:], parts), None, [element, made, *tests])
-        else:
-            made.append(element(*parts))
+        _where(tests, parts, lambda: made.append(element(*parts)), [element, made, *tests])
 
     _for(items, append, _Source(element, [element, made, *tests]))
     return made
+
+
+def _where(tests: Sequence[Any], parts: list[Any], action: Block, reach: list[Any]) -> None:
+    if tests:
+        if_(tests[0](*parts), lambda: _where(tests[1:], parts, action, reach), None, reach)
+    else:
+        action()
 
 
 def for_(items: Any, body: Body, otherwise: Block | None) -> Exit | None:

@@ -848,3 +848,11 @@ def test_a_notebooks_cell():
         print(nt.trace(nt.grad(f))(np.float64(1)))
     """
     assert run_python(source) == "16.0"
+
+
+def test_an_eager_gradient_that_stores_nothing_does_not_search_the_heap(monkeypatch):
+    def loss(x):
+        return sum([x[i] * x[i] for i in range(3) if i])
+
+    monkeypatch.delattr("gc.get_referrers")
+    assert nt.grad(loss)(np.ones(3)).tolist() == [0, 2, 2]

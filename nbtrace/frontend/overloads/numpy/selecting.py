@@ -205,6 +205,8 @@ def histogram(
 def histogram2d(
     x: Arr, y: Arr, bins: Any = 10, range: Any = None, density: Any = None, weights: Arr = None
 ) -> Any:
+    if not (x.ndim and y.ndim):
+        raise TypeError(located("len() of unsized object"))
     if x.shape != y.shape or x.ndim != 1:
         raise ValueError(located("x and y must have the same length."))
     is_pair = (type(bins) in (list, tuple) or np.ndim(bins)) and len(bins) == 2
