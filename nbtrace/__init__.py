@@ -2,6 +2,7 @@
 
 from nbtrace import distributed, ir, optim, passes
 from nbtrace.core.errors import DeviceError, Error, FallbackWarning, TraceError, TraceMismatchError
+from nbtrace.core.thread_count import get_num_threads
 from nbtrace.frontend.calls.hooks import register
 from nbtrace.frontend.jit.checkpoints import checkpoint
 from nbtrace.frontend.jit.traced import partial_trace, trace
@@ -15,7 +16,7 @@ from nbtrace.frontend.transforms.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.transforms.loops import fori_loop, scan, while_loop
 from nbtrace.frontend.transforms.manager import GradManager, no_grad
 from nbtrace.frontend.transforms.mapping import vmap
-from nbtrace.runtime.threads import get_num_threads, set_num_threads
+from nbtrace.runtime.threads import set_num_threads
 from nbtrace.tools.bridges.numba import to_numba
 from nbtrace.tools.bridges.torch import to_torch
 from nbtrace.tools.debugger import debug

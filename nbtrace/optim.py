@@ -26,7 +26,7 @@ class _Optimiser(Stateful, ABC):
     def __init__(self, params: Iterable[Tensor], **settings: Any) -> None:
         super().__init__()
         listed = [params] if isinstance(params, Tensor) else list(params)
-        if not listed or not all(isinstance(p, Tensor) and p.dtype.kind == "f" for p in listed):
+        if not listed or not all(isinstance(p, Tensor) and p.type.is_inexact for p in listed):
             raise TypeError(
                 "an optimiser needs floating Tensors, such as nt.parameters(model) gives"
             )
@@ -132,7 +132,15 @@ class AdamW(_Optimiser):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _updated(self, param: Tensor, step: int, *buffers: Tensor) -> Tensor:
-        (mean, square), (first, second), grad = buffers, self.betas, param.grad
+        if param.type.is_complex:  # as in PyTorch, each part is a parameter of its own
+            arrays, new = (param, param.grad, *buffers), param.copy()
+            new.real = self._moved(step, *(x.real for x in arrays))
+            new.imag = self._moved(step, *(x.imag for x in arrays))
+            return new
+        return self._moved(step, param, param.grad, *buffers)
+
+    def _moved(self, step: int, param: Tensor, grad: Tensor, mean: Tensor, square: Tensor) -> Any:
+        first, second = self.betas
         mean[...] = first * mean + (1 - first) * grad
         square[...] = second * square + (1 - second) * grad * grad
         spread = np.sqrt(square) / (1 - second**step) ** 0.5 + self.eps

@@ -1,11 +1,11 @@
-"""Replace the ops that no kernel can run whole: linear algebra, sorting and masks.
+"""Replace the ops that no kernel can run whole: linear algebra, FFTs, sorting and masks.
 
     %x = solve %a, %b      →      tiny:    elementwise ops, which fuse with their neighbours
                                   large:   %lu = lapack dgetrf ...;  %x = lapack dgetrs ...
                                   else:    %x = host_call ...
 
-The last is NumPy's own function. It serves long sorts, and large matrices on a GPU or without
-SciPy.
+The last is NumPy's own function. It serves long sorts, and large matrices that are complex, on a
+GPU or without SciPy.
 """
 
 import functools
@@ -13,37 +13,43 @@ from collections.abc import Callable, Sequence
 
 from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
 from nbtrace.core.staging import staged_into
-from nbtrace.ir import Builder, Graph, Node, Value, dims
+from nbtrace.ir import Builder, Graph, Node, Value, dims, literal
 from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ir.types import INDEX
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops import linalg
+from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.effects import host_op
+from nbtrace.ops.fourier import fft
 from nbtrace.ops.lapack import has_lapack, lapack
 from nbtrace.ops.masking import compress, expand, nonzero
 from nbtrace.ops.matrices import Matrix, apply
-from nbtrace.ops.reductions import broadcast, sum_
+from nbtrace.ops.reductions import broadcast, prod, sum_
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sources import iota
-from nbtrace.passes import compaction, lapack_calls, tiny_matrices
+from nbtrace.passes import compaction, complex_runs, fft_plans, lapack_calls, tiny_matrices
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.target import Target
 
 _MASKING = (compress, expand, nonzero)
-_WHOLE = (argsort, lapack, *_MASKING, *linalg.LINEAR_ALGEBRA)
+_WHOLE = (argsort, lapack, fft, *_MASKING, *linalg.LINEAR_ALGEBRA)
+
+
+def _is_whole(node: Node) -> bool:
+    return node.op in _WHOLE or (node.op in (prod, recurrence) and node.result.type.is_complex)
 
 
 def decompose(graph: Graph, target: Target) -> Graph:
-    if not any(node.op in _WHOLE for node in graph.walk()):
+    if not any(map(_is_whole, graph.walk())):
         return graph
     graph = prune(rewrite_level(graph, _with_known_triangle), [True] * len(graph.outputs))[0]
     graph = map_regions(graph, lambda body: decompose(body, target))
     uses = graph.use_counts()
-    pending = iter([[v in uses for v in n.results] for n in graph.nodes if n.op in _WHOLE])
+    pending = iter([[v in uses for v in n.results] for n in graph.nodes if _is_whole(n)])
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
-        if node.op not in _WHOLE:
+        if not _is_whole(node):
             return None
         own = Builder()  # so that the rule is not offered its own nodes
         own.location, function = node.location, _replacement(node, next(pending), target)
@@ -56,7 +62,7 @@ def decompose(graph: Graph, target: Target) -> Graph:
 
 def _with_known_triangle(builder: Builder, node: Node) -> Sequence[Value] | None:
     """NumPy has no triangular solver, so its users give a Cholesky factor to the general one."""
-    if node.op is not linalg.solve or node.attrs["lower"]:
+    if node.op is not linalg.solve or node.attrs["lower"] or node.operands[0].type.is_complex:
         return None
     (a, b), transposed = node.operands, node.attrs["transposed"]
     *batch, rows, columns = range(len(a.type.shape))
@@ -77,9 +83,16 @@ def _replacement(
     name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
     if node.op in _MASKING:
         return functools.partial(getattr(compaction, name), target, **attrs)
+    if node.op is fft:
+        return functools.partial(fft_plans.planned, target, **attrs)
+    if node.op is recurrence and literal(node.operands[0]) == 1:
+        return functools.partial(complex_runs.running_sum, **attrs)
+    if node.op in (prod, recurrence):
+        return functools.partial(getattr(complex_runs, name), **attrs)
     size = shape[-1] if isinstance(shape[-1], int) else 0
-    is_native = target.calls_lapack and has_lapack()
-    if node.op is argsort and attrs["stable"] is not False and 0 < size <= SHORT_SORT:
+    is_real = not any(x.type.is_complex for x in (*node.operands, *node.results))
+    is_native = target.calls_lapack and has_lapack() and is_real
+    if node.op is argsort and is_real and attrs["stable"] is not False and 0 < size <= SHORT_SORT:
         return _by_all_pairs
     if node.op is lapack and is_native:
         return None

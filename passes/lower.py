@@ -25,6 +25,7 @@ from nbtrace.ir.sizes import attribute_symbols
 from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import copy
+from nbtrace.ops.fourier import whole_fft
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.products import axis_groups
@@ -82,6 +83,10 @@ class _Program:
                 self.builder.emit_all(loops.stop, (), {**node.attrs, "detail": 0})
             elif node.op in (host_call, host_op):
                 self._on_host(node)
+            elif node.op is whole_fft:
+                attrs = {key: x for key, x in node.attrs.items() if key != "paired"}
+                buffers = map(self._buffer, node.operands + node.results)
+                self.builder.emit_all(loops.fourier, buffers, attrs)
             elif node.op is lapack:
                 attrs = {key: node.attrs[key] for key in ("arguments", "count")}
                 buffers = map(self._buffer, node.results + node.operands[1:])

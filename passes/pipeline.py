@@ -23,6 +23,7 @@ from nbtrace.passes.lower import lower
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
+from nbtrace.passes.split_complex import split_complex
 from nbtrace.passes.target import Target
 from nbtrace.passes.zero_guards import zero_guards
 
@@ -67,7 +68,8 @@ def array_passes(
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
     chosen = optional if custom is None else custom
     guards = speculation if speculates else zero_guards
-    return [inline, guards, given(decompose, target=target), *chosen, explicit_copies, *fusing]
+    real = [inline, guards, given(decompose, target=target), split_complex]
+    return [*real, *chosen, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

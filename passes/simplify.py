@@ -47,6 +47,9 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplify(builder: Builder, node: Node) -> Any:
+    is_complex = isinstance(node.op, ew.Elementwise) and node.result.type.is_complex
+    if is_complex:  # even `z * 1` changes infinities and the signs of zeros
+        return fold(builder, node) or _before_broadcast(builder, node)
     for rule in (fold, *_RULES.get(node.op, ())):
         if (replacement := rule(builder, node)) is not None:
             return replacement
@@ -146,6 +149,20 @@ def _small_power(builder: Builder, node: Node) -> Value | None:
     return result
 
 
+def _square_of_hypot(builder: Builder, node: Node) -> Value | None:
+    """As in `abs(z) ** 2`. An infinite side makes it infinite, even if the other is NaN."""
+    inner = _made_by(node.operands[0], ew.hypot)
+    if not inner or node.operands[0] is not node.operands[-1]:
+        return None
+    x, y = (builder.emit(ew.multiply, side, side) for side in inner.operands)
+    infinity = builder.emit(full, value=x.type.dtype.type(np.inf), shape=x.type.shape)
+    is_infinite = builder.emit(ew.bitwise_or, *(builder.emit(ew.isinf, s) for s in inner.operands))
+    is_hidden = builder.emit(
+        ew.bitwise_and, is_infinite, builder.emit(ew.isnan, total := builder.emit(ew.add, x, y))
+    )
+    return builder.emit(ew.where, is_hidden, infinity, total)
+
+
 def _merge_with_same(builder: Builder, node: Node) -> Value | None:
     """Of two reshapes or two broadcasts, only the second matters."""
     inner = _made_by(node.operands[0], node.op)
@@ -217,6 +234,8 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     ew.subtract: (_add_zero, _add_negative),
     ew.divide: (_divide_by_power_of_two,),
     ew.power: (_small_power,),
+    ew.square: (_square_of_hypot,),
+    ew.multiply: (_square_of_hypot,),
     ew.bitwise_and: (_and_false,),
     ew.cast: (_unchanged,),
     reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast),

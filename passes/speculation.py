@@ -23,6 +23,7 @@ from nbtrace.ops.chain import chain
 from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.effects import check, host_call
+from nbtrace.ops.fourier import fft
 from nbtrace.ops.linalg import solve
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sources import filled
@@ -36,7 +37,7 @@ from nbtrace.passes.zero_guards import (
 )
 
 # Besides the linear ops, these too never make a finite number of one that is not.
-_SPREADING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.copy, chain, recurrence, solve)
+_SPREADING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.copy, chain, recurrence, solve, fft)
 
 
 class NeedsGuards(Exception):
@@ -76,7 +77,7 @@ def _unmarked(builder: Builder, node: Node) -> Value | None:
 
 def _spreads(node: Node) -> bool:
     is_linear = isinstance(primitive_of(node.op).derivative, Linear | Bilinear | Selection)
-    return (is_linear or node.op in _SPREADING) and node.results[0].type.is_float
+    return (is_linear or node.op in _SPREADING) and node.results[0].type.is_inexact
 
 
 def _follow(graph: Graph, suspects: set[Value]) -> list[Node]:

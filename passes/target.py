@@ -15,6 +15,8 @@ class Target:
         memory_bytes: An array beyond this size does not stay in any cache.
         run_bytes: Memory is read at full speed in contiguous runs of at least this length.
         calls_lapack: Whether compiled code can call the host's LAPACK itself.
+        transforms_lines: Whether it has Fourier transforms of its own.
+        calls_cufft: Whether it has those of cuFFT.
         spreads_rows: Whether the elements of one row go to different threads.
         stack_bytes: A buffer of fewer bytes than this goes on the stack.
         small_carry: A loop's carry of at most so many elements is copied, and keeps its address.
@@ -29,6 +31,8 @@ class Target:
     memory_bytes: int = 16 * 1024 * 1024
     run_bytes: int = 256
     calls_lapack: bool = True
+    transforms_lines: bool = True
+    calls_cufft: bool = False
     spreads_rows: bool = False
     stack_bytes: int = 257
     small_carry: int = 12

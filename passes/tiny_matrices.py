@@ -41,12 +41,23 @@ def _any(flags: Iterable[Matrix]) -> Array:
     return _numbers(functools.reduce(functools.partial(apply, ew.bitwise_or), flags))
 
 
+def _size(x: Matrix) -> Matrix:
+    """As LAPACK measures a pivot."""
+    return abs(x.real) + abs(x.imag) if x.is_complex else abs(x)
+
+
+def _sign(x: Matrix) -> Matrix:
+    return (
+        x / apply(ew.where, apply(ew.equal, x, 0), 1, abs(x)) if x.is_complex else apply(ew.sign, x)
+    )
+
+
 def _eliminate(rows: list[list[Matrix]]) -> list[Matrix]:
     """Make the leading square upper triangular, with partial pivoting. Returns the swaps."""
     swaps = []
     for k in range(len(rows)):
         for i in range(k + 1, len(rows)):
-            sizes = (apply(ew.absolute, rows[row][k]) for row in (k, i))
+            sizes = (_size(rows[row][k]) for row in (k, i))
             swaps.append(swap := apply(ew.less, *sizes))
             for j in range(k, len(rows[k])):
                 pair = rows[k][j], rows[i][j]
@@ -61,7 +72,7 @@ def _eliminate(rows: list[list[Matrix]]) -> list[Matrix]:
 
 
 def solve(a: Array, b: Array, *, lower: bool, transposed: bool) -> list[Array]:
-    matrix = Matrix(a).T if transposed else Matrix(a)
+    matrix = Matrix(a).H if transposed else Matrix(a)
     rows = [[*own, side] for own, side in zip(_entries(matrix), _rows(Matrix(b)), strict=True)]
     if not lower:
         _eliminate(rows)
@@ -78,14 +89,18 @@ def solve(a: Array, b: Array, *, lower: bool, transposed: bool) -> list[Array]:
 def slogdet(a: Array) -> list[Array]:
     rows = _entries(Matrix(a))
     swaps, pivots = _eliminate(rows), [row[i] for i, row in enumerate(rows)]
-    sign, size = apply(ew.sign, pivots[0]), apply(ew.log, apply(ew.absolute, pivots[0]))
+    sign, size = _sign(pivots[0]), apply(ew.log, abs(pivots[0]))
     for pivot in pivots[1:]:
-        sign *= apply(ew.sign, pivot)
-        size += apply(ew.log, apply(ew.absolute, pivot))
+        sign *= _sign(pivot)
+        size += apply(ew.log, abs(pivot))
     for swap in swaps:
         sign = apply(ew.where, swap, -sign, sign)
     failed = filled(type_of(_any([apply(ew.equal, sign, 0)])), False)
     return [_numbers(sign + 0.0), _numbers(size), failed]
+
+
+def _like(x: Matrix, other: Matrix) -> Matrix:
+    return Matrix(ew.as_dtype(x.value, type_of(other.value).dtype))
 
 
 def cholesky(a: Array) -> list[Array]:
@@ -95,9 +110,9 @@ def cholesky(a: Array) -> list[Array]:
         for j in range(i + 1):
             total = row[j]
             for k in range(j):
-                total -= row[k] * entries[j][k]
-            row[j] = apply(ew.sqrt, total) if i == j else total / entries[j][j]
-        squares.append(total)
+                total -= row[k] * entries[j][k].conj()
+            row[j] = total / entries[j][j] if j < i else _like(apply(ew.sqrt, total.real), total)
+        squares.append(total.real)
         row[i + 1 :] = [zero] * (shape_of(a)[-1] - i - 1)
     root = _stacked([_stacked(row).T for row in entries])
     return [root.value, _any(apply(ew.less_equal, square, 0) for square in squares)]

@@ -69,7 +69,7 @@ def _follow(graph: Graph, known: Known) -> bool:
     has_grown = False
     for node in graph.nodes:
         if not node.regions:
-            if floats := [result for result in node.results if result.type.is_float]:
+            if floats := [result for result in node.results if result.type.is_inexact]:
                 known.update(dict.fromkeys(floats, _of_result(node, known)))
             continue
         for region in node.regions:  # each takes the last operands, and gives the results
@@ -86,7 +86,7 @@ def _follow(graph: Graph, known: Known) -> bool:
 
 
 def _of_result(node: Node, known: Known) -> Holds:
-    operands = [known[x] for x in node.operands if x.type.is_float]
+    operands = [known[x] for x in node.operands if x.type.is_inexact]
     union = functools.reduce(operator.or_, operands, Holds.NOTHING)
     if node.op is chain:
         return _of_product(operands[0], operands[1], node.attrs["kinds"], node.attrs["forwards"])

@@ -1,13 +1,15 @@
 """The table of samples for every traced function.
 
 An entry names some functions, and then gives calls in which `f` stands for each of them. The calls
-read the operands below. Those in `VARIED` are also tried as integers, empty, 0-d and with a NaN.
+read the operands below. Those in `VARIED` are also tried as integers, complex,
+empty, 0-d and with a NaN.
 """
 
 import re
 from typing import NamedTuple
 
 import numpy as np
+import scipy.fft
 import scipy.special
 from support import normal
 
@@ -194,6 +196,40 @@ np.take:
 np.unravel_index:
     f(j, (2, 5))
 
+np.real np.imag np.conjugate np.angle:
+    f(x + 1j * y)
+np.sort_complex:
+    f(v)
+scipy.special.wofz:
+    f(x); f(x + 1j * y); f(40 * x + 20j)
+scipy.special.voigt_profile:
+    f(3 * x, p, abs(y)); f(x, 0, p); f(x, p, 0)
+np.emath.sqrt np.emath.log np.emath.log2 np.emath.log10 np.emath.arcsin np.emath.arccos
+np.emath.arctanh:
+    f(x + 1j * y)
+
+np.fft.fft np.fft.ifft np.fft.rfft np.fft.irfft np.fft.hfft np.fft.ihfft scipy.fft.fft
+scipy.fft.ifft scipy.fft.rfft scipy.fft.irfft scipy.fft.hfft scipy.fft.ihfft:
+    f(long); f(t, 5, 1, "ortho"); f(x, 3, norm="forward")
+np.fft.fft2 np.fft.ifft2 np.fft.rfft2 np.fft.irfft2 np.fft.fftn np.fft.ifftn np.fft.rfftn
+np.fft.irfftn scipy.fft.fft2 scipy.fft.ifft2 scipy.fft.rfft2 scipy.fft.irfft2 scipy.fft.hfft2
+scipy.fft.ihfft2 scipy.fft.fftn scipy.fft.ifftn scipy.fft.rfftn scipy.fft.irfftn scipy.fft.hfftn
+scipy.fft.ihfftn:
+    f(t); f(t, (3, 5), (0, 1), "ortho")
+np.fft.fftn:
+    f(x, axes=(1, 1))
+scipy.fft.fftn:
+    f(x, 2, workers=1)
+scipy.fft.dct scipy.fft.idct scipy.fft.dst scipy.fft.idst:
+    f(v); f(x, 1, norm="ortho"); f(x, 3, 6, 0, "ortho"); f(v, 4, norm="forward")
+    f(x, 2, orthogonalize=True); f(v, 1, 4)
+scipy.fft.dctn scipy.fft.idctn scipy.fft.dstn scipy.fft.idstn:
+    f(t); f(t, 3, (2, 5), (2, 1), "ortho")
+scipy.fft.fht scipy.fft.ifht:
+    f(v, 0.3, 0.5); f(x, 0.4, 1, 0.2, -0.3)
+np.fft.fftshift np.fft.ifftshift scipy.fft.fftshift scipy.fft.ifftshift:
+    f(t); f(x, 0)
+
 np.reshape:
     f(x, (2, -1)); f(t, (4, 6), "F"); x.reshape(-1)
 np.ravel np.transpose np.squeeze np.flip np.flipud np.fliplr np.matrix_transpose np.rot90
@@ -343,6 +379,8 @@ np.linalg.cholesky:
     f(s); f(sbig); f(s, upper=True)
 np.linalg.eigh np.linalg.eigvalsh:
     f(s); f(sbig, "U"); f(m)
+np.linalg.eig np.linalg.eigvals:
+    f(ms + 0.5j)
 np.linalg.qr:
     f(x); f(t.mT); f(x.T, "complete"); f(big, "r")
 np.linalg.svd:
@@ -368,10 +406,20 @@ np.linalg.matrix_norm:
     f(t); f(t, ord=np.inf, keepdims=True)
 """
 
-# Their shapes depend on values, so they cannot be mapped.
+# Their shapes or dtypes depend on values, so they cannot be mapped.
 RAGGED_TABLE = """
 np.nonzero np.flatnonzero np.argwhere np.where:
     f(x > 0); f(x * b)
+np.emath.sqrt np.emath.log np.emath.log2 np.emath.log10 np.emath.arcsin np.emath.arccos:
+    f(x); f(p)
+np.emath.logn np.emath.power:
+    f(x, y); f(p, j - 3)
+np.linalg.eig np.linalg.eigvals:
+    f(ms); f(s)
+np.roots:
+    f(v); f(np.concatenate([[0], v, [0]]))
+np.real_if_close:
+    f(x + 0j)
 np.compress:
     f(v[:3] > 0, x, 0); x.compress([True, False, True])
 np.extract:
@@ -457,6 +505,13 @@ def _with_nan(x):
     return x
 
 
+def _turned(x):
+    """A symmetric matrix becomes Hermitian."""
+    y = np.sin(37 * x)
+    is_symmetric = x.ndim > 1 and np.array_equal(x, x.mT)
+    return x + 0.5j * (np.triu(y, 1) - np.tril(y, -1) if is_symmetric else y)
+
+
 # What becomes of a varied operand.
 VARIANTS = {
     "float64": lambda x: x,
@@ -465,4 +520,6 @@ VARIANTS = {
     "empty": lambda x: x[:0],
     "0-d": lambda x: np.array(x.flat[0]),
     "NaN": _with_nan,
+    "complex128": _turned,
+    "complex64": lambda x: _turned(x).astype("c8"),
 }

@@ -22,10 +22,13 @@ CHECKED = CONFIGURATIONS
 
 # Sums are ordered differently, and maths functions differ by a few ULP.
 TOLERANCES = {np.dtype("f4"): 2e-5, np.dtype("f8"): 1e-12}
+TOLERANCES |= {np.promote_types(dtype, "c8"): x for dtype, x in TOLERANCES.items()}
 
 
 def normal(*shape, dtype=np.float64, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+    rng = np.random.default_rng([seed, *shape])
+    x = rng.standard_normal(shape)
+    return (x + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else x).astype(dtype)
 
 
 def assert_same(got, expected):
@@ -34,12 +37,12 @@ def assert_same(got, expected):
     assert structure == true_structure
     for leaf, truth in zip(leaves, true_leaves, strict=True):
         assert type(leaf) is type(truth)
-        if not isinstance(truth, np.ndarray | np.generic | float):
+        if not isinstance(truth, np.ndarray | np.generic | float | complex):
             assert leaf == truth
             continue
         leaf, truth = np.asarray(leaf), np.asarray(truth)
         assert (leaf.dtype, leaf.shape) == (truth.dtype.newbyteorder("="), truth.shape)
-        if leaf.dtype.kind != "f":
+        if leaf.dtype.kind not in "fc":
             np.testing.assert_array_equal(leaf, truth)
             continue
         scale = np.max(np.abs(truth), initial=0, where=np.isfinite(truth))
@@ -58,15 +61,18 @@ def check(fn, *args, configurations=None, **options):
 def check_gradient(fn, *args, order=1):
     """The eager gradient matches finite differences, and every compiled one matches that."""
     nt.check_grads(fn, args, order)
-    floats = [i for i, arg in enumerate(args) if np.result_type(arg).kind == "f"]
+    floats = [i for i, arg in enumerate(args) if np.result_type(arg).kind in "fc"]
     check(nt.value_and_grad(fn, floats), *args)
 
 
 def check_forward_mode(fn, args, order=2):
     """Tangents match central differences, and so do their own derivatives in both modes."""
-    floats = [i for i, x in enumerate(args) if np.result_type(x).kind == "f"]
+    floats = [i for i, x in enumerate(args) if np.result_type(x).kind in "fc"]
     points = [args[i] for i in floats]
-    directions = [x * normal(*np.shape(x), seed=order + 7 * i) for i, x in enumerate(points)]
+    directions = [
+        x * normal(*np.shape(x), dtype=np.result_type(x, float), seed=order + 7 * i)
+        for i, x in enumerate(points)
+    ]
 
     def of_floats(*values):
         given = dict(zip(floats, values, strict=True))

@@ -10,6 +10,7 @@ from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Derivative, Linear, Partials, Selection, Slope, Weights
 from nbtrace.ir.graph import Attrs, Value
 from nbtrace.ir.types import BOOL, Type
+from nbtrace.ops.complex_parts import conjugated
 from nbtrace.ops.elementwise import bitwise_and, where
 from nbtrace.ops.reductions import spread, sum_
 from nbtrace.ops.sources import filled
@@ -39,7 +40,7 @@ def pullback_of(
         case Bilinear():
             read = [1 - position for position in positions]
         case Linear() | Selection():
-            read = [i for i, operand in enumerate(operands) if not type_of(operand).is_float]
+            read = [i for i, operand in enumerate(operands) if not type_of(operand).is_inexact]
         case _:
             read = range(len(values))
     *operands, result = (x if i in read else Value(type_of(x)) for i, x in enumerate(values))
@@ -90,8 +91,9 @@ def _pull_back(
         case Bilinear():
             left, right, own = product_labels(operands, attrs)
             labels = (own, right, left), (left, own, right)
+            factors = [conjugated(y) if 1 - i in positions else y for i, y in enumerate(operands)]
             return [
-                contracted(x, operands, at, labels[at], is_flat_factor(1 - at, varying, attrs))
+                contracted(x, factors, at, labels[at], is_flat_factor(1 - at, varying, attrs))
                 for at in positions
             ]
         case Linear():
@@ -119,7 +121,7 @@ def _transposed(
     shape = shape_of(x.value)
 
     def pull(mask: Array) -> Array:
-        like = (Value(Type(BOOL, shape_of(y))) if type_of(y).is_float else y for y in operands)
+        like = (Value(Type(BOOL, shape_of(y))) if type_of(y).is_inexact else y for y in operands)
         return rule.transpose(mask, position, *like, **attrs)
 
     mask = Lazy(pull, x.mask or Lazy(lambda: filled(Type(BOOL, shape), True)))

@@ -15,7 +15,17 @@ from nbtrace.core.primitive import Array, Primitive, current_interpreter, interp
 from nbtrace.core.rules import Custom
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops.complex_parts import complex_
+from nbtrace.ops.linalg import eig
 from nbtrace.ops.terms import compute, term
+
+
+def _is_complex(step: Step) -> bool:
+    if step.primitive is complex_ or step.primitive is eig:
+        return True
+    if step.primitive is ew.cast and step.attrs["dtype"].kind == "c":
+        return True
+    return any(type_of(operand).is_complex for operand in step.operands)
 
 
 class Differentiator(Level):
@@ -37,7 +47,7 @@ class Differentiator(Level):
         if self.is_paused or not any(own := [*map(self.own, operands)]):
             return self.parent.apply(primitive, [*map(self.primal, operands)], attrs)
         step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
-        if self._is_modelling:
+        if self._is_modelling or _is_complex(step):  # the idioms are formulas in real numbers
             return self.differentiated(step)
         if current_interpreter() is self:
             return self._with_idioms(step)

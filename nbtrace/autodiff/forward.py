@@ -27,7 +27,8 @@ from nbtrace.core.rules import Bilinear, Custom, Partials, Pushed, Weights
 from nbtrace.core.staging import replay
 from nbtrace.ir.graph import Attrs, Graph
 from nbtrace.ir.types import BOOL, Type
-from nbtrace.ops.elementwise import cast
+from nbtrace.ops.complex_parts import ComplexOp
+from nbtrace.ops.elementwise import add, cast
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import term
@@ -74,7 +75,7 @@ class Forward(Differentiator):
         with interpreting(self.parent):
             results, pushed = _push(primitive, primals, tangents, attrs)
         pairs = zip(results, pushed, strict=True)
-        return [x if t is None or not type_of(x).is_float else Dual(x, t, self) for x, t in pairs]
+        return [x if t is None or not type_of(x).is_inexact else Dual(x, t, self) for x, t in pairs]
 
 
 def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs: Attrs) -> Pushed:
@@ -84,10 +85,10 @@ def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs:
             taken = tangents if derivative.takes_masks else [*map(dense, tangents)]
             return derivative.forward(primals, taken, **attrs)
         results, pullback, varies, *_ = derivative.linearize(primals, needed, **attrs)
-        flags = [type_of(x).is_float and (not varies or varies[i]) for i, x in enumerate(results)]
+        flags = [type_of(x).is_inexact and (not varies or varies[i]) for i, x in enumerate(results)]
         return results, transposed(pullback, [*map(type_of, results)], flags, needed)(tangents)
     (result,) = bind(primitive, primals, attrs)
-    if not type_of(result).is_float:
+    if not type_of(result).is_inexact:
         return [result], [None]
     given = {position: t for position, t in enumerate(tangents) if t}
     # An infinite partial at an entry that will be dropped is nothing to warn about.
@@ -115,22 +116,24 @@ def _push(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs:
 
 def _linear(primitive: Primitive, primals: list[Array], tangents: Tangents, attrs: Attrs) -> Masked:
     """The op itself, on the tangents and then on their masks."""
-    is_float = [type_of(x).is_float for x in primals]
-    own = list(compress(tangents, is_float))
+    is_inexact = [type_of(x).is_inexact for x in primals]
+    own = list(compress(tangents, is_inexact))
 
     def applied(floats: Sequence[Array]) -> Array:
-        pairs = zip(spread(floats, is_float), others, strict=True)
+        pairs = zip(spread(floats, is_inexact), others, strict=True)
         return primitive(*(other if x is None else x for x, other in pairs), **attrs)
 
     def mask_of(tangent: Masked | None, like: Array) -> Lazy:
         type, is_present = Type(BOOL, shape_of(like)), tangent is not None
         return (tangent and tangent.mask) or Lazy(lambda: filled(type, is_present))
 
-    others = [None if flag else x for x, flag in zip(primals, is_float, strict=True)]
-    value = applied([*map(or_zeros, own, compress(primals, is_float))])
+    others = [None if flag else x for x, flag in zip(primals, is_inexact, strict=True)]
+    value = applied([*map(or_zeros, own, compress(primals, is_inexact))])
     if primitive is cast or all(t and not t.mask for t in own):
         return Masked(value, own[0] and own[0].mask, hides_nan=True)
-    masks = map(mask_of, own, compress(primals, is_float))
+    masks = map(mask_of, own, compress(primals, is_inexact))
+    if isinstance(primitive, ComplexOp):  # one mask serves both parts
+        return Masked(value, functools.reduce(lambda *two: Lazy(add, *two), masks), hides_nan=True)
     return Masked(value, Lazy(lambda *masks: applied(masks), *masks), hides_nan=True).bounded()
 
 

@@ -61,7 +61,7 @@ def influenced_outputs(graph: Graph, inputs: Sequence[bool]) -> list[bool]:
     reached = set(compress(graph.inputs, inputs))
     for node in filter(_passes_gradients, graph.nodes):
         if not reached.isdisjoint(node.operands):
-            reached.update(result for result in node.results if result.type.is_float)
+            reached.update(result for result in node.results if result.type.is_inexact)
     return [output in reached for output in graph.outputs]
 
 
@@ -70,5 +70,5 @@ def influencing_inputs(graph: Graph, outputs: Sequence[bool]) -> list[bool]:
     reached = set(compress(graph.outputs, outputs))
     for node in filter(_passes_gradients, reversed(graph.nodes)):
         if not reached.isdisjoint(node.results):
-            reached.update(operand for operand in node.operands if operand.type.is_float)
+            reached.update(operand for operand in node.operands if operand.type.is_inexact)
     return [value in reached for value in graph.inputs]

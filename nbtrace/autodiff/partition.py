@@ -29,6 +29,7 @@ from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.chain import seed
 from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import add
+from nbtrace.ops.fourier import fft
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.linalg import LINEAR_ALGEBRA
 from nbtrace.ops.products import matmul
@@ -46,7 +47,7 @@ GREAT_REDUCTION = 4
 
 EFFECT = "an effect cannot be repeated"
 REGION = "a loop, a checkpoint or a custom op is not run again"
-PRODUCT = "a matrix product or factorisation is not recomputed"
+PRODUCT = "a matrix product, a factorisation or an FFT is not recomputed"
 PART = "reading a few elements again would keep their whole array"
 REDUCTION = "a reduction is small to keep and costly to recompute"
 
@@ -84,12 +85,12 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return EFFECT
     if node.regions:
         return REGION
-    if node.op in (matmul, chain_matmul, *LINEAR_ALGEBRA):
+    if node.op in (matmul, chain_matmul, fft, *LINEAR_ALGEBRA):
         return PRODUCT
     is_mask = (
         node.location
         and node.location.is_backward
-        and not any(x.type.is_float for x in node.results[:1])
+        and not any(x.type.is_inexact for x in node.results[:1])
     )
     if isinstance(fold := primitive_of(node.op).lowering, Fold) and not is_mask:
         terms = dims.product(fold.domain(*(x.type for x in node.operands), **node.attrs))
@@ -294,7 +295,7 @@ def with_parts(graph: Graph, parts: Parts, is_seeded: bool) -> Graph:
     for old, new in zip(cotangents, spread(inputs, is_given), strict=True):
         if new is None:
             new = builder.emit(full, value=np.True_, shape=old.type.shape)
-        elif is_seeded and new.type.is_float:
+        elif is_seeded and new.type.is_inexact:
             new = builder.emit(seed, new, is_finite=False)
         values[old] = new
     builder.replay(graph.nodes, values)

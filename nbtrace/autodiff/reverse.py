@@ -121,7 +121,9 @@ class Tape(Differentiator):
             )
 
         taped = [
-            Taped(result, self) if type_of(result).is_float and (not varies or varies[i]) else None
+            Taped(result, self)
+            if type_of(result).is_inexact and (not varies or varies[i])
+            else None
             for i, result in enumerate(results)
         ]
         if any(taped):
@@ -280,7 +282,7 @@ class NoGrad(Interpreter):
         self.nest_in(current_interpreter())
 
     def stopped(self, value: Array) -> Array:
-        if is_concrete(value) or not type_of(value).is_float:
+        if is_concrete(value) or not type_of(value).is_inexact:
             return value
         return self.parent.apply(stop_gradient, [value], {})[0]
 

@@ -12,6 +12,7 @@ from nbtrace.ir import Value, literal, match
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, either, is_finite, is_nonzero
 from nbtrace.ops.chain_matmul import any_along, chain_matmul
+from nbtrace.ops.complex_parts import conjugate
 from nbtrace.ops.products import Labels, contract, matmul_labels
 from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.signs import is_nonnegative, is_positive
@@ -36,6 +37,8 @@ def scaled(
         factors.append(inner)
     for slope in factors[:: -1 if forwards else 1]:
         is_forwards = forwards != slope.is_transposed
+        if not forwards and type_of(x.value).is_complex:
+            slope = slope._replace(value=conjugate(slope.value))
         x = x._replace(value=_product(x, slope, is_forwards), mask=_mask(x, slope, is_forwards))
     return x.bounded()
 
@@ -66,8 +69,9 @@ def known_number(x: Array) -> Any:
         return x.flat[0] if x.size and not any(x.strides) else None
     if type(x) is not Value or not x.node:
         return None
-    if x.node.op in (ew.cast, broadcast) and (number := known_number(*x.node.operands)) is not None:
-        return number.astype(x.type.dtype)
+    op, operands = x.node.op, x.node.operands
+    if op in (ew.cast, conjugate, broadcast) and (number := known_number(*operands)) is not None:
+        return number if op is broadcast else op.evaluate(number, **x.node.attrs)  # type: ignore[attr-defined]
     return literal(x)
 
 
@@ -80,7 +84,9 @@ def _may_hold(condition: Array) -> bool:
     if type(known) is np.ndarray:
         return bool(known.any())
     found = type(known) is Value and match(known, ("equal", "x", "limit"))
-    if not found or (limit := literal(found["limit"])) is None or limit > 0:
+    if not found or found["x"].type.is_complex:
+        return True
+    if (limit := literal(found["limit"])) is None or limit > 0:
         return True
     return not (is_nonnegative if limit < 0 else is_positive)(found["x"])
 

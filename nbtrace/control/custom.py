@@ -111,7 +111,7 @@ def _push(
         _refuse_strays(definition, needed)
         pushed = definition.jvp([*operands, *results, *map(or_zeros, tangents, operands)])
     else:
-        flags = [position < count and type_of(x).is_float for position, x in enumerate(results)]
+        flags = [position < count and type_of(x).is_inexact for position, x in enumerate(results)]
         pullback = _linearize(definition, operands, needed, results).pullback
         pushed = transposed(pullback, [*map(type_of, results)], flags, needed)(tangents)[:count]
 

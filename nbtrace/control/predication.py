@@ -29,7 +29,7 @@ def selected(condition: Array, if_true: Array, if_false: Array) -> Array:
 
 def guarded(condition: Array, x: Array) -> Array:
     """The same values, with no gradient unless the condition holds."""
-    return selected(condition, x, stop_gradient(x)) if type_of(x).is_float else x
+    return selected(condition, x, stop_gradient(x)) if type_of(x).is_inexact else x
 
 
 def _is_small(value: Value) -> bool:

@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
 def has_nan(value: Any) -> bool:
     """For an ndarray, or an array on a device."""
-    if value.dtype.kind != "f":
+    if value.dtype.kind not in "fc":
         return False
     return bool(np.isnan(value if isinstance(value, np.ndarray) else value.numpy()).any())
 

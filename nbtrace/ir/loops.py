@@ -228,6 +228,10 @@ multiply_add = _op("multiply_add", _same_type)  # with one rounding
 # those, it gets a dict with the values of the symbols in `sizes`.
 host = _op("host", lambda *buffers, function, inputs, sizes, name: (), effect=True)
 
+# From one buffer to another, as the array-level op `whole_fft` describes. Scheduling may put it in
+# a kernel with further buffers, where it does a `part` of the lines, which takes so much `work`.
+fourier = _op("fourier", lambda *buffers, axes, inverse, **attrs: (), effect=True)
+
 # Calls LAPACK, as the array-level op `lapack` describes.
 routine = _op("routine", lambda *buffers, name, arguments, count: (), effect=True)
 

@@ -15,7 +15,17 @@ DTYPE_NAMES: dict[DType, str] = {
     BOOL: "bool",
     **{np.dtype(f"{kind}{size}"): f"{kind}{8 * size}" for kind in "iu" for size in (1, 2, 4, 8)},
     **{np.dtype(f"f{size}"): f"f{8 * size}" for size in (4, 8)},
+    **{np.dtype(f"c{size}"): f"c{8 * size}" for size in (8, 16)},
 }
+
+
+def real_dtype(dtype: DType) -> DType:
+    """Of each part of a complex number. Any other dtype is its own."""
+    return np.dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    return np.promote_types(dtype, np.complex64)
 
 
 def native(array: np.ndarray) -> np.ndarray:
@@ -42,8 +52,22 @@ class Type(NamedTuple):
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it is of floats, real or complex: only those have derivatives."""
+        return self.dtype.kind in "fc"
+
     def with_shape(self, shape: Shape) -> "Type":
         return Type(self.dtype, shape, self.is_buffer)
 
     def as_buffer(self) -> "Type":
         return Type(self.dtype, self.shape, True)
+
+
+def in_pairs(type: Type) -> Type:
+    """The type of a complex array's memory as floats. Any other type is its own."""
+    return Type(real_dtype(type.dtype), (*type.shape, 2)) if type.is_complex else type

@@ -14,6 +14,7 @@ _PROGRAM_OPS = (
     loops.choose,
     loops.kernel,
     loops.product,
+    loops.fourier,
     loops.host,
     loops.routine,
     loops.read,
@@ -48,6 +49,7 @@ def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
                 loops.alloc,
                 loops.for_,
                 loops.product,
+                loops.fourier,
                 loops.leave,
             )
             return "is inside a kernel" if nested else None

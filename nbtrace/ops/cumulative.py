@@ -12,6 +12,7 @@ from nbtrace.ir.graph import Op
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.chain import chain, is_nonzero
+from nbtrace.ops.complex_parts import conjugated
 from nbtrace.ops.elementwise import bitwise_or, equal, isfinite, where
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import replaced, reshaped
@@ -57,16 +58,16 @@ def _linearize(operands: Sequence[Array], needed: Sequence[bool], *, axis: int) 
 
     def pullback(cotangents: Sequence[Array]) -> list[Array]:
         # The same recurrence from the far end, where each step has the factor of the one after.
-        (cotangent,), steps = cotangents, factors
+        (cotangent,), steps = cotangents, conjugated(factors)
         if needed[0]:  # past the last element that is used, a factor may be NaN
             counts = bitwise_or(reached(is_nonzero(cotangent)), isfinite(factors))
-            steps = where(counts, factors, filled(type_of(factors), 0))
+            steps = where(counts, steps, filled(type_of(factors), 0))
         total = from_the_end(roll(flipped(steps, axis), shift=1, axis=axis), cotangent)
         if not needed[0]:
             return [None, total]
-        pair = total, roll(result, shift=1, axis=axis)
+        pair = total, roll(conjugated(result), shift=1, axis=axis)
         slopes = chain(*pair, kinds=(), forwards=False, beats_nan=True)
-        return [where(_is_first(total, axis), filled(type_of(total), 0), slopes), total]
+        return [where(is_first(total, axis), filled(type_of(total), 0), slopes), total]
 
     return Linearized([result], pullback, mask=lambda mask, position: reached(mask))
 
@@ -80,26 +81,26 @@ recurrence: Primitive = Primitive(
     lowering=Map(_recurrence_element, recurrent=True),
     batching=Batching(lambda factors, terms, *, axis: recurrence(factors, terms, axis=axis + 1)),
     samples=lambda rng: [
-        ([draw(rng, *shape, between=(-1, 1)), draw(rng, *shape)], {"axis": axis})
-        for shape, axis in [((6, 9), 0), ((6, 9), 1), ((3,), 0)]
+        ([draw(rng, *shape, dtype=dtype, between=(-1, 1)) for _ in range(2)], {"axis": axis})
+        for shape, axis, dtype in [((6, 9), 0, "f8"), ((6, 9), 1, "f8"), ((3,), 0, "c16")]
     ],
 )
 
 
-def _is_first(x: Array, axis: int) -> Array:
+def is_first(x: Array, axis: int) -> Array:
     """Unlike a slice of all but the first element, this suits an axis that may be empty."""
     numbers = iota(shape=(shape_of(x)[axis],))
-    is_first = equal(numbers, filled(type_of(numbers), 0))
-    column = reshaped(is_first, replaced((1,) * len(shape_of(x)), axis, shape_of(x)[axis]))
+    flags = equal(numbers, filled(type_of(numbers), 0))
+    column = reshaped(flags, replaced((1,) * len(shape_of(x)), axis, shape_of(x)[axis]))
     return primitive_of(Op.by_name["broadcast"])(column, shape=shape_of(x))
 
 
 def products_up_to(x: Array, axis: int) -> Array:
     """A term of -0.0 changes no product, not even one of -0.0."""
-    return recurrence(x, where(_is_first(x, axis), x, filled(type_of(x), -0.0)), axis=axis)
+    return recurrence(x, where(is_first(x, axis), x, filled(type_of(x), -0.0)), axis=axis)
 
 
 def products_before(x: Array, axis: int) -> Array:
     """The product of the elements before each one, without division."""
-    seed = where(_is_first(x, axis), filled(type_of(x), 1), filled(type_of(x), 0))
+    seed = where(is_first(x, axis), filled(type_of(x), 1), filled(type_of(x), 0))
     return recurrence(roll(x, shift=1, axis=axis), seed, axis=axis)

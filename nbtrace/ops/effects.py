@@ -12,7 +12,7 @@ from nbtrace.core.rooms import Rooms, once
 from nbtrace.core.rules import Batching, Custom, Elements, Linearized, Map, Pushed, Scalars
 from nbtrace.ir import guards
 from nbtrace.ir.dims import Shape
-from nbtrace.ir.types import Type
+from nbtrace.ir.types import Type, complex_dtype, in_pairs, real_dtype
 
 
 def _check(holds: np.ndarray, *, error: type[Exception], message: str) -> np.ndarray:
@@ -46,6 +46,33 @@ def in_room(x: np.ndarray, *, shape: Any, rooms: Rooms = ()) -> np.ndarray:
     result = np.zeros(shape, x.dtype)
     result[tuple(map(slice, x.shape))] = x
     return result
+
+
+def as_pairs(z: np.ndarray) -> np.ndarray:
+    """A complex array as floats, with its two parts along a last axis. Any other as it is."""
+    return np.asarray(z)[..., None].view(real_dtype(z.dtype)) if z.dtype.kind == "c" else z
+
+
+def as_complex(pairs: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(pairs).view(complex_dtype(pairs.dtype))[..., 0]
+
+
+def paired(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the type rule or the implementation of an op that takes complex arrays whole.
+
+    With the attribute `paired`, the flagged operands and all complex results are pairs of floats.
+    """
+
+    def whole(x: Any) -> Any:
+        return Type(complex_dtype(x.dtype), x.shape[:-1]) if type(x) is Type else as_complex(x)
+
+    def run(*operands: Any, paired: Sequence[bool] | None = None, **attrs: Any) -> Any:
+        if paired is None:
+            return function(*operands, **attrs)
+        own = (whole(x) if flag else x for x, flag in zip(operands, paired, strict=True))
+        return [in_pairs(x) if type(x) is Type else as_pairs(x) for x in function(*own, **attrs)]
+
+    return run
 
 
 def _host_call(
@@ -107,8 +134,8 @@ def _batch_host_call(
 host_call: Primitive = Primitive(
     "host_call",
     effect=True,
-    infer=lambda *operands, function, types, name, rooms=(): [Type(*type) for type in types],
-    evaluate=_host_call,
+    infer=paired(lambda *operands, types, **attrs: [Type(*type) for type in types]),
+    evaluate=paired(_host_call),
     derivative=Custom(_linearize_host_call, _push_host_call),
     batching=Batching(_batch_host_call),
     samples=lambda rng: [
@@ -129,8 +156,8 @@ def _host_op_type(*operands: Type, op: Primitive, attrs: Any) -> Any:
 # Runs another op's NumPy implementation. Unlike a call of the user's code, that is pure.
 host_op = Primitive(
     "host_op",
-    infer=_host_op_type,
-    evaluate=lambda *operands, op, attrs: op.compute(operands, dict(attrs)),
+    infer=paired(_host_op_type),
+    evaluate=paired(lambda *operands, op, attrs: op.compute(operands, dict(attrs))),
     samples=lambda rng: [
         (
             [rng.integers(0, 9, 30)],

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -29,7 +29,8 @@ from nbtrace.ir.types import BOOL, DType, Type
 from nbtrace.ops.sampling import Generator, draw, dtypes_of
 from nbtrace.ops.terms import Term
 
-FLOAT, INTEGER, NUMBER, BITS, ANY = "f", "iu", "iuf", "biu", "biuf"
+FLOAT, INTEGER, NUMBER, BITS, REAL = "f", "iu", "iuf", "biu", "biuf"
+INEXACT, ARITHMETIC, ANY = "fc", "iufc", "biufc"
 
 
 @dataclass(eq=False, repr=False)
@@ -43,10 +44,11 @@ class Elementwise(Primitive):
 
     formula: Callable[..., Term] | None = None
     ulps: int = 4
+    is_lowered: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        assert self.formula or self.name in loops.SCALAR_OPS
+        assert self.formula or self.name in loops.SCALAR_OPS or not self.is_lowered
         self.lowering, self.batching = Map(self._element), Batching(self)
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
@@ -87,6 +89,24 @@ def _arity(evaluate: Any) -> int:
     )
 
 
+def signature(
+    evaluate: Callable[..., Any], kinds: str, domain: tuple[float, float], result: Any = None
+) -> tuple[Callable[..., Type], Callable[[Generator], Iterator[Sample]]]:
+    """The type rule and the samples of an op on arrays of the given dtype `kinds`."""
+    arity = _arity(evaluate)
+
+    def infer(*operands: Type) -> Type:
+        require(len(operands) == arity and len(set(operands)) == 1, "the operands' types differ")
+        require(operands[0].dtype.kind in kinds, "it does not take this kind of dtype")
+        return operands[0] if result is None else Type(result, operands[0].shape)
+
+    def samples(rng: Generator) -> Iterator[Sample]:
+        for dtype in dtypes_of(kinds):
+            yield [draw(rng, 21, dtype=dtype, between=domain) for _ in range(arity)], {}
+
+    return infer, samples
+
+
 def elementwise(
     name: str,
     evaluate: Callable[..., Any],
@@ -99,17 +119,7 @@ def elementwise(
     ulps: int = 4,
 ) -> Elementwise:
     """An op on arrays of the given dtype `kinds`, whose samples lie in `domain`."""
-    arity = _arity(evaluate)
-
-    def infer(*operands: Type) -> Type:
-        require(len(operands) == arity and len(set(operands)) == 1, "the operands' types differ")
-        require(operands[0].dtype.kind in kinds, "it does not take this kind of dtype")
-        return operands[0] if result is None else Type(result, operands[0].shape)
-
-    def samples(rng: Generator) -> Iterator[Sample]:
-        for dtype in dtypes_of(kinds):
-            yield [draw(rng, 21, dtype=dtype, between=domain) for _ in range(arity)], {}
-
+    infer, samples = signature(evaluate, kinds, domain, result)
     derivative: Derivative | None = Partials(partials) if partials else None
     return Elementwise(name, infer, evaluate, samples, derivative, formula=formula, ulps=ulps)
 
@@ -138,10 +148,11 @@ where: Elementwise = _selection("where", False, None)
 # A `where` that stands for an `if`, of which both sides have run.
 branch_where = _selection("branch_where", True, lambda c, x, y: where(c, x, y))
 
+# From a complex type to a real one, other than bool, it takes the real part.
 cast: Elementwise = Elementwise(
     "cast",
     infer=lambda x, *, dtype: Type(dtype, x.shape),
-    evaluate=lambda x, *, dtype: x.astype(dtype),
+    evaluate=lambda x, *, dtype: (x if dtype.kind in "bc" else x.real).astype(dtype),
     derivative=Linear(lambda cotangent, _, x, *, dtype: as_dtype(cotangent, type_of(x).dtype)),
     samples=lambda rng: [
         ([draw(rng, 21, dtype=source, between=(0, 3) if target.kind == "u" else (-3, 3))], attrs)
@@ -176,11 +187,15 @@ stop_gradient = elementwise("stop_gradient", lambda x: x, ANY, formula=lambda x:
 
 equal = elementwise("equal", np.equal, ANY, result=BOOL)
 not_equal = elementwise("not_equal", np.not_equal, ANY, result=BOOL)
-less = elementwise("less", np.less, ANY, result=BOOL)
-less_equal = elementwise("less_equal", np.less_equal, ANY, result=BOOL)
-isnan = elementwise("isnan", np.isnan, result=BOOL, formula=lambda x: not_equal(x, x))
-isinf = elementwise("isinf", np.isinf, result=BOOL, formula=lambda x: equal(absolute(x), np.inf))
-isfinite = elementwise("isfinite", np.isfinite, result=BOOL, formula=lambda x: absolute(x) < np.inf)
+less = elementwise("less", np.less, REAL, result=BOOL)
+less_equal = elementwise("less_equal", np.less_equal, REAL, result=BOOL)
+isnan = elementwise("isnan", np.isnan, INEXACT, result=BOOL, formula=lambda x: not_equal(x, x))
+isinf = elementwise(
+    "isinf", np.isinf, INEXACT, result=BOOL, formula=lambda x: equal(absolute(x), np.inf)
+)
+isfinite = elementwise(
+    "isfinite", np.isfinite, INEXACT, result=BOOL, formula=lambda x: absolute(x) < np.inf
+)
 signbit = elementwise("signbit", np.signbit, result=BOOL, formula=lambda x: copysign(1, x) < 0)
 bitwise_and = elementwise("bitwise_and", np.bitwise_and, BITS)
 bitwise_or = elementwise("bitwise_or", np.bitwise_or, BITS)
@@ -209,7 +224,7 @@ def _by_order(code: Term, below: float, tied: float, above: float) -> Term:
 # Arithmetic
 
 add = elementwise("add", np.add, ANY, partials=lambda x, y, z: (1, 1))
-subtract = elementwise("subtract", np.subtract, NUMBER, partials=lambda x, y, z: (1, -1))
+subtract = elementwise("subtract", np.subtract, ARITHMETIC, partials=lambda x, y, z: (1, -1))
 
 
 def factor_slope(x: Term, others: Term) -> Slope:
@@ -230,17 +245,17 @@ def _quotient_partials(x: Term, y: Term, z: Term) -> tuple[Slope, Slope]:
 multiply = elementwise(
     "multiply", np.multiply, ANY, partials=lambda x, y, z: (factor_slope(x, y), factor_slope(y, x))
 )
-divide = elementwise("divide", np.divide, partials=_quotient_partials, domain=(0.2, 3))
+divide = elementwise("divide", np.divide, INEXACT, partials=_quotient_partials, domain=(0.2, 3))
 floor_divide = elementwise("floor_divide", np.floor_divide, NUMBER)
 remainder = elementwise(
     "remainder", np.remainder, NUMBER, partials=lambda x, y, z: (1, -floor_divide(x, y))
 )
 fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
-negative = elementwise("negative", np.negative, NUMBER, partials=lambda x, y: (-1,))
+negative = elementwise("negative", np.negative, ARITHMETIC, partials=lambda x, y: (-1,))
 absolute: Elementwise = elementwise(
     "absolute",
     np.absolute,
-    ANY,
+    REAL,
     partials=lambda x, y: (Slope(_by_order(order(x, 0), -1, 0, 1), even=True),),
 )
 
@@ -261,6 +276,7 @@ absolute_left, absolute_right = _one_sided("absolute_left", -1), _one_sided("abs
 derived_as = elementwise(
     "derived_as",
     lambda x, model: x,
+    INEXACT,
     partials=lambda x, model, y: (0, 1),
     formula=lambda x, model: x,
 )
@@ -288,8 +304,8 @@ def _shares(x: Term, y: Term) -> tuple[Slope, Slope]:
     return _shared(_by_order(order(x, y), 0, 0.5, 1))
 
 
-maximum = elementwise("maximum", np.maximum, ANY, partials=lambda x, y, z: _shares(x, y))
-minimum = elementwise("minimum", np.minimum, ANY, partials=lambda x, y, z: _shares(y, x))
+maximum = elementwise("maximum", np.maximum, REAL, partials=lambda x, y, z: _shares(x, y))
+minimum = elementwise("minimum", np.minimum, REAL, partials=lambda x, y, z: _shares(y, x))
 
 
 def _first_unless_below(x: Term, y: Term) -> tuple[Slope, Slope]:
@@ -301,14 +317,14 @@ def _first_unless_below(x: Term, y: Term) -> tuple[Slope, Slope]:
 larger = elementwise(
     "larger",
     lambda x, y: np.where(x < y, y, x),
-    ANY,
+    REAL,
     partials=lambda x, y, z: _first_unless_below(x, y),
     formula=lambda x, y: where(x < y, y, x),
 )
 smaller = elementwise(
     "smaller",
     lambda x, y: np.where(y < x, y, x),
-    ANY,
+    REAL,
     partials=lambda x, y, z: _first_unless_below(y, x),
     formula=lambda x, y: where(y < x, y, x),
 )
@@ -365,7 +381,7 @@ POSITIVE = (0.2, 3)
 square = elementwise(
     "square",
     np.square,
-    NUMBER,
+    ARITHMETIC,
     partials=lambda x, y: (Slope(2 * x, even=equal(x * x, 0)),),
     formula=lambda x: x * x,
 )

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops.complex_parts import complex_, conjugated, imag, modulus, real
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.shapes import reshaped, transposed
@@ -47,7 +50,34 @@ class Matrix:
         return apply(ew.negative, self)
 
     def __matmul__(self, other: Matrix) -> Matrix:
-        return Matrix(matmul(self.value, other.value, batch=len(self.batch), depth=1))
+        left, right = _promoted([self, other])
+        return Matrix(matmul(left.value, right.value, batch=len(self.batch), depth=1))
+
+    def __abs__(self) -> Matrix:
+        return Matrix(modulus(self.value))
+
+    @property
+    def is_complex(self) -> bool:
+        return type_of(self.value).is_complex
+
+    @property
+    def real(self) -> Matrix:
+        return Matrix(real(self.value)) if self.is_complex else self
+
+    @property
+    def imag(self) -> Matrix:
+        return Matrix(imag(self.value))
+
+    def times_i(self) -> Matrix:
+        """Of a real matrix."""
+        return Matrix(complex_(filled(type_of(self.value), 0), self.value))
+
+    def conj(self) -> Matrix:
+        return Matrix(conjugated(self.value))
+
+    @property
+    def H(self) -> Matrix:
+        return self.conj().T
 
     @property
     def T(self) -> Matrix:
@@ -86,8 +116,18 @@ class Matrix:
         return self.by_side(self, self, 0)
 
 
-def apply(primitive: Callable[..., Array], *operands: Any) -> Matrix:
+def _promoted(operands: Any) -> list[Any]:
+    """If one matrix is complex, those of floats become so too."""
+    types = [type_of(x.value) if isinstance(x, Matrix) else None for x in operands]
+    if not (dtypes := [type.dtype for type in types if type and type.is_complex]):
+        return list(operands)
+    pairs, dtype = zip(operands, types, strict=True), np.result_type(*dtypes)
+    return [Matrix(ew.as_dtype(x.value, dtype)) if t and t.is_float else x for x, t in pairs]
+
+
+def apply(primitive: Callable[..., Array], *given: Any) -> Matrix:
     """An elementwise op. Numbers take the dtype of the last matrix."""
+    operands = _promoted(given)
     matrices = [x for x in operands if isinstance(x, Matrix)]
     rank = max(len(x.shape) for x in matrices)
     padded = [(1,) * (rank - len(x.shape)) + x.shape for x in matrices]

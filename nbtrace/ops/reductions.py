@@ -79,6 +79,7 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
     """The result has the operand's dtype, so the sum of bools is whether any is true."""
 
     def infer(x: Type, *, axes: Axes) -> Type:
+        require(not x.is_complex or name in ("sum", "prod"), "complex numbers have no order")
         require(list(axes) == sorted(set(axes) & set(range(len(x.shape)))), "the axes are invalid")
         return x.with_shape(without(x.shape, axes))
 

@@ -23,5 +23,7 @@ def draw(
         return np.asarray(rng.random(shape) < 0.5)
     if kind == "f":
         return np.asarray(rng.uniform(low, high, shape), dtype)
+    if kind == "c":
+        return np.asarray(rng.uniform(low, high, shape) + 1j * rng.uniform(low, high, shape), dtype)
     low = max(low, 0) if kind == "u" else low
     return np.asarray(rng.integers(int(3 * low), int(3 * high), shape, endpoint=True), dtype)

@@ -48,6 +48,8 @@ class Term:
     @property
     def constant(self) -> float | None:
         """The one number in all its elements, if that is plain to see."""
+        if self.dtype is not None and self.dtype.kind == "c":
+            return None
         if isinstance(x := self.value, Value):
             return None if (number := literal(x)) is None else float(number)
         is_uniform = type(x) is np.ndarray and x.size and (x.size == 1 or not any(x.strides))

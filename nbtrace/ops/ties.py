@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nbtrace.core.primitive import Array, type_of
-from nbtrace.ir.types import Type
+from nbtrace.ir.types import Type, real_dtype
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import MASK, chain, is_nonzero
 from nbtrace.ops.matrices import Matrix, apply
@@ -30,7 +30,7 @@ def _room(rounding: float) -> tuple[float, float]:
     return 4 * rounding + LAPACK_ERROR, rounding**0.6
 
 
-def _down(x: Matrix) -> Matrix:
+def down(x: Matrix) -> Matrix:
     """The sum of each column, as a row. Of bools, whether any is true."""
     return Matrix.row(sum_(x.value, axes=(len(x.batch),)))
 
@@ -70,11 +70,11 @@ class Ties:
         self.places = Matrix(reshaped(numbers, (1, values.columns))) + fixed.by_side(0, 0, 0)
         # Ties are made transitive: a new group starts at each value that is near no earlier one.
         is_earlier, ones = apply(ew.less, self.places.T, self.places), fixed.by_side(1, 1, 1)
-        starts = apply(ew.where, _down(apply(ew.bitwise_and, is_near, is_earlier)), 0, ones)
-        groups = _down(apply(ew.where, is_earlier.T, 0, starts.T))
+        starts = apply(ew.where, down(apply(ew.bitwise_and, is_near, is_earlier)), 0, ones)
+        groups = down(apply(ew.where, is_earlier.T, 0, starts.T))
         self._together = apply(ew.equal, groups.T, groups)
         self._members = apply(ew.where, self._together, ones, 0)
-        self.is_tied = apply(ew.less, 1, _down(self._members))
+        self.is_tied = apply(ew.less, 1, down(self._members))
 
     @staticmethod
     def are_among(values: np.ndarray, rounding: float) -> bool:
@@ -85,7 +85,7 @@ class Ties:
 
     def mean(self, row: Matrix) -> Matrix:
         """With each entry replaced by the mean of its group."""
-        return _down(apply(ew.where, self._together, row.T, 0)) / _down(self._members)
+        return down(apply(ew.where, self._together, row.T, 0)) / down(self._members)
 
     def inverse_gaps(self, values: Matrix | None = None) -> Matrix:
         """1 / (values[j] - values[i]), and 0 within a group."""
@@ -101,7 +101,7 @@ class Ties:
         """An orthogonal matrix that mixes the vectors of each group, in no special direction."""
         normal = apply(ew.where, self.is_tied, apply(ew.sqrt, self.places + 2.3), 0)
         outer = normal.T * normal * self._members
-        length = _down(self._members * (normal * normal).T)
+        length = down(self._members * (normal * normal).T)
         return outer.identity() - outer * 2 / apply(ew.where, self.is_tied, length, 1)
 
     def of_vectors(self, cotangent: Matrix) -> Matrix:
@@ -120,11 +120,32 @@ class Ties:
         steeper = apply(ew.maximum, *(apply(ew.absolute, x) for x in (slopes, slopes.T)))
         room = largest(slopes) * self._rounding**0.4 + self._gaps * curvature + steeper * share
         differ = apply(ew.less, room, apply(ew.absolute, slopes - slopes.T))
-        return nan_where(_down(apply(ew.bitwise_and, differ, self._together)), cotangent)
+        return nan_where(down(apply(ew.bitwise_and, differ, self._together)), cotangent)
 
 
 def _inverse_unless(condition: Matrix, x: Matrix, otherwise: float) -> Matrix:
     return apply(ew.where, condition, otherwise, 1 / apply(ew.where, condition, 1, x))
+
+
+def phase_slopes(basis: Matrix, dbasis: Matrix) -> Matrix:
+    """For each column, the slope as it is turned in the complex plane."""
+    return down(basis.conj() * dbasis).imag
+
+
+def with_phases(basis: Matrix, dbasis: Matrix, slopes: Matrix, is_pivot: Matrix) -> Matrix:
+    """The cotangent of complex vectors that LAPACK turns until one entry, the pivot, is real.
+
+    Most results do not depend on that turn. They must stay right where the pivot is 0, though the
+    turn then has no slope.
+    """
+    fixed, given, own = (apply(ew.stop_gradient, x) for x in (basis, dbasis, slopes))
+    is_free = apply(ew.less_equal, abs(own), down(abs(given)) * 1e-10)
+    is_dropped = apply(ew.bitwise_and, is_free, apply(ew.less, abs(fixed), 1e-4))
+    counts = apply(ew.bitwise_and, is_pivot, apply(ew.invert, is_dropped))
+    return (
+        dbasis
+        - apply(ew.where, counts, slopes / apply(ew.where, counts, basis.real, 1), 0).times_i()
+    )
 
 
 def nan_where(condition: Matrix, cotangent: Matrix, unless_zero: bool = False) -> Matrix:
@@ -138,5 +159,6 @@ def nan_where(condition: Matrix, cotangent: Matrix, unless_zero: bool = False) -
 
 def unequal(type: Type, number: int = 0) -> Array:
     """Entries that differ from each other and from those of another `number`, and never cancel."""
-    places = term(ew.as_dtype(reshaped(iota(shape=(type.size,)), type.shape), type.dtype))
-    return compute(ew.sqrt(places + (2 + math.e * number)), type)
+    real = Type(real_dtype(type.dtype), type.shape)
+    places = term(ew.as_dtype(reshaped(iota(shape=(type.size,)), type.shape), real.dtype))
+    return ew.as_dtype(compute(ew.sqrt(places + (2 + math.e * number)), real), type.dtype)

@@ -178,18 +178,17 @@ class Program:
             return self._compiled[key]
 
     def _compile(self, is_timed: bool, is_guarded: bool) -> Compiled:
-        arrays, loops = optimise(self.graph, self.options, self._role, is_guarded=is_guarded)
-        positions = {value: position for position, value in enumerate(self.graph.inputs)}
-        used = [positions[value] for value in arrays.inputs]
+        arrays, loops, used = optimise(self.graph, self.options, self._role, is_guarded=is_guarded)
+        count, results = len(self.graph.inputs), [value.type for value in self.graph.outputs]
         if loops is None:
-            return Interpreted(arrays, used)
+            return Interpreted(arrays, used, results)
         record = functools.partial(tell_of_timings, self.title, kernel_names(loops, self._role))
         options: Any = {"record": record if is_timed else None}
         executable = (
-            OnDevice(loops, used, self.options.cuda_graph, **options)
+            OnDevice(loops, used, results, self.options.cuda_graph, **options)
             if self.options.backend == CUDA
             else Executable(
-                loops, len(positions), used, threads.borrow, threads.give_back, **options
+                loops, count, used, results, threads.borrow, threads.give_back, **options
             )
         )
         self._stats.cache_hits += executable.is_from_disk

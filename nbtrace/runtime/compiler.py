@@ -16,9 +16,11 @@ from nbtrace.backends.cuda import executable as cuda
 from nbtrace.ir import Graph
 from nbtrace.ir.printer import format_graph
 from nbtrace.ir.rewriting import free_symbols
+from nbtrace.ir.types import in_pairs
 from nbtrace.ir.verifier import InvalidGraph, verify_arrays, verify_loops
 from nbtrace.passes import pipeline
 from nbtrace.passes.backward_opt import backward_opt
+from nbtrace.passes.split_complex import split_complex
 from nbtrace.passes.target import Target
 from nbtrace.runtime.devices import gpu_machine
 
@@ -47,10 +49,14 @@ class Options:
 
 
 class Optimised(NamedTuple):
-    """The last array-level graph, and the loop-level program unless NumPy interprets the first."""
+    """The last array-level graph, and the loop-level program unless NumPy interprets the first.
+
+    Both take the inputs at the positions `used`.
+    """
 
     arrays: Graph
     loops: Graph | None
+    used: list[int]
 
 
 Observer = Callable[[str, str, Graph, float], None]  # the program, the pass, its result, its time
@@ -60,11 +66,16 @@ class _Hooks:
     """What runs between passes: the verifier, and then whoever wants to see the graph."""
 
     def __init__(self, first: Graph, program: str, observe: Observer | None) -> None:
-        self._first, self._program, self._sizes = first, program, free_symbols(first)
+        self._program, self._sizes = program, free_symbols(first)
         self._observe, self._dump = observe, _dumper(f"{first.name}_{program}")
         self._verified: object = None  # most passes find nothing to change
+        self._results = [value.type for value in first.outputs]
+        self.positions = {value: position for position, value in enumerate(first.inputs)}
 
     def arrays(self, name: str, graph: Graph, seconds: float) -> None:
+        if name == split_complex.__name__:  # no earlier pass drops an input
+            self._results = [*map(in_pairs, self._results)]
+            self.positions = {value: position for position, value in enumerate(graph.inputs)}
         self._run(self._verify_interface, name, graph, seconds)
 
     def loops(self, name: str, graph: Graph, seconds: float) -> None:
@@ -88,9 +99,9 @@ class _Hooks:
 
     def _verify_interface(self, graph: Graph) -> None:
         verify_arrays(graph)
-        if [v.type for v in graph.outputs] != [v.type for v in self._first.outputs]:
+        if [v.type for v in graph.outputs] != self._results:
             raise InvalidGraph("the types of the outputs have changed")
-        if not set(graph.inputs) <= set(self._first.inputs):
+        if not set(graph.inputs) <= self.positions.keys():
             raise InvalidGraph("it has an input that the traced graph has not")
 
 
@@ -114,11 +125,12 @@ def optimise(
     )
     passes = pipeline.array_passes(options.opt_level, options.passes, target, speculates)
     arrays = pipeline.run(passes, graph, hooks.arrays)
+    used = [hooks.positions[value] for value in arrays.inputs]
     if options.backend == "numpy":
-        return Optimised(arrays, None)
+        return Optimised(arrays, None, used)
     scheduling = cuda.scheduling_passes(machine) if machine else cpu.scheduling_passes(jit.host())
     passes = pipeline.loop_passes(target, scheduling)
-    return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops))
+    return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops), used)
 
 
 def derive(

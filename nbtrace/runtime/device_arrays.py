@@ -112,8 +112,8 @@ def _run(op: _Op, operands: Sequence[DeviceArray | np.ndarray]) -> list[DeviceAr
     forms = tuple(
         (stored, tuple(_anywhere(view, starts) for view in views)) for _, (stored, views) in states
     )
-    executable, used = _eager_program(_anywhere(op, starts), forms)
-    return _results(_runner(executable, *starts.items()), [states[p][0] for p in used])
+    executable, used, types = _eager_program(_anywhere(op, starts), forms)
+    return _results(_runner(executable, *starts.items()), [states[p][0] for p in used], types)
 
 
 @functools.cache
@@ -136,13 +136,13 @@ def _runner(executable: Executable, *sizes: tuple[Variable, int]) -> Runner:
 
 
 @functools.lru_cache(MOST_EAGER_PROGRAMS)
-def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[int]]:
+def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[int], list[Type]]:
     """It names no line of the user's, since it serves them all."""
     builder, inputs, operands = Builder(), [Value(stored) for stored, _ in forms], []
     for value, (_, views) in zip(inputs, forms, strict=True):
         for view in views:
             value = builder.emit(view.primitive, value, **view.attrs)
-        if op.primitive in PRODUCTS and value.type.is_float:  # earlier ops may have left anything
+        if op.primitive in PRODUCTS and value.type.is_inexact:  # earlier ops may have left anything
             value = builder.emit(seed, value, is_finite=False)
         operands.append(value)
     if inlined := op.primitive.inlined:
@@ -150,15 +150,21 @@ def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[
     else:
         results = builder.emit_all(op.primitive, operands, op.attrs)
     graph = Graph(op.primitive.name, inputs, builder.nodes, results)
-    arrays, loops = optimise(graph, Options(CUDA))
+    _, loops, used = optimise(graph, Options(CUDA))
     assert loops
-    used = [inputs.index(value) for value in arrays.inputs]
-    return Executable(loops, len(used), gpu(), as_graph=False), used
+    return Executable(loops, len(used), gpu(), as_graph=False), used, [x.type for x in results]
 
 
-def _results(runner: Runner, inputs: Sequence[Memory | np.ndarray]) -> list[DeviceArray]:
+def _results(
+    runner: Runner, inputs: Sequence[Memory | np.ndarray], declared: Sequence[Type]
+) -> list[DeviceArray]:
+    """The runner knows the sizes, and sees pairs where a result is `declared` complex."""
+    types = (
+        Type(like.dtype, own.shape[: len(like.shape)])
+        for own, like in zip(runner.results, declared, strict=True)
+    )
     try:
-        return [*map(DeviceArray, runner.results, runner(inputs))]
+        return [*map(DeviceArray, types, runner(inputs))]
     finally:
         for x in inputs:
             if isinstance(x, Memory) and x.owner is not None:
@@ -170,10 +176,15 @@ class OnDevice:
     """A compiled program. Of a call's arrays it reads those at the positions `used`."""
 
     def __init__(
-        self, program: Graph, used: Sequence[int], as_graph: bool, record: Recorder | None
+        self,
+        program: Graph,
+        used: Sequence[int],
+        results: Sequence[Type],
+        as_graph: bool,
+        record: Recorder | None,
     ) -> None:
         self._executable = Executable(program, len(used), gpu(), as_graph, record)
-        self._used = used
+        self._used, self._results = used, results
         self.is_from_disk = self._executable.is_from_disk
 
     def with_sizes(self, sizes: Mapping[Variable, int]) -> Callable[..., Sequence[DeviceArray]]:
@@ -181,6 +192,7 @@ class OnDevice:
 
         def run(*arrays: DeviceArray | np.ndarray) -> list[DeviceArray]:
             used = (arrays[position] for position in self._used)
-            return _results(runner, [x.memory if isinstance(x, DeviceArray) else x for x in used])
+            inputs = [x.memory if isinstance(x, DeviceArray) else x for x in used]
+            return _results(runner, inputs, self._results)
 
         return run

@@ -37,7 +37,7 @@ def foreign_type(thing: Any) -> Type:
     if dtype not in DTYPE_NAMES or interface.get("mask") is not None:
         raise unsupported(
             f"an array of dtype {dtype} on the GPU cannot be traced, nor can one with a mask.",
-            "Convert it to float32, float64, an integer type or bool first.",
+            "Convert it to single or double precision first.",
         )
     return Type(dtype, tuple(map(int, interface["shape"])))
 

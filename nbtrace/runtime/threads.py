@@ -5,38 +5,24 @@ import os
 
 from nbtrace.backends.cpu.pool import Pool
 from nbtrace.backends.cpu.workspace import Workspace
+from nbtrace.core import thread_count
 from nbtrace.core.forking import Lock
+from nbtrace.core.thread_count import get_num_threads
 
 _lock = Lock()
-_count: int | None = None
+
 _pool: Pool | None = None
 _idle: list[Workspace] = []
 
 
-def get_num_threads() -> int:
-    """The number of threads that a compiled function uses, the calling one included.
-
-    The default is the number of CPUs that the process may run on, or less if the environment
-    variable `NUMBA_NUM_THREADS`, or else `OMP_NUM_THREADS`, says so.
-    """
-    if _count is not None:
-        return _count
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for name in ("NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
-        setting = os.environ.get(name, "").partition(",")[0].strip()
-        if setting.isdecimal() and int(setting) > 0:
-            return min(cpus, int(setting))
-    return cpus
-
-
 def set_num_threads(n: int) -> None:
     """Use `n` threads from now on. Results are identical on any number."""
-    global _count, _pool
+    global _pool
     if operator.index(n) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {n}")
     with _lock:
-        _count = operator.index(n)
-        if _pool is not None and _pool.threads != _count:
+        thread_count.choose(operator.index(n))
+        if _pool is not None and _pool.threads != n:
             _pool.stop()
             _pool = None
 

@@ -145,7 +145,7 @@ def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list
         captured.captured
     )
     needed = [
-        flag and value.type.is_float
+        flag and value.type.is_inexact
         for flag, value in zip(flags, captured.graph.inputs, strict=True)
     ]
     if not any(needed):

@@ -1,7 +1,9 @@
 """Every traced function against NumPy or SciPy, on the table of samples."""
 
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -49,8 +51,32 @@ def as_arrays(tree):
 def outcome(function, args):
     try:
         return function(*args)
-    except (TypeError, ValueError, IndexError, ZeroDivisionError, RuntimeError) as error:
+    except (
+        TypeError,
+        ValueError,
+        IndexError,
+        ZeroDivisionError,
+        RuntimeError,
+        nt.TraceError,
+    ) as error:
         return error
+
+
+def outcome_and_casts(function, args):
+    """With whether an imaginary part was dropped."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", np.exceptions.ComplexWarning)
+        result = outcome(function, args)
+    return result, any(x.category is np.exceptions.ComplexWarning for x in caught)
+
+
+def in_single_precision(tree):
+    """With each dtype. A size that was rounded in single precision may go into a float64."""
+
+    def leaf(x):
+        return (x.astype("f4"), "f8") if getattr(x, "dtype", None) == "f8" else x
+
+    return pytree.tree_map(leaf, tree)
 
 
 def with_nans_of(got, expected):
@@ -63,7 +89,13 @@ def with_nans_of(got, expected):
 ELIMINATING = ("solve", "inv", "slogdet")
 
 
-@pytest.mark.sampled(one_in=5)  # still each sample, in one variant or two
+def is_only_real(sample, variant):
+    """The manual lists these."""
+    is_listed = re.search(r"ndtr\(|\.psi|xlogy|xlog1py|histogram|orthogonalize", repr(sample))
+    return is_listed and variant.startswith("complex")
+
+
+@pytest.mark.sampled(one_in=7)  # still each sample, in one variant or two
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("sample", SAMPLES, ids=repr)
 def test_value_dtype_and_shape(sample, variant, traced):
@@ -71,12 +103,20 @@ def test_value_dtype_and_shape(sample, variant, traced):
     function, args = sample.function, arguments(sample, variant)
     runs = [(on_tensors(function), as_arrays), (traced(function), lambda tree: tree)]
     for run, converted in runs:
-        got, expected = outcome(run, args), outcome(function, args)
+        (got, warns), (expected, must_warn) = (outcome_and_casts(f, args) for f in (run, function))
         if isinstance(expected, Exception):
-            assert isinstance(got, type(expected))
+            # NumPy has private kinds of TypeError.
+            kind = TypeError if isinstance(expected, TypeError) else type(expected)
+            assert isinstance(got, kind) or is_only_real(sample, variant)
             continue
+        if is_only_real(sample, variant) and isinstance(got, nt.TraceError):
+            assert "on complex numbers" in str(got)
+            continue
+        assert warns == must_warn
         if variant == "NaN" and sample.name.endswith(ELIMINATING):
             expected = with_nans_of(got, expected)
+        if variant == "complex64":
+            got, expected = map(in_single_precision, (got, expected))
         assert_same(converted(got), converted(expected))
 
 
@@ -117,22 +157,30 @@ def test_sizes_that_are_found_at_run_time(sample, traced):
 def float_results(function):
     def floats(*args):
         leaves = pytree.flatten(function(*args))[0]
-        return [x for x in leaves if getattr(x, "dtype", None) == "f8"]
+        return [x for x in leaves if getattr(x, "dtype", None) in ("f8", "c16")]
 
     return floats
 
 
-def has_derivatives(sample):
-    args = arguments(sample, "float64")
-    with np.errstate(all="ignore"):
-        has_results = is_valid(sample) and float_results(sample.function)(*args)
-    return has_results and any(x.dtype == "f8" for x in args)
+def has_derivatives(sample, variant="float64"):
+    args = arguments(sample, variant)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        has_results = is_valid(sample, variant) and float_results(sample.function)(*args)
+    return has_results and any(x.dtype == variant for x in args)
 
 
-@pytest.mark.sampled(one_in=17)
-@pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
-def test_derivatives_to_second_order_in_both_modes(sample, traced):
-    function, args = float_results(sample.function), arguments(sample, "float64")
+DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
+    (s, "complex128")
+    for s in SAMPLES
+    if has_derivatives(s, "complex128") and not is_only_real(s, "complex128")
+]
+
+
+@pytest.mark.sampled(one_in=23)
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize(("sample", "variant"), DIFFERENTIABLE, ids=str)
+def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):
+    function, args = float_results(sample.function), arguments(sample, variant)
     function = traced(function)
     nt.check_grads(function, args, order=2)
     check_forward_mode(function, args)

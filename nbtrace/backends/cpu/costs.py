@@ -48,7 +48,7 @@ def work(node: Node) -> Dim:
         return dims.ceil_divide(trips(node), narrow_lanes(node)) * inner
     if node.op is loops.product:
         return dims.product(node.attrs["tile"]) * node.operands[0].type.dtype.itemsize // TERM_BYTES
-    return inner + _own_cost(node)
+    return node.attrs["work"] if node.op is loops.fourier else inner + _own_cost(node)
 
 
 def vector_cost(loop: Node, lanes: int) -> float:

@@ -302,7 +302,7 @@ def _task(kernel: Function, pointers: int, sizes: int, can_fail: bool) -> Functi
 
 
 def _is_straight(kernel: Node) -> bool:
-    has_loops = any(node.op is loops.for_ for node in kernel.attrs["body"].nodes)
+    has_loops = any(node.op in (loops.for_, loops.fourier) for node in kernel.attrs["body"].nodes)
     return "task" not in kernel.attrs and not has_loops
 
 

@@ -63,7 +63,7 @@ def _first_reader(product: Node, pending: Sequence[Node]) -> int | None:
 
 def _written(step: Node) -> set[Value]:
     if step.op is not loops.kernel:
-        return set(step.operands) if step.op is loops.routine else set()
+        return set(step.operands) if step.op in (loops.routine, loops.fourier) else set()
     body = step.attrs["body"]
     inner = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
     return {outer for outer, own in zip(step.operands, body.inputs, strict=True) if own in inner}

@@ -13,6 +13,7 @@ from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import Driver
 from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
+from nbtrace.backends.cpu.fourier import fourier_tasks
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
@@ -22,7 +23,7 @@ from nbtrace.backends.failures import failure
 from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.core.specialised import CodeWriter, as_tuple
 from nbtrace.ir import Graph, Node, bounds, dims, loops
-from nbtrace.ir.types import native
+from nbtrace.ir.types import Type, native
 from nbtrace.passes.buffer_planning import ALIGNMENT, ARENA, SCRATCH, bytes_needed
 from nbtrace.passes.pipeline import Pass, given
 
@@ -35,11 +36,13 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         tile,
         with_machine(vectorise),
         with_machine(parallelise),
+        with_machine(fourier_tasks),
     ]
 
 
 class Executable:
-    """Of a call's `count` arrays it reads those at the positions `used`.
+    """Of a call's `count` arrays it reads those at the positions `used`. It gives arrays of the
+    types `results`, which are complex where the program sees pairs.
 
     `borrow` and `give_back` lend it a workspace for the time of a call. With `record` it is
     compiled with a clock, and tells that function of each call.
@@ -50,6 +53,7 @@ class Executable:
         program: Graph,
         count: int,
         used: Sequence[int],
+        results: Sequence[Type],
         borrow: Callable[[], Workspace],
         give_back: Callable[[Workspace], None],
         record: Recorder | None = None,
@@ -62,7 +66,7 @@ class Executable:
         self._symbols, self._checks = driver.symbols, driver.checks
         self._hosts = [*map(_host_caller, driver.hosts)]
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
-        self._results = [value.type for value in program.inputs[len(used) :]]
+        self._results = results
         self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
         self._has_tasks = any(node.attrs.get("tasks", 1) != 1 for node in program.walk())
         packing = (

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.accumulators import Accumulator, LaneSums, invariant_sites, lane_sums
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
+from nbtrace.backends.cpu.fourier import emit_fourier
 from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.products import emit_product
@@ -109,6 +110,10 @@ class _Emitter:
     def _product(self, node: Node, frame: Frame) -> None:
         pointers = [self.buffers[operand].pointer for operand in node.operands]
         emit_product(frame, node, pointers, self._scratch, self._machine)
+
+    def _fourier(self, node: Node, frame: Frame) -> None:
+        pointers = [self.buffers[operand].pointer for operand in node.operands]
+        emit_fourier(frame, node, pointers, self._machine)
 
     def _let(self, node: Node, frame: Frame) -> None:
         frame.symbols[dims.variable(node.attrs["symbol"])] = self._scalars[node.operands[0]]

@@ -40,7 +40,7 @@ def pack(module: Module, vector: Type, width: int, is_along_depth: bool) -> str:
                 with function.loop(0, done, side) as p:
                     depth = entry(depths, p)
                     square = [x.offset(scalar, depth).load(vector.widened(side)) for x in starts]
-                    for i, column in enumerate(_transposed(square)):
+                    for i, column in enumerate(transposed(square)):
                         to.offset(scalar, (p + i) * width + line).store(column)
         else:
             with function.when(_is_run(lines, count)):
@@ -70,7 +70,7 @@ def _is_run(table: Register, count: Register) -> Register:
     return gaps.get().eq(0)
 
 
-def _transposed(rows: list[Register]) -> list[Register]:
+def transposed(rows: list[Register]) -> list[Register]:
     """Swap the two off-diagonal blocks of every square, for squares of each size in turn."""
     side, rows = len(rows), list(rows)
     for bit in (1 << n for n in range(side.bit_length() - 1)):

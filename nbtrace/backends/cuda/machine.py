@@ -15,6 +15,7 @@ class Machine:
         small_work: In the units of `loops.COSTS`, what one block does in the time of a launch.
         shared_bytes: For a block's buffers. A kernel may declare 48 KB in all.
         has_blas: Whether large matrix products can be left to cuBLAS.
+        has_fft: Whether Fourier transforms can be left to cuFFT.
     """
 
     warp: int = 32
@@ -23,6 +24,7 @@ class Machine:
     small_work: int = 200_000
     shared_bytes: int = 40 * 1024
     has_blas: bool = False
+    has_fft: bool = False
 
     def threads_for(self, count: int) -> int:
         """The smallest block that has so many threads, or else the largest."""
@@ -32,6 +34,8 @@ class Machine:
     def target(self) -> Target:
         return Target(
             calls_lapack=False,
+            transforms_lines=False,
+            calls_cufft=self.has_fft,
             spreads_rows=True,
             stack_bytes=0,
             small_carry=8 * self.most_threads,

@@ -51,7 +51,7 @@ def type_name(dtype: DType) -> str:
     return "bool_" if dtype == BOOL else dtype.name
 
 
-TYPES = {type_name(dtype): dtype.type for dtype in DTYPE_NAMES}
+TYPES = {type_name(dtype): dtype.type for dtype in DTYPE_NAMES if dtype.kind != "c"}
 
 
 def has_atomic(combine: str, dtype: DType) -> bool:

@@ -33,7 +33,7 @@ def unless_cached(first: Any, second: Any) -> tuple[Any, Any]:
 def _numbers(x: Any) -> list[Any]:
     leaves = pytree.flatten(x)[0]
     return [
-        as_array(leaf) for leaf in leaves if is_numeric(leaf) and as_array(leaf).dtype.kind == "f"
+        as_array(leaf) for leaf in leaves if is_numeric(leaf) and as_array(leaf).type.is_inexact
     ]
 
 

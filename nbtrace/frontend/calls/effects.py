@@ -244,10 +244,11 @@ def _hidden_operands(
     """What reaches a call through its objects. As operands, these refuse a gradient that comes."""
     assert site.expected
     parts = site.expected.parts
-    has_floats = any(type(x) is Numeric and x.dtype.kind == "f" for x in parts)
+    has_floats = any(type(x) is Numeric and x.dtype.kind in "fc" for x in parts)
     hidden = [x for x in depends if has_floats and id(x) not in map(id, operands)]
     is_frozen = any(
-        type(x) is Same and isinstance(x.value, str | bytes | float | np.ndarray) for x in parts
+        type(x) is Same and isinstance(x.value, str | bytes | float | complex | np.ndarray)
+        for x in parts
     )
     is_key = site.manner.is_pure and not has_floats and not any(isinstance(x, type) for x in parts)
     if (is_frozen or is_key or not all(map(is_in_scope, hidden))) and is_differentiated(depends):

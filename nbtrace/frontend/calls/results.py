@@ -131,7 +131,7 @@ class Reading(NamedTuple):
         if is_array or is_number:
             array = np.asarray(x)
             is_int = array.dtype.kind in ("iub" if self.bools_vary else "iu")
-            may_vary = is_array or array.dtype.kind == "f" or (self.varies and is_int)
+            may_vary = is_array or array.dtype.kind in "fc" or (self.varies and is_int)
             if may_vary and not self.is_frozen:
                 sizes = enumerate(array.shape)
                 shape = (None if (position, a) in self.open_axes else n for a, n in sizes)

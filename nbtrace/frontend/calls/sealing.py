@@ -30,7 +30,9 @@ def _items(array: Any) -> list[Any]:
 
 
 def is_float(x: Any) -> bool:
-    return type(x) is float or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "f")
+    return (
+        isinstance(x, float | complex | np.ndarray | np.generic) and np.result_type(x).kind in "fc"
+    )
 
 
 def on_plain_values(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ from nbtrace.frontend.tracers.dispatch import LibraryTracer
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.ir.scopes import setting
 
-_INERT = (*NUMBERS, type(None), complex, str, bytes, range, slice, np.dtype, np.generic, type(...))
+_INERT = (*NUMBERS, type(None), str, bytes, range, slice, np.dtype, np.generic, type(...))
 _OWN_FRAME = (super, locals, globals, dir, eval, exec)
 
 

@@ -132,7 +132,7 @@ def _are_alike(items: Any) -> bool:
     def kind(x: Any) -> Any:
         if isinstance(x, Tracer):
             return x.form, x.type.dtype, x.type.shape
-        is_numeric = isinstance(x, int | float | np.number | np.ndarray)
+        is_numeric = isinstance(x, int | float | complex | np.number | np.ndarray)
         return (form_of(x), np.result_type(x), np.shape(x)) if is_numeric else None
 
     return bool(items) and kind(items[0]) is not None and len({*map(kind, items)}) == 1

@@ -68,7 +68,7 @@ def files_among(args: Sequence[Any]) -> list[str]:
 
 def is_differentiated(values: Sequence[Array]) -> bool:
     """Whether a gradient may pass through one of them, in the trace or around it."""
-    floats = [settled(x) for x in values if type_of(x).is_float and not isinstance(x, np.ndarray)]
+    floats = [settled(x) for x in values if type_of(x).is_inexact and not isinstance(x, np.ndarray)]
     if isinstance(current_interpreter(), NoGrad) or not floats:
         return False
     if any(isinstance(x, Wrapper) and x.has_derivative for x in floats):
@@ -89,7 +89,7 @@ def reaching(
     places: list[Hashable] = [x.key for x in handles if not issubclass(x.kind, BY_VALUE)]
     places += [trace.inputs.source_of(x) for x in template.outside if not is_function(x)]
     places += [*shared, *([] if is_pure else files_among(args))]
-    given = [x for x in template.operands if type_of(x).is_float]
+    given = [x for x in template.operands if type_of(x).is_inexact]
     given += [x for handle in handles for x in handle.depends]
     found, taints = given, trace.effects.taints
     for place in places:
@@ -119,6 +119,8 @@ def has_gradient(*things: Any) -> bool:
 def _marks(x: Any) -> list[Hashable]:
     if type(x) in (list, tuple):
         return [mark for item in x for mark in _marks(item)]
+    if issubclass(type(x), complex | np.complexfloating):
+        return _marks([x.real, x.imag])
     if issubclass(type(x), float | np.floating):
         return [x] if x else []
     if issubclass(type(x), bytes):
@@ -145,7 +147,7 @@ def pass_taint_on(function: Any, args: Sequence[Any], result: Any) -> None:
     if any(is_tainted(x) for x in args if not is_numeric(x)):
         leaves = pytree.flatten(result)[0]
         arrays = (np.asarray(x) for x in leaves if _is_numbers(x) and not has_traced(x))
-        if any(x.dtype.kind == "f" for x in arrays):
+        if any(x.dtype.kind in "fc" for x in arrays):
             refuse_gradient(function)
         taint(*(x for x in [result] if is_journalled(x) or type(x) in (bytes, *_SPELLED)))
 

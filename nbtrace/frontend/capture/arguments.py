@@ -85,7 +85,7 @@ def runtime_value(leaf: Any) -> Array | None:
         return borrowed(leaf)
     if plugin_of(leaf) or (type(leaf) is np.ndarray and leaf.dtype.kind in _NOT_NUMBERS):
         return None
-    is_input = isinstance(leaf, float | np.ndarray | np.generic)
+    is_input = isinstance(leaf, float | complex | np.ndarray | np.generic)
     return plain_array(leaf) if is_input and not isinstance(leaf, BY_VALUE) else None
 
 

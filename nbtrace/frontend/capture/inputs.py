@@ -235,7 +235,9 @@ class TraceInputs:
 
     def number(self, source: Source, varies: bool = False) -> Any:
         number = self._recorder.values[source]
-        is_input = type(number) in (int, float) or getattr(number, "dtype", None) in DTYPE_NAMES
+        is_input = (
+            type(number) in (int, float, complex) or getattr(number, "dtype", None) in DTYPE_NAMES
+        )
         varies = varies or source.label in self._choices.varying
         if not (is_input and varies and self._choices.numbers_may_vary):
             self.static_numbers.add(source.label)
@@ -246,7 +248,7 @@ class TraceInputs:
             if not isinstance(number, np.generic):
                 return Number(None, source)
             scalar = ArrayTracer(self.number_input(source), Form.SCALAR)
-        scalar.source = None if scalar.type.is_float else source
+        scalar.source = None if scalar.type.is_inexact else source
         return scalar
 
     def number_input(self, source: Source) -> Value:

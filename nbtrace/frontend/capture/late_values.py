@@ -189,7 +189,7 @@ class LateValues:
 
     def _may_be_of_a_cache(self, key: Array) -> bool:
         """What a key finds may have been computed from the same floats, and has no gradient."""
-        floats = [x for x in ancestry([key], lambda x: x.type.is_float) if x.type.is_float]
+        floats = [x for x in ancestry([key], lambda x: x.type.is_inexact) if x.type.is_inexact]
         is_inside = any(isinstance(x, Differentiator) for x in current_interpreter().lineage())
         return bool(floats) and (is_inside or is_differentiated(floats))
 

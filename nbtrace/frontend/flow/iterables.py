@@ -39,7 +39,7 @@ def _integer(x: Any) -> Any:
     """An int, a `Size`, or another `Number`."""
     if not issubclass(type(x), Tracer) or x.is_constant or (not is_staging() and x.is_settled):
         return operator.index(x)
-    if x.type.is_float or x.type.shape:
+    if x.type.is_inexact or x.type.shape:
         raise TypeError(
             located(f"a {x.type.dtype} array or number cannot be interpreted as an integer")
         )

@@ -235,7 +235,7 @@ def _joined_size(first: Dim, second: Dim) -> Dim | None:
 
 def is_same(first: Any, second: Any) -> bool:
     is_plain = type(first) is type(second) and issubclass(
-        type(first), (*BY_VALUE, int, float, Slot)
+        type(first), (*BY_VALUE, *PYTHON_NUMBERS, Slot)
     )
     return first is second or (is_plain and pytree.typed_key(first) == pytree.typed_key(second))
 
@@ -251,6 +251,8 @@ def _joined_leaf(first: Any, second: Any) -> Any:
         if b.form is Form.WEAK:
             fits = a.form is not Form.WEAK and np.can_cast(b.type.dtype, a.type.dtype, "same_kind")
             fits |= a.type.dtype.kind == "u" and b.type.dtype.kind == "i"
+            if a.form is not Form.WEAK and b.type.is_complex:
+                dtype = np.result_type(a.type.dtype, 1j)
             if any(a.rooms) or any(map(is_unbound_size, a.type.shape)):
                 raise Mismatch("a number", "an array")
             return a if fits else Slot(Type(dtype, a.type.shape), a.form)

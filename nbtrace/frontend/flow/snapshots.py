@@ -205,7 +205,9 @@ class Snapshot:
         self._holders[id(thing)] = thing, label, entries
         is_keyed = isinstance(entries, dict)
         items = [x for key, x in entries.items() if key != "__builtins__"] if is_keyed else entries
-        return [(x, label) for x in items if type(x) not in (int, float) and not _is_array(x)]
+        return [
+            (x, label) for x in items if type(x) not in (int, float, complex) and not _is_array(x)
+        ]
 
     def renewed(self) -> "Snapshot":
         """Of the same holders, as they are now."""

@@ -21,11 +21,11 @@ MISSING = object()
 
 # These cannot change, so an equal one is as good as the same one.
 BY_VALUE: tuple[type, ...] = (
-    *(type(None), bool, complex, str, bytes, range, np.dtype, enum.Enum, type(...), re.Pattern),
+    *(type(None), bool, str, bytes, range, np.dtype, enum.Enum, type(...), re.Pattern),
     *(pathlib.PurePath, fractions.Fraction, decimal.Decimal, datetime.date, datetime.timedelta),
     np.datetime64,
 )
-NUMBERS = (int, float, np.number, np.bool_)
+NUMBERS = (int, float, complex, np.number, np.bool_)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
 
 # These hold bytes, and no other objects.

@@ -47,11 +47,13 @@ class _Noisy(Interpreter):
         self._seed = seed
 
     def _shaken(self, x: np.ndarray, units: float = 1) -> np.ndarray:
-        if x.dtype.kind != "f":
+        if x.dtype.kind not in "fc":
             return x
         # Equal arrays get equal noise, so a mask that is computed twice has one count.
         rng = np.random.default_rng([self._seed, zlib.crc32(x.tobytes())])
-        noise = rng.standard_normal(x.shape) * float(np.finfo(x.dtype).eps) * units
+        noise = rng.standard_normal(x.shape)
+        noise = noise + 1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else noise
+        noise *= float(np.finfo(x.dtype).eps) * units
         return np.asarray(x * (1 + noise), x.dtype)
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
@@ -123,7 +125,8 @@ def _spreads(variant: Variant, inputs: list[np.ndarray], journal: Journal) -> li
 
     runs = with_enough_room(lambda: [*map(run, range(NOISY_RUNS))], calls_python=False)
     with np.errstate(all="ignore"):
-        return [np.ptp(np.array(outputs, float), axis=0) for outputs in zip(*runs, strict=True)]
+        stacks = (np.array(outputs, complex) for outputs in zip(*runs, strict=True))
+        return [np.ptp(x.real, axis=0) + np.ptp(x.imag, axis=0) for x in stacks]
 
 
 def _compare(
@@ -194,9 +197,10 @@ def _difference(a: np.ndarray, b: np.ndarray, spread: Any) -> str | None:
     if (a.dtype, a.shape) != (b.dtype.newbyteorder("="), b.shape):
         return f"{a.dtype}{list(a.shape)}, not {b.dtype}{list(b.shape)}"
     with np.errstate(all="ignore"):
-        rounding = 8 * np.spacing(np.abs(b)) if b.dtype.kind == "f" else 0
-        gap = np.abs(a.astype(float) - b)
-        is_close = (gap <= MARGIN * spread + rounding) & ((b.dtype.kind == "f") | (spread > 0))
+        is_inexact = b.dtype.kind in "fc"
+        rounding = 8 * np.spacing(np.abs(b)) if is_inexact else 0
+        gap = np.abs(a.astype(np.promote_types(a.dtype, float)) - b)
+        is_close = (gap <= MARGIN * spread + rounding) & (is_inexact | (spread > 0))
         agrees = (a == b) | ((a != a) & (b != b)) | is_close
     if np.all(agrees):
         return None

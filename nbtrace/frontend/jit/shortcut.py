@@ -51,7 +51,9 @@ def shortcut(
         or captured.calls_python
         or captured.locks
         or any(part is Form.TENSOR or _needs_python(part) for part in captured.results.slots)
-        or not all(type(x) is np.ndarray or isinstance(x, float | np.generic) for x in inputs)
+        or not all(
+            type(x) is np.ndarray or isinstance(x, float | complex | np.generic) for x in inputs
+        )
     ):
         return no_shortcut
     code = CodeWriter("args", "kwargs")

@@ -2,6 +2,7 @@
 
 from nbtrace.frontend.overloads import (  # noqa: F401
     builtins,
+    cmath,
     numba,
     numpy,
     pandas,

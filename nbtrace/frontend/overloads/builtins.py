@@ -56,7 +56,7 @@ from nbtrace.ops import special
 in_numba: ContextVar[bool] = ContextVar("in_numba", default=False)
 
 
-def _scalar(x: Any) -> Any:
+def as_scalar(x: Any) -> Any:
     if (x := as_array(x)).ndim:
         raise TypeError(located("only 0-dimensional arrays can be converted to Python scalars"))
     return x
@@ -66,8 +66,14 @@ def _weak(x: Any) -> Any:
     return wrap(lift(x), Form.WEAK)
 
 
+def _as_number(x: Any, dtype: Any) -> Any:
+    if dtype is not complex and isinstance(x, complex) and form_of(x) is Form.WEAK:
+        raise TypeError(located("must be real number, not complex"))
+    return as_scalar(x).astype(dtype)
+
+
 def _float(x: Any) -> Any:
-    return _weak(_scalar(x).astype(float))
+    return _weak(_as_number(x, float))
 
 
 def _whole(rounding: np.ufunc, python: Callable[[Any], int]) -> Callable[[Any], Any]:
@@ -76,7 +82,7 @@ def _whole(rounding: np.ufunc, python: Callable[[Any], int]) -> Callable[[Any], 
             return x
         if x.is_settled:
             return python(x.concrete("", "").item())
-        if (x := _scalar(x)).dtype.kind == "f":
+        if (x := _as_number(x, float) if x.type.is_complex else as_scalar(x)).type.is_float:
             forbid(np.isnan(x), ValueError, "cannot convert float NaN to integer")
             forbid(
                 abs(x) >= 2.0**63, OverflowError, "cannot convert so large a float to an integer"
@@ -90,7 +96,7 @@ def _whole(rounding: np.ufunc, python: Callable[[Any], int]) -> Callable[[Any], 
 def _round(number: Any, ndigits: Any = None) -> Any:
     if ndigits is None:
         return _whole(np.rint, round)(number)
-    return wrap(lift(np.round(_scalar(number), ndigits)), form_of(number))
+    return wrap(lift(np.round(as_scalar(number), ndigits)), form_of(number))
 
 
 def _as_rows(items: Any) -> Any:
@@ -114,6 +120,8 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
             return builtin(a, b)
         if any(isinstance(x, list | tuple) or np.ndim(x) for x in (a, b)):
             return builtin(a, b)
+        if result_dtype(a, b).kind == "c":
+            return np.where(a < b if builtin is max else b < a, b, a)[()]
         is_weak, dtype = form_of(a) is form_of(b) is Form.WEAK, result_dtype(a, b)
         result = op(*(cast_operand(operand(x), dtype, ()) for x in (a, b)))
         return wrap(result, Form.WEAK if is_weak else Form.SCALAR)
@@ -134,7 +142,7 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
 
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     rows = _as_rows(iterable)
-    if rows is None or (rows.dtype.kind != "f" and rows.dtype.itemsize < 8 and rows.dtype != bool):
+    if rows is None or (rows.dtype.kind in "iu" and rows.dtype.itemsize < 8):
         return sum(available(iterable), start)
     return start + as_item(iterable, rows.sum(0))
 
@@ -251,13 +259,13 @@ def _len(x: Any) -> Any:
     )
 
 
-def _maths(
-    function: Callable[..., Any], at_pole: type[Exception] | None = None
+def checked(
+    function: Callable[..., Any], at_pole: type[Exception] | None = None, dtype: Any = float
 ) -> Callable[..., Any]:
     """With `at_pole`, it raises that for an infinite result, and ValueError outside its domain."""
 
     def traced(*args: Any) -> Any:
-        numbers = [_scalar(x).astype(float) for x in args]
+        numbers = [_as_number(x, dtype) for x in args]
         with np.errstate(all="ignore"):
             result = function(*numbers)
         if at_pole and not in_numba.get():
@@ -294,16 +302,18 @@ _GROWING = "exp exp2 expm1 sinh cosh"
 
 # The overload of each of these where an argument is traced.
 ON_TRACED: dict[Any, Callable[..., Any]] = {
-    **{getattr(math, name): _maths(getattr(np, name)) for name in _TOTAL.split()},
-    **{getattr(math, name): _maths(getattr(np, name), ValueError) for name in _PARTIAL.split()},
-    **{getattr(math, name): _maths(getattr(np, name), OverflowError) for name in _GROWING.split()},
-    math.log: _maths(lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x), ValueError),
-    math.pow: _maths(np.power, OverflowError),
-    math.hypot: _maths(lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0]))),
-    math.erf: _maths(_primitive(ew.erf)),
-    math.erfc: _maths(_primitive(special.erfc)),
-    math.lgamma: _maths(_primitive(special.gammaln), ValueError),
-    math.gamma: _maths(_gamma, OverflowError),
+    **{getattr(math, name): checked(getattr(np, name)) for name in _TOTAL.split()},
+    **{getattr(math, name): checked(getattr(np, name), ValueError) for name in _PARTIAL.split()},
+    **{getattr(math, name): checked(getattr(np, name), OverflowError) for name in _GROWING.split()},
+    math.log: checked(
+        lambda x, *base: np.log(x) / np.log(*base) if base else np.log(x), ValueError
+    ),
+    math.pow: checked(np.power, OverflowError),
+    math.hypot: checked(lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0]))),
+    math.erf: checked(_primitive(ew.erf)),
+    math.erfc: checked(_primitive(special.erfc)),
+    math.lgamma: checked(_primitive(special.gammaln), ValueError),
+    math.gamma: checked(_gamma, OverflowError),
     math.dist: lambda p, q: _weak(np.linalg.norm(as_array(p).astype(float) - as_array(q))),
     math.isclose: _isclose,
     math.floor: _whole(np.floor, math.floor),
@@ -340,7 +350,7 @@ def _listed(items: Any) -> Any:
     return items if isinstance(items, ArrayTracer) or is_grown(items) else list(items)
 
 
-def _on_numbers(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def on_numbers(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Python itself computes what follows from numbers that each call knows before it runs."""
     if (trace := current_trace()) and not kwargs and are_known_numbers(args):
         return trace.inputs.computed(function, args)
@@ -348,6 +358,6 @@ def _on_numbers(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs:
 
 
 for _function, _own in ON_TRACED.items():
-    overload(_function)(functools.partial(_on_numbers, _function, _own))
+    overload(_function)(functools.partial(on_numbers, _function, _own))
 for _function, _own in ALWAYS.items():
     overload(_function, when=When.ALWAYS)(_own)

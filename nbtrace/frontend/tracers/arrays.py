@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,11 +48,15 @@ _REBIND = "Write `a = a + b` in place of `a += b`, or work on a copy."
 
 
 class View(NamedTuple):
-    """If it is not `certain`, NumPy may have made a copy instead, depending on the layout."""
+    """If it is not `certain`, NumPy may have made a copy instead, depending on the layout.
+
+    `write(base, new)` gives the base's new value, where undoing the ops of `read` would not.
+    """
 
     base: ArrayTracer
     read: Callable[[Array], Array]
     certain: bool = True
+    write: Callable[[Array, Array], Array] | None = None
 
 
 # Each in-place operator, and the plain one.
@@ -63,6 +68,17 @@ IN_PLACE = {
 
 def _method(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: dispatch(function, (self, *args), kwargs)
+
+
+def _part_setter(part: Callable[[Any], Any]) -> Callable[[Any, Any], None]:
+    def set_part(self: ArrayTracer, value: Any) -> None:
+        if self.is_scalar:
+            raise AttributeError(located(f"`{part.__name__}` of a scalar is not writable"))
+        if part is np.imag and not self.type.is_complex:
+            raise TypeError(located("array does not have imaginary part to set"))
+        part(self)[...] = value
+
+    return set_part
 
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -195,12 +211,13 @@ class ArrayTracer(Tracer):
             if not array.viewing.certain:
                 root._is_in_doubt, array.viewing, root = True, None, array
                 break
-            value = _written_back(array.viewing.read, array.viewing.base.value, value)
+            write = array.viewing.write or partial(_written_back, array.viewing.read)
+            value = write(array.viewing.base.value, value)
         for other in chain[0].maybe_same:
             other._is_in_doubt = True
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
-        elif is_whole and self.type.size == root.type.size:
+        elif is_whole and self.type.nbytes == root.type.nbytes:
             root.is_overwritten = True
         root._value, root._writes = moved(value, device_of(root._value)), root._writes + 1
         for array in chain:
@@ -312,11 +329,11 @@ class ArrayTracer(Tracer):
     choose, diagonal, nonzero, put = map(_method, (np.choose, np.diagonal, np.nonzero, np.put))
     repeat, round, trace = map(_method, (np.repeat, np.round, np.trace))
     searchsorted = _method(np.searchsorted)
-    T, real, imag = (property(_method(f)) for f in (np.transpose, np.real, np.imag))
-    mT = property(_method(np.matrix_transpose))
+    T, mT = (property(_method(f)) for f in (np.transpose, np.matrix_transpose))
+    real, imag = (property(_method(f), _part_setter(f)) for f in (np.real, np.imag))
 
     def conjugate(self) -> Any:
-        return self
+        return np.conjugate(self) if self.type.is_complex else self
 
     conj = conjugate
 
@@ -348,10 +365,8 @@ class ArrayTracer(Tracer):
     def partition(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.partition(self, *args, **kwargs)
 
-    def view(self, *dtype: Any) -> Any:
-        if dtype and np.dtype(*dtype) != self.dtype:
-            raise unsupported("a view as another dtype cannot be traced.", "Convert with astype.")
-        return self[...]
+    def view(self, dtype: Any = None) -> Any:
+        return dispatch(np.ndarray.view, (self, dtype), {})
 
     def tolist(self) -> Any:
         return dispatch(np.ndarray.tolist, (self,), {})
@@ -396,7 +411,7 @@ class _Flat:
         return np.asarray(self._array, dtype).flatten()
 
 
-_SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "real", "imag", "data"})
+_SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "data"})
 
 
 def _written_back(read: Callable[[Array], Array], base: Array, new: Array) -> Array:

@@ -34,11 +34,16 @@ def adopted(x: Any) -> Any:
     if current_interpreter() is EVALUATE or (trace and trace.choices.is_literal):
         return x
     is_contiguous = x.flags.c_contiguous
-    if x.size > 1 and ((bits := x.view(f"u{x.itemsize}")).flat[0] == bits.flat[-1]):
-        x = np.broadcast_to(x.flat[0], x.shape) if bits.min() == bits.max() else x
+    if x.size > 1 and _is_uniform(x.real) and (x.dtype.kind != "c" or _is_uniform(x.imag)):
+        x = np.broadcast_to(x.flat[0], x.shape)
     array = ArrayTracer(x)
     array.is_contiguous = is_contiguous
     return noted(array)
+
+
+def _is_uniform(x: np.ndarray) -> bool:
+    bits = x.view(f"u{x.itemsize}")
+    return bool(bits.flat[0] == bits.flat[-1] and bits.min() == bits.max())
 
 
 def noted(x: Any) -> Any:

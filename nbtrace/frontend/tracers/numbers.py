@@ -15,10 +15,11 @@ from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
 from nbtrace.ir.types import INDEX, Type
+from nbtrace.ops.complex_parts import conjugate, imag, real
 from nbtrace.ops.sources import size_as_array
 
-PYTHON_TYPES = {"b": bool, "i": int, "f": float}
-PYTHON_NUMBERS = (bool, int, float)
+PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
+PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def _on_value(function: Any, keeps_gradient: bool = False) -> Callable[..., Any]:
@@ -109,6 +110,19 @@ class Number(Tracer):
 
     def __repr__(self) -> str:
         return f"{self}"
+
+    def _part(self, function: Callable[[Any], Any], op: Callable[[Array], Array]) -> Any:
+        if self.source is not None:
+            return active_trace().inputs.computed(function, [self])
+        if self.type.is_complex:
+            return Number(op(self.value))
+        return self.__class__() if op is imag else self
+
+    real = property(lambda self: self._part(operator.attrgetter("real"), real))
+    imag = property(lambda self: self._part(operator.attrgetter("imag"), imag))
+
+    def conjugate(self) -> Any:
+        return self._part(operator.methodcaller("conjugate"), conjugate)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.__class__, name):

@@ -101,8 +101,9 @@ def full_name(function: Any) -> str:
         kind = member.__objclass__
         is_array = issubclass(kind, np.ndarray | np.generic)
         return f"the attribute `{name}` of an array" if is_array else f"{kind.__name__}.{name}"
-    is_scipys = getattr(sys.modules.get("scipy.special"), name, None) is function
-    if is_scipys and getattr(np, name, None) is not function:
-        return f"scipy.special.{name}"
+    for public in ("scipy.special", "scipy.fft"):
+        if getattr(sys.modules.get(public), name, None) is function is not getattr(np, name, None):
+            return f"{public}.{name}"
     module = getattr(function, "__module__", None) or ""
-    return f"{module.replace('numpy', 'np', 1)}.{name}".lstrip(".")
+    module = module.replace("numpy", "np", 1).replace("np.lib.scimath", "np.emath")
+    return f"{module}.{name}".lstrip(".")

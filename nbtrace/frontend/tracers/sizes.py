@@ -43,7 +43,7 @@ def as_index(x: Any) -> Array:
     """An int or a traced integer, as an int64 value."""
     if not is_late(x):
         return size_as_array(as_dim(x))
-    if x.type.is_float or x.type.shape:
+    if x.type.is_inexact or x.type.shape:
         raise TypeError(located(f"a {x.type.dtype} cannot be interpreted as an integer"))
     return ew.as_dtype(x.value, INDEX)
 

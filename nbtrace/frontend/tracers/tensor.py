@@ -191,7 +191,7 @@ def parameters(obj: Any) -> list[Tensor]:
             continue
         seen.add(id(thing))
         if isinstance(thing, Tensor):
-            found += [thing] * thing.type.is_float
+            found += [thing] * thing.type.is_inexact
         elif isinstance(thing, Mapping | list | tuple | deque):
             stack += list(thing.values() if isinstance(thing, Mapping) else thing)[::-1]
         elif "__wrapped__" in getattr(thing, "__dict__", ()):  # a traced model

@@ -205,7 +205,7 @@ class Tracer:
             trace.inputs.freeze([self.value])
             # A float changes from call to call. Foreign code gets its values from the program.
             is_key = use in (HASHING, "hash()", AS_TEXT)
-            is_steady = not self.type.is_float or use in (HASHING, "hash()", BRANCHING)
+            is_steady = not self.type.is_inexact or use in (HASHING, "hash()", BRANCHING)
             if error is TraceError and is_steady:
                 needed = (self != 0).value if use == BRANCHING else self.value
                 if (found := trace.late.value_of(needed, is_key)) is not None:
@@ -224,7 +224,7 @@ class Tracer:
         return int(self.concrete("int()", "Use x.astype(int), or pass a Python int."))
 
     def __index__(self) -> int:
-        if self.type.is_float:
+        if self.type.is_inexact:
             raise TypeError(f"a {self.type.dtype} cannot be interpreted as an integer")
         way_out = (
             "Pass a Python int, or pass the indexed array as an argument so that it is traced."
@@ -234,6 +234,10 @@ class Tracer:
     def __float__(self) -> float:
         use = "conversion to a Python number"
         return float(self.concrete(use, _FOR_FOREIGN_CODE, True, NeedsPlainValue))
+
+    def __complex__(self) -> complex:
+        use = "conversion to a Python number"
+        return complex(self.concrete(use, _FOR_FOREIGN_CODE, True, NeedsPlainValue))
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         use = "conversion to a plain array"

@@ -21,6 +21,7 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.core.staging import Folding
 from nbtrace.frontend.tracers.arrays import ArrayTracer, View
+from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.deferred import Proxy
 from nbtrace.frontend.tracers.dispatch import plugin_of, tensor_device, tracers_among
 from nbtrace.frontend.tracers.long_lists import as_one_array
@@ -46,7 +47,7 @@ def supported_dtype(dtype: Any) -> DType:
     if native not in DTYPE_NAMES:
         raise unsupported(
             f"this needs an array of dtype {native}, which cannot be traced.",
-            "Convert to float32, float64, an integer type or bool first, with astype.",
+            "Convert it to single or double precision, or to integers, with astype.",
         )
     return native
 
@@ -133,12 +134,16 @@ def tensor(data: Any, dtype: Any = None, device: str = "cpu") -> Tensor:
         data = np.from_dlpack(data) if is_exporter else data
         data = np.asarray(plain_array(data) if isinstance(data, np.ndarray) else data, dtype)
     value = lift(data)
-    value = value if dtype is None else as_dtype(value, supported_dtype(dtype))
+    value = value if dtype is None else converted(value, supported_dtype(dtype))
     return wrap(placed(value, device), Form.TENSOR)
 
 
 def wrap_view(
-    base: Any, read: Callable[[Array], Array], form: Form = Form.ARRAY, certain: bool = True
+    base: Any,
+    read: Callable[[Array], Array],
+    form: Form = Form.ARRAY,
+    certain: bool = True,
+    write: Callable[[Array, Array], Array] | None = None,
 ) -> Any:
     """`read` of the base's value, as a view that follows later writes."""
     value = lift(base)
@@ -146,7 +151,7 @@ def wrap_view(
     if isinstance(base, ArrayTracer) and isinstance(result, ArrayTracer):
         result.is_contiguous = False
         if Form.SCALAR not in (base.form, result.form):
-            result.become_view(View(base.cell, read, certain), value)
+            result.become_view(View(base.cell, read, certain, write), value)
     return result
 
 
@@ -161,7 +166,7 @@ def operand(x: Any) -> Any:
 
 
 def promotion_type(x: Any) -> Any:
-    """An operand's dtype, or `int` or `float` if it is weakly typed."""
+    """An operand's dtype, or a Python type if it is weakly typed."""
     if form_of(x) is not Form.WEAK:
         return x.dtype
     kind = PYTHON_TYPES[x.type.dtype.kind] if isinstance(x, Tracer) else type(x)
@@ -186,9 +191,11 @@ def cast_operand(x: Any, dtype: DType, shape: Shape) -> Array:
     """An operand cast and broadcast. A Python int that does not fit raises, as in NumPy."""
     if isinstance(x, Number) and x.is_known and dtype.kind in "iu" and dtype != np.int64:
         x = int(x)
+    if dtype.kind not in "bc" and promotion_type(x) is complex:
+        raise TypeError(located(f"a Python complex cannot be converted to {dtype}"))
     if type(x) in PYTHON_NUMBERS:
         return filled(Type(dtype, shape), x)
-    return broadcast_to(as_dtype(x.value if isinstance(x, Tracer) else x, dtype), shape)
+    return broadcast_to(converted(x.value if isinstance(x, Tracer) else x, dtype), shape)
 
 
 def shown(shape: Iterable[Dim]) -> str:
@@ -227,7 +234,7 @@ def same_shape(a: Shape, b: Shape) -> bool:
 
 
 def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer | np.ndarray | np.generic | int | float) or is_foreign(leaf)
+    return isinstance(leaf, (Tracer, np.ndarray, np.generic, *PYTHON_NUMBERS)) or is_foreign(leaf)
 
 
 def is_array(leaf: Any) -> bool:

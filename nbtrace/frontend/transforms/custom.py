@@ -63,7 +63,7 @@ def _are_known(values: Sequence[Array]) -> bool:
 
 
 def _is_kept_value(leaf: Any) -> bool:
-    return isinstance(leaf, Tracer | np.ndarray | float | np.floating)
+    return isinstance(leaf, Tracer | np.ndarray | float | complex | np.inexact)
 
 
 def _as_plain(packing: Packing) -> Packing:
@@ -168,7 +168,7 @@ class _Use(Definition):
         self.has_jvp = kind.jvp is not Function.jvp  # type: ignore[attr-defined]
         # The tangents of the arguments that are no operands.
         self._still = [
-            np.zeros_like(x, float if np.isscalar(x) else None)
+            np.zeros_like(x, np.result_type(x, float) if np.isscalar(x) else None)
             if is_numeric(x) and not _is_tracer(x)
             else None
             for x in args
@@ -293,7 +293,7 @@ class _Use(Definition):
             )
         gradients: list[Array | None] = [None] * count
         for number, (place, gradient) in enumerate(zip(self._places, listed, strict=True)):
-            if place is not None and gradient is not None and type_of(values[place]).is_float:
+            if place is not None and gradient is not None and type_of(values[place]).is_inexact:
                 if not same_shape(shape_of(lift(gradient)), shape_of(values[place])):
                     found = f"a gradient of {describe(lift(gradient))} for argument {number}"
                     raise ValueError(

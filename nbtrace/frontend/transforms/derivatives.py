@@ -16,6 +16,7 @@ from nbtrace.core.primitive import Array, device_of, shape_of, type_of
 from nbtrace.core.staging import stage
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.held import Held
 from nbtrace.frontend.tracers.leftovers import leaving_no_tracers
@@ -59,9 +60,9 @@ def _as_floats(argument: Any) -> Any:
 
 def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     values, packing = unpack(arguments)
-    if not all(type_of(value).is_float for value in values):
+    if not all(type_of(value).is_inexact for value in values):
         values, packing = unpack(tuple(map(_as_floats, arguments)))
-    faults = [describe(value) for value in values if not type_of(value).is_float]
+    faults = [describe(value) for value in values if not type_of(value).is_inexact]
     faults += [type(s).__name__ for s in packing.slots if type(s) not in (NoneType, Form, Held)]
     if faults:
         raise NotDifferentiable(
@@ -72,6 +73,13 @@ def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
             )
         )
     return values, packing
+
+
+def require_real(loss: Array) -> None:
+    if type_of(loss).is_complex:
+        cause = f"a gradient needs a real result, and this one is {describe(loss)}."
+        way_out = "Take its `.real` or its `abs`, or give a cotangent to nt.vjp or to backward."
+        raise NotDifferentiable(located(f"{cause}\n{way_out}"))
 
 
 def beside(value: Array, other: Array) -> Array:
@@ -132,7 +140,7 @@ def fitted(tree: Any, packing: Packing, values: Sequence[Array], name: str, of: 
         if not same_shape(shape_of(given), shape_of(value)):
             message = f"the {name} is {describe(given)}, and the {of} {describe(value)}"
             raise ValueError(located(message))
-    return [elementwise.as_dtype(given, type_of(value).dtype) for given, value in pairs]
+    return [converted(given, type_of(value).dtype) for given, value in pairs]
 
 
 def jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -213,7 +221,9 @@ def value_and_grad(
 
         outputs, packing, aux, pullback = linearized(run, arguments)
         value = packing.rebuild(outputs)
-        if not is_numeric(value) or shape_of(outputs[0]) or not type_of(outputs[0]).is_float:
+        if is_numeric(value):
+            require_real(outputs[0])
+        if not is_numeric(value) or shape_of(outputs[0]) or not type_of(outputs[0]).is_inexact:
             found = describe(outputs[0]) if is_numeric(assigned(value)) else type(value).__name__
             raise NotDifferentiable(
                 located(

@@ -10,6 +10,7 @@ from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.values import is_numeric
 from nbtrace.frontend.transforms.derivatives import vjp
+from nbtrace.ir.types import real_dtype
 
 # Central differences at three steps: one of them suits most functions' scale, and their spread
 # tells how far the estimate can be trusted.
@@ -45,7 +46,17 @@ def check_grads(fn: Callable[..., Any], args: Sequence[Any], order: int = 1) -> 
 
 
 def _is_float(leaf: Any) -> bool:
-    return is_numeric(leaf) and np.result_type(leaf).kind == "f"
+    return is_numeric(leaf) and np.result_type(leaf).kind in "fc"
+
+
+def _normal(rng: np.random.Generator, like: Any) -> np.ndarray:
+    x = rng.standard_normal(np.shape(like))
+    return x + 1j * rng.standard_normal(np.shape(like)) if np.iscomplexobj(like) else x
+
+
+def _products(x: Any, y: Any) -> Any:
+    """The terms of the real inner product, in which a complex number is two."""
+    return (x * np.conj(y)).real
 
 
 def _check(
@@ -57,21 +68,22 @@ def _check(
     """Check the first derivative, and return it as a function for the next order."""
     values = list(arguments.values())
     outputs, pullback = vjp(fn, *values)
-    weights = [rng.standard_normal(np.shape(output)) for output in outputs]
-    tolerance = max(_TOLERANCES[np.result_type(x)] for x in [*values, *outputs])
-    point = [np.asarray(value, np.float64) for value in values]
+    weights = [_normal(rng, output) for output in outputs]
+    tolerance = max(_TOLERANCES[real_dtype(np.result_type(x))] for x in [*values, *outputs])
+    point = [np.asarray(value, np.result_type(value, np.float64)) for value in values]
 
     def terms(position: int, shift: np.ndarray) -> np.ndarray:
         moved = [np.asarray(x + shift) if i == position else x for i, x in enumerate(point)]
         pairs = zip(fn(*moved), weights, strict=True)
-        return np.concatenate([[], *(np.ravel(output * weight) for output, weight in pairs)])
+        return np.concatenate([[], *(np.ravel(_products(*pair)) for pair in pairs)])
 
     for position, (name, gradient) in enumerate(zip(arguments, pullback(weights), strict=True)):
         for _ in range(_DIRECTIONS):
             x = point[position]
             # In proportion to each element, so that a step stays within a function's domain.
-            direction = rng.standard_normal(x.shape) * np.where(x == 0, 1, np.abs(x))
-            claimed, scale = np.sum(gradient * direction), np.sum(np.abs(gradient * direction))
+            direction = _normal(rng, x) * np.where(x == 0, 1, np.abs(x))
+            claimed = np.sum(_products(gradient, direction))
+            scale = np.sum(np.abs(gradient * direction))
             found, is_close = np.nan, False
             for step in _STEPS:
                 above, below = terms(position, step * direction), terms(position, -step * direction)

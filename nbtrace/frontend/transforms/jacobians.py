@@ -9,7 +9,7 @@ from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.masks import seeded
 from nbtrace.autodiff.reverse import linearize, or_zeros, transposed
 from nbtrace.core import pytree
-from nbtrace.core.errors import TraceError, surfacing_refusals
+from nbtrace.core.errors import NotDifferentiable, TraceError, located, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.tracers.leftovers import leaving_no_tracers
 from nbtrace.frontend.tracers.tracer import Form
@@ -26,6 +26,7 @@ from nbtrace.frontend.transforms.pickling import with_recipe
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim
 from nbtrace.ops import shapes
+from nbtrace.ops.complex_parts import complex_, imag, real
 from nbtrace.ops.elementwise import as_dtype, equal
 from nbtrace.ops.reductions import spread
 from nbtrace.ops.slicing import sliced
@@ -33,6 +34,11 @@ from nbtrace.ops.sources import filled, iota
 
 Blocks = list[list[Array]]
 Linear = Callable[[Sequence[Array]], Sequence[Array | None]]
+
+_BY_COMPLEX = (
+    "a Jacobian by a complex argument is not one matrix, unless the function is holomorphic.\n"
+    "Pass the parts: jacobian(lambda x, y: f(x + 1j * y), argnums=(0, 1))(z.real, z.imag)."
+)
 
 
 @with_recipe
@@ -68,16 +74,21 @@ def _whole(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         function, arguments = chosen_arguments(fn, argnums, args, kwargs)
         values, given = differentiable(arguments)
+        if any(type_of(value).is_complex for value in values):
+            raise NotDifferentiable(located(_BY_COMPLEX))
         packings: list[Packing] = []
+        are_complex: list[bool] = []
 
         def run(*followed: Array) -> list[Array]:
             result = function(*given.rebuild(followed, DIFFERENTIATED))
             outputs, packing = differentiable(pytree.tree_map(_as_float, result))
             packings.append(packing)
-            return outputs
+            are_complex[:] = [type_of(y).is_complex for y in outputs]
+            return [part for y in outputs for part in _parts(y)]
 
         with leaving_no_tracers():
-            rows = iter(blocks_of(run, values))
+            parts = iter(blocks_of(run, values))
+        rows = (map(complex_, next(parts), next(parts)) if x else next(parts) for x in are_complex)
         forms = [slot for slot in given.slots if type(slot) is Form]
 
         def row(form: Form) -> Any:
@@ -93,6 +104,10 @@ def _whole(
         return pytree.unflatten(structure, [row(s) if type(s) is Form else s for s in slots])
 
     return differentiated
+
+
+def _parts(y: Array) -> list[Array]:
+    return [real(y), imag(y)] if type_of(y).is_complex else [y]
 
 
 def _as_float(leaf: Any) -> Any:

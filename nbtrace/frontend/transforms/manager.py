@@ -25,10 +25,12 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.context import Stateful, current_trace
 from nbtrace.frontend.tracers.nans import refuse_nans
 from nbtrace.frontend.tracers.tensor import Tensor, optional_tensor, presence_of
 from nbtrace.frontend.tracers.values import describe, is_numeric, lift, same_shape, shown
+from nbtrace.frontend.transforms.derivatives import require_real
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, as_dtype, copy
 from nbtrace.ops.sources import filled
@@ -173,7 +175,7 @@ class GradManager(Stateful):
                     f"only a Tensor can be attached, not {type(tensor).__name__}: use nt.tensor."
                 )
                 raise TypeError(located(message))
-            if not tensor.type.is_float:
+            if not tensor.type.is_inexact:
                 message = f"an integer or bool tensor ({tensor.dtype}) has no gradient to attach."
                 raise NotDifferentiable(located(message))
         for tensor in listed:
@@ -300,15 +302,17 @@ class _Pending:
             )
         cotangents = []
         for dy, type, device in zip(dys, self._types, self._devices, strict=True):
-            if dy is None and type.is_float and type.size != 1:
+            if dy is None and type.is_inexact and type.size != 1:
                 message = f"y of shape {shown(type.shape)} is not a scalar, so backward needs dy."
                 raise ValueError(located(f"{message}\nSum y, or pass its cotangent."))
             cotangent = filled(type, 1) if dy is None else lift(dy)
+            if dy is None:
+                require_real(cotangent)
             if not same_shape(shape_of(cotangent), type.shape):
                 raise ValueError(
                     located(f"dy is {describe(cotangent)}, but y has shape {shown(type.shape)}.")
                 )
-            cotangents.append(moved(as_dtype(cotangent, type.dtype), device))
+            cotangents.append(moved(converted(cotangent, type.dtype), device))
         return cotangents
 
     def run(self, cotangents: Sequence[Array]) -> None:

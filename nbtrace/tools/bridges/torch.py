@@ -66,7 +66,7 @@ class _Bridge(Interpreter):
             raise DeviceError(located(f"{cause}\nMove it with `.cpu()`."))
         if str(tensor.dtype) not in _DTYPES:
             cause = f"to_torch cannot take a tensor of dtype {tensor.dtype}."
-            raise unsupported(cause, "Convert it to float32, float64, an integer type or bool.")
+            raise unsupported(cause, "Convert it to single or double precision.")
         if tensor.layout is not self._torch.strided or tensor.is_nested:
             raise unsupported(
                 "to_torch takes only dense tensors.", "Convert it with `.to_dense()`."
@@ -106,7 +106,7 @@ def _part(tensor: Any, shape: Any, starts: Any = None, **_: Any) -> Any:
 
 def _array(x: Any) -> Array:
     try:
-        return x.detach().resolve_neg().numpy() if hasattr(x, "requires_grad") else x
+        return x.detach().resolve_conj().resolve_neg().numpy() if hasattr(x, "requires_grad") else x
     except RuntimeError as error:
         cause = "this tensor has no memory of its own, as under torch.func and torch.vmap."
         raise unsupported(cause, "Use torch.autograd, or nt.grad and nt.vmap inside.") from error

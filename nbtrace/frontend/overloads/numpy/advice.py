@@ -4,13 +4,9 @@ import difflib
 from collections.abc import Iterable
 
 _KNOWN = {
-    "np.linalg.eig": "Use np.linalg.eigh if the matrix is symmetric.",
-    "np.linalg.eigvals": "Use np.linalg.eigvalsh if the matrix is symmetric.",
-    "np.fft": "Use np.convolve, or products with cosines and sines.",
     "np.apply_along_axis": "Use nt.vmap.",
     "np.apply_over_axes": "Give the function a tuple of axes.",
     "np.piecewise": "Use np.select or np.where.",
-    "np.roots": "Use Newton's method in nt.while_loop.",
     "np.geomspace": "Use np.logspace.",
     "scipy.special.gamma": "Use scipy.special.gammaln.",
     "scipy.special.loggamma": "Use scipy.special.gammaln.",
@@ -18,9 +14,8 @@ _KNOWN = {
 
 
 def advice_for(name: str, supported: Iterable[str]) -> str:
-    for start, advice in _KNOWN.items():
-        if name == start or name.startswith(f"{start}."):
-            return advice
+    if name in _KNOWN:
+        return _KNOWN[name]
     general = "Give it an overload with nt.register, compute it outside, or wrap it in nt.Function."
     names = {known.rpartition(".")[2]: known for known in supported}
     nearest = difflib.get_close_matches(name.rpartition(".")[2], names, 1, 0.75)

@@ -20,7 +20,7 @@ def _repeated(values: Any, count: Any) -> Any:
 def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     own = (
         result_dtype(operand(dst), operand(src))
-        if isinstance(src, int | float)
+        if isinstance(src, int | float | complex)
         else as_array(src).dtype
     )
     if not np.can_cast(own, dst.dtype, casting):  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nbtrace.core.errors import located
+from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
 from nbtrace.frontend.overloads.numpy.composite import (
     Arr,
     Itself,
@@ -21,6 +22,7 @@ from nbtrace.frontend.tracers.sizes import as_size
 from nbtrace.frontend.tracers.values import as_array, operand, result_dtype
 from nbtrace.frontend.transforms.branches import cond as branch
 from nbtrace.ir import guards
+from nbtrace.ir.types import real_dtype
 
 
 @composite(np.diff)
@@ -122,6 +124,15 @@ def trapezoid(y: Arr, x: Arr = None, dx: Any = 1.0, axis: int = -1) -> Any:
 def interp(
     x: Arr, xp: Arr, fp: Arr, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
+    if period is None and (x.type.is_complex or xp.type.is_complex):
+        raise TypeError(located("the points of np.interp must be real"))
+    if fp.type.is_complex:
+
+        def of(part: Any) -> Any:
+            ends = (end if end is None else part(end) for end in (left, right))
+            return interp(x, xp, part(fp), *ends, period)
+
+        return from_parts(of(np.real), of(np.imag))[()]
     x, xp, fp = (as_array(own.astype(float)) for own in (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or (xp.shape[0] == 0 and x.size != 0):
         raise ValueError(
@@ -171,7 +182,7 @@ def _slid(a: Any, v: Any, mode: str) -> Any:
         """The padding's zeros must not meet an infinite weight, which would make NaN of them."""
         return np.where(windows(np.ones_like(a, bool)), windows(a) * v, 0).sum(1)
 
-    if mode == "valid" or v.dtype.kind != "f":
+    if mode == "valid" or v.dtype.kind not in "fc":
         return product(a, v)
     return branch(np.isfinite(v).all(), product, masked, a, v)
 
@@ -186,8 +197,8 @@ def convolve(a: Arr, v: Arr, mode: str = "full") -> Any:
 @composite(np.correlate)
 def correlate(a: Arr, v: Arr, mode: str = "valid") -> Any:
     if a.ndim and v.ndim and v.shape[0] > a.shape[0]:
-        return _slid(v, a, mode)[::-1]
-    return _slid(a, v, mode)
+        return _slid(v.conj(), a, mode)[::-1]
+    return _slid(a, v.conj(), mode)
 
 
 @composite(np.linspace)
@@ -206,7 +217,7 @@ def linspace(
     start, stop = np.broadcast_arrays(*(as_array(x).astype(own) for x in (start, stop)))
     gaps = num - endpoint
     step = (stop - start) / python_size(guards.larger(as_dim(gaps), 1))
-    numbers = arange(num).astype(own).reshape(num, *[1] * start.ndim)
+    numbers = arange(num).astype(real_dtype(own)).reshape(num, *[1] * start.ndim)
     points = numbers * step + start
     points = np.where((numbers == gaps) & (numbers > 0), stop, points)
     points = np.floor(points) if dtype is not None and np.dtype(dtype).kind in "iu" else points

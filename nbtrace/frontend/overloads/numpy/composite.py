@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import located
+from nbtrace.core.errors import TraceError, located, unsupported
 from nbtrace.core.primitive import Array
 from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers.arrays import ArrayTracer
@@ -81,7 +81,17 @@ def along(x: Any, axis: int, part: Any) -> Any:
 
 
 def floats(x: Any) -> Any:
-    return x if x.dtype.kind == "f" else as_array(x.astype(float))
+    """Real or complex."""
+    return x if x.dtype.kind in "fc" else as_array(x.astype(float))
+
+
+def doubles(x: Any) -> Any:
+    """In double precision, real or complex."""
+    return as_array(x.astype(np.promote_types(x.dtype, float)))
+
+
+def squared_size(x: Any) -> Any:
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
 
 
 def as_rows(a: Any, axis: Any) -> tuple[Any, tuple[int, ...]]:
@@ -99,6 +109,19 @@ def known(x: Any, what: str, way_out: str = "Pass it as Python numbers.") -> Any
     return pytree.tree_map(
         lambda y: y.concrete(what, way_out)[()] if isinstance(y, Tracer) else y, x
     )
+
+
+def decided(condition: Any, way_out: str) -> bool:
+    """The value of a condition that chooses a result's dtype. Later calls check it."""
+    try:
+        return bool(condition)
+    except TraceError:
+        raise unsupported("here the result's dtype would depend on values.", way_out) from None
+
+
+def refuse_complex(what: str, way_out: str, *arrays: Any) -> None:
+    if any(x is not None and x.dtype.kind == "c" for x in arrays):
+        raise unsupported(f"{what} cannot be traced on complex numbers.", way_out)
 
 
 def forbid(fault: Any, error: type[Exception], message: str) -> None:

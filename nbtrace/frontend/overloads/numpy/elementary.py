@@ -6,46 +6,22 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
+from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
 from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, composite, forbid
 from nbtrace.frontend.overloads.numpy.indexing import within
-from nbtrace.frontend.overloads.numpy.table import implements
-from nbtrace.frontend.tracers.constants import adopted
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import as_array, lift, operand, result_dtype, wrap
 from nbtrace.ops.special import polynomial
 
 
-def _everywhere(x: Any, answer: bool) -> Any:
-    """A constant if its shape is one, so that Python can branch on it."""
-    if all(type(size) is int for size in x.shape):
-        return adopted(np.full(x.shape, answer))[()]
-    return np.full_like(x, answer, bool)
-
-
-implements(np.real)(lambda val: val)
-implements(np.imag)(
-    lambda val: np.zeros_like(val)[()] if val.form is Form.SCALAR else np.zeros_like(val)
-)
-implements(np.isrealobj)(lambda x: True)
-implements(np.iscomplexobj)(lambda x: False)
-implements(np.isreal)(lambda x: _everywhere(x, True))
-implements(np.iscomplex)(lambda x: _everywhere(x, False))
-
-
 @composite(np.isposinf)
 def isposinf(x: Arr, out: None = None) -> Any:
-    return np.isinf(x) & (x > 0)
+    return np.isinf(x) & ~np.signbit(x)
 
 
 @composite(np.isneginf)
 def isneginf(x: Arr, out: None = None) -> Any:
-    return np.isinf(x) & (x < 0)
-
-
-@composite(np.angle)
-def angle(z: Arr, deg: bool = False) -> Any:
-    radians = np.arctan2(0, z)
-    return radians * (180 / np.pi) if deg else radians
+    return np.isinf(x) & np.signbit(x)
 
 
 @composite(np.fix)
@@ -55,6 +31,8 @@ def fix(x: Arr, out: None = None) -> Any:
 
 @composite(np.round, np.around)
 def round_(a: Arr, decimals: int = 0, out: None = None) -> Any:
+    if a.type.is_complex:
+        return from_parts(round_(a.real, decimals), round_(a.imag, decimals))[()]
     if a.dtype.kind in "iu" and decimals >= 0:
         return a[()]
     scale = 10.0 ** abs(int(decimals))
@@ -78,6 +56,8 @@ def nan_to_num(
     if not copy and x.form is not Form.SCALAR:
         x[...] = nan_to_num(x, True, nan, posinf, neginf)
         return Itself(x) if x.ndim else x[()]
+    if x.type.is_complex:
+        return from_parts(*(nan_to_num(p, True, nan, posinf, neginf) for p in (x.real, x.imag)))[()]
     if x.dtype.kind != "f":
         return x[()]
     limits = np.finfo(x.dtype)
@@ -88,7 +68,7 @@ def nan_to_num(
 
 @composite(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Any:
-    a, b = (x if isinstance(x, int | float) else as_array(x) for x in (a, b))
+    a, b = (x if isinstance(x, int | float | complex) else as_array(x) for x in (a, b))
     b = b * 1.0
     is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close

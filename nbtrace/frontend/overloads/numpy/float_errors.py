@@ -46,7 +46,7 @@ for _filter in (warnings.simplefilter, warnings.filterwarnings):
 
 def check_floats(function: Any, args: Sequence[Any], result: Any, also: Collection[str]) -> None:
     errors = {name for name, mode in np.geterr().items() if mode == "raise"}.union(also)
-    is_float = isinstance(result, ArrayTracer) and result.type.is_float
+    is_float = isinstance(result, ArrayTracer) and result.type.is_inexact
     if not errors or not is_float or result.viewing or function in (np.where, operator.getitem):
         return
     operands = [as_array(x) for x in args if is_numeric(x)]
@@ -63,5 +63,5 @@ def check_floats(function: Any, args: Sequence[Any], result: Any, also: Collecti
         fault = fault | (np.isnan(result) & in_all(lambda x: ~np.isnan(x)))
     if "under" in errors and function in _MAY_UNDERFLOW:
         tiny = np.finfo(result.dtype).tiny
-        fault = fault | ((result < tiny) & (result > -tiny) & in_all(lambda x: x != 0))
+        fault = fault | ((abs(result) < tiny) & in_all(lambda x: x != 0))
     check(lift(~fault), error=FloatingPointError, message="a floating-point error")

@@ -371,7 +371,7 @@ def within(indices: Any, size: Any, mode: str) -> Any:
     if not isinstance(indices, Tracer) and not np.size(indices):
         indices = np.asarray(indices, INDEX)
     indices = as_array(indices)
-    if indices.dtype.kind == "f":
+    if indices.dtype.kind in "fc":
         raise TypeError(located("indices must be integers"))
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(located("mode must be one of 'clip', 'raise' or 'wrap'"))

@@ -47,10 +47,10 @@ def _stand_in(x: Any) -> Any:
     if type(x) is slice:
         return slice(*map(_stand_in, (x.start, x.stop, x.step)))
     if type(x) is np.ndarray:
-        return with_strides(x.shape, x.dtype, x.strides) if x.dtype.kind == "f" else x.copy("K")
+        return with_strides(x.shape, x.dtype, x.strides) if x.dtype.kind in "fc" else x.copy("K")
     if not isinstance(x, Tracer):
         return x
-    if x.source is not None and not x.type.is_float:
+    if x.source is not None and not x.type.is_inexact:
         return int(x)
     if not x.type.shape:
         return in_form(np.array(x.value if x.is_constant else 0, x.type.dtype), x.form)

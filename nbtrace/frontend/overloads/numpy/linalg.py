@@ -1,4 +1,4 @@
-"""`numpy.linalg`. Like NumPy it computes in float64, and gives float32 for float32."""
+"""`numpy.linalg`. Like NumPy it computes in double precision, and gives single for single."""
 
 import functools
 import math
@@ -16,8 +16,11 @@ from nbtrace.frontend.overloads.numpy.composite import (
     Itself,
     arange,
     composite,
+    decided,
+    doubles,
     floats,
     forbid,
+    squared_size,
 )
 from nbtrace.frontend.overloads.numpy.table import Fixed
 from nbtrace.frontend.tracers.arrays import ArrayTracer
@@ -27,13 +30,13 @@ from nbtrace.frontend.tracers.values import as_array, broadcast_shapes, lift, wr
 from nbtrace.frontend.transforms.branches import cond as branch
 from nbtrace.frontend.transforms.derivatives import stop_gradient
 from nbtrace.ir import guards
-from nbtrace.ir.types import DType
+from nbtrace.ir.types import DType, complex_dtype, real_dtype
 from nbtrace.ops import linalg
 from nbtrace.ops.elementwise import derived_as
 
 # NumPy's named tuples, which it does not export.
-_FACTORISING: Any = (np.linalg.slogdet, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
-_Slogdet, _Eigh, _Qr, _Svd = (type(function(np.ones((1, 1)))) for function in _FACTORISING)
+_FACTORISING: Any = (np.linalg.slogdet, np.linalg.eigh, np.linalg.eig, np.linalg.qr, np.linalg.svd)
+_Slogdet, _Eigh, _Eig, _Qr, _Svd = (type(function(np.ones((1, 1)))) for function in _FACTORISING)
 
 
 # Beside the largest singular value, one of this share or less is as good as zero.
@@ -41,9 +44,11 @@ ROUNDING = 1e-11
 
 _COND_TAKES_NAN = np.lib.NumpyVersion(np.__version__) >= "2.5.0"
 
+_EIG_MAY_BE_REAL = np.linalg.eigvals(np.ones((1, 1))).dtype.kind == "f"
+
 
 def _dtype(*arrays: Any) -> DType:
-    return np.dtype("f4" if all(x.dtype == "f4" for x in arrays) else "f8")
+    return np.result_type(*(x.dtype if x.dtype.kind in "fc" else float for x in arrays))
 
 
 def _matrices(a: Any, square: bool = True) -> Any:
@@ -57,20 +62,25 @@ def _matrices(a: Any, square: bool = True) -> Any:
     return a
 
 
-def _doubles(x: Any) -> Array:
-    return lift(x.astype(float))
+def _doubles(*arrays: Any) -> list[Array]:
+    """All real, or all complex."""
+    return [lift(x.astype(np.promote_types(_dtype(*arrays), float))) for x in arrays]
+
+
+def _in_precision(x: Any, dtype: DType) -> Any:
+    return x.astype(complex_dtype(dtype) if x.dtype.kind == "c" else real_dtype(dtype))
 
 
 def _checked(results: Sequence[Array], dtype: DType, message: str) -> list[Any]:
     *values, failed = map(ArrayTracer, results)
     forbid(failed[()], LinAlgError, message)
-    return [value.astype(dtype)[()] for value in values]
+    return [_in_precision(value, dtype)[()] for value in values]
 
 
 def _factors(primitive: Primitive, a: Any, message: str, **attrs: Any) -> list[Any]:
-    if primitive in (linalg.eigh, linalg.svd):
+    if primitive in (linalg.eigh, linalg.eig, linalg.svd):
         attrs["rounding"] = float(np.finfo(_dtype(a)).eps)
-    return _checked(primitive(_doubles(a), **attrs), _dtype(a), message)
+    return _checked(primitive(*_doubles(a), **attrs), _dtype(a), message)
 
 
 def identities(a: Any) -> Any:
@@ -94,7 +104,7 @@ def solved(a: Any, b: Any, **how: bool) -> Any:
     )
     own = np.broadcast_to(a, batch[len(batch) + 2 - a.ndim :] + a.shape[-2:])
     sides = np.broadcast_to(sides, batch + sides.shape[-2:])
-    results = linalg.solve_each(_doubles(own), _doubles(sides), **how)
+    results = linalg.solve_each(*_doubles(own, sides), **how)
     (x,) = _checked(results, _dtype(a, b), "Singular matrix")
     return x[..., 0] if b.ndim == 1 else x
 
@@ -118,7 +128,7 @@ ILL_CONDITIONED = 1e6
 
 @composite(np.linalg.det)
 def det(a: Arr) -> Any:
-    x, size = _matrices(a).astype(float), a.type.shape[-1]
+    x, size = doubles(_matrices(a)), a.type.shape[-1]
     if size in range(1, POLYNOMIAL_ROWS + 1):
         return _polynomial(x).astype(_dtype(a))[()]
     if size == 0 or not (is_staging() or as_array(x).carries_gradient):
@@ -140,7 +150,7 @@ def _by_logarithm(x: Any) -> Any:
 
 def _solution(a: Any, b: Any, transposed: bool = False) -> tuple[Any, Any]:
     """With which matrices are singular, in place of an error."""
-    x, failed = linalg.solve(_doubles(a), _doubles(b), lower=False, transposed=transposed)
+    x, failed = linalg.solve(*_doubles(a, b), lower=False, transposed=transposed)
     return ArrayTracer(x), ArrayTracer(failed)
 
 
@@ -164,7 +174,11 @@ def _of_singular(x: Any, is_singular: Any) -> Any:
     x = np.where(is_singular[..., None, None], x, identities(x))
     attrs = {"complete": False, "rounding": linalg.EPSILON}
     u, values, vt, _ = map(ArrayTracer, linalg.svd(lift(stop_gradient(x)), **attrs))
-    turned, first, last = u.mT @ x @ vt.mT, slice(-POLYNOMIAL_ROWS), slice(-POLYNOMIAL_ROWS, None)
+    turned, first, last = (
+        u.mT.conj() @ x @ vt.mT.conj(),
+        slice(-POLYNOMIAL_ROWS),
+        slice(-POLYNOMIAL_ROWS, None),
+    )
     if not x.shape[-1] > POLYNOMIAL_ROWS:  # a symbolic size, which a guard then keeps on this side
         return _polynomial(x)
     is_flat = values[..., -POLYNOMIAL_ROWS - 1] <= values[..., 0] * 8 * linalg.EPSILON
@@ -194,6 +208,22 @@ def eigh(a: Arr, UPLO: str = "L") -> Any:
 @composite(np.linalg.eigvalsh)
 def eigvalsh(a: Arr, UPLO: str = "L") -> Any:
     return eigh(a, UPLO)[0]
+
+
+@composite(np.linalg.eig)
+def eig(a: Arr) -> Any:
+    """Of a real matrix, NumPy gives real results if all values are real."""
+    forbid(~np.isfinite(_matrices(a)), LinAlgError, "Array must not contain infs or NaNs")
+    values, vectors = _factors(linalg.eig, a, "Eigenvalues did not converge")
+    way_out = "Convert the matrix with `.astype(complex)`, or use eigh if it is symmetric."
+    if _EIG_MAY_BE_REAL and not a.type.is_complex and decided((values.imag == 0).all(), way_out):
+        return _Eig(values.real, vectors.real)
+    return _Eig(values, vectors)
+
+
+@composite(np.linalg.eigvals)
+def eigvals(a: Arr) -> Any:
+    return eig(a)[0]
 
 
 @composite(np.linalg.qr)
@@ -233,8 +263,9 @@ def pinv(a: Arr, rcond: Any = None, hermitian: Fixed = False, *, rtol: Any = 1e-
     rcond, dtype = rtol if rcond is None else rcond, _dtype(a)
     cutoff = np.broadcast_to(as_array(rcond), a.shape[:-2])
     if isinstance(rcond, Tracer) or np.any(np.greater(rcond, ROUNDING)):
-        a = _truncated(a.astype(float), cutoff[..., None])
-    return _checked(linalg.pinv(_doubles(a), _doubles(cutoff)), dtype, "SVD did not converge")[0]
+        a = _truncated(doubles(a), cutoff[..., None])
+    results = linalg.pinv(*_doubles(a), *_doubles(cutoff))
+    return _checked(results, dtype, "SVD did not converge")[0]
 
 
 def _truncated(a: Any, cutoff: Any) -> Any:
@@ -274,7 +305,7 @@ class _IfFullRank(ArrayTracer):
 def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise LinAlgError(located("lstsq needs a matrix, and a right-hand side of as many rows"))
-    dtype, (rows, columns), matrix = _dtype(a, b), a.shape, a.astype(float)
+    dtype, (rows, columns), matrix = _dtype(a, b), a.shape, doubles(a)
     if rcond is None:
         rcond = np.finfo(float).eps * python_size(guards.larger(*a.type.shape))
     rcond = np.where(rcond < 0, np.finfo(float).eps / 2, rcond)
@@ -283,14 +314,14 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     b = np.where(np.isinf(b), np.nan, b) / scale
     x, values = pinv(matrix, rcond) @ b, svdvals(matrix)
     rank = as_array((values > rcond * values[:1]).sum(dtype=np.int32))
-    residuals: Any = np.atleast_1d(np.square(b - matrix @ x).sum(0)).astype(dtype)
+    residuals: Any = _in_precision(np.atleast_1d(squared_size(b - matrix @ x).sum(0)), dtype)
     if guards.is_late(*a.type.shape):
         residuals = _IfFullRank(lift(residuals), (rank != columns) | (rows <= columns))
     elif rows <= columns or (is_concrete(innermost(rank.value)) and rank != columns):
         residuals = residuals[:0]
     elif not is_concrete(innermost(rank.value)):
         residuals = _IfFullRank(lift(residuals), rank != columns)
-    return (x * scale).astype(dtype), residuals, rank, values.astype(dtype)
+    return (x * scale).astype(dtype), residuals, rank, _in_precision(values, dtype)
 
 
 @composite(np.linalg.matrix_power)
@@ -342,9 +373,9 @@ def _of_vectors(x: Any, order: Any, axes: tuple[int, ...]) -> Any:
     if isinstance(order, str):
         raise ValueError(located(f"Invalid norm order {order!r} for vectors"))
     if order is None or order == 2:
-        return np.sqrt(np.square(x).sum(axes))
+        return np.sqrt(squared_size(x).sum(axes))
     if order == 0:
-        return (x != 0).astype(x.dtype).sum(axes)
+        return (x != 0).astype(real_dtype(x.dtype)).sum(axes)
     if abs(order) == np.inf:
         return abs(x).max(axes, initial=0) if order > 0 else abs(x).min(axes)
     if order == 1:
@@ -406,6 +437,6 @@ def cond(x: Arr, p: Any = None) -> Any:
         ratio = (values[..., 0] / values[..., -1]) if p != -2 else values[..., -1] / values[..., 0]
     else:
         inverse, failed = _solution(x, identities(x))
-        ratio = matrix_norm(x, ord=p) * matrix_norm(inverse, ord=p).astype(_dtype(x))
+        ratio = matrix_norm(x, ord=p) * _in_precision(matrix_norm(inverse, ord=p), _dtype(x))
         ratio = np.where(failed, np.nan, ratio)
     return np.where(np.isnan(ratio) & ~has_nan, np.inf, ratio)[()]

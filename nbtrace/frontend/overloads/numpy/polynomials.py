@@ -5,9 +5,18 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import located
-from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, composite, known
+from nbtrace.frontend.overloads.numpy.composite import (
+    Arr,
+    Itself,
+    composite,
+    decided,
+    floats,
+    known,
+)
 from nbtrace.frontend.overloads.numpy.table import Fixed
-from nbtrace.frontend.tracers.values import as_array
+from nbtrace.frontend.tracers.values import as_array, lift, wrap
+from nbtrace.frontend.transforms.derivatives import stop_gradient
+from nbtrace.ops.elementwise import derived_as
 
 
 @composite(np.polyval)
@@ -76,3 +85,36 @@ def polyadd(a1: Arr, a2: Arr) -> Any:
 @composite(np.polysub)
 def polysub(a1: Arr, a2: Arr) -> Any:
     return np.subtract(*_aligned(a1, a2))
+
+
+# Each of Newton's steps doubles the order up to which derivatives are right.
+NEWTON_STEPS = 3
+
+
+@composite(np.roots)
+def roots(p: Arr) -> Any:
+    """The eigenvalues of the companion matrix, without the zeros at either end of `p`."""
+    if not p.ndim:
+        raise TypeError(located("np.roots takes a sequence of coefficients"))
+    if (p := floats(p)).ndim != 1:
+        raise ValueError(located("Input must be a rank-1 array."))
+
+    def zeros_before(coefficients: Any) -> int:
+        way_out = "Give np.linalg.eigvals the companion matrix, as complex numbers."
+        nonzero = (at for at, x in enumerate(coefficients) if decided(x != 0, way_out))
+        return next(nonzero, len(p))
+
+    if (leading := zeros_before(p)) == len(p):
+        return np.zeros(0)
+    kept = p[leading : len(p) - (trailing := zeros_before(p[::-1]))]
+    below = np.eye(max(len(kept) - 2, 0), len(kept) - 1, dtype=p.dtype)
+    companion = np.concatenate([-kept[None, 1:] / kept[0], below])
+    found = np.linalg.eigvals(companion) if len(kept) > 1 else np.zeros(0)
+    if not leading and not trailing:
+        return found
+    # The coefficients that were left out have slopes too.
+    found = model = stop_gradient(as_array(np.append(found, np.zeros(trailing, found.dtype))))
+    for _ in range(NEWTON_STEPS):
+        model = model - polyval(p, model) / polyval(polyder(p), model)
+    model = model if found.dtype.kind == "c" else model.real
+    return wrap(derived_as(lift(found), lift(model.astype(found.dtype))))

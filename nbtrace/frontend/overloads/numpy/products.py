@@ -166,7 +166,7 @@ def _from_lists(*items: Any) -> tuple[str, tuple[Any, ...]]:
 def _check_partial_sums(factors: list[_Factor], dtypes: list[np.dtype], labels: Labels) -> None:
     """With `optimize`, NumPy sums one operand or a pair in their own dtype, where they overflow."""
     common = np.result_type(*(type_of(factor.value).dtype for factor in factors))
-    whole = [i for i, dtype in enumerate(dtypes) if dtype.kind != "f"]
+    whole = [i for i, dtype in enumerate(dtypes) if dtype.kind not in "fc"]
     axes = [{*zip(factor.labels, shape_of(factor.value), strict=True)} for factor in factors]
     for i in whole:
         alone = axes[i].difference(*without(axes, (i,)))
@@ -233,13 +233,13 @@ def inner(a: Arr, b: Arr) -> Any:
 
 @composite(np.vdot)
 def vdot(a: Arr, b: Arr) -> Any:
-    return dot(a.ravel(), b.ravel())
+    return dot(a.ravel().conj(), b.ravel())
 
 
 @composite(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Arr, x2: Arr, *, axis: int = -1) -> Any:
     x1, x2 = (np.moveaxis(x, axis, -1) for x in (x1, x2))
-    return matmul(x1[..., None, :], x2[..., None])[..., 0, 0][()]
+    return matmul(x1[..., None, :].conj(), x2[..., None])[..., 0, 0][()]
 
 
 def _at_least(name: str, *ranks: tuple[Any, int]) -> None:
@@ -256,7 +256,7 @@ def matvec(x1: Arr, x2: Arr) -> Any:
 @composite(np.vecmat)
 def vecmat(x1: Arr, x2: Arr) -> Any:
     _at_least("vecmat", (x1, 1), (x2, 2))
-    return matmul(x1[..., None, :], x2)[..., 0, :]
+    return matmul(x1[..., None, :].conj(), x2)[..., 0, :]
 
 
 @composite(np.linalg.multi_dot)
@@ -270,7 +270,7 @@ def multi_dot(arrays: Any) -> Any:
         raise np.linalg.LinAlgError(located("multi_dot needs matrices, or vectors at the ends"))
     for x, y in itertools.pairwise(arrays):
         _aligned("multi_dot", x.value, y.value, 0)
-    if len({x.dtype for x in arrays}) > 1 and sum(x.dtype.kind != "f" for x in arrays) > 1:
+    if len({x.dtype for x in arrays}) > 1 and sum(not x.type.is_inexact for x in arrays) > 1:
         cause = "with these dtypes, what overflows in multi_dot depends on its order."
         raise unsupported(cause, "Convert the arrays to one dtype, or use `@`.")
     factors = [

@@ -9,13 +9,15 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.core.rules import Fold
+from nbtrace.frontend.overloads.numpy.composite import as_rows, squared_size
 from nbtrace.frontend.overloads.numpy.table import implements
+from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.numbers import python_size
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array, lift, supported_dtype, wrap
 from nbtrace.ir import dims, guards
 from nbtrace.ir.loops import identity
-from nbtrace.ir.types import BOOL, INDEX, DType
+from nbtrace.ir.types import BOOL, INDEX, DType, real_dtype
 from nbtrace.ops import reductions
 from nbtrace.ops.cumulative import products_up_to, recurrence
 from nbtrace.ops.effects import check
@@ -45,8 +47,8 @@ def _accumulating(a: Any, dtype: Any) -> Array:
     """Unless told otherwise, sums and products of small integers have 64 bits."""
     x = lift(a)
     own = type_of(x).dtype
-    default = own if own.kind == "f" else np.uint64 if own.kind == "u" else np.int64
-    return as_dtype(x, supported_dtype(default if dtype is None else dtype))
+    default = own if own.kind in "fc" else np.uint64 if own.kind == "u" else np.int64
+    return converted(x, supported_dtype(default if dtype is None else dtype))
 
 
 def _only_where(primitive: Primitive, x: Array, axis: Any, where: Any) -> Array:
@@ -88,6 +90,13 @@ def _total(primitive: Primitive) -> Callable[..., Any]:
     return total
 
 
+def _complex_extreme(primitive: Primitive, a: Any, axis: Any, keepdims: bool) -> Any:
+    rows, axes = as_rows(a, _axes(lift(a), axis))
+    place = (np.argmax if primitive is reductions.max_ else np.argmin)(rows, -1, keepdims=True)
+    found = np.take_along_axis(rows, place, -1)[..., 0]
+    return wrap(lift(np.expand_dims(found, axes) if keepdims else found))
+
+
 def _extreme(primitive: Primitive) -> Callable[..., Any]:
     def extreme(
         a: Any,
@@ -97,7 +106,13 @@ def _extreme(primitive: Primitive) -> Callable[..., Any]:
         initial: Any = None,
         where: Any = True,
     ) -> Any:
-        x = _only_where(primitive, lift(a), axis, where)
+        if a.type.is_complex and initial is None and where is True:
+            return _complex_extreme(primitive, a, axis, keepdims)
+        if a.type.is_complex and initial is not None:
+            rows, axes = as_rows(as_array(np.where(where, a, initial)), _axes(lift(a), axis))
+            rows = np.insert(rows, 0, initial, -1)
+            return np.expand_dims(extreme(rows, -1), axes if keepdims else ())[()]
+        x = _only_where(primitive, lift(a.real), axis, where)
         count = dims.product(shape_of(x)[i] for i in _axes(x, axis))
         if (is_empty := guards.decide(count, "==")) is None and initial is None:
             message = f"zero-size array to reduction {primitive}, which has no identity"
@@ -134,7 +149,12 @@ def _position_of(extreme: Callable[..., Any]) -> Callable[..., Any]:
         axis = normalize_axis_index(axis, a.ndim)
         count = a.type.shape[axis]
         numbers = wrap(reshaped(iota(shape=(count,)), replaced((1,) * a.ndim, axis, count)))
-        is_extreme = (a == extreme(a, axis, keepdims=True)) | (a != a)
+        is_extreme = a.real == extreme(a.real, axis, keepdims=True)
+        if a.type.is_complex:  # they are ordered by their real parts first
+            others = -np.inf if extreme is _max else np.inf
+            best = extreme(np.where(is_extreme, a.imag, others), axis, keepdims=True)
+            is_extreme &= (a.imag == best) & (a == a).all(axis, keepdims=True)
+        is_extreme |= a != a
         return np.where(is_extreme, numbers, np.iinfo(INDEX).max).min(axis, keepdims=keepdims)
 
     return position
@@ -144,21 +164,23 @@ sum_ = implements(np.sum)(_total(reductions.sum_))
 implements(np.prod)(_total(reductions.prod))
 implements(np.any)(_logical(reductions.sum_))
 implements(np.all)(_logical(reductions.prod))
-implements(np.argmax)(_position_of(implements(np.max, np.amax)(_extreme(reductions.max_))))
+_max = implements(np.max, np.amax)(_extreme(reductions.max_))
+implements(np.argmax)(_position_of(_max))
 implements(np.argmin)(_position_of(implements(np.min, np.amin)(_extreme(reductions.min_))))
 
 
 def _averaging_dtype(a: Any, dtype: Any) -> DType:
     if dtype is None:
-        return a.dtype if a.dtype.kind == "f" else np.dtype(np.float64)
-    if np.dtype(dtype).kind != "f":
+        return a.dtype if a.dtype.kind in "fc" else np.dtype(np.float64)
+    if np.dtype(dtype).kind not in "fc":
         raise unsupported("an average in an integer dtype cannot be traced.", "Use a float dtype.")
     return supported_dtype(dtype)
 
 
 def _count(a: Any, axis: Any, where: Any, dtype: DType, keepdims: bool) -> Any:
     if where is not True:
-        return sum_(np.broadcast_to(as_array(where), a.shape), axis, dtype, keepdims=keepdims)
+        mask = np.broadcast_to(as_array(where), a.shape)
+        return sum_(mask, axis, real_dtype(dtype), keepdims=keepdims)
     x = lift(a)
     return python_size(dims.product(shape_of(x)[i] for i in _axes(x, axis)))
 
@@ -191,8 +213,8 @@ def var(
     where: Any = True,
     correction: Any = None,
 ) -> Any:
-    dtype = _averaging_dtype(a, dtype)
-    squares = np.square(np.subtract(a, mean(a, axis, dtype, keepdims=True, where=where)))
+    squares = squared_size(np.subtract(a, mean(a, axis, dtype, keepdims=True, where=where)))
+    dtype = _averaging_dtype(squares if a.type.is_complex else a, dtype)
     freedom = _count(a, axis, where, dtype, keepdims) - (ddof if correction is None else correction)
     is_number = where is True and not isinstance(freedom, Tracer)
     freedom = max(freedom, 0) if is_number else abs(freedom * (freedom > 0))

@@ -128,6 +128,8 @@ def searchsorted(a: Arr, v: Arr, side: str = "left", sorter: Arr = None) -> Any:
 
 @composite(np.digitize)
 def digitize(x: Arr, bins: Arr, right: bool = False) -> Any:
+    if x.type.is_complex:
+        raise TypeError(located("x may not be complex"))
     if bins.ndim != 1:
         raise ValueError(located("bins must have one dimension"))
     rises, falls = (bins[1:] > bins[:-1]).any(), (bins[1:] < bins[:-1]).any()
@@ -144,7 +146,7 @@ def count_nonzero(a: Arr, axis: Any = None, *, keepdims: bool = False) -> Any:
 @composite(np.unravel_index)
 def unravel_index(indices: Arr, shape: Any, order: Fixed = "C") -> Any:
     sizes, entries = tuple(shape) if np.iterable(shape) else (shape,), []
-    if indices.dtype.kind == "f":
+    if indices.type.is_inexact:
         raise TypeError(located("only int indices permitted"))
     rest = indices.astype(INDEX)
     for size in reversed(sizes):

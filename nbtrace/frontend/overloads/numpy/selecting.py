@@ -14,6 +14,7 @@ from nbtrace.frontend.overloads.numpy.composite import (
     composite,
     forbid,
     known,
+    refuse_complex,
 )
 from nbtrace.frontend.overloads.numpy.searching import picked, searchsorted
 from nbtrace.frontend.overloads.numpy.table import Fixed
@@ -113,8 +114,8 @@ def trim_zeros(filt: Arr, trim: str = "fb", axis: Fixed = None) -> Any:
 
 @composite(np.bincount)
 def bincount(x: Arr, weights: Arr = None, minlength: Any = 0) -> Any:
-    if x.dtype.kind == "f":
-        raise TypeError(located("bincount needs integers"))
+    if x.type.is_inexact or (weights is not None and weights.type.is_complex):
+        raise TypeError(located("bincount needs integers, and real weights"))
     if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
         raise ValueError(located("bincount needs a vector, and weights like it"))
     forbid(minlength < 0, ValueError, "'minlength' must not be negative")
@@ -142,7 +143,7 @@ def _is_long_enough(x: Any, minlength: Any) -> bool:
 
 def repeated_positions(counts: Any, length: Any) -> Any:
     """As `np.repeat(np.arange(length), counts)`."""
-    if counts.dtype.kind == "f":
+    if counts.dtype.kind in "fc":
         raise TypeError(located("the numbers of repeats must be integers"))
     counts = as_array(np.broadcast_to(counts, (length,)).astype(INDEX))
     forbid(counts < 0, ValueError, "repeats may not contain negative values.")
@@ -155,6 +156,7 @@ def repeated_positions(counts: Any, length: Any) -> Any:
 
 
 def _edges(a: Any, bins: Any, limits: Any) -> Any:
+    refuse_complex("a histogram", "Use np.histogram2d of `.real` and `.imag`.", a)
     if np.ndim(bins) == 1:
         bins = as_array(bins)
         message = "`bins` must increase monotonically, when an array"
@@ -209,6 +211,7 @@ def histogram2d(
         raise TypeError(located("len() of unsized object"))
     if x.shape != y.shape or x.ndim != 1:
         raise ValueError(located("x and y must have the same length."))
+    refuse_complex("np.histogram2d", "Give it real weights.", weights)
     is_pair = (type(bins) in (list, tuple) or np.ndim(bins)) and len(bins) == 2
     x, y = as_array(np.stack([x, y]))
     own = zip((x, y), bins if is_pair else (bins, bins), range or (None, None), strict=True)
@@ -347,7 +350,7 @@ def deleted(arr: Any, obj: Any, axis: int) -> Any:
 
 def inserted(arr: Any, obj: Any, values: Any, axis: int) -> Any:
     size, obj = arr.shape[axis], as_array(flatnonzero(obj)) if obj.dtype == bool else obj
-    if obj.ndim > 1 or obj.dtype.kind == "f":
+    if obj.ndim > 1 or obj.dtype.kind in "fc":
         raise ValueError(located("positions must be an integer or a vector of integers"))
     forbid((obj < -size) | (obj > size), IndexError, f"an index is out of bounds for axis {axis}")
     at = as_array(np.where(obj < 0, obj + size, obj).astype(INDEX))

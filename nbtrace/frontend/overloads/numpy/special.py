@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import Primitive
+from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
 from nbtrace.frontend.overloads.numpy.composite import array_of
-from nbtrace.frontend.overloads.numpy.ufuncs import on_arrays, register
+from nbtrace.frontend.overloads.numpy.ufuncs import ON_COMPLEX, on_arrays, register
 from nbtrace.frontend.tracers.values import lift
-from nbtrace.ops import elementwise, special
+from nbtrace.ops import elementwise, holomorphic, special
 
 
 def _lifted(primitive: Primitive) -> Callable[[Any], Any]:
@@ -96,6 +97,16 @@ def _huber(delta: Any, r: Any) -> Any:
     return np.where(delta < 0, np.inf, loss)
 
 
+def _voigt_profile(x: Any, sigma: Any, gamma: Any) -> Any:
+    """Without a Gaussian width it is a Lorentzian. The term in `sigma` gives that its curvature."""
+    dtype, (x, sigma, gamma) = x.dtype, (own.astype(float) for own in (x, sigma, gamma))
+    z, width = from_parts(x, gamma), math.sqrt(2) * np.where(sigma == 0, 1, sigma)
+    general = _lifted(holomorphic.wofz)(z / width).real / (width * math.sqrt(math.pi))
+    lorentzian = (1j / math.pi * (1 + np.square(sigma / z)) / z).real
+    lorentzian = np.where(z == 0, np.inf, np.where(np.isinf(z), 0, lorentzian))
+    return np.where(sigma == 0, lorentzian, np.where(np.isinf(x), 0, general)).astype(dtype)
+
+
 for _primitive in (
     elementwise.erf,
     elementwise.expit,
@@ -109,6 +120,7 @@ for _primitive in (
 ):
     register(f"scipy.special.{_primitive.name}", _primitive)
 register("scipy.special.psi", special.digamma)
+register("scipy.special.wofz", ON_COMPLEX.setdefault("scipy.special.wofz", holomorphic.wofz))
 
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "ndtr": ndtr,
@@ -121,6 +133,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "rel_entr": _rel_entr,
     "kl_div": _kl_div,
     "huber": _huber,
+    "voigt_profile": _voigt_profile,
     "log1p": np.log1p,
     "expm1": np.expm1,
     "cbrt": np.cbrt,

@@ -6,7 +6,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from nbtrace.core.errors import located
-from nbtrace.frontend.overloads.numpy.composite import Arr, as_rows, composite, floats, forbid
+from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
+from nbtrace.frontend.overloads.numpy.composite import (
+    Arr,
+    as_rows,
+    composite,
+    doubles,
+    floats,
+    forbid,
+    squared_size,
+)
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import as_array, form_of
 
@@ -61,7 +70,7 @@ class _Sorted:
 
     def finished(self, values: Any, shape: tuple[int, ...], keepdims: bool) -> Any:
         """With the last axis first, in the given shape."""
-        if values.dtype.kind == "f" and not self._skips_nan:
+        if values.dtype.kind in "fc" and not self._skips_nan:
             values = np.where(np.isnan(last := self._rows[..., -1:]), last, values)
         values = np.moveaxis(values, -1, 0).reshape(shape + values.shape[:-1])
         axes = [len(shape) + axis for axis in self._axes]
@@ -125,6 +134,8 @@ def _quantile(whole: int, skips_nan: bool) -> Any:
     ) -> Any:
         if method not in (*_INTERPOLATING, *_CHOOSING, *_STEPPING):
             raise ValueError(located(f"{method!r} is not a valid method"))
+        if a.type.is_complex:
+            raise TypeError(located("a must be an array of real numbers"))
         is_weak, q = form_of(q) is Form.WEAK, as_array(q) if whole == 1 else as_array(q) / whole
         forbid(~((q >= 0) & (q <= 1)), ValueError, f"quantiles must be in the range [0, {whole}]")
         rows = _Sorted(a, axis, skips_nan)
@@ -173,7 +184,7 @@ def cov(
     given = [x for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise ValueError(located("cov takes at most 2 dimensions"))
-    parts = [np.atleast_2d(x.astype(dtype or float)) for x in given]
+    parts = [np.atleast_2d(x.astype(dtype) if dtype else doubles(x)) for x in given]
     parts[0] = parts[0] if rowvar or m.ndim == 1 else parts[0].T
     x = np.concatenate([parts[0], *(p if rowvar or p.shape[0] == 1 else p.T for p in parts[1:])])
     if m.ndim == 2 and m.shape[0 if rowvar else 1] == 0:
@@ -188,10 +199,10 @@ def cov(
         forbid(fweights != np.rint(floats(fweights)), TypeError, "fweights must be integer")
     if weights is None:
         centred, freedom = x - x.mean(1, keepdims=True), max(x.shape[1] - ddof, 0)
-        return (centred @ centred.T / freedom).squeeze()
+        return (centred @ centred.T.conj() / freedom).squeeze()
     centred, total = x - np.average(x, 1, weights, keepdims=True), weights.sum()
     freedom = total - (ddof if aweights is None else ddof * (weights * aweights).sum() / total)
-    return (centred @ (centred * weights).T / np.maximum(freedom, 0)).squeeze()
+    return (centred @ (centred * weights).T.conj() / np.maximum(freedom, 0)).squeeze()
 
 
 @composite(np.corrcoef)
@@ -199,17 +210,18 @@ def corrcoef(x: Arr, y: Arr = None, rowvar: bool = True, *, dtype: Any = None) -
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    spread = np.sqrt(np.diagonal(covariance))
+    spread = np.sqrt(np.diagonal(covariance).real)
     ratios = covariance / spread[:, None] / spread
     # Only rounding takes one beyond 1, and a bound would have no slope.
-    return np.where(abs(ratios) > 1, np.sign(ratios), ratios)
+    x, y = (np.where(abs(part) > 1, np.sign(part), part) for part in (ratios.real, ratios.imag))
+    return from_parts(x, y) if ratios.dtype.kind == "c" else x
 
 
 # Passing over NaNs
 
 
 def _without_nans(a: Any, replacement: Any) -> Any:
-    return as_array(np.where(np.isnan(a), replacement, a)) if a.dtype.kind == "f" else a
+    return as_array(np.where(np.isnan(a), replacement, a)) if a.type.is_inexact else a
 
 
 def _replacing(function: Any, replacement: int) -> Any:
@@ -237,7 +249,7 @@ def _extreme(function: Any, never: float) -> Any:
         where: Any = True,
     ) -> Any:
         result = function(_without_nans(a, never), axis, None, keepdims, initial, where)
-        if a.dtype.kind != "f" or initial is not None:
+        if not a.type.is_inexact or initial is not None:
             return result
         return np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, result)[()]
 
@@ -269,7 +281,7 @@ def nanmean(
     *,
     where: Any = True,
 ) -> Any:
-    if a.dtype.kind != "f":
+    if not a.type.is_inexact:
         return np.mean(a, axis, dtype, keepdims=keepdims, where=where)
     total = np.nansum(a, axis, dtype, keepdims=keepdims, where=where)
     return total / (~np.isnan(a)).sum(axis, total.dtype, keepdims=keepdims, where=where)
@@ -288,11 +300,11 @@ def _spread(finished: Any) -> Any:
         correction: Any = None,
     ) -> Any:
         ddof = ddof if correction is None else correction
-        if a.dtype.kind != "f":
+        if not a.type.is_inexact:
             return finished(np.var(a, axis, dtype, None, ddof, keepdims, where=where))
         mean, counts = nanmean(a, axis, dtype, keepdims=True, where=where), ~np.isnan(a) & where
         deviations = np.where(counts, a - mean, 0).astype(a.dtype)
-        total = np.square(deviations).sum(axis, dtype, keepdims=keepdims)
+        total = squared_size(deviations).sum(axis, dtype, keepdims=keepdims)
         freedom = counts.sum(axis, total.dtype, keepdims=keepdims) - ddof
         return finished(np.where(freedom > 0, total / freedom, np.nan).astype(total.dtype)[()])
 

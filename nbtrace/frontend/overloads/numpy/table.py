@@ -163,7 +163,8 @@ def _call(
     if is_wider and "dtype" in given.signature.parameters and given.arguments.get("dtype") is None:
         given.arguments["dtype"] = out.dtype
         result = traced(*given.args, **given.kwargs)
-    return _into(out, result)
+    is_reduction = "keepdims" in given.signature.parameters  # which casts whatever it must
+    return _into(out, result.astype(out.dtype) if is_reduction else result)
 
 
 def _into(out: Any, result: Any, where: Any = True) -> Any:

@@ -3,15 +3,16 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import TraceError, located
+from nbtrace.core.errors import TraceError, located, unsupported
 from nbtrace.core.primitive import Array, type_of
 from nbtrace.frontend.overloads.numpy.table import Fixed, implements
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.tracer import OPERATORS, Form
 from nbtrace.frontend.tracers.values import (
     broadcast_shapes,
@@ -28,6 +29,8 @@ from nbtrace.frontend.tracers.values import (
 from nbtrace.ir.graph import Op
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops import holomorphic
+from nbtrace.ops.complex_parts import ComplexOp
 from nbtrace.ops.effects import check
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import compute, term
@@ -42,7 +45,7 @@ def _formula(rule: Rule) -> Rule:
 
 
 def _on_floats(rule: Rule, otherwise: Rule) -> Rule:
-    return lambda x: (rule if type_of(x).is_float else otherwise)(x)
+    return lambda x: (rule if type_of(x).is_inexact else otherwise)(x)
 
 
 def _always(truth: bool) -> Rule:
@@ -70,12 +73,16 @@ def _reciprocal(x: Array) -> Array:
     return ew.where(ew.equal(x, filled(type, 0)), of_zero, whole)
 
 
-# An elementwise primitive that NumPy implements with a ufunc is that ufunc's traced version.
-_RULES: dict[Any, Rule] = {
-    op.evaluate: op
-    for op in Op.by_name.values()
-    if isinstance(op, ew.Elementwise) and isinstance(op.evaluate, np.ufunc)
-}
+def _by_ufunc(ops: Iterable[Any]) -> dict[Any, Rule]:
+    """A primitive that NumPy implements with a ufunc is that ufunc's traced version."""
+    elementwise = (op for op in ops if isinstance(op, ew.Elementwise))
+    return {op.evaluate: op for op in elementwise if isinstance(op.evaluate, np.ufunc)}
+
+
+# NumPy's other ufuncs that take complex numbers have one rule for those and for real ones.
+ON_COMPLEX = _by_ufunc(op for op in Op.by_name.values() if isinstance(op, ComplexOp))
+
+_RULES = _by_ufunc(op for op in Op.by_name.values() if not isinstance(op, ComplexOp))
 _OTHER_RULES: dict[Any, Rule] = {
     np.greater: lambda x, y: ew.less(y, x),
     np.greater_equal: lambda x, y: ew.less_equal(y, x),
@@ -98,7 +105,7 @@ _OTHER_RULES: dict[Any, Rule] = {
 }
 
 
-def _apply(ufunc: np.ufunc, rule: Rule, inputs: tuple[Any, ...], dtype: Any = None) -> Any:
+def _apply(ufunc: np.ufunc, key: Any, rule: Rule, inputs: tuple[Any, ...], dtype: Any) -> Any:
     if ufunc in (np.equal, np.not_equal) and any(x is None for x in inputs):
         shape = broadcast_shapes(*(operand_shape(x) for x in inputs))
         return wrap(filled(Type(BOOL, shape), ufunc is np.not_equal))
@@ -110,9 +117,15 @@ def _apply(ufunc: np.ufunc, rule: Rule, inputs: tuple[Any, ...], dtype: Any = No
     if ufunc in _COMPARISONS and (exact := _compare_exactly(ufunc, operands, shape)) is not None:
         return exact
     dtypes = [supported_dtype(dtype) for dtype in resolved]
+    if dtypes[0].kind == "c":
+        if isinstance(key, str) and key not in ON_COMPLEX:
+            cause = f"{key} cannot be traced on complex numbers."
+            raise unsupported(cause, "Give it an overload with nt.register, or use nt.Function.")
+        rule = ON_COMPLEX.get(key, rule)
     if ufunc is np.power and type(operands[1]) in (int, float) and shape:
         # NumPy does these two without pow, and sqrt differs from it at -inf and -0.0.
-        for exponent, op in [(2, ew.square), (0.5, ew.sqrt)]:
+        root = holomorphic.sqrt if dtypes[0].kind == "c" else ew.sqrt
+        for exponent, op in [(2, ew.square), (0.5, root)]:
             if operands[1] == exponent:
                 return wrap(op(cast_operand(operands[0], dtypes[0], shape)))
     results = rule(*(cast_operand(x, d, shape) for x, d in zip(operands, dtypes, strict=False)))
@@ -143,7 +156,7 @@ def register(key: Any, rule: Rule) -> None:
     def traced(*inputs: Any, dtype: Any = None, casting: Fixed = "same_kind") -> Any:
         is_named = isinstance(key, str)
         ufunc = getattr(sys.modules["scipy.special"], key.rpartition(".")[2]) if is_named else key
-        return _apply(ufunc, rule, inputs, dtype)
+        return _apply(ufunc, key, rule, inputs, dtype)
 
 
 def on_arrays(function: Callable[..., Any]) -> Rule:
@@ -203,7 +216,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True, order: Fixed = "K") -> Any:
     if not copy and dtype == x.dtype:
         return x
     form = Form.ARRAY if x.form is Form.ARRAY else Form.SCALAR
-    return writable(wrap(ew.as_dtype(lift(x), dtype), form))
+    return writable(wrap(converted(lift(x), dtype), form))
 
 
 def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
@@ -211,6 +224,8 @@ def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
     is_logic = ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
     operands = [wrap(lift(x)) for x in numbers]
     operands = [x.astype(int) if x.dtype == BOOL and not is_logic else x for x in operands]
+    if ufunc in (np.less, np.less_equal) and any(x.dtype.kind == "c" for x in operands):
+        raise TypeError(located("Python's complex numbers have no order"))
     with np.errstate(all="ignore"):
         result = ufunc(*operands)
 
@@ -226,6 +241,11 @@ def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
         forbid(finite & np.isinf(result), OverflowError, "the power is out of range")
         message = "this power of a negative Python float is complex. Use np.power to get NaN."
         forbid(finite & np.isnan(result), TraceError, message)
+    if ufunc is np.power and result.dtype.kind == "c":
+        x, y = operands
+        is_pole = (x == 0) & ((y.real < 0) | (y.imag != 0))
+        forbid(is_pole, ZeroDivisionError, "zero to a negative or complex power")
+        forbid(np.isinf(result), OverflowError, "complex exponentiation")
     if result.dtype.kind == "i" and ufunc in _MAY_OVERFLOW:
         x, y = (x.astype(float) for x in operands)
         size = x * np.exp2(y) if ufunc is np.left_shift else ufunc(x, y)

@@ -99,7 +99,7 @@ def scattered(a: ArrayTracer, key: Any, value: Any, put: Callable[..., Array]) -
 def _last_wins(base: Array, updates: Array, *indices: Array, key: Key) -> Array:
     """An update that a later one overwrites has no gradient."""
     count, shape = dims.product(key.common), shape_of(updates)
-    if count != 1 and type_of(updates).is_float:
+    if count != 1 and type_of(updates).is_inexact:
         along = key.gathered_axis
         places = [reshaped(broadcast_to(x, key.common), (count,)) for x in key.arrays.values()]
         numbers = iota(shape=(count,))

@@ -23,7 +23,7 @@ def refuse(what: str) -> NoReturn:
 
 
 def is_traceable(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype in DTYPE_NAMES
+    return isinstance(dtype, np.dtype) and dtype in DTYPE_NAMES and dtype.kind != "c"
 
 
 class Opaque(Unavailable):
@@ -41,7 +41,7 @@ class Opaque(Unavailable):
 
     def to_numpy(self, *args: Any, **kwargs: Any) -> Any:
         array = self.held.derived(operator.methodcaller("to_numpy", *args, **kwargs))
-        if not is_traceable(array.thing.dtype):
+        if array.thing.dtype not in DTYPE_NAMES:
             cause = f"this gives an array of dtype {array.thing.dtype}, which cannot be traced."
             raise unsupported(cause, "Use `.to_numpy(dtype=float)`, or do this outside.")
         return array.wrapped()

@@ -8,7 +8,7 @@ from numpy.linalg import LinAlgError
 
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.overloads.numpy import linalg
-from nbtrace.frontend.overloads.numpy.composite import floats, forbid
+from nbtrace.frontend.overloads.numpy.composite import doubles, floats, forbid
 from nbtrace.frontend.tracers.registry import register_name
 from nbtrace.frontend.tracers.values import as_array
 from nbtrace.frontend.transforms.derivatives import stop_gradient
@@ -42,8 +42,8 @@ def cho_solve(
     c_and_lower: Any, b: Any, overwrite_b: bool = False, check_finite: bool = True
 ) -> Any:
     factor, lower = c_and_lower
-    half = solve_triangular(factor, b, int(not lower), lower, check_finite=check_finite)
-    return solve_triangular(factor, half, int(bool(lower)), lower, check_finite=False)
+    half = solve_triangular(factor, b, "N" if lower else "C", lower, check_finite=check_finite)
+    return solve_triangular(factor, half, "C" if lower else "N", lower, check_finite=False)
 
 
 @register_name("scipy.linalg.solve_triangular")
@@ -57,7 +57,8 @@ def solve_triangular(
     check_finite: bool = True,
 ) -> Any:
     a, b, is_transposed = _given(a, check_finite), _given(b, check_finite), trans not in (0, "N")
-    a = a if lower else a.mT
+    a = a.conj() if trans in (1, "T") else a  # the primitive conjugates what it transposes
+    a = a if lower else a.mT.conj()
     if unit_diagonal:
         a = np.tril(a, -1) + linalg.identities(a)
     return linalg.solved(as_array(a), b, lower=True, transposed=is_transposed == bool(lower))
@@ -78,12 +79,16 @@ def solve(
     if assume_a in ("pos", "positive definite"):
         return cho_solve(cho_factor(a, lower, check_finite=False), b, check_finite=False)
     if assume_a in ("sym", "symmetric", "her", "hermitian"):
-        a = np.tril(a) + np.tril(a, -1).mT if lower else np.triu(a) + np.triu(a, 1).mT
+        strict = np.tril(a, -1) if lower else np.triu(a, 1)
+        is_hermitian, diagonal = assume_a.startswith("her"), np.triu(np.tril(a))
+        a = strict + (strict.mT.conj() + diagonal.real if is_hermitian else strict.mT + diagonal)
     elif assume_a in ("lower triangular", "upper triangular"):
         a = np.tril(a) if assume_a.startswith("lower") else np.triu(a)
     elif assume_a not in (None, "gen", "general"):
         raise unsupported(f"assume_a={assume_a!r} cannot be traced.", "Leave it out.")
-    return linalg.solved(as_array(a), as_array(b), lower=False, transposed=bool(transposed))
+    return linalg.solved(
+        as_array(a.mT if transposed else a), as_array(b), lower=False, transposed=False
+    )
 
 
 @register_name("scipy.linalg.inv")
@@ -93,7 +98,7 @@ def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
 
 @register_name("scipy.linalg.det")
 def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return linalg.det(_given(a, check_finite).astype(float))
+    return linalg.det(doubles(_given(a, check_finite)))
 
 
 # A Padé approximant of this degree is exact to a float64 up to this 1-norm (Higham, 2005).
@@ -110,7 +115,7 @@ def expm(A: Any) -> Any:
     halvings = np.ceil(
         np.log2(np.where((norm > PADE_REACH) & np.isfinite(norm), norm / PADE_REACH, 1))
     )
-    a, m = given.astype(float) * np.exp2(-halvings), PADE_DEGREE
+    a, m = doubles(given) * np.exp2(-halvings), PADE_DEGREE
     weights = [math.comb(m, k) / math.perm(2 * m, k) for k in range(m + 1)]
     square = a @ a
     powers = [linalg.identities(a), square, fourth := square @ square, fourth @ square]

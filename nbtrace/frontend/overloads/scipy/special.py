@@ -11,7 +11,7 @@ from nbtrace.frontend.transforms.derivatives import stop_gradient
 
 
 def _shift(x: Any, axis: Any) -> Any:
-    top = np.max(x, axis, keepdims=True, initial=-np.inf)
+    top = np.max(x.real, axis, keepdims=True, initial=-np.inf)
     return np.where(np.isfinite(top), top, 0)
 
 
@@ -22,7 +22,7 @@ def logsumexp(
     """Where all terms are zero, so is the gradient."""
     a = np.atleast_1d(floats(as_array(a)))
     if b is not None:
-        a, b = np.broadcast_arrays(a, b if isinstance(b, int | float) else as_array(b))
+        a, b = np.broadcast_arrays(a, b if isinstance(b, int | float | complex) else as_array(b))
     shift = _shift(stop_gradient(a if b is None else np.where(b == 0, -np.inf, a)), axis)
     terms = np.exp(a - shift)
     if b is not None:
@@ -31,6 +31,11 @@ def logsumexp(
     largest = np.where((a == shift) & np.isfinite(terms), stop_gradient(terms), 0)
     whole, rest = (x.sum(axis, keepdims=True) for x in (largest, terms - largest))
     total = whole + rest
+    if total.dtype.kind == "c":
+        total, shift = (x if keepdims else np.squeeze(x, axis)[()] for x in (total, shift))
+        return (
+            (np.log(abs(total)) + shift, np.sign(total)) if return_sign else np.log(total) + shift
+        )
     flip = np.sign(total) if return_sign else 1
     excess = (flip * whole - 1) + flip * rest
     logarithm = np.log1p(excess)
