@@ -48,7 +48,8 @@ def _on_last_axes(z: Array, axes: Axes, inverse: bool) -> Array:
     for start in range(0, len(axes), MOST_CUFFT_AXES):
         own = axes[start : start + MOST_CUFFT_AXES]
         order, last = (*without(range(rank), own), *own), tuple(range(rank - len(own), rank))
-        z = untransposed(*whole_fft(transposed(z, order), axes=last, inverse=inverse), order)
+        (z,) = whole_fft(transposed(z, order), axes=last, inverse=inverse)
+        z = untransposed(z, order)
     return z
 
 

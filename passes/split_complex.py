@@ -144,7 +144,7 @@ class _Splitter:
         if op is ew.cast:
             return [self._cast(operands[0], node.result.type)]
         if op is matmul:
-            return [self._product(*operands, attrs)]
+            return [self._product(operands[0], operands[1], attrs)]
         if isinstance(op, ew.Elementwise):
             formula = op.on_parts if isinstance(op, ComplexOp) else _SHARED[op]
             return [self._computed(formula(*map(self._term, operands)), operands[-1][0].type)]

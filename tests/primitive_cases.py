@@ -8,6 +8,7 @@ from nbtrace.core.primitive import bind
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import lift, wrap
 from nbtrace.ir.graph import Op
+from nbtrace.ops import holomorphic
 from nbtrace.ops.elementwise import Elementwise, cast, power, reinterpret
 from nbtrace.ops.special import digamma, gammaln
 
@@ -31,6 +32,10 @@ def as_function(primitive, attrs):
 def special_values(dtype):
     if dtype.kind == "b":
         return np.array([False, True])
+    if dtype.kind == "c":
+        sizes = [0, np.finfo(dtype).tiny ** 0.75, 0.5, 1, 2, np.finfo(dtype).max ** 0.75, np.inf]
+        parts = [*sizes, *(-float(size) for size in sizes), np.nan]
+        return np.array([*itertools.starmap(complex, itertools.product(parts, parts))], dtype)
     if dtype.kind == "f":
         limits = np.finfo(dtype)
         sizes = [0, limits.smallest_subnormal, limits.tiny, 0.5, 1, 2, 2.5, 3, limits.max, np.inf]
@@ -46,13 +51,40 @@ def special_operands(primitive):
         values = [special_values(operand.dtype) for operand in operands]
         if primitive is power and values[1].dtype.kind == "i":
             values[1] = values[1][values[1] >= 0]  # NumPy rejects the others
-        columns = zip(*itertools.product(*values), strict=True)
-        yield [np.array(column, v.dtype) for column, v in zip(columns, values, strict=True)]
+        yield [column.ravel() for column in np.meshgrid(*values, indexing="ij")]
+
+
+# The sign of a part that has underflowed depends on whether a product is fused with its sum.
+WITH_OPEN_ZEROS = ("multiply", "square", "complex_power", "complex_tanh_slope", "complex_wofz")
+
+
+def _assert_complex_close(primitive, operands, got, expected):
+    """Within some ULPs of the modulus. Beside an infinity or a NaN, a part may also be NaN."""
+    limits = np.finfo(expected.dtype)
+    is_ordinary = np.isfinite([*operands, expected]).all(0)
+    error = max(primitive.ulps, 2) * limits.eps * np.ones(got.shape)
+    if primitive is holomorphic.power:
+        error *= np.fmax(1, abs(operands[1] * np.log(np.where(operands[0], operands[0], 1))))
+    if primitive is holomorphic.wofz:  # below the real axis it grows as exp(-z ** 2)
+        error *= np.where(operands[0].imag < 0, np.fmax(1, abs(operands[0]) ** 2), 1)
+    is_conditioned = error < 0.01
+    sizes = abs(np.array([expected.real, expected.imag]))
+    error = error * sizes.sum(0, where=np.isfinite(sizes)) + limits.tiny
+    for part, truth in ((got.real, expected.real), (got.imag, expected.imag)):
+        is_right = (part == truth) | (abs(part - truth) <= error) | (np.isnan(got) & ~is_ordinary)
+        if primitive.name not in WITH_OPEN_ZEROS:
+            is_right &= (np.signbit(part) == np.signbit(truth)) | ~is_ordinary
+        is_wrong = is_conditioned & ~is_right
+        assert not is_wrong.any(), [x[is_wrong][:3] for x in (*operands, got, expected)]
 
 
 def assert_within_ulps(primitive, operands, got):
     with np.errstate(all="ignore"):
         (expected,) = primitive.compute(operands, {})
+    if expected.dtype.kind == "c":
+        with np.errstate(all="ignore"):
+            _assert_complex_close(primitive, operands, got, expected)
+        return
     if expected.dtype.kind != "f":
         np.testing.assert_array_equal(got, expected, strict=True)
         return

@@ -71,7 +71,7 @@ def known_number(x: Array) -> Any:
         return None
     op, operands = x.node.op, x.node.operands
     if op in (ew.cast, conjugate, broadcast) and (number := known_number(*operands)) is not None:
-        return number if op is broadcast else op.evaluate(number, **x.node.attrs)  # type: ignore[attr-defined]
+        return number if op is broadcast else op.evaluate(number, **x.node.attrs)
     return literal(x)
 
 

@@ -330,7 +330,7 @@ def _wofz_above(z: Pair) -> Pair:
     near = functools.reduce(Pair.__add__, terms[::-1], pole.each(lambda p: where(has_pole, p, 0)))
     radius = ew.hypot(x, y)
     far = Pair(y, x).each(lambda p: where(isinf(radius), 0, p / radius / radius / math.pi**0.5))
-    w = choice(radius > LARGE, far, near)
+    w = choice((radius > LARGE) & ew.invert(ew.isnan(x + y)), far, near)
     return Pair(w.x, where(ew.signbit(z.x), -w.y, w.y))
 
 

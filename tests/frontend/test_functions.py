@@ -114,18 +114,15 @@ def test_what_numpy_rejects_raises_its_exception(expression, options):
 
 
 UNSUPPORTED = {
-    "np.fft.fft(x)": "np.fft.fft cannot",
-    "np.linalg.eigvals(x[0, :, :6])": "np.linalg.eigvalsh",
     "np.apply_along_axis(np.sum, 0, x)": "nt.vmap",
     "np.polyint(x[0, 0])": "The nearest that is traced is np.polyfit",
     "gamma(x)": "scipy.special.gammaln",
     "np.add.reduceat(x, [0])": "np.add.reduceat cannot",
     "x.astype('f2')": "dtype float16",
     "np.exp(x > 0)": "dtype float16",
-    "x * 1j": "dtype complex128",
     "x.astype(object)": "dtype object",
     "x + np.zeros(7, 'f8,i4')": "dtype [('f0', '<f8'), ('f1', '<i4')]",
-    "np.linalg.solve(np.eye(6) * 1j, x)": "dtype complex128",
+    "np.histogram(x * 1j)": "on complex numbers",
     "np.add(x, x, where=x > 0)": "`where=`",
     "np.exp(x, casting='no')": "`casting=`",
     "x.ravel('K')": "layout",

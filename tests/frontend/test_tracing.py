@@ -198,7 +198,7 @@ def test_checks_fail_in_program_order_and_name_their_line():
     [
         np.ma.ones(2),
         np.eye(2).view(np.matrix),
-        np.ones(2, complex),
+        np.ones(2, np.clongdouble),
         np.ones(2, "f2"),
         np.array(["a"]),
     ],

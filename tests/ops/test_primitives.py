@@ -18,11 +18,12 @@ from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import type_of
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import derived_as, stop_gradient
+from nbtrace.ops.fourier import whole_fft
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.masking import place
 
-MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place)
+MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft)
 NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call)
 
 
@@ -51,7 +52,8 @@ def test_derivatives_match_finite_differences_to_second_order(primitive):
         function = as_function(primitive, attrs)
         with np.errstate(all="ignore"):
             dtypes = {x.dtype for x in [*operands, *primitive.compute(operands, attrs)]}
-        is_double = any(x.dtype == "f8" for x in operands) and np.dtype("f4") not in dtypes
+        is_single = dtypes & {np.dtype("f4"), np.dtype("c8")}
+        is_double = any(x.dtype in ("f8", "c16") for x in operands) and not is_single
         if is_double and primitive not in NEVER_DIFFERENTIATED:
             nt.check_grads(function, operands, order=2)
             nt.check_grads(nt.trace(function, capture_as_const=True), operands, order=2)
@@ -64,7 +66,7 @@ OF_SIZES = ("compress", "expand", "nonzero", "bind_size")
 
 def varied(x, number):
     """Scaling keeps a matrix positive definite, and rolling keeps indices in range."""
-    return np.asarray(x * (1 - number / 16) if x.dtype.kind == "f" else np.roll(x, number))
+    return np.asarray(x * (1 - number / 16) if x.dtype.kind in "fc" else np.roll(x, number))
 
 
 def test_only_sources_and_what_passes_make_have_no_batching():

@@ -31,10 +31,10 @@ WORK_PER_ELEMENT = 24
 
 
 class _Layout(NamedTuple):
-    """Of `count` matrices, each with so many `lines` of one `length`, in `groups` of a vector."""
+    """Of some `matrices`, each with so many `lines` of one `length`, in `groups` of a vector."""
 
     vector: Type
-    count: Dim
+    matrices: Dim
     lines: Dim
     length: int
 
@@ -57,7 +57,7 @@ def fourier_tasks(graph: Graph, machine: Machine) -> Graph:
 
 def _in_kernel(node: Node, machine: Machine) -> list[Node]:
     layout, dtype = _layout(node, machine), node.operands[0].type.dtype
-    n, total = layout.length, layout.count * layout.groups
+    n, total = layout.length, layout.matrices * layout.groups
     work = WORK_PER_ELEMENT * n * n.bit_length()
     each = dims.maximum(dims.ceil_divide(total, MOST_TASKS), -(-4 * LEAST_TASK_WORK // work))
     outer, inner = Builder(), Builder()
@@ -86,10 +86,10 @@ def emit_fourier(frame: Frame, node: Node, pointers: Sequence[Register], machine
     function, layout = frame.function, _layout(node, machine)
     module, (vector, _, lines, n), (axis,) = function.module, layout, node.attrs["axes"]
     (start, count), length = node.attrs["part"], function.integer(n)
-    stop = dims.minimum(start + count, layout.count * layout.groups)
+    stop = dims.minimum(start + count, layout.matrices * layout.groups)
     with function.loop(frame.scalar(start), frame.scalar(stop)) as number:
         frame = frame.but(symbols=frame.symbols | {dims.variable(at := dims.symbol("at")): number})
-        matrix, group = dims.unravel(at, (layout.count, layout.groups))
+        matrix, group = dims.unravel(at, (layout.matrices, layout.groups))
         first = group * vector.lanes
 
         def copy(array: Register, in_rows: bool, inwards: bool) -> None:
@@ -190,7 +190,7 @@ class _Complex(NamedTuple):
         """Times a root of unity. A quarter turn takes no product."""
         if 4 * power in (0, count):
             return _Complex(self.y, -self.x) if power else self
-        root = unit_roots(np.array(power), count)
+        root = complex(unit_roots(np.array(power), count))
         return self.times(root.real, root.imag)
 
 
@@ -232,9 +232,9 @@ def _transform(values: Sequence[_Complex]) -> list[_Complex]:
     for k in half:
         results[0] = results[0].plus(sums[k - 1])
         roots = unit_roots(k * np.array(half), count)
-        even, odd_part = _weighted(sums, roots.real, values[0]), _weighted(gaps, roots.imag, None)
-        turned = _Complex(-odd_part.y, odd_part.x)
-        results[k], results[-k] = even.plus(turned), even.minus(turned)
+        cosines, sines = _weighted(sums, roots.real, values[0]), _weighted(gaps, roots.imag, None)
+        turned = _Complex(-sines.y, sines.x)
+        results[k], results[-k] = cosines.plus(turned), cosines.minus(turned)
     return results
 
 

@@ -158,5 +158,6 @@ def actual(trace: Trace, arrays: Sequence[Array]) -> list[np.ndarray] | None:
         return values_of(arrays)
     except Surprise:
         raise Retrace from None  # with what that call has added to the examples
-    except Exception:
+    except Exception as error:
+        trace.effects.has_stopped = type(error) is not LookupError
         return None

@@ -181,7 +181,10 @@ class LateValues:
         if is_key and self._may_be_of_a_cache(array):
             return None
         if (found := self._actual(array)) is None:
-            return None
+            is_plain = all(type(size) is int for size in shape_of(array))
+            if not (self.trace.effects.has_stopped and is_plain and _stage() is self.trace.stage):
+                return None
+            found = np.zeros(shape_of(array), type_of(array).dtype)  # this call never gets here
         for size in shape_of(array):
             self.concrete(size)
         check(ew.equal(array, found), error=self._changed(), message="")

@@ -58,7 +58,6 @@ def test_later_writes_do_not_change_a_gradient_silently():
     ("make", "error", "message"),
     [
         (lambda: torch.ones(2, dtype=torch.bfloat16), nt.TraceError, "dtype torch.bfloat16"),
-        (lambda: torch.ones(2, dtype=torch.complex64), nt.TraceError, "dtype torch.complex64"),
         (lambda: torch.ones(2, device="meta"), nt.DeviceError, "is on meta"),
         (lambda: torch.ones(2).to_sparse(), nt.TraceError, "dense"),
     ],

@@ -176,16 +176,16 @@ def _is_negative(x: Any) -> Any:
     return x < 0
 
 
-def _extended(ufunc: np.ufunc, is_outside: Callable[[Any], Any]) -> None:
-    @composite(getattr(np.emath, ufunc.__name__))
+def _extend(name: str, is_outside: Callable[[Any], Any]) -> None:
+    @composite(getattr(np.emath, name))
     def extended(x: Arr) -> Any:
-        return ufunc(_widened(x, is_outside))
+        return getattr(np, name)(_widened(x, is_outside))
 
 
-for _ufunc in (np.sqrt, np.log, np.log2, np.log10):
-    _extended(_ufunc, _is_negative)
-for _ufunc in (np.arcsin, np.arccos, np.arctanh):
-    _extended(_ufunc, lambda x: abs(x) > 1)
+for _name in ("sqrt", "log", "log2", "log10"):
+    _extend(_name, _is_negative)
+for _name in ("arcsin", "arccos", "arctanh"):
+    _extend(_name, lambda x: abs(x) > 1)
 
 
 @composite(np.emath.logn)

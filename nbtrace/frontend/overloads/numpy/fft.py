@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -142,7 +142,8 @@ def _register(name: str, transform: Transform) -> None:
     def along_one(a: Arr, n: Any = None, axis: int = -1, norm: Any = None, out: None = None) -> Any:
         return along_all(a, [n if n is None else _length(n)], [axis], norm)
 
-    for ending, definition in {"": along_one, "2": along_two, "n": along_all}.items():
+    definitions: dict[str, Any] = {"": along_one, "2": along_two, "n": along_all}
+    for ending, definition in definitions.items():
         if hasattr(np.fft, name + ending):
             composite(getattr(np.fft, name + ending))(definition)
 
@@ -152,7 +153,7 @@ for _name, _transform in TRANSFORMS.items():
 
 
 def _shifted(x: Any, axes: Any, sign: int) -> Any:
-    own: Sequence[int] = range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes]
+    own: Any = range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes]
     if not x.ndim:
         raise ValueError(located("a 0-dimensional array has no axis to shift"))
     return np.roll(x, [sign * (x.shape[axis] // 2) for axis in own], tuple(own))
