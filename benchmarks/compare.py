@@ -17,9 +17,10 @@ from pathlib import Path
 import numpy as np
 from applications import APPLICATIONS
 from systems import SYSTEMS, on_torch, plain_numpy
+from waves import WAVES
 from workloads import UNSUPPORTED, WORKLOADS
 
-SUITES = {"workloads": WORKLOADS, "applications": APPLICATIONS}
+SUITES = {"workloads": WORKLOADS, "applications": APPLICATIONS, "waves": WAVES}
 
 # Relative to a gradient's largest entry. In float32 a ReLU at its kink may go either way.
 TOLERANCES = {"float32": 1e-3, "float64": 1e-10}
@@ -61,7 +62,7 @@ def verify(build, at, params):
 def measure(system, name):
     """The first call, once the system itself has started, and then the median over a second."""
     SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), [], []))([np.ones(3)])()
-    build = (WORKLOADS | APPLICATIONS)[name][1]
+    build = (WORKLOADS | APPLICATIONS | WAVES)[name][1]
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)
     result = {"first": seconds(call), "step": median_seconds(call)}
@@ -129,7 +130,7 @@ def print_summary(rows):
 
 
 def main():
-    known = [*SUITES, *WORKLOADS, *APPLICATIONS]
+    known = [*SUITES, *WORKLOADS, *APPLICATIONS, *WAVES]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(known))
     parser.add_argument("--peers", default=",".join(list(SYSTEMS)[1:]), help="default: %(default)s")

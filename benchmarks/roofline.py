@@ -19,6 +19,7 @@ from nbtrace.backends.cpu import arithmetic, jit
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Variable
 from nbtrace.core.pytree import flatten
 from nbtrace.ir import loops
+from nbtrace.ops.fourier import whole_fft
 from nbtrace.passes.statements import Reader, Statement, is_free
 from nbtrace.passes.target import Target
 
@@ -103,6 +104,10 @@ def operations(graph, times=1):
     for node in graph.nodes:
         if node.regions:
             total += operations(node.attrs["body"], times * node.attrs["length"])
+        elif node.op is whole_fft:  # by the customary count
+            dtype, shape, _ = node.operands[0].type
+            doublings = sum(math.log2(shape[axis]) for axis in node.attrs["axes"])
+            total["flop", dtype] += times * 2.5 * math.prod(shape) * doublings
         elif node.operands and not is_free(node) and node.result.type.is_float:
             statement, tally = Statement(node, Target()), Tally(node.result.type.dtype)
             tally.run(node, (0,) * len(statement.domain))

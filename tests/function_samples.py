@@ -413,7 +413,7 @@ np.nonzero np.flatnonzero np.argwhere np.where:
 np.emath.sqrt np.emath.log np.emath.log2 np.emath.log10 np.emath.arcsin np.emath.arccos:
     f(x); f(p)
 np.emath.logn np.emath.power:
-    f(x, y); f(p, j - 3)
+    f(x, y); f(p, 2 * j - 5)
 np.linalg.eig np.linalg.eigvals:
     f(ms); f(s)
 np.roots:

@@ -169,10 +169,14 @@ def has_derivatives(sample, variant="float64"):
     return has_results and any(x.dtype == variant for x in args)
 
 
+# The phase of a vector that completes a complex basis is LAPACK's own, and has no derivative.
+WITH_OPEN_PHASES = ('np.linalg.qr(x.T, "complete")', "np.linalg.svd(x)")
+
 DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
     (s, "complex128")
     for s in SAMPLES
-    if has_derivatives(s, "complex128") and not is_only_real(s, "complex128")
+    if has_derivatives(s, "complex128")
+    and not (is_only_real(s, "complex128") or repr(s) in WITH_OPEN_PHASES)
 ]
 
 
