@@ -18,7 +18,10 @@ from nbtrace.frontend.tracers.registry import overload
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import guards
 from nbtrace.ir.types import complex_dtype
-from nbtrace.ops.fourier import fft
+from nbtrace.ops.fourier import fft, unit_roots
+
+# For a shorter real line, half the work is not worth a step that untangles the result.
+SHORTEST_PAIRED = 16
 
 # The length of the transform along each of some axes. Real transforms halve the last of them.
 Lengths = list[tuple[int, Any]]
@@ -97,23 +100,53 @@ def _complex(a: Any, lengths: Lengths, norm: Any, inverse: bool) -> Any:
     return _scaled(unscaled(a, lengths, inverse), lengths, norm, inverse)
 
 
+def _takes_pairs(n: Any) -> bool:
+    """Whether a real line goes as half as many complex numbers, each made of two neighbours."""
+    return type(n) is int and n % 2 == 0 and n >= SHORTEST_PAIRED
+
+
+def _mixed(z: Any, mirrored: Any, axis: int, n: int, sign: int) -> Any:
+    """Between a real line's spectrum and that of its pairs. Either way it comes out doubled."""
+    roots = sign * 1j * unit_roots(-sign * np.arange(z.shape[axis]), n)
+    roots = roots.astype(z.dtype).reshape(-1, *[1] * (z.ndim - 1 - axis))
+    return z + mirrored.conj() + roots * (z - mirrored.conj())
+
+
+def _without_idle_parts(half: Any, axis: int, n: Any) -> Any:
+    return from_parts(half.real, np.where(_is_own_mirror(half, axis, n), 0, half.imag))
+
+
 def _from_real(a: Any, lengths: Lengths, norm: Any) -> Any:
     if a.dtype.kind == "c":
         raise TypeError(located("this transform takes real numbers"))
     axis, n = lengths[-1]
-    half = fitted(unscaled(a, lengths[-1:], False), axis, n // 2 + 1)
-    half = from_parts(half.real, np.where(_is_own_mirror(half, axis, n), 0, half.imag))
-    return _scaled(unscaled(half, lengths[:-1], False), lengths, norm, False)
+    if _takes_pairs(n):
+        a = 0.5 * fitted(inexact(a), axis, n)
+        pairs = from_parts(*(along(a, axis, slice(start, None, 2)) for start in (0, 1)))
+        z = unscaled(pairs, [(axis, n // 2)], False)
+        z = np.concatenate([z, along(z, axis, slice(1))], axis)
+        half = _mixed(z, np.flip(z, axis), axis, n, -1)
+    else:
+        half = fitted(unscaled(a, lengths[-1:], False), axis, n // 2 + 1)
+    half = unscaled(_without_idle_parts(half, axis, n), lengths[:-1], False)
+    return _scaled(half, lengths, norm, False)
 
 
 def _to_real(a: Any, lengths: Lengths, norm: Any) -> Any:
     """A frequency and its partner together give twice the real part of either."""
     axis, n = lengths[-1]
     half = unscaled(fitted(inexact(a), axis, n // 2 + 1), lengths[:-1][::-1], True)
-    is_single = _is_own_mirror(half, axis, n)
-    x, y = half.real, half.imag
-    half = from_parts(np.where(is_single, x, 2 * x), np.where(is_single, 0, 2 * y))
-    return _scaled(unscaled(half, lengths[-1:], True).real, lengths, norm, True)
+    half = _without_idle_parts(half, axis, n)
+    if _takes_pairs(n):
+        z = _mixed(*(along(half, axis, x) for x in (slice(-1), slice(-1, 0, -1))), axis, n, 1)
+        z = unscaled(z, [(axis, n // 2)], True)
+        line = np.stack([z.real, z.imag], axis + 1).reshape(
+            *z.shape[:axis], n, *z.shape[axis + 1 :]
+        )
+    else:
+        x = np.where(_is_own_mirror(half, axis, n), half.real, 2 * half.real)
+        line = unscaled(from_parts(x, 2 * half.imag), lengths[-1:], True).real
+    return _scaled(line, lengths, norm, True)
 
 
 # By the name of the transform along one axis.
