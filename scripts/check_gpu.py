@@ -33,6 +33,7 @@ from nbtrace.runtime.devices import gpu
 assert nt.trace(np.square, backend="cuda")(np.arange(3.0)).tolist() == [0, 1, 4]
 assert gpu().stream is not None, "this is numba's simulator: unset NUMBA_ENABLE_CUDASIM"
 print("Large products go to", "cuBLAS" if gpu().machine.has_blas else "generated kernels")
+print("Fourier transforms go to", "cuFFT" if gpu().machine.has_fft else "the host")
 """
 
 SANITISED = """

@@ -36,4 +36,10 @@ SMALL = {
     "classifier": {"n": 203, "d": 21},
     "autoencoder": {"n": 53},
     "gru": {"steps": 3, "width": 13},
+    "phase_retrieval": {"n": 18},
+    "split_step": {"n": 60, "steps": 3},
+    "coating": {"layers": 3, "colours": 13, "angles": 2},
+    "circuit": {"qubits": 3, "depth": 1},
+    "spectral_flow": {"n": 18, "steps": 2},
+    "impedance": {"cells": 2, "frequencies": 11},
 }

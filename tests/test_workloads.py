@@ -5,6 +5,7 @@ from applications import APPLICATIONS
 from small_sizes import SMALL
 from support import assert_same, check
 from systems import plain_numpy
+from waves import WAVES
 from workloads import WORKLOADS
 
 import nbtrace as nt
@@ -12,9 +13,9 @@ from nbtrace.passes.buffer_planning import ARENA, SCRATCH, bytes_needed
 
 
 @pytest.mark.sampled(one_in=3)
-@pytest.mark.parametrize("name", WORKLOADS | APPLICATIONS)
+@pytest.mark.parametrize("name", WORKLOADS | APPLICATIONS | WAVES)
 def test_value_against_numpy_and_gradient_against_finite_differences(name):
-    build = (WORKLOADS | APPLICATIONS)[name][1]
+    build = (WORKLOADS | APPLICATIONS | WAVES)[name][1]
     loss, params, data = build(plain_numpy(nt.scan), **SMALL[name])
     python_loss = build(plain_numpy(), **SMALL[name])[0]
     assert_same(nt.trace(loss)(params, *data), python_loss(params, *data))

@@ -1,4 +1,4 @@
-"""The driver's and cuBLAS's functions, as strict as their manuals.
+"""The functions of the driver, cuBLAS and cuFFT, as strict as their manuals.
 
 Work is only queued, and done when the host waits for it. Fresh memory holds NaNs, and ends at a
 page that cannot be touched.
@@ -52,7 +52,7 @@ class Driver:
         self._handles, self._contexts = itertools.count(16), Counter()
         self._lock, self._callbacks = threading.RLock(), []
         self._dispatch = _Dispatch(lambda name, words: self._call(name.decode(), *words[:18]))
-        for soname in ("libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13"):
+        for soname in ("libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13", "libcufft.so.12"):
             library = shared_library("exports.c", soname)
             dispatch = ctypes.c_void_p.in_dll(library, "dispatch")
             dispatch.value = ctypes.cast(self._dispatch, ctypes.c_void_p).value
@@ -264,3 +264,56 @@ class Driver:
         left, right = matrices(a, m, k, la, sa, _int(ta)), matrices(b, k, n, lb, sb, _int(tb))
         out = matrices(c, m, n, lc, sc, False)
         self._enqueue(state["stream"], lambda: np.copyto(out, left @ right))
+
+    # cuFFT, whose handles are ints
+
+    def cufftCreate(self, out):
+        assert not self._captured, "a plan was made during a capture"
+        at(out, np.int32)[0] = handle = next(self._handles)
+        self._objects[handle] = {}
+
+    def cufftDestroy(self, handle):
+        del self._objects[_int(handle)]
+
+    def cufftSetAutoAllocation(self, handle, allocates):
+        self._objects[_int(handle)]["allocates"] = _int(allocates)
+
+    def cufftMakePlanMany64(self, handle, rank, lengths, *rest):
+        *layouts, kind, batch, work_bytes = rest[:9]
+        plan, lengths = self._objects[_int(handle)], at(lengths, np.int64, _int(rank)).tolist()
+        assert 1 <= len(lengths) <= 3 and min(*lengths, batch) >= 1 and not plan["allocates"]
+        for stored, stride, distance in (layouts[:3], layouts[3:]):
+            stored = at(stored, np.int64, len(lengths)).tolist()
+            assert (stored, stride, distance) == (lengths, 1, np.prod(lengths))
+        plan |= {"shape": (batch, *lengths), "dtype": {0x29: "c8", 0x69: "c16"}[_int(kind)]}
+        at(work_bytes, np.int64)[0] = plan["work_bytes"] = 8 * batch * np.prod(lengths)
+
+    def cufftSetWorkArea(self, handle, address):
+        plan = self._objects[_int(handle)]
+        plan["work"] = address, plan["work_bytes"]
+
+    def cufftSetStream(self, handle, stream):
+        self._objects[_int(handle)]["stream"] = stream
+
+    def cufftExecC2C(self, *words):
+        self._transform("c8", *words[:4])
+
+    def cufftExecZ2Z(self, *words):
+        self._transform("c16", *words[:4])
+
+    def _transform(self, dtype, handle, source, out, direction):
+        plan, itemsize = self._objects[_int(handle)], np.dtype(dtype).itemsize
+        assert plan["dtype"] == dtype and source % itemsize == out % itemsize == 0
+        shape, is_inverse = plan["shape"], {1: True, _int(-1): False}[_int(direction)]
+        source, out = (
+            self._device(x, int(np.prod(shape)) * itemsize).view(dtype).reshape(shape)
+            for x in (source, out)
+        )
+
+        def work():
+            assert _int(handle) in self._objects, "a plan was destroyed while it was needed"
+            self._device(*plan["work"]).fill(0xFF)
+            function, norm = (np.fft.ifftn, "forward") if is_inverse else (np.fft.fftn, "backward")
+            out[...] = function(source, axes=range(1, len(shape)), norm=norm)
+
+        self._enqueue(plan["stream"], work)

@@ -405,10 +405,13 @@ def cos(x: Register) -> Register:
 
 
 def _shifted_sin(x: Register, quarter_turns: int) -> Register:
-    """`sin(x + quarter_turns * pi / 2)`: with `x = k pi / 2 + r`, one of `±sin(r)`, `±cos(r)`."""
+    """`sin(x + quarter_turns * pi / 2)`: with `x = k pi / 2 + r`, one of `±sin(r)`, `±cos(r)`.
+
+    The sine and the cosine of one number differ only in the last choice, so LLVM shares the rest.
+    """
     constants = precision_of(x).constants
-    k, quadrant = _nearest_multiple(x, math.pi / 2, quarter_turns)
-    r = _subtract_quarter_turns(x, k)
+    k, quadrant = _nearest_multiple(x, math.pi / 2)
+    r, quadrant = _subtract_quarter_turns(x, k), quadrant + quarter_turns
     square = r * r
     sine = r * polynomial(square, constants.sin).multiply_add(square, 1)
     cosine = polynomial(square, constants.cos).multiply_add(square, 1)

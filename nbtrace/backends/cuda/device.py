@@ -66,7 +66,18 @@ class Multiply(NamedTuple):
     words: np.ndarray
 
 
-Step = Launch | Multiply
+class Transform(NamedTuple):
+    """A batch of Fourier transforms. `words` are the addresses of the operand and the result."""
+
+    node: Node
+    dtype: np.dtype[Any]  # of each part
+    lengths: tuple[int, ...]
+    batch: int
+    inverse: bool
+    words: np.ndarray
+
+
+Step = Launch | Multiply | Transform
 
 
 class Device(ABC):

@@ -1,8 +1,6 @@
-"""A real GPU, through NVIDIA's bindings of the driver and of cuBLAS."""
+"""A real GPU, through NVIDIA's bindings of the driver."""
 
-import functools
 import importlib
-import importlib.util
 import re
 import threading
 import weakref
@@ -12,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from nbtrace.backends.cuda import adapter
-from nbtrace.backends.cuda.device import Device, Launch, Loaded, Memory, Multiply, Step
+from nbtrace.backends.cuda.device import Device, Launch, Loaded, Memory, Multiply, Step, Transform
+from nbtrace.backends.cuda.libraries import Blas, Fft, bindings
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.cuda.printer import Source
 from nbtrace.core.errors import DeviceError, located
 
 # The legacy default stream, as `__cuda_array_interface__` names it.
 _LEGACY_STREAM = 1
-
-# What NVIDIA recommends for its latest GPUs. With its own, cuBLAS would allocate during a capture.
-_BLAS_WORKSPACE_BYTES = 32 * 1024 * 1024
 
 # An upload of up to this size is from a copy, and so need not be waited for.
 _COPIED_BYTES = 256 * 1024
@@ -40,20 +36,8 @@ _ADVICE = {
 }
 
 
-@functools.cache
-def _cublas() -> Any:
-    """The bindings, if they and the library are installed."""
-    if importlib.util.find_spec("nvmath") is None:
-        return None
-    try:
-        importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-        return importlib.import_module("nvmath.bindings.cublas")
-    except (ImportError, RuntimeError):
-        return None
-
-
 def installed_machine() -> Machine:
-    return Machine(has_blas=_cublas() is not None)
+    return Machine(has_blas=bool(bindings("cublas")), has_fft=bool(bindings("cufft")))
 
 
 def _checked(status: Any, *results: Any) -> Any:
@@ -98,7 +82,8 @@ class Gpu(Device):
             self._capturing = _checked(*cu.cuStreamCreate(flags.CU_STREAM_NON_BLOCKING))
             self._event = _checked(*cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self.stream = int(self._stream)
-        self._lock = threading.RLock()  # for the event, cuBLAS's handle and the capturing stream
+        self._lock = threading.RLock()  # for the event, the libraries and the capturing stream
+        self._blas, self._fft = Blas(self), Fft(self, self._wait)
         self._loaded: dict[Source, Loaded] = {}
         self._retired: list[Any] = []
         self._held: list[Memory] = []
@@ -109,7 +94,7 @@ class Gpu(Device):
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if exception[0] is MemoryError:  # a kernel, a graph or cuBLAS may have lacked room
+            if exception[0] is MemoryError:  # a kernel, a graph or a library may have lacked room
                 self._release_idle()
         finally:
             self._cu.cuCtxPopCurrent()
@@ -130,6 +115,11 @@ class Gpu(Device):
             return int(_checked(*self._cu.cuMemAlloc(size)))
         except MemoryError:
             return None
+
+    def _release_idle(self) -> None:
+        with self._lock:
+            self._fft.release_idle()
+        super()._release_idle()
 
     def _release(self, address: int) -> None:
         self._wait()
@@ -195,31 +185,17 @@ class Gpu(Device):
             if isinstance(step, Launch):
                 _, (function, threads, _), blocks, _, pointers = step
                 _checked(*launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0))
-            else:
-                with self._lock:
-                    try:
-                        self._multiply(step, int(stream))
-                    except _cublas().cuBLASError as error:
-                        kind = MemoryError if "ALLOC_FAILED" in str(error) else DeviceError
-                        raise kind(located(f"cuBLAS reports {error}.")) from None
-
-    @functools.cached_property
-    def _blas(self) -> tuple[int, Memory]:
-        return _cublas().create(), self.allocate(_BLAS_WORKSPACE_BYTES)
-
-    def _multiply(self, step: Multiply, stream: int) -> None:
-        cublas, (handle, workspace) = _cublas(), self._blas
-        cublas.set_stream(handle, stream)  # which resets the workspace
-        cublas.set_workspace(handle, workspace.address, _BLAS_WORKSPACE_BYTES)
-        gemm = getattr(cublas, f"{'s' if step.dtype.itemsize == 4 else 'd'}gemm_strided_batched_64")
-        factors = np.array([1, 0], step.dtype)
-        one, zero = factors.ctypes.data, factors[1:].ctypes.data
-        a, b, c = zip(step.words.tolist(), step.leading, step.strides, strict=True)
-        gemm(handle, *step.transposes, *step.sizes[:3], one, *a, *b, zero, *c, step.sizes[3])
+                continue
+            with self._lock:
+                if isinstance(step, Multiply):
+                    self._blas.enqueue(step, int(stream))
+                else:
+                    self._fft.enqueue(step, int(stream))
 
     def capture(self, steps: Sequence[Step]) -> Callable[[], None]:
         cu = self._cu
         with self._lock:
+            plans = [self._fft.plan(step) for step in steps if isinstance(step, Transform)]
             while self._retired:
                 _checked(*cu.cuGraphExecDestroy(self._retired.pop()))
             # The relaxed mode lets a library's destructor free memory meanwhile.
@@ -239,4 +215,5 @@ class Gpu(Device):
             _checked(*cu.cuGraphLaunch(executable, self._stream))
 
         weakref.finalize(replay, self._retired.append, executable)
+        weakref.finalize(replay, plans.clear)  # until then the graph needs them
         return replay

@@ -6,12 +6,13 @@ decide what is launched has its steps worked out one by one, during the call.
 """
 
 import copy
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Launch, Loaded, Memory, Multiply, Step
+from nbtrace.backends.cuda.device import Launch, Loaded, Memory, Multiply, Step, Transform
 from nbtrace.backends.cuda.printer import ARRAY, Source, kernel_checks, kernel_symbols, needs_status
 from nbtrace.backends.cuda.products import for_blas
 from nbtrace.backends.failures import failure
@@ -166,6 +167,8 @@ class Plan:
                 yield step, [self._places[operand] for operand in node.operands]
             elif node.op is loops.product:
                 yield self._multiply(node)
+            elif node.op is loops.fourier and self._size(node.operands[0].type.size):
+                yield self._transform(node), [self._places[operand] for operand in node.operands]
             elif node.op is loops.kernel and (blocks := self._size(attrs["tasks"])):
                 kernel = self._kernels[node]
                 yield Launch(node, kernel.loaded, blocks, unbound, 0), self._words(node, kernel)
@@ -180,6 +183,14 @@ class Plan:
         if kernel.needs_status:
             words += [*_array((_ARENA, self.status_offset), STATUS), (_ZERO, kernel.first_code)]
         return words
+
+    def _transform(self, node: Node) -> Transform:
+        """Its axes are the last ones, before that of the two parts."""
+        type, first = self._type(node.operands[0]), node.attrs["axes"][0]
+        shape: Any = type.shape
+        unbound: Any = None
+        batch, inverse = math.prod(shape[:first]), node.attrs["inverse"]
+        return Transform(node, type.dtype, shape[first:-1], batch, inverse, unbound)
 
     def _multiply(self, product: Node) -> tuple[Multiply, list[_Word]]:
         """The transpose of the result is the product of the transposes, in reverse."""

@@ -69,3 +69,10 @@ def blas(gpu, monkeypatch):
         pytest.skip("this needs nbtrace[cublas]")
     gpu.machine = Machine(has_blas=True, small_work=0)
     monkeypatch.setattr("nbtrace.backends.cuda.products.FEWEST_BLAS_TERMS", 0)
+
+
+@pytest.fixture
+def cufft(gpu):
+    if not installed_machine().has_fft:
+        pytest.skip("this needs nbtrace[cufft]")
+    gpu.machine = dataclasses.replace(gpu.machine, has_fft=True)
