@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 
 import nbtrace as nt
 from fuzzing.degenerate import DEGENERATE
-from fuzzing.inputs import DATA, FLOATS, LAYOUTS, OTHER_DTYPES, PARAMETERS, SIZES, Input
-from fuzzing.statements import STATEMENTS
+from fuzzing.inputs import COMPLEX, DATA, FLOATS, LAYOUTS, OTHER_DTYPES, PARAMETERS, SIZES, Input
+from fuzzing.statements import STATEMENTS, is_float
 from nbtrace.core import pytree
 
 MOST_STATEMENTS, MOST_ELEMENTS, TRIES = 10, 60_000, 6
@@ -166,6 +166,10 @@ def _style(rng, is_degenerate):
         return _Style([rng.choice([2, 3, 3, 4, 5]) for _ in range(2)], ["f8"], 0, 0, "degenerate")
     if share < 0.5:
         return _Style(sizes, ["f8"], 0.05, 0, "smooth")
+    if share < 0.6:
+        return _Style(sizes, ["c16", "c16", "f8"], 0.05, 0, "smooth")
+    if share < 0.7:
+        return _Style(sizes, rng.choice([["c8"], ["c16"], COMPLEX + FLOATS]), 0.1, 0, "any")
     floats = rng.choice([["f4"], ["f4"], ["f8"], FLOATS])
     return _Style(sizes, floats, rng.choice([0, 0.2, 0.8]), rng.choice([0, 0, 0.6]), "any")
 
@@ -180,13 +184,15 @@ def _is_array(x):
 
 
 def _is_allowed(x, style):
-    if x.size > MOST_ELEMENTS or x.ndim > 5 or x.dtype.kind == "c" or x.dtype.char == "e":
+    if x.size > MOST_ELEMENTS or x.ndim > 5 or x.dtype.char == "e":
+        return False
+    if x.dtype.kind == "c" and not (set(COMPLEX) & set(style.floats) and np.isfinite(x).all()):
         return False
     if style.kind == "degenerate":
         if x.size > DEGENERATE_ELEMENTS:
             return False
         x = np.asarray(x)[np.isfinite(x)]
-    is_tame = x.dtype.kind != "f" or (x.itemsize == 8 and np.all(abs(x) < SMOOTH_LIMIT))
+    is_tame = not is_float(x) or (x.real.itemsize == 8 and np.all(abs(x) < SMOOTH_LIMIT))
     return is_tame or style.kind == "any"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from function_samples import FIXED
 
 LAYOUTS = ["c"] * 6 + ["fortran", "strided", "reversed", "swapped", "unaligned"]
-FLOATS = ["f4", "f8"]
+FLOATS, COMPLEX = ["f4", "f8"], ["c8", "c16"]
 OTHER_DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
 
 # Around what is unrolled, the widths of vectors and of their multiples, tiles and panels; and long
@@ -60,6 +60,8 @@ class Input(NamedTuple):
         if self.values == "unit":
             return rng.uniform(0.1, 0.9, shape)
         x = rng.standard_normal(shape)
+        if dtype.kind == "c":
+            x = x + 1j * rng.standard_normal(shape)
         if self.values in DATA:
             is_hit = rng.random(shape) < rng.choice([0, 0.15])
             is_hit.flat[rng.integers(x.size)] = True
@@ -74,10 +76,10 @@ class Input(NamedTuple):
                 (1 - shared) * np.eye(len(x)) + shared + rng.choice([0, 0, 2]) * np.diag(x[0] > 0)
             )
         if self.values == "definite":
-            return x @ x.mT + shape[-1] * np.eye(shape[-1])
+            return x @ x.conj().mT + shape[-1] * np.eye(shape[-1])
         if dtype.kind == "b":
             return x > 0
-        if dtype.kind == "f":
+        if dtype.kind in "fc":
             special = [0.0, -0.0, 1, -1, 0.5, 2, np.inf, -np.inf, np.nan, 1e-30, 1e15, -90, 800]
         else:
             x = np.rint(4 * (abs(x) if dtype.kind == "u" else x)).astype(dtype)

@@ -13,7 +13,7 @@ class Loss:
     def __init__(self, program):
         self.program, self.arguments = program, [*map(native, program.arguments())]
         self.parameters = tuple(
-            i for i, x in enumerate(program.inputs) if x.dtype[0] == "f" and x.values not in DATA
+            i for i, x in enumerate(program.inputs) if x.dtype[0] in "fc" and x.values not in DATA
         )
         self.plain = self._weighted(defined(program.source), np.isfinite)
 
@@ -29,6 +29,8 @@ class Loss:
             own = [x.copy() for x in arguments]
             total = np.float64(0)
             for x in function(*own) + ([] if drops else own):
+                if x.dtype.kind == "c":
+                    x = x.real + 0.7 * x.imag
                 if x.dtype.kind == "f":
                     kept = np.where(isfinite(x), x, 0) if drops else x
                     total = total + np.sum(kept * np.cos(np.arange(x.size) + 0.3).reshape(x.shape))
@@ -43,8 +45,9 @@ class Loss:
     def split(self, vector):
         """A flat vector in the shapes of the parameters."""
         points = [self.arguments[i] for i in self.parameters]
-        parts = np.split(vector, np.cumsum([x.size for x in points])[:-1])
-        return [part.reshape(x.shape).copy() for part, x in zip(parts, points, strict=True)]
+        parts = np.split(vector, np.cumsum([flat([x]).size for x in points])[:-1])
+        pairs = zip(parts, points, strict=True)
+        return [part.copy().view(x.dtype).reshape(x.shape) for part, x in pairs]
 
     def moved(self, vector):
         steps = zip(self.parameters, self.split(vector), strict=True)
@@ -52,4 +55,6 @@ class Loss:
 
 
 def flat(arrays):
-    return np.concatenate([np.ravel(x) for x in arrays])
+    """A complex number counts as its two parts."""
+    vectors = [np.ravel(x) for x in arrays]
+    return np.concatenate([x.view(x.real.dtype) for x in vectors])

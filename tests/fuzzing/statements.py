@@ -10,7 +10,7 @@ import re
 import numpy as np
 from function_samples import FIXED, SAMPLES, VARIED
 
-from fuzzing.inputs import FLOATS, OTHER_DTYPES
+from fuzzing.inputs import OTHER_DTYPES
 
 TRACED_SAMPLES = {}
 for _sample in SAMPLES:
@@ -20,8 +20,9 @@ _INEXACT = re.compile(
     r"special|linalg|exp\b|exp[2m]|log(?!ical)|sin(?!g)|cos|tan|cbrt|pow|hypot|deg|rad|angle|sum|prod"
     r"|mean|var|std|max\b|min\b|maximum|minimum|clip|sort\b|partition|median|tile\(.*\d\.|quantile"
     r"|percentile|average|cov|corr|trace|reduce|accumulate|\.at\b|mat(mul|vec)|vec|dot|inner|cross"
-    r"|conv|poly|interp|gradient|trapez|space|unwrap|vander|bincount|histo|pad|ptp|round"
+    r"|conv|poly|interp|gradient|trapez|space|unwrap|vander|bincount|histo|pad|ptp|round|fft"
 )
+_MULTIPLIES = re.compile("multiply|divide|reciprocal|square|sqrt|abs|sign|outer|kron|einsum")
 _CONTENTS = {"p": "unit", "s": "definite", "sbig": "definite", "knots": "increasing"}
 
 
@@ -43,9 +44,10 @@ def from_the_table(draw):
     factorised = re.findall(r"(?:svd|pinv|lstsq|polyfit)\((\w+)", text)
     if any(np.isinf(draw[names[name]]).any() for name in factorised if name in names):
         raise ValueError("NumPy may never return")
-    mark = "J({})" if _INEXACT.search(text) else "{}"
+    is_complex = any(draw[name].dtype.kind == "c" for name in names.values())
+    mark = "J({})" if _INEXACT.search(text) or (is_complex and _MULTIPLIES.search(text)) else "{}"
     operands = r"""(?<![\w."'])(\w+)(?![\w"=])"""
-    own = "F({})" if re.search("linalg|polyfit", text) else mark
+    own = "F({})" if re.search("linalg|polyfit|fft", text) else mark
     text = re.sub(operands, lambda m: own.format(names[m[1]]) if m[1] in names else m[1], text)
     has_integers = any(not is_float(draw[name]) for name in names.values())
     if mark != "{}" and (has_integers or own != mark):
@@ -62,7 +64,7 @@ def _has_axes(x):
 
 
 def is_float(x):
-    return x.dtype.kind == "f"
+    return x.dtype.kind in "fc"
 
 
 def _broadcasting(draw, shape):
@@ -95,7 +97,7 @@ def outer(draw):
 def cast(draw):
     """C leaves a float that is out of an integer's range open."""
     a, dtype = draw.variable(), draw.choice([draw.float_dtype()] * 5 + OTHER_DTYPES)
-    if is_float(draw[a]) and dtype not in FLOATS:
+    if is_float(draw[a]) and dtype in OTHER_DTYPES:
         a = f"np.where(abs({a}) < 100, abs({a}), 0)"
     return f"NEW = {a}.astype({dtype!r})"
 
@@ -132,6 +134,22 @@ def view(draw):
         f"np.pad({a}, {draw.choice([1, 2])})",
     ]
     return f"NEW = {draw.choice(forms)}"
+
+
+def wave(draw):
+    """What programs in complex numbers are made of."""
+    a = draw.variable(lambda x: is_float(x) and x.ndim, dtype="float")
+    b, axis = draw.shaped(draw[a].shape), draw.below(draw[a].ndim)
+    transform = draw.choice(["fft", "ifft", "irfft", "hfft"])
+    forms = [
+        *[f"NEW = K(np.fft.{transform}(F({a}), {draw.choice([None, draw.size()])}, {axis}))"] * 2,
+        f"NEW = K(np.fft.irfft(K(np.fft.rfft(F({a}.real), axis={axis})) * 0.5j, axis={axis}))",
+        f"NEW = {b} * J(np.exp(1j * {a}.real))",
+        f"NEW = J(abs({a}) ** 2)",
+        f"NEW = {a}.{draw.choice(['real', 'imag', 'conj()'])}",
+        f"{a}.{draw.choice(['real', 'imag'])} {draw.choice(['=', '*='])} {b}.real",
+    ]
+    return draw.choice(forms)
 
 
 def gather(draw):
@@ -179,7 +197,7 @@ def write(draw):
     value = _broadcasting(draw, place.shape)
     if draw.chance(0.25):
         value = f"{a}[{key}][::-1]"
-    if not is_float(place) and np.result_type(draw.evaluate(value)).kind == "f":
+    if not is_float(place) and np.result_type(draw.evaluate(value)).kind in "fc":
         value = f"({value} > 0)"
     if draw.chance(0.2):
         return f"np.add.at({a}, np.s_[{key}], J({value}))\n{a}[...] = J({a})"
@@ -349,6 +367,7 @@ STATEMENTS = [
     *[from_the_table] * 8,
     *[arithmetic] * 6,
     *[view, reduction] * 4,
+    *[wave] * 3,
     *[write] * 3,
     *[product, for_loop] * 2,
     *[outer, cast, gather, recurrence, while_loop, branch, scan],

@@ -71,6 +71,9 @@ def overwrite(array: Any, before: Any, value: Any) -> None:
         array.write(value.value if hasattr(type(value), "is_settled") else np.array(value))
     elif before is None or type(value) is not np.ndarray:
         array[...] = value
+    elif value.dtype.kind == "c":
+        overwrite(array.real, before.real, value.real)
+        overwrite(array.imag, before.imag, value.imag)
     else:
         bits = f"u{value.itemsize}"
         np.copyto(array, value, where=value.view(bits) != before.view(bits))

@@ -138,7 +138,7 @@ def _to_real(a: Any, lengths: Lengths, norm: Any) -> Any:
     half = unscaled(fitted(inexact(a), axis, n // 2 + 1), lengths[:-1][::-1], True)
     half = _without_idle_parts(half, axis, n)
     if _takes_pairs(n):
-        z = _mixed(*(along(half, axis, x) for x in (slice(-1), slice(-1, 0, -1))), axis, n, 1)
+        z = _mixed(along(half, axis, slice(-1)), along(half, axis, slice(-1, 0, -1)), axis, n, 1)
         z = unscaled(z, [(axis, n // 2)], True)
         line = np.stack([z.real, z.imag], axis + 1).reshape(
             *z.shape[:axis], n, *z.shape[axis + 1 :]
