@@ -78,6 +78,12 @@ def test_the_wave_inversion_finds_the_body_within_its_budget(tmp_path):
     assert within <= 0.7 < without / 2 and figures("left: #%", output) < 25
 
 
+def test_the_phase_is_retrieved(tmp_path):
+    output = run_example("phase_retrieval.py", "--size=32", cwd=tmp_path)
+    spread, error = figures("# rad", output)
+    assert error < 1e-3 * spread and (tmp_path / "phase_retrieval.png").exists()
+
+
 def test_data_parallel_training_is_the_same_on_one_rank_and_on_two():
     outputs = (run_ranks(n, EXAMPLES / "data_parallel.py", "--steps=300") for n in (1, 2))
     alone, shared = (figures("# at first, # at last", output)[0] for output in outputs)

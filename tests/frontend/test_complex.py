@@ -153,6 +153,15 @@ def test_a_cast_that_drops_the_imaginary_part_warns_at_each_call(cast):
         assert_same(function(Z), np.ones_like(Z))
 
 
+def test_a_warning_in_a_loop_is_no_store():
+    names = {"np": np, "__name__": "without_warnings"}
+    step = eval("lambda total, z: (total + z.astype('f8'), None)", names)
+    with pytest.warns(np.exceptions.ComplexWarning):
+        total, _ = nt.trace(lambda z: nt.scan(step, np.zeros(5), z))(Z)
+        gradient = nt.grad(lambda z: nt.scan(step, np.zeros(5), z)[0].sum())(Z)
+    assert_same((total, gradient), (Z.real.sum(0), np.ones_like(Z)))
+
+
 @pytest.mark.parametrize("scale", [1e-300, 1e300])
 def test_nothing_overflows_early(scale):
     for function in (abs, np.sqrt, np.log, np.sign, lambda z: z / (W * scale)):

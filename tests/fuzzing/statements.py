@@ -45,6 +45,8 @@ def from_the_table(draw):
     if any(np.isinf(draw[names[name]]).any() for name in factorised if name in names):
         raise ValueError("NumPy may never return")
     is_complex = any(draw[name].dtype.kind == "c" for name in names.values())
+    if "logn" in text and any(draw[name].itemsize < 8 for name in names.values()):
+        raise ValueError("it may round to single precision inside, where no noise can be put")
     mark = "J({})" if _INEXACT.search(text) or (is_complex and _MULTIPLIES.search(text)) else "{}"
     operands = r"""(?<![\w."'])(\w+)(?![\w"=])"""
     own = "F({})" if re.search("linalg|polyfit|fft", text) else mark

@@ -12,6 +12,7 @@ from nbtrace.frontend.capture.late_values import OtherSize
 from nbtrace.frontend.tracers.sizes import rooms_of
 from nbtrace.ir.printer import format_graph
 from nbtrace.ir.types import native
+from nbtrace.ops.effects import as_complex, as_pairs
 
 
 def compiled(program, truth, function=None, **options):
@@ -46,13 +47,19 @@ def each_pass(program, truth, function=None):
         stages = nt.inspect(arrays, backend="numpy")(*arguments).stages
         values, before = dict(zip(stages[0].graph.inputs, arguments, strict=True)), None
         count = len(truth.exact) - len(arguments)
+        is_complex, is_split = [x.dtype.kind == "c" for x in truth.exact[:count]], False
         for stage in stages:
+            if stage.name == "split_complex":
+                values = dict(zip(stage.graph.inputs, map(as_pairs, arguments), strict=True))
+                is_split = True
             if (text := format_graph(stage.graph)) != before:
                 try:
                     found = _results(stage.graph, [values[x].copy() for x in stage.graph.inputs])
                 except OtherSize:  # the call would run as plain Python
                     return
-                truth.check([*found[:count], *truth.exact[count:]], f"after {stage.name}")
+                kinds = zip(found, is_complex, strict=False)
+                found = [as_complex(x) if is_split and is_pair else x for x, is_pair in kinds]
+                truth.check([*found, *truth.exact[count:]], f"after {stage.name}")
             before = text
 
 

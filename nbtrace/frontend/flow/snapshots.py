@@ -232,6 +232,8 @@ class Snapshot:
                 if label and is_ordered and not _keeps_order(before, now):
                     _refuse_order(label)
                 for key in before | now:
+                    if key == "__warningregistry__":  # Python adds it at a module's first warning
+                        continue
                     old, new = before.get(key, MISSING), now.get(key, MISSING)
                     if old is MISSING and key in now and self._trace:
                         old = self._trace.objects.inherited(holder, key)
