@@ -8,7 +8,7 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Graph, Node, Value
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused
-from nbtrace.passes.ownership import overwritten
+from nbtrace.passes.ownership import continued, overwritten
 from nbtrace.passes.statements import is_in_place
 from nbtrace.passes.target import Target
 
@@ -62,8 +62,8 @@ def plan_carries(loop: Node, target: Target) -> list[Carry]:
 
 def _overwrites(old: Value, new: Value, uses: Counter[Value]) -> bool:
     """Whether the only use of `old` is an operand of the elementwise op that `new` starts as."""
-    while new.node and is_in_place(new.node):
-        new = new.node.operands[0]
+    while new.node and (new.node.op is fused or is_in_place(new.node)) and (base := continued(new)):
+        new = base
     node = new.node
     if node is None or uses[old] != 1 or old not in node.operands:
         return False

@@ -24,6 +24,7 @@ from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
+from nbtrace.passes.donation import donated
 from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first
 from nbtrace.passes.statements import is_opaque, is_stored, is_whole_product, source_of
 
@@ -32,7 +33,8 @@ TINY_CARRY = 12
 
 
 def explicit_copies(graph: Graph) -> Graph:
-    return _with_copies(_with_regions(graph), {}, ())
+    graph, writable = donated(_with_regions(graph))
+    return _with_copies(graph, {}, writable)
 
 
 def _with_regions(graph: Graph) -> Graph:

@@ -18,6 +18,7 @@ from nbtrace.ir.rewriting import map_regions, needed_nodes
 from nbtrace.ir.sizes import size_dependences
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused, on_demand
+from nbtrace.passes.donation import may_fail, writes_to_inputs
 from nbtrace.passes.grouping import Item, group, node_of
 from nbtrace.passes.recomputation import MOST_RECOMPUTED, Recomputation
 from nbtrace.passes.statements import (
@@ -31,14 +32,19 @@ from nbtrace.passes.target import Target
 
 
 def fusion(graph: Graph, target: Target) -> Graph:
-    graph = map_regions(graph, lambda body: fusion(body, target))
+    return _fused(graph, target, is_outermost=True)
+
+
+def _fused(graph: Graph, target: Target, is_outermost: bool = False) -> Graph:
+    graph = map_regions(graph, lambda body: _fused(body, target))
     items: list[Item] = [
         node if is_opaque(node) else Statement(node, target)
         for node in graph.nodes
         if not is_free(node)
     ]
     order = {node: position for position, node in enumerate(graph.nodes)}
-    groups = group(items, 0, target.most_fused - MOST_RECOMPUTED, _after_sizes(graph))
+    orders = [*_after_sizes(graph), *(_after_failures(graph) if is_outermost else ())]
+    groups = group(items, 0, target.most_fused - MOST_RECOMPUTED, orders)
     recomputation = Recomputation(items, {*graph.inputs, *graph.outputs}, target)
     repeated = [recomputation.choose(members) for members in groups]
 
@@ -49,7 +55,8 @@ def fusion(graph: Graph, target: Target) -> Graph:
         own = [node_of(member) for member in members]
         outputs = [v for node in own for v in node.results if v in wanted]
         nodes = sorted(_with_views([*own, *again]), key=order.__getitem__)
-        is_kernel = isinstance(members[0], Statement) and not is_in_place(own[0])
+        is_lone_write = len(own) == 1 and is_in_place(own[0]) and not again
+        is_kernel = isinstance(members[0], Statement) and not is_lone_write
         effects = [v for node in own if node.has_effect for v in node.results]
         nodes = needed_nodes(nodes, outputs + effects) if is_kernel else nodes
         made = {result for node in nodes for result in node.results}
@@ -63,8 +70,8 @@ def fusion(graph: Graph, target: Target) -> Graph:
         operands = [values[value] for value in kernel.inputs]
         if is_kernel and kernel.nodes:
             builder.location = kernel.nodes[-1].location
-            body = _body(kernel, again)
-            results = builder.emit_all(fused, operands, {"body": body})
+            attrs = {"body": _body(kernel, again), **_in_place(kernel)}
+            results = builder.emit_all(fused, operands, attrs)
         else:
             results = builder.inline(kernel, operands)
         values.update(zip(kernel.outputs, results, strict=True))
@@ -79,6 +86,20 @@ def _after_sizes(graph: Graph) -> Iterator[tuple[Node, Node]]:
     for node in graph.nodes if awaited else ():
         awaited[node].update(*(awaited[x.node] for x in node.operands if not is_stored(x)))
         yield from () if is_free(node) else ((declaring, node) for declaring in awaited[node])
+
+
+def _after_failures(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """The writes to arguments stay behind all that can fail. The first stands for them all."""
+    if writes := writes_to_inputs(graph):
+        failing = [*filter(may_fail, graph.nodes[: graph.nodes.index(writes[0])])]
+        yield from ((node, writes[0]) for node in failing)
+        yield from ((writes[0], write) for write in writes[1:] if failing)
+
+
+def _in_place(kernel: Graph) -> dict[str, object]:
+    writes = (node for node in kernel.nodes if is_in_place(node))
+    pairs = [(kernel.inputs.index(x.operands[0]), kernel.outputs.index(x.result)) for x in writes]
+    return {"in_place": tuple(pairs)} if pairs else {}
 
 
 def _body(kernel: Graph, is_on_demand: Mapping[Node, bool]) -> Graph:

@@ -14,15 +14,17 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
+from nbtrace.passes.overlap import spares
 from nbtrace.passes.ownership import overwritten
-from nbtrace.passes.statements import Loop, Statement, is_in_place, source_of
+from nbtrace.passes.statements import Loop, Statement, is_in_place, runs_alone, source_of
 
 Item = Statement | Node  # a node here is opaque
 
 # For each member of a group, by its position, the loop that the group would share.
 _Choice = dict[int, Loop]
 
-# A producer and its reader. None stands for a dependence that no shared loop can honour.
+# A producer and its reader, or a reader and what overwrites its operand. None stands for a
+# dependence that no shared loop can honour.
 _Link = tuple[int, int] | None
 
 # A group gives up its best axis only for a flow of data that is at most this many times smaller.
@@ -64,7 +66,7 @@ class _Group:
         self.predecessors: dict[_Group, list[_Link]] = {}
         self.choices: list[_Choice] = []
         self.iterations = 0
-        if isinstance(item, Statement) and not is_in_place(item.node):
+        if isinstance(item, Statement) and not runs_alone(item.node):
             self.choices = [{position: loop} for loop in item.candidates(depth)]
             self.iterations = item.iterations
 
@@ -126,18 +128,20 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
     """Add the dependences, and yield the pairs that gain from a merge."""
     producers = {v: i for i, item in enumerate(items) for v in node_of(item).results}
     last_reader: dict[tuple[Value, int | None], int] = {}
-    readers: dict[Value, list[_Group]] = defaultdict(list)
+    readers: dict[Value, list[int]] = defaultdict(list)
     item: Any
     for position, (item, here) in enumerate(zip(items, groups, strict=True)):
-        for operand, _ in overwritten(node_of(item)):
-            for reader in readers[node_of(item).operands[operand]]:
-                reader.precede(here, [None])
+        written = [node_of(item).operands[operand] for operand, _ in overwritten(node_of(item))]
+        for reader in (reader for value in written for reader in readers[value]):
+            groups[reader].precede(here, [(reader, position)])
         for value in stored_reads(item):
-            readers[value].append(here)
+            readers[value].append(position)
             weight = dims.estimate(value.type.nbytes)
             if (origin := producers.get(value)) is not None:
-                groups[origin].precede(here, [(origin, position)])
-                if here.choices and groups[origin].choices:
+                # All of an array must be there before a write to a part of it, and after one.
+                is_whole = value in written or is_in_place(node_of(items[origin]))
+                groups[origin].precede(here, [None if is_whole else (origin, position)])
+                if here.choices and groups[origin].choices and not is_whole:
                     yield _Wish(2 * weight, position, origin, value)  # saves a store and a load
             axes = {item.axis_walked(choice[position], value) for choice in here.choices} - {None}
             for sibling in {last_reader.get((value, axis), position) for axis in axes} - {position}:
@@ -173,10 +177,11 @@ def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> It
             a, b = (items[i].axis_walked(choice[i], wish.value) for i in pair)
             if a is None or a != b:
                 return False
-        return all(
-            link and items[link[1]].follows(choice[link[1]], items[link[0]], choice[link[0]])
-            for link in links
-        )
+        return all(link and honours(choice, *link) for link in links)
+
+    def honours(choice: _Choice, earlier: int, later: int) -> bool:
+        item, others = items[later], (choice[later], items[earlier], choice[earlier])
+        return item.follows(*others) and (not is_in_place(item.node) or spares(item, *others))
 
     for own in first.choices:
         if joint := next(filter(fits, (own | other for other in second.choices)), None):

@@ -32,6 +32,7 @@ from nbtrace.ops.products import axis_groups
 from nbtrace.ops.sizes import bind_size, check_sizes, stow
 from nbtrace.ops.sources import constant
 from nbtrace.passes.carries import Home, plan_carries
+from nbtrace.passes.donation import outputs_in_place
 from nbtrace.passes.grouping import group
 from nbtrace.passes.nests import Nest, starts_outside
 from nbtrace.passes.ownership import overwritten
@@ -48,7 +49,8 @@ def lower(graph: Graph, target: Target) -> Graph:
     inputs = [Value(value.type.as_buffer(), name=value.name) for value in graph.inputs]
     outputs = [Value(value.type.as_buffer(), name="out") for value in graph.outputs]
     program = _Program(target)
-    program.graph(graph, inputs, outputs)
+    shared = {j: inputs[graph.inputs.index(x)] for j, x in outputs_in_place(graph).items()}
+    program.graph(graph, inputs, [shared.get(j, own) for j, own in enumerate(outputs)])
     return Graph(graph.name, inputs + outputs, program.builder.nodes, ())
 
 

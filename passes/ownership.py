@@ -25,6 +25,13 @@ def overwritten(node: Node) -> list[tuple[int, int]]:
     )
 
 
+def continued(result: Value) -> Value | None:
+    """The operand in whose memory a value is computed."""
+    node = result.node
+    pairs = overwritten(node) if node else ()
+    return next((node.operands[i] for i, j in pairs if node and node.results[j] is result), None)
+
+
 def reads_first(graph: Graph) -> Graph:
     """Put off each write whose old value is still to be read, until its result is needed."""
     last_read = {source_of(x): at for at, node in enumerate(graph.nodes) for x in node.operands}
@@ -88,11 +95,8 @@ class Lifetimes:
         if value.node and self._graph.outputs.count(value) > 1:
             return None
         while node := value.node:
-            operand = next(self._continued(node, value), None)
+            operand = continued(value)
             if operand is None or self.survivors(node, operand) is None:
                 return None
             value = operand
         return value
-
-    def _continued(self, node: Node, result: Value) -> Iterator[Value]:
-        return (node.operands[i] for i, j in overwritten(node) if node.results[j] is result)

@@ -17,7 +17,7 @@ from nbtrace.ir import Node, Value, dims
 from nbtrace.ir.loops import PARALLEL, SEQUENTIAL
 from nbtrace.passes.grouping import Item, node_of, stored_reads
 from nbtrace.passes.ownership import overwritten
-from nbtrace.passes.statements import Loop, Statement, is_in_place, is_stored
+from nbtrace.passes.statements import Loop, Statement, is_in_place, is_stored, runs_alone
 from nbtrace.passes.target import Target
 
 # The most ops that one kernel repeats, and the most copies of them that it computes on demand.
@@ -89,7 +89,7 @@ class Recomputation:
                     readers[value].append(use)
 
         for member in members:
-            if not isinstance(member, Statement) or is_in_place(member.node) or not member.loops:
+            if not isinstance(member, Statement) or runs_alone(member.node) or not member.loops:
                 return {}
             shares = member.loops[0].kind != SEQUENTIAL
             add(_Use(member, member.loops[0] if shares else None, member.iterations, 1))

@@ -14,10 +14,11 @@ import numpy as np
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops.nested_parts import written_back
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.sizes import resize, stow, unstow
-from nbtrace.ops.slicing import concatenate, pad, roll, slice_
+from nbtrace.ops.slicing import concatenate, pad, roll, slice_, update
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
 
@@ -243,6 +244,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     transpose: (_transpose,),
     slice_: (_whole_slice,),
     pad: (_whole_slice,),
+    update: (written_back,),
     resize: (_unchanged, _merge_with_same),
     unstow: (_taken_out_again,),
     roll: (_whole_roll,),

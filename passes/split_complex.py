@@ -27,6 +27,7 @@ from nbtrace.ops.complex_parts import ComplexOp, Pair, Vanishing, choice
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.fourier import whole_fft
 from nbtrace.ops.masking import place
+from nbtrace.ops.memory import strided
 from nbtrace.ops.products import matmul
 from nbtrace.ops.shapes import reshape
 from nbtrace.ops.slicing import concatenate, slice_
@@ -148,7 +149,7 @@ class _Splitter:
         if isinstance(op, ew.Elementwise):
             formula = op.on_parts if isinstance(op, ComplexOp) else _SHARED[op]
             return [self._computed(formula(*map(self._term, operands)), operands[-1][0].type)]
-        is_linear = op is place or isinstance(primitive_of(op).derivative, Linear)
+        is_linear = op in (place, strided) or isinstance(primitive_of(op).derivative, Linear)
         assert is_linear, f"{op} takes no complex numbers"
         return [tuple(emit(op, *(x[at % len(x)] for x in operands), **attrs) for at in (0, 1))]
 

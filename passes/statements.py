@@ -19,6 +19,7 @@ from nbtrace.ir.types import DType
 from nbtrace.ops.fused import on_demand
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.products import axis_groups, matmul
+from nbtrace.ops.slicing import update
 from nbtrace.passes.target import Target
 
 # A product with a side this thin, or with fewer terms than this, cannot repay packing its
@@ -57,6 +58,11 @@ def is_whole_product(node: Node) -> bool:
 def is_in_place(node: Node) -> bool:
     lowering = primitive_of(node.op).lowering
     return isinstance(lowering, Fold) and lowering.onto_operand and not _is_dense_scatter(node)
+
+
+def runs_alone(node: Node) -> bool:
+    """A scatter in place could write anywhere, so it shares no loop."""
+    return is_in_place(node) and node.op is not update
 
 
 def _is_dense_scatter(node: Node) -> bool:
@@ -123,7 +129,7 @@ class _Operand:
         return self._reader.read(self._value, index)
 
 
-_COMPUTED = dims.symbol("computed")
+COMPUTED = dims.symbol("computed")
 
 
 class _Recorder(Reader):
@@ -141,7 +147,7 @@ class _Recorder(Reader):
         return attrs["value"] if name == "size" else None
 
     def as_index(self, scalar: Dim | None) -> Dim:
-        return _COMPUTED if scalar is None else scalar
+        return COMPUTED if scalar is None else scalar
 
     def branch(self, nonnegative: Dim, *sides: Callable[[], Any]) -> None:
         for side in sides:
@@ -168,6 +174,7 @@ class Statement:
 
     Attributes:
         reads: For each stored value, the indices at which one iteration reads it.
+        place: The index that it writes.
         cost: Of the arithmetic in one iteration, in the units of `COSTS`.
         loops: Outermost first. Axes of size 1 have none. Grouping may reorder them.
         unrolled: The short axes, which are taken inside all the loops.
@@ -184,7 +191,7 @@ class Statement:
         axes = [axis for axis, size in enumerate(self.domain) if size != 1]
         index = tuple(_axis_symbol(a) if a in axes else 0 for a in range(len(self.domain)))
         recorder = _Recorder()
-        self._place, _ = recorder.run(node, index)
+        self.place, _ = recorder.run(node, index)
         self.reads, self.cost = recorder.reads, recorder.cost + bool(self.fold)
         self._recurs = node.attrs["axis"] if getattr(lowering, "recurrent", False) else None
         self.loops = [self._loop(axis) for axis in axes]
@@ -194,7 +201,7 @@ class Statement:
         copies = 1
         for loop in self.loops[::-1]:
             is_short = isinstance(loop.extent, int) and loop.extent <= target.short_axis
-            scatters = loop.kind == REDUCTION and _COMPUTED in self._place
+            scatters = loop.kind == REDUCTION and COMPUTED in self.place
             fits = copies * dims.estimate(loop.extent) <= target.most_unrolled
             if is_short and fits and not scatters:
                 copies *= dims.estimate(loop.extent)
@@ -203,12 +210,12 @@ class Statement:
 
     def _loop(self, axis: int) -> Loop:
         symbol = _axis_symbol(axis)
-        result_axis = self._place.index(symbol) if symbol in self._place else None
+        result_axis = self.place.index(symbol) if symbol in self.place else None
         kind = REDUCTION if result_axis is None else PARALLEL
         # Of the stores to one place the last must win, and only computed places can be the same.
         is_store = self.fold is not None and self.fold.combine is None
-        may_repeat = is_store and dims.variable(symbol) not in dims.symbols(*self._place)
-        if self.fold and self.fold.in_any_order:
+        may_repeat = is_store and dims.variable(symbol) not in dims.symbols(*self.place)
+        if self.node.op is update or (self.fold and self.fold.in_any_order):
             kind, may_repeat = PARALLEL, False
         kind = SEQUENTIAL if axis == self._recurs or may_repeat else kind
         return Loop(axis, symbol, self.domain[axis], kind, result_axis)
@@ -216,7 +223,7 @@ class Statement:
     def _order_by_memory(self) -> None:
         """Walk the largest array in the order in which it is stored."""
         accesses = [(v, indices[0]) for v, indices in self.reads.items()]
-        accesses.append((self.result, self._place))
+        accesses.append((self.result, self.place))
         value, index = max(accesses, key=lambda access: dims.estimate(access[0].type.size))
         address = dims.flat_index(index, value.type.shape)
         order = {}
@@ -261,8 +268,9 @@ class Statement:
 
     def follows(self, loop: Loop, producer: "Statement", its_loop: Loop) -> bool:
         """Whether an iteration of `loop` reads only what the same one of `its_loop` writes."""
-        axis = its_loop.result_axis
-        reads = self.reads.get(producer.result, ())
+        axis, reads = its_loop.result_axis, self.reads.get(producer.result)
+        if reads is None:
+            return True
         is_alike = axis is not None and loop.extent == its_loop.extent
         return is_alike and all(at[axis] == loop.symbol for at in reads)  # type: ignore[index]
 

@@ -13,7 +13,7 @@ from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sampling import Generator, draw
 
 
-def body_type(*operands: Type, body: Graph) -> list[Type]:
+def body_type(*operands: Type, body: Graph, **_: object) -> list[Type]:
     """The type rule of an op that runs its body once."""
     require(operands == tuple(v.type for v in body.inputs), "the operands do not fit the body")
     return [output.type for output in body.outputs]
@@ -28,10 +28,10 @@ def _samples(rng: Generator) -> Iterator[Sample]:
 fused = Primitive(
     "fused",
     infer=body_type,
-    evaluate=lambda *operands, body: evaluate_graph(body, operands),
+    evaluate=lambda *operands, body, **_: evaluate_graph(body, operands),
     samples=_samples,
     variadic=True,
-    inlined=lambda *, body: body,
+    inlined=lambda *, body, **_: body,
 )
 
 # Its operand is computed wherever it is read. That lets a stencil's neighbours join its kernel.

@@ -20,7 +20,7 @@ def part_of(node: Node) -> _Part:
     return _Part(node.attrs["starts"], node.attrs["steps"], shape)
 
 
-def _under_reshapes(value: Value) -> Value:
+def under_reshapes(value: Value) -> Value:
     while value.node and value.node.op is reshape:
         (value,) = value.node.operands
     return value
@@ -43,17 +43,26 @@ def _composed(outer: _Part, seen_as: Shape, inner: _Part) -> _Part | None:
 def _within_slice(node: Node) -> tuple[Node, _Part | None] | None:
     """For a slice or an update of a slice: that one, and the part of its operand."""
     seen = node.operands[0]
-    outer = _under_reshapes(seen).node
+    outer = under_reshapes(seen).node
     if outer is None or outer.op is not slice_:
         return None
     return outer, _composed(part_of(outer), seen.type.shape, part_of(node))
 
 
+def written_back(builder: Builder, node: Node) -> Value | None:
+    """Python ends `a[i] += x` with a second store, of what is already there."""
+    base, read = node.operands[0], under_reshapes(node.operands[1]).node
+    is_same = read and read.op is slice_ and read.operands[0] is base
+    return base if read and is_same and part_of(read) == part_of(node) else None
+
+
 def _rule(builder: Builder, node: Node) -> Value | None:
+    if node.op is update and (base := written_back(builder, node)):
+        return base
     if node.op is slice_ and (found := _within_slice(node)) and found[1]:
         part = builder.emit(slice_, found[0].operands[0], **found[1]._asdict())
         return builder.emit(reshape, part, shape=node.result.type.shape)
-    inner = _under_reshapes(node.operands[1]).node if node.op is update else None
+    inner = under_reshapes(node.operands[1]).node if node.op is update else None
     if inner is None or inner.op is not update or not (found := _within_slice(inner)):
         return None
     read, whole = found

@@ -46,7 +46,7 @@ from nbtrace.core.primitive import (
 from nbtrace.core.rooms import Room, rooms_taken, with_enough_room
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import stage, stage_like
-from nbtrace.ir import Graph, Value
+from nbtrace.ir import Graph, Value, dims
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.rewriting import free_symbols, substitute_sizes
 from nbtrace.ir.scopes import setting
@@ -55,8 +55,9 @@ from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import exp, multiply
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import barrier
+from nbtrace.passes.donation import Write
 from nbtrace.passes.speculation import NeedsGuards
-from nbtrace.runtime import threads
+from nbtrace.runtime import layouts, threads
 from nbtrace.runtime.compiler import Options, derive, optimise
 from nbtrace.runtime.device_arrays import OnDevice
 from nbtrace.runtime.notice import noticed
@@ -68,6 +69,7 @@ from nbtrace.runtime.watching import (
     tell_of_timings,
     watchers,
 )
+from nbtrace.runtime.writes import writing
 
 Sizes = Mapping[Variable, int]
 Runner = Callable[..., Sequence[Array]]
@@ -75,6 +77,9 @@ Compiled = Executable | OnDevice | Interpreted
 
 
 MOST_SIZES = 256
+
+# Each way in which large arguments lie takes a program. After so many, further ones are copied.
+MOST_LAYOUTS = 8
 
 
 @dataclasses.dataclass
@@ -108,11 +113,21 @@ class Program:
         self.batched = functools.lru_cache(MOST_SIZES)(self._batched)
         self.pulled = functools.cache(self._pulled)
         self._runner = functools.lru_cache(MOST_SIZES)(self._new_runner)
+        self.writing = functools.cache(self._writing)
+        self._writes: Sequence[Write] = ()
+        self._on_spans: dict[Any, tuple[Program, list[layouts.Span]]] = {}
+        self._reads_any_layout = options.backend not in (CUDA, "numpy") and options.opt_level > 0
 
     def related(self, graph: Graph, role: str) -> "Program":
         """The budget is for the first derivative: the others' saved values are not the user's."""
         options = dataclasses.replace(self.options, memory_budget=None)
         return Program(graph, options, self._stats, role, self._name)
+
+    def _writing(self, writes: tuple[Write, ...]) -> "Program":
+        """The program whose runners store those outputs themselves. It is not for `call`."""
+        program = self.related(self.graph, self._role) if writes else self
+        program._writes = writes
+        return program
 
     @forking.cached_property
     def calls_python(self) -> bool:
@@ -147,15 +162,59 @@ class Program:
         return outputs
 
     def _new_runner(self, is_timed: bool, *sizes: tuple[Variable, int]) -> Runner:
-        """Once a call has needed the chain rule's guards, all later ones have them."""
         if rooms := [room for room in self.rooms if room not in dict(sizes)]:
 
             def attempt(arrays: Sequence[Array]) -> Sequence[Array]:
                 return self._runner(is_timed, *sizes, *[(x, x.size) for x in rooms])(*arrays)
 
             return lambda *xs: with_enough_room(functools.partial(attempt, xs), self.calls_python)
+        written = {write.input for write in self._writes}
+        large = [
+            position
+            for position, x in enumerate(self.graph.inputs if self._reads_any_layout else ())
+            if position not in written
+            and dims.evaluate(x.type.nbytes, dict(sizes)) >= layouts.LEAST_BYTES
+        ]
+        if not large:
+            return self._dense_runner(is_timed, dict(sizes))
+        runners: dict[Any, Runner] = {}
+
+        def run(*arrays: Any) -> Sequence[Array]:
+            if (key := tuple([arrays[position].strides for position in large])) not in runners:
+                spans = {at: span for at in large if (span := layouts.span_of(arrays[at]))}
+                runners[key] = self._strided_runner(is_timed, dict(sizes), spans)
+            return (runners.pop if len(runners) > MOST_SIZES else runners.__getitem__)(key)(*arrays)
+
+        return run
+
+    def _strided_runner(
+        self, is_timed: bool, sizes: Sizes, spans: Mapping[int, layouts.Span]
+    ) -> Runner:
+        key = tuple((position, layouts.layout_of(span)) for position, span in spans.items())
+        with self._lock:
+            if key and key not in self._on_spans and len(self._on_spans) < MOST_LAYOUTS:
+                graph, symbols = layouts.on_spans(self.graph, key)
+                self._on_spans[key] = self.related(graph, self._role), symbols
+                self._on_spans[key][0]._writes = self._writes
+        if key not in self._on_spans:
+            return self._dense_runner(is_timed, sizes)
+        program, symbols = self._on_spans[key]
+        for own in map(layouts.sizes_of, symbols, spans.values()):
+            sizes = {**sizes, **own}
+        run = program._dense_runner(is_timed, sizes)
+        return lambda *arrays: run(
+            *[layouts.flattened(x, spans[at]) if at in spans else x for at, x in enumerate(arrays)]
+        )
+
+    def _dense_runner(self, is_timed: bool, sizes: Sizes) -> Runner:
+        """Once a call has needed the chain rule's guards, all later ones have them."""
+
+        def with_sizes(compiled: Compiled) -> Runner:
+            own, in_place = compiled.with_sizes(sizes), getattr(compiled, "in_place", ())
+            return writing(own, self._writes, in_place) if self._writes else own
+
         compiled = self.compiled(is_timed, self._is_guarded)
-        current = compiled.with_sizes(dict(sizes))
+        current = with_sizes(compiled)
         if not (isinstance(compiled, Executable) and compiled.may_raise(NeedsGuards)):
             return current
 
@@ -165,7 +224,7 @@ class Program:
                 return current(*arrays)
             except NeedsGuards:
                 self._is_guarded = True
-            current = self.compiled(is_timed).with_sizes(dict(sizes))
+            current = with_sizes(self.compiled(is_timed))
             return current(*arrays)
 
         return run
@@ -178,7 +237,9 @@ class Program:
             return self._compiled[key]
 
     def _compile(self, is_timed: bool, is_guarded: bool) -> Compiled:
-        arrays, loops, used = optimise(self.graph, self.options, self._role, is_guarded=is_guarded)
+        arrays, loops, used, in_place = optimise(
+            self.graph, self.options, self._role, is_guarded=is_guarded, writes=self._writes
+        )
         count, results = len(self.graph.inputs), [value.type for value in self.graph.outputs]
         if loops is None:
             return Interpreted(arrays, used, results)
@@ -188,7 +249,14 @@ class Program:
             OnDevice(loops, used, results, self.options.cuda_graph, **options)
             if self.options.backend == CUDA
             else Executable(
-                loops, count, used, results, threads.borrow, threads.give_back, **options
+                loops,
+                count,
+                used,
+                results,
+                threads.borrow,
+                threads.give_back,
+                in_place=in_place,
+                **options,
             )
         )
         self._stats.cache_hits += executable.is_from_disk

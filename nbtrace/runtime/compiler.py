@@ -20,6 +20,7 @@ from nbtrace.ir.types import in_pairs
 from nbtrace.ir.verifier import InvalidGraph, verify_arrays, verify_loops
 from nbtrace.passes import pipeline
 from nbtrace.passes.backward_opt import backward_opt
+from nbtrace.passes.donation import Write, outputs_in_place, writes_back
 from nbtrace.passes.split_complex import split_complex
 from nbtrace.passes.target import Target
 from nbtrace.runtime.devices import gpu_machine
@@ -51,12 +52,14 @@ class Options:
 class Optimised(NamedTuple):
     """The last array-level graph, and the loop-level program unless NumPy interprets the first.
 
-    Both take the inputs at the positions `used`.
+    Both take the inputs at the positions `used`. `in_place` has, for some outputs, the position of
+    the input in whose memory they are computed.
     """
 
     arrays: Graph
     loops: Graph | None
     used: list[int]
+    in_place: dict[int, int]
 
 
 Observer = Callable[[str, str, Graph, float], None]  # the program, the pass, its result, its time
@@ -111,6 +114,7 @@ def optimise(
     program: str = "main",
     observe: Observer | None = None,
     is_guarded: bool = False,
+    writes: Sequence[Write] = (),
 ) -> Optimised:
     """`observe` sees the graph as it is given, and after each pass.
 
@@ -120,17 +124,19 @@ def optimise(
     machine = gpu_machine() if options.backend == "cuda" else None
     hooks, target = _Hooks(graph, program, observe), machine.target if machine else Target()
     hooks.arrays("traced" if program == "main" else "backward_opt", graph, 0.0)
-    speculates = (
-        options.backend not in ("cuda", "numpy") and options.opt_level > 0 and not is_guarded
-    )
+    is_for_cpu = options.backend not in ("cuda", "numpy") and options.opt_level > 0
+    speculates = is_for_cpu and not is_guarded
     passes = pipeline.array_passes(options.opt_level, options.passes, target, speculates)
+    if writes and is_for_cpu:
+        passes.insert(0, pipeline.given(writes_back, writes=writes))
     arrays = pipeline.run(passes, graph, hooks.arrays)
     used = [hooks.positions[value] for value in arrays.inputs]
+    in_place = {j: hooks.positions[x] for j, x in outputs_in_place(arrays).items()}
     if options.backend == "numpy":
-        return Optimised(arrays, None, used)
+        return Optimised(arrays, None, used, in_place)
     scheduling = cuda.scheduling_passes(machine) if machine else cpu.scheduling_passes(jit.host())
     passes = pipeline.loop_passes(target, scheduling)
-    return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops), used)
+    return Optimised(arrays, pipeline.run(passes, arrays, hooks.loops), used, in_place)
 
 
 def derive(

@@ -150,7 +150,7 @@ def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[
     else:
         results = builder.emit_all(op.primitive, operands, op.attrs)
     graph = Graph(op.primitive.name, inputs, builder.nodes, results)
-    _, loops, used = optimise(graph, Options(CUDA))
+    _, loops, used, _ = optimise(graph, Options(CUDA))
     assert loops
     return Executable(loops, len(used), gpu(), as_graph=False), used, [x.type for x in results]
 

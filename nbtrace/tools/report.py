@@ -119,9 +119,9 @@ def inspect(
                 for position, entry in split.saved.items()
             ]
         kernel = CudaKernel if captured.options.backend == CUDA else Kernel
-        kernels, hosted = [], []
+        kernels, hosted, writes = [], [], captured.writes if wrt is None else ()
         for role, graph in graphs.items():
-            if program := optimise(graph, captured.options, role, observe).loops:
+            if program := optimise(graph, captured.options, role, observe, writes=writes).loops:
                 kernels += [kernel(name, n) for n, name in kernel_names(program, role).items()]
                 calls = (node for node in program.walk() if node.op is loops.host)
                 hosted += [f"{node.attrs['name']} ({node.location})" for node in calls]

@@ -22,8 +22,9 @@ from nbtrace.ops.fourier import whole_fft
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.masking import place
+from nbtrace.ops.memory import strided, write_back
 
-MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft)
+MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft, strided, write_back)
 NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call)
 
 

@@ -42,7 +42,8 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
 
 class Executable:
     """Of a call's `count` arrays it reads those at the positions `used`. It gives arrays of the
-    types `results`, which are complex where the program sees pairs.
+    types `results`, which are complex where the program sees pairs. Those that are `in_place` are
+    the arrays at the given positions, which must be dense.
 
     `borrow` and `give_back` lend it a workspace for the time of a call. With `record` it is
     compiled with a clock, and tells that function of each call.
@@ -57,6 +58,7 @@ class Executable:
         borrow: Callable[[], Workspace],
         give_back: Callable[[Workspace], None],
         record: Recorder | None = None,
+        in_place: Mapping[int, int] | None = None,
     ) -> None:
         machine = jit.host()
         driver = Driver(program, len(used), machine, is_timed=record is not None)
@@ -66,7 +68,7 @@ class Executable:
         self._symbols, self._checks = driver.symbols, driver.checks
         self._hosts = [*map(_host_caller, driver.hosts)]
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
-        self._results = results
+        self._results, self.in_place = results, in_place or {}
         self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
         self._has_tasks = any(node.attrs.get("tasks", 1) != 1 for node in program.walk())
         packing = (
@@ -86,7 +88,10 @@ class Executable:
         source = CodeWriter(*names)
         constant, call = source.constant, source.call
         outputs = []
-        for type in self._results:
+        for number, type in enumerate(self._results):
+            if number in self.in_place:
+                outputs.append(names[self.in_place[number]])
+                continue
             shape = tuple(dims.evaluate(size, sizes) for size in type.shape)
             outputs.append(source.variable(call(results.allocator(shape, type.dtype))))
         tail = [*map(constant, self._constants(sizes))]

@@ -83,6 +83,11 @@ def _take(size: int) -> _Block:
     return _Block(size)
 
 
+def owns_its_memory(array: np.ndarray) -> bool:
+    """Then every view of that memory holds a reference to this array."""
+    return array.base is None or type(getattr(array.base, "lease", None)) is _Lease
+
+
 def allocator(shape: tuple[int, ...], dtype: DType) -> Callable[[], np.ndarray]:
     """A function that gives a new array each time, with anything in it."""
     size = math.prod(shape) * dtype.itemsize

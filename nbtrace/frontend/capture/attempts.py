@@ -260,7 +260,7 @@ class _Attempt:
         for finish in effects.at_end:
             finish()
         stores = stores_of(trace, inputs, objects)
-        outputs, results = packed(trace, inputs, result, [value for _, value in stores])
+        outputs, results, writes = packed(trace, inputs, result, [value for _, value in stores])
         self._device, self._asks_for_cuda = trace.device, trace.asks_for_cuda
         parts = [*results.slots, *(store.key for store, _ in stores)]
         used = [*inputs.sources, *effects.recalled, *effects.locks, *(s.owner for s, _ in stores)]
@@ -268,6 +268,7 @@ class _Attempt:
             Capture,
             inputs=inputs.sources,
             results=results,
+            writes=writes,
             stores=[store for store, _ in stores],
             guards=self.recorder.guards([*used, *(x.source for x in parts if type(x) is Recalled)]),
             locks=[*effects.locks],

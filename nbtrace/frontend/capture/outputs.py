@@ -1,6 +1,7 @@
 """The end of a trace: the graph's outputs, and the stores and the result that are made of them."""
 
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
@@ -26,6 +28,7 @@ from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS, has_content
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.guards.stores import (
     CONTENTS,
+    Before,
     Computed,
     IfPresent,
     Listed,
@@ -51,7 +54,11 @@ from nbtrace.frontend.tracers.unavailable import available, is_grown
 from nbtrace.frontend.tracers.values import Packing, form_of, lift
 from nbtrace.ir import dims
 from nbtrace.ops.sizes import rooms_for
+from nbtrace.passes.donation import Write
 from nbtrace.runtime.exchange import is_foreign
+
+# Among so few arrays, to test every pair for overlap is quicker than to find their addresses.
+FEW_ARRAYS = 12
 
 
 def stores_of(trace: Trace, inputs: TraceInputs, objects: TraceObjects) -> list[tuple[Store, Any]]:
@@ -121,8 +128,7 @@ def _array_stores(trace: Trace, inputs: TraceInputs) -> Iterator[tuple[Store, An
             if not recorder.guard_on(source, operator.attrgetter("flags.writeable")):
                 raise ValueError(located("assignment destination is read-only"))
             if not tracer.is_overwritten:
-                copy = functools.partial(np.array, dtype=tracer.dtype, order="C")
-                before = Recalled(recorder.call(label, copy, source))
+                before = Before(label)
         yield Store(*CONTENTS, source, before, label), tracer.copy()
 
 
@@ -133,8 +139,9 @@ def _is_recalled(inputs: TraceInputs, x: Any) -> bool:
 
 def packed(
     trace: Trace, inputs: TraceInputs, result: Any, stored: list[Any]
-) -> tuple[list[Array], Packing]:
-    """The graph's outputs, and how each call builds its result and its stores' values of them.
+) -> tuple[list[Array], Packing, tuple[Write, ...]]:
+    """The graph's outputs; how each call builds its result and its stores' values of them; and
+    which of them are the new contents of inputs.
 
     Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
     """
@@ -159,7 +166,9 @@ def packed(
         outputs.extend([value, *sizes])
         return Stowed(form, tuple(a for a, room in enumerate(rooms) if room)) if sizes else form
 
+    starts = []
     for position, leaf in enumerate(leaves):
+        starts.append(len(outputs))
         if isinstance(deferred(leaf), Text):
             leaf = call_later(
                 hooks, str, (leaf,), {}, Manner(only_shows=True, rehearse=str, is_pure=True)
@@ -200,7 +209,21 @@ def packed(
                 f"this function {verb} a {type(leaf).__name__}, which cannot be compiled.",
                 "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
             )
-    return outputs, Packing(_with_plain_keys((tuple, None, (first_part, second_part))), slots)
+    packing = Packing(_with_plain_keys((tuple, None, (first_part, second_part))), slots)
+    return outputs, packing, tuple(_writes(trace, inputs, starts[count:], slots[count:]))
+
+
+def _writes(
+    trace: Trace, inputs: TraceInputs, outputs: Sequence[int], slots: Sequence[Any]
+) -> Iterator[Write]:
+    """The arrays' stores come first, in the order of `_array_stores`."""
+    positions = {value: position for position, value in enumerate(trace.stage.inputs)}
+    changed = (own for own in inputs.arrays if own.tracer.value is not own.value)
+    for (source, tracer, value), output, slot in zip(changed, outputs, slots, strict=False):
+        array = trace.recorder.values[source]
+        is_private = type(array) is Tensor
+        if type(slot) is Form and (is_private or not isinstance(array, Tracer)):
+            yield Write(output, positions[value], tracer.is_overwritten, is_private)
 
 
 def _with_plain_keys(structure: pytree.Structure) -> pytree.Structure:
@@ -263,5 +286,20 @@ def _are_apart(written: int, *things: Any) -> bool:
             return False
     # The fields of a structured array are among them by themselves.
     arrays = [x for x in things if type(x) in (np.ndarray, np.memmap) and not x.dtype.names]
-    pairs = ((x, y) for x in things[:written] if type(x) in (np.ndarray, np.memmap) for y in arrays)
-    return not any(x is not y and np.shares_memory(x, y) for x, y in pairs)
+    targets = set(map(id, things[:written]))
+    return all(x.base is None for x in arrays) or not any(
+        (id(x) in targets or id(y) in targets) and np.shares_memory(x, y)
+        for x, y in _near_pairs(arrays)
+    )
+
+
+def _near_pairs(arrays: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """At least those whose stretches of memory overlap, by a sweep over the addresses."""
+    if len(arrays) <= FEW_ARRAYS:
+        yield from itertools.combinations(arrays, 2)
+        return
+    reaching: list[tuple[int, np.ndarray]] = []
+    for (low, high), at in sorted((byte_bounds(x), at) for at, x in enumerate(arrays)):
+        reaching = [(end, other) for end, other in reaching if end > low]
+        yield from ((arrays[at], other) for _, other in reaching)
+        reaching.append((high, arrays[at]))

@@ -9,11 +9,12 @@ from nbtrace.core.primitive import Array
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.guards.recorder import Guards, Values
 from nbtrace.frontend.guards.sources import Source
-from nbtrace.frontend.guards.stores import Recalled, Store
+from nbtrace.frontend.guards.stores import Before, Store
 from nbtrace.frontend.tracers.values import Packing
 from nbtrace.ir import Graph, dims
 from nbtrace.ir.dims import Shape, Variable
 from nbtrace.ir.guards import Condition
+from nbtrace.passes.donation import Write
 from nbtrace.runtime.compiler import Options
 
 # Sizes 0 and 1 change what NumPy does (broadcasting, empty reductions), so they are never symbolic.
@@ -27,6 +28,7 @@ class Capture:
     Attributes:
         captured: Values of an enclosing `grad` that came by no way that the trace could see.
         results: Builds the result, and then each store's value, from the graph's outputs.
+        writes: The stores into arrays that the program can make itself.
         calls_python: Whether the program does.
         needs_run: Whether those calls use outside objects or give results, which a `Run` holds.
         checks_results: Whether such a call may give what this variant has not foreseen.
@@ -41,6 +43,7 @@ class Capture:
     captured: list[Array]
     results: Packing
     stores: Sequence[Store]
+    writes: tuple[Write, ...]
     shapes: Sequence[Shape]
     size_guards: Collection[Condition]
     guards: Guards
@@ -73,11 +76,9 @@ class Capture:
     def operands(self, arguments: Arguments, values: Values) -> list[Any]:
         """The objects behind the graph's inputs, but for the `captured`."""
         given = [arguments.leaves[position] for position in arguments.positions]
-        operands = given + [values[source] for source in self.inputs]
-        copies = {id(values[owner]): values[copy] for copy, owner in self.copied.items()}
-        return [copies.get(id(x), x) for x in operands] if copies else operands
+        return given + [values[source] for source in self.inputs]
 
     @cached_property
     def copied(self) -> dict[Source, Source]:
-        """For each copy that the program reads, the array that it writes to."""
-        return {s.key.source: s.owner for s in self.stores if type(s.key) is Recalled}
+        """The arrays of which only a part is written, by the keys of their copies."""
+        return {s.key: s.owner for s in self.stores if type(s.key) is Before}

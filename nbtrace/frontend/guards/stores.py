@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.guards.sources import Source, same_contents
+from nbtrace.runtime.writes import store_changes
 
 
 class Recalled(NamedTuple):
@@ -47,6 +48,10 @@ class IfPresent:
     """In place of a tensor that the plain function may have as None. A further output says."""
 
 
+class Before(Source):
+    """The key of a write to a part of an array. A call may keep a copy of that array under it."""
+
+
 class Store(NamedTuple):
     """`write(owner, key, value)`. `read` gets the value back.
 
@@ -62,21 +67,16 @@ class Store(NamedTuple):
 
     def commit(self, values: Values, value: Any) -> None:
         key = values[self.key.source] if type(self.key) is Recalled else self.key
+        key = values.get(key) if type(key) is Before else key
         self.write(values[self.owner], key, value)
 
 
 def overwrite(array: Any, before: Any, value: Any) -> None:
-    """Write only what has changed, since another thread or process may be writing the rest."""
+    """The value is None if the program has stored it."""
     if hasattr(type(array), "is_tensor"):
         array.write(value.value if hasattr(type(value), "is_settled") else np.array(value))
-    elif before is None or type(value) is not np.ndarray:
-        array[...] = value
-    elif value.dtype.kind == "c":
-        overwrite(array.real, before.real, value.real)
-        overwrite(array.imag, before.imag, value.imag)
-    else:
-        bits = f"u{value.itemsize}"
-        np.copyto(array, value, where=value.view(bits) != before.view(bits))
+    elif value is not None:
+        store_changes(array, before if type(value) is np.ndarray else None, value)
 
 
 def _set_attribute(owner: Any, name: str, value: Any) -> None:

@@ -81,7 +81,7 @@ def checked(
     inputs = [_snapshot(x) for x in captured.operands(arguments, values)] + [
         *map(on_host, captured.captured)
     ]
-    got = run_variant(variant, arguments, values)
+    got = run_variant(variant, arguments, values, may_write=False)
     # Whatever the function stores into is used itself, since the stores are committed over it.
     tree = arguments.tree if captured.stores or captured.calls_python else _copied(arguments)
 

@@ -22,10 +22,11 @@ from nbtrace.core.primitive import (
 )
 from nbtrace.frontend.calls.results import objects_of_this_run
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
+from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.guards.stores import Computed, IfPresent, Listed, Recalled, Repeated, Stowed
 from nbtrace.frontend.jit.variants import Variant
-from nbtrace.frontend.tracers.tensor import Tensor
+from nbtrace.frontend.tracers.tensor import Tensor, private_value
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.values import wrap
 from nbtrace.ir.types import native
@@ -34,25 +35,36 @@ from nbtrace.ops.slicing import sliced
 from nbtrace.runtime.call import call
 from nbtrace.runtime.transfers import moved
 from nbtrace.runtime.watching import is_logging, watchers
+from nbtrace.runtime.writes import dense_copy
 
 
-def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
-    """The result, and the values of the stores."""
+def run_variant(
+    variant: Variant, arguments: Arguments, outside: Values, may_write: bool = True
+) -> Any:
+    """The result, and the values of the stores. If it `may_write`, some may have been made."""
     captured, program, sizes = variant.capture, variant.program, variant.sizes
-    values, is_plain = arguments.values, arguments.are_plain and not captured.captured
-    if captured.inputs or captured.copied:
+    operands, values, is_plain = [], arguments.values, arguments.are_plain
+    if captured.inputs or captured.stores or not is_plain:
         operands = captured.operands(arguments, outside)
         values = [x if type(x) is np.ndarray else runtime_value(x) for x in operands]
         is_plain = is_plain and not any(isinstance(x, Tracer) for x in operands)
     make: Callable[[Any, Form], Any]
     on_gpu = program.options.backend == CUDA
-    is_plain = is_plain and not (watchers() or is_logging())
-    if is_plain and not on_gpu and current_interpreter() is EVALUATE:
-        outputs, make = iter(program.runner(sizes)(*values)), _fresh
+    is_direct = may_write and current_interpreter() is EVALUATE and not captured.captured
+    is_direct = is_direct and not (on_gpu or watchers() or is_logging())
+    if is_direct and (is_plain or all(type(x) is np.ndarray for x in values)):
+        for _, at, _, is_private in captured.writes:
+            held = 1 + any(x is values[at] for x in arguments.values[at : at + 1])
+            values[at] = (
+                private_value(operands[at], held) if is_private else np.asarray(operands[at])
+            )
+        outputs = iter(program.writing(captured.writes).runner(sizes)(*values))
+        make = _fresh if is_plain else wrap
     else:
         # Under an eager gradient the whole call is one entry on the tape.
         operands = captured.operands(arguments, outside)
         borrowed = {i for i, operand in enumerate(operands) if not isinstance(operand, Tracer)}
+        values = _with_copies(captured, outside, operands, values)
         values = [native(x) if type(x) is np.ndarray else x for x in values] + captured.captured
         if on_gpu and current_interpreter() is not EVALUATE:
             # What a tape saves stays on the device. Numbers go there in one copy, at each call.
@@ -63,7 +75,7 @@ def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
     leaves: list[Any] = []
     for part in parts:
         if (kind := type(part)) is Form:
-            part = make(next(outputs), part)
+            part = None if (output := next(outputs)) is None else make(output, part)
             if type(part) is Tensor and not part.ndim:
                 part._is_scalar = True
         elif kind is Stowed:
@@ -80,6 +92,16 @@ def run_variant(variant: Variant, arguments: Arguments, outside: Values) -> Any:
             part = leaves[part.position]
         leaves.append(part)
     return pytree.unflatten(structure, leaves)
+
+
+def _with_copies(
+    captured: Capture, outside: Any, operands: list[Any], values: list[Any]
+) -> list[Any]:
+    """A partial write is found by comparing with a copy, so the program must read that copy."""
+    copies = {}
+    for key, owner in captured.copied.items():
+        outside[key] = copies[id(outside[owner])] = dense_copy(outside[owner])
+    return [copies.get(id(x), value) for x, value in zip(operands, values, strict=True)]
 
 
 def taken_out(part: Stowed | Form, outputs: Iterator[Array]) -> Array:

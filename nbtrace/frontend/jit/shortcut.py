@@ -16,7 +16,7 @@ from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.objects import BY_VALUE
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.guards.stores import IfPresent, Listed, Recalled, Repeated, Stowed
+from nbtrace.frontend.guards.stores import IfPresent, Listed, Recalled, Repeated, Stowed, overwrite
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.runtime.call import Runner, Stats
 from nbtrace.runtime.watching import is_logging, watchers
@@ -74,8 +74,6 @@ def shortcut(
     named = captured.guards.write(code, as_tuple(roots), f"[{', '.join(leaves)}]", miss)
 
     names = [*(leaves[p] for p in arguments.positions), *(named[s] for s in captured.inputs)]
-    copies = {id(values[copy]): named[copy] for copy in captured.copied}
-    names = [copies.get(id(x), name) for name, x in zip(names, inputs, strict=True)]
     arrays = (
         name if type(x) is np.ndarray else code.call(np.asarray, name)
         for name, x in zip(names, inputs, strict=True)
@@ -91,9 +89,11 @@ def shortcut(
 
     structure, parts = captured.results
     remaining, results = iter(outputs), []
+    stored = {outputs[write.output] for write in captured.writes}
     for part in parts:
         if type(part) is Form:
-            results.append(code.variable(_FORMS[part].format(next(remaining))))
+            name = next(remaining)
+            results.append(name if name in stored else code.variable(_FORMS[part].format(name)))
         elif type(part) is Stowed:
             array, ends = next(remaining), {axis: f":{next(remaining)}" for axis in part.axes}
             key = ", ".join(ends.get(axis, ":") for axis in range(max(ends) + 1))
@@ -108,6 +108,8 @@ def shortcut(
     result = _put_together(code, structure[2][0], rest)
     for store, part in zip(captured.stores, structure[2][1][2], strict=True):
         value = _put_together(code, part, rest)
+        if store.write is overwrite and value in stored:
+            continue
         key = named[store.key.source] if type(store.key) is Recalled else code.constant(store.key)
         code.add(code.call(store.write, named[store.owner], key, value))
     code.add(f"return {result}")

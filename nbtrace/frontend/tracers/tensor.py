@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections import deque
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from nbtrace.backends.cpu.results import owns_its_memory
 from nbtrace.core.errors import DeviceError, leaked_tracer, located, unsupported
 from nbtrace.core.primitive import (
     CPU,
@@ -32,6 +34,7 @@ from nbtrace.ops.shapes import reshaped
 from nbtrace.runtime import exchange
 from nbtrace.runtime.devices import gpu
 from nbtrace.runtime.transfers import moved
+from nbtrace.runtime.writes import dense_copy
 
 
 def placed(value: Array, device: str) -> Array:
@@ -203,6 +206,25 @@ def parameters(obj: Any) -> list[Tensor]:
 
 
 _NEVER_ENTERED = (type, types.ModuleType, types.FunctionType, types.MethodType, np.ndarray)
+
+
+def private_value(tensor: Tensor, held: int) -> np.ndarray:
+    """Its value if nothing else has that, but for the caller's `held` references; or a copy.
+
+    A tape, a view or another tensor may share a value, since values otherwise never change.
+    """
+    is_alone = not tensor.viewing and _references(tensor) == _ALONE + held
+    value: Any = tensor.value
+    is_usable = is_alone and owns_its_memory(value) and value.flags.carray
+    return value if is_usable else dense_copy(value)
+
+
+def _references(holder: Any) -> int:
+    return sys.getrefcount(holder._value)
+
+
+# Which references are counted differs between versions of Python, so this is measured.
+_ALONE = _references(types.SimpleNamespace(_value=np.empty(1)))
 
 
 def optional_tensor(value: Array, presence: Array | None) -> Tensor:

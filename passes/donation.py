@@ -1,0 +1,154 @@
+"""Choose the arguments that a program writes in place. This is part of `explicit_copies`.
+
+    %0 = subtract %p, %step            %0 = subtract %p, %step
+    %1 = write_back %p, %0      →      %1 = update %p, %0
+    return %1                          return %1
+
+Such a write waits until nothing can fail any more. So a call that raises has changed nothing, and
+can be run again. And it stores only what the function has assigned to, since another thread may be
+writing the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nbtrace.control.repeat import sized
+from nbtrace.ir import Builder, Graph, Node, Value
+from nbtrace.ir.rewriting import needed_nodes, rewrite_level
+from nbtrace.ir.sizes import late_sizes
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.effects import host_op
+from nbtrace.ops.memory import write_back
+from nbtrace.ops.sizes import stow
+from nbtrace.ops.slicing import concatenate, update
+from nbtrace.passes.ownership import Lifetimes, continued, overwritten, reads_first
+from nbtrace.passes.statements import is_free, is_in_place, source_of
+
+
+class Write(NamedTuple):
+    """An output that is the new value of an input.
+
+    Attributes:
+        is_whole: The function has assigned to every element.
+        is_private: Nobody else has the input's memory, so the output need not end up there.
+    """
+
+    output: int
+    input: int
+    is_whole: bool
+    is_private: bool
+
+
+def writes_back(graph: Graph, writes: Sequence[Write]) -> Graph:
+    """Mark the writes. Complex arrays are taken apart and joined again, so never in place."""
+    builder, outputs = Builder(), list(graph.outputs)
+    for write in writes:
+        old, new = graph.inputs[write.input], outputs[write.output]
+        if not old.type.is_complex and old.type == new.type:
+            is_whole = write.is_whole or write.is_private
+            builder.location = new.node.location if new.node else None
+            outputs[write.output] = builder.emit(write_back, old, new, is_whole=is_whole)
+    return graph.replace(nodes=[*graph.nodes, *builder.nodes], outputs=outputs)
+
+
+def donated(graph: Graph) -> tuple[Graph, set[Value]]:
+    """The graph without its marks, and the inputs that it may overwrite."""
+    marks = {j: x.node for j, x in enumerate(graph.outputs) if x.node and x.node.op is write_back}
+    if not marks:
+        return graph, set()
+    early = set(needed_nodes(graph.nodes, (), roots=[*filter(may_fail, graph.nodes)]))
+    outputs = [marks[j].operands[1] if j in marks else x for j, x in enumerate(graph.outputs)]
+    nodes = [node for node in graph.nodes if node.op is not write_back]
+    lifetimes = Lifetimes(reads_first(graph.replace(nodes=nodes, outputs=outputs)))
+    chosen: dict[int, Value] = {}
+    whole = set()
+    for j, mark in marks.items():
+        (old, new), chain = mark.operands, [*_chain(mark.operands[1])]
+        is_chain = chain[-1] is old and early.isdisjoint(x.node for x in chain)
+        if is_chain and lifetimes.origin(j) is old:
+            chosen |= {j: old} if mark.attrs["is_whole"] or _is_exact(new) else {}
+        elif mark.attrs["is_whole"]:
+            chosen[j] = old
+            whole.add(old)
+
+    def unmarked(builder: Builder, node: Node) -> Value | None:
+        if node.op is not write_back:
+            return None
+        rank = len(node.result.type.shape)
+        place = {"starts": (0,) * rank, "steps": (1,) * rank}
+        is_stored = node.operands[0] in whole
+        return builder.emit(update, *node.operands, **place) if is_stored else node.operands[1]
+
+    graph = _after_failures(reads_first(rewrite_level(graph, unmarked)), set(chosen.values()))
+    lifetimes = Lifetimes(graph)
+    return graph, {old for j, old in chosen.items() if lifetimes.origin(j) is old}
+
+
+def outputs_in_place(graph: Graph) -> dict[int, Value]:
+    """After `explicit_copies`: the outputs that are in an input's memory, each with that input."""
+    origins = ([*_chain(output)][-1] for output in graph.outputs)
+    return {j: origin for j, origin in enumerate(origins) if origin.node is None}
+
+
+def writes_to_inputs(graph: Graph) -> list[Node]:
+    return [n for n in graph.nodes if any(n.operands[i].node is None for i, _ in overwritten(n))]
+
+
+def may_fail(node: Node) -> bool:
+    """Besides checks and calls of Python, that is all that finds its memory at run time."""
+    return any(
+        n.op.effect
+        or n.op in (host_op, stow, sized)
+        or "room" in n.attrs
+        or (late_sizes([*n.operands, *n.results]) and not (is_free(n) or is_in_place(n)))
+        for n in Graph("", (), [node], ()).walk()
+    )
+
+
+def _chain(value: Value | None) -> Iterator[Value]:
+    """The versions of an array, from this one back to the first that is in the same memory."""
+    while value:
+        yield value
+        value = continued(value)
+
+
+def _is_exact(new: Value) -> bool:
+    """Whether the writes that lead to it store no old element merely to keep it."""
+    versions = set(_chain(new))
+    for version in versions:
+        if (node := version.node) is None:
+            continue
+        if is_in_place(node):
+            part = source_of(node.operands[1])
+            if part not in versions and _may_hold(part, versions):
+                return False
+        elif node.regions:
+            position = node.results.index(version)
+            if not all(_is_exact(region.outputs[position]) for region in node.regions):
+                return False
+    return True
+
+
+def _may_hold(part: Value, versions: set[Value]) -> bool:
+    """Whether some elements may have been copied from one of those, through any selections."""
+    seen, stack = set(), [part]
+    while stack:
+        if (value := source_of(stack.pop())) in versions:
+            return True
+        if (node := value.node) and node not in seen:
+            seen.add(node)
+            moves = node.regions or is_in_place(node) or node.op in (ew.where, concatenate)
+            stack += node.operands[node.op is ew.where :] if moves else ()
+    return False
+
+
+def _after_failures(graph: Graph, inputs: set[Value]) -> Graph:
+    """Put off the writes to these inputs, and what follows from them, until nothing can fail."""
+    end = max((at for at, node in enumerate(graph.nodes) if may_fail(node)), default=-1) + 1
+    waiting: dict[Node | None, None] = {}
+    for node in graph.nodes[:end]:
+        starts = any(node.operands[i] in inputs for i, _ in overwritten(node))
+        if starts or any(x.node in waiting for x in node.operands):
+            waiting[node] = None
+    first = [node for node in graph.nodes[:end] if node not in waiting]
+    return graph.replace(nodes=[*first, *waiting, *graph.nodes[end:]])
