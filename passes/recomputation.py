@@ -107,7 +107,7 @@ class Recomputation:
         size = producer.iterations * producer.result.type.dtype.itemsize
         is_map = all(loop.kind == PARALLEL for loop in producer.loops)
         may_repeat = not producer.node.has_effect and not is_in_place(producer.node)
-        may_repeat = may_repeat and self._overwritten.isdisjoint(producer.reads)
+        may_repeat = may_repeat and self._overwritten.isdisjoint([producer.result, *producer.reads])
         if 4 * size <= self._target.cache_bytes or not is_map or not may_repeat:
             return None
         for loop in producer.candidates(0):

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.control.cond import cond
+from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
@@ -21,6 +23,7 @@ from nbtrace.ops.sizes import resize, stow, unstow
 from nbtrace.ops.slicing import concatenate, pad, roll, slice_, update
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
+from nbtrace.passes.pass_through import constant_carries, unchanged_results
 
 # Each multiplication adds half a unit of rounding error; up to here that stays within pow's own.
 HIGHEST_EXPANDED_POWER = 6
@@ -48,6 +51,8 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplify(builder: Builder, node: Node) -> Any:
+    if node.op in (*LOOPS, cond, sized):
+        return (constant_carries if node.op in LOOPS else unchanged_results)(builder, node)
     is_complex = isinstance(node.op, ew.Elementwise) and node.result.type.is_complex
     if is_complex:  # even `z * 1` changes infinities and the signs of zeros
         return fold(builder, node) or _before_broadcast(builder, node)

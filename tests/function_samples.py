@@ -5,6 +5,7 @@ read the operands below. Those in `VARIED` are also tried as integers, complex,
 empty, 0-d and with a NaN.
 """
 
+import linecache
 import re
 from typing import NamedTuple
 
@@ -485,8 +486,13 @@ class Sample(NamedTuple):
 
     @property
     def function(self):
-        names = {"np": np, "scipy": scipy, "written": written}
-        return eval(f"lambda {', '.join(self.operands)}: {self!r}", names)
+        """It has a source, so that calls of SciPy's own Python can be followed eagerly too."""
+        source = f"function = lambda {', '.join(self.operands)}: {self!r}\n"
+        file = f"<sample {source[11:-1]}>"
+        linecache.cache[file] = len(source), None, [source], file
+        names = {"np": np, "scipy": scipy, "written": written, "__name__": "samples"}
+        exec(compile(source, file, "exec"), names)
+        return names["function"]
 
 
 def _parsed(table, is_ragged):

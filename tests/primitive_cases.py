@@ -68,6 +68,8 @@ def _assert_complex_close(primitive, operands, got, expected):
     if primitive is holomorphic.wofz:  # below the real axis it grows as exp(-z ** 2)
         error *= np.where(operands[0].imag < 0, np.fmax(1, abs(operands[0]) ** 2), 1)
     is_conditioned = error < 0.01
+    # Where a result overflows, so does its modulus, and fused multiply-adds decide the rest.
+    is_conditioned &= ~(np.isfinite(operands).all(0) & np.isinf(expected) & np.isinf(got))
     sizes = abs(np.array([expected.real, expected.imag]))
     error = error * sizes.sum(0, where=np.isfinite(sizes)) + limits.tiny
     for part, truth in ((got.real, expected.real), (got.imag, expected.imag)):

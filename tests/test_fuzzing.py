@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fuzzing import growth
 from fuzzing.campaign import campaign
 from fuzzing.checks import check
 from fuzzing.generator import Program, program
@@ -236,3 +237,15 @@ def test_more_elements_than_32_bits_can_count():
     more, *rest = ends(x, at)
     assert more[-1, -4:].tolist() == [1, 6, 8, 10] and more[2**15, 0] == more[-1, 0] == 1
     assert [y.tolist() for y in rest] == [[0, 9], x.size - 1, [9, 0, 7], x.size // 4096 - 1]
+
+
+@pytest.mark.sampled(one_in=8)
+@pytest.mark.parametrize("seed", [1, 3, 8, 12, 18, 20, 26, 43, 45, 61, 64, 70, 77, 78, 86, 99])
+def test_element_accesses_in_loops_cost_a_constant(seed):
+    growth.check_growth(growth.source(seed))
+
+
+def test_a_copy_in_each_step_is_caught():
+    source = "def f(p, x, order):\n    a = x * p[0]\n    for i in range(len(x)):\n"
+    with pytest.raises(AssertionError, match="the value moves"):
+        growth.check_growth(source + "        a = np.roll(a, 1)\n    return a @ x\n")

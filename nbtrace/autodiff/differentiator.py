@@ -47,7 +47,7 @@ class Differentiator(Level):
         if self.is_paused or not any(own := [*map(self.own, operands)]):
             return self.parent.apply(primitive, [*map(self.primal, operands)], attrs)
         step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
-        if self._is_modelling or _is_complex(step):  # the idioms are formulas in real numbers
+        if self._is_modelling:
             return self.differentiated(step)
         if current_interpreter() is self:
             return self._with_idioms(step)
@@ -56,6 +56,12 @@ class Differentiator(Level):
 
     def _with_idioms(self, step: Step) -> list[Array]:
         primitive, kink = step.primitive, None
+        if _is_complex(step):  # kinks and roots are those of real numbers
+            results = self.differentiated(step)
+            if type(primitive.derivative) is Custom or not self.own(results[0]):
+                self._spectra.note(self, step, results)
+                return results
+            return [self._noted(step, results[0])]
         if primitive is ew.multiply and squares.are_same(self, *step.operands):
             step = Step(ew.square, step.operands[:1], {})
         if isinstance(primitive, ew.Elementwise) and (primitive.derivative or primitive is ew.sign):
@@ -81,12 +87,15 @@ class Differentiator(Level):
         else:
             squares.note(self, step, result)
         result.kink = kink
+        return [self._noted(step, result)]
+
+    def _noted(self, step: Step, result: Followed) -> Followed:
         self._numbering.note(step, result)
         self._spectra.note(self, step, [result])
-        if result.spectra:
-            with self._modelling():
-                result = self._spectra.completed(self, step, result)
-        return [result]
+        if not result.spectra:
+            return result
+        with self._modelling():
+            return self._spectra.completed(self, step, result)
 
     def finished(self, output: Array) -> Array:
         if not ((own := self.own(output)) and own.spectra):

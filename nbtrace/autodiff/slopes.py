@@ -40,6 +40,8 @@ def scaled(
         if not forwards and type_of(x.value).is_complex:
             slope = slope._replace(value=conjugate(slope.value))
         x = x._replace(value=_product(x, slope, is_forwards), mask=_mask(x, slope, is_forwards))
+        # The zeros of an inner cotangent may stand for entries that were dropped.
+        x = x._replace(hides_nan=True) if slope.nested else x
     return x.bounded()
 
 

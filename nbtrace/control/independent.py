@@ -5,9 +5,11 @@
         s += x[j] ** 2
 
 That is done before differentiation, so the gradient is made of whole arrays too, and saves no value
-for each step. It applies from the innermost loop outwards.
+for each step. It applies from the innermost loop outwards. An inner loop that stays a loop then
+runs once, for all the outer steps together.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,28 +23,57 @@ from nbtrace.control.all_steps import (
     reads_index,
     walked_axis,
 )
+from nbtrace.control.direct_access import with_direct_access
+from nbtrace.control.extremes import Search, extreme_of_steps, is_extreme, search_of
+from nbtrace.control.narrowing import accesses_of, outside_inner_loops, with_cells
+from nbtrace.control.predication import with_short_branches
+from nbtrace.control.scan import scan, split
+from nbtrace.control.totals import is_total, sum_of_steps
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, primitive_of, shape_of
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Node, Value
-from nbtrace.ops.elementwise import add, subtract
-from nbtrace.ops.reductions import sum_
+from nbtrace.ir.rewriting import live_nodes
+from nbtrace.ops.elementwise import add
+from nbtrace.ops.nested_parts import part_of
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import concatenate, slice_, sliced, update
+from nbtrace.ops.sources import filled
 
 # The most elements that one value of all steps may have. Most are never stored, but any might be.
 MOST_ELEMENTS = 1 << 23
 
+# Work on more elements than this fills vectors already. In an inner loop it is better off in the
+# cache, and in a branch it is better skipped.
+FEW_ELEMENTS = 64
 
-class Independence:
-    """What a loop does to each carry. The body must have no dead nodes.
+# With fewer steps than this, nothing is gained by doing an inner loop or a branch for all at once.
+FEWEST_STEPS = 8
 
-    Attributes:
-        writes: The updates that lead from the old value of an array to its new one.
-        sums: The additions that lead from the old value of a total to its new one.
-        unread: The positions of the carries of which only the last step's value counts.
-    """
+
+def counted_loop(
+    operands: Sequence[Array], body: Graph, carries: int, index: Expr, length: Dim
+) -> Sequence[Array]:
+    """The results of a scan without slices, whose body has no dead nodes."""
+    opened = body
+    if any(node.regions for node in body.nodes) and dims.estimate(length) >= FEWEST_STEPS:
+        opened = outside_inner_loops(with_short_branches(body, FEW_ELEMENTS), index)
+        opened = opened.replace(nodes=live_nodes(opened.nodes, opened.outputs))
+    opened, cells = with_cells(opened, carries, index, functools.partial(_are_apart, index))
+    independence = _Independence(opened, len(cells) + carries, index, length)
+    if not independence.holds():
+        loop = {"carries": carries, "slices": 0, "length": length, "reverse": False}
+        return scan(*operands, body=with_direct_access(body), index=index, **loop)
+    parts = [reshaped(slice_(operands[x.position], **x.part._asdict()), x.shape) for x in cells]
+    parts, results = split(independence.widened([*parts, *operands]), len(cells))
+    for (at, (starts, steps, shape)), part in zip(cells, parts, strict=True):
+        results[at] = update(results[at], reshaped(part, shape), starts=starts, steps=steps)
+    return results
+
+
+class _Independence:
+    """What a loop does to each carry: the updates of arrays, and the positions of the others."""
 
     def __init__(self, body: Graph, carries: int, index: Expr, length: Dim) -> None:
         self._body, self._carries, self._index, self._length = body, carries, index, length
@@ -50,96 +81,101 @@ class Independence:
         for node in (*body.nodes, None):
             for operand in node.operands if node else body.outputs:
                 self._users[operand].append(node)
-        self.writes: set[Node] = set()
-        self.sums: dict[Node, Value] = {}  # with the term of each
-        self.unread: set[int] = set()
+        self._writes: set[Node] = set()
+        self._unread: set[int] = set()
+        self._totals: set[int] = set()
+        self._extremes: set[int] = set()
+        self._searches: list[Search] = []
 
     def holds(self) -> bool:
-        if of_own_sizes(self._body):
+        body = self._body
+        if of_own_sizes(body):
             return False
-        for position in range(self._carries):
-            old, new = self._body.inputs[position], self._body.outputs[position]
+        others = set()
+        for at, (old, new) in enumerate(
+            zip(body.inputs[: self._carries], body.outputs, strict=False)
+        ):
             if not self._users[old]:
-                self.unread.add(position)
-            elif not (self._is_written_apart(old, new) or self._is_summed(old, new)):
-                return False
-        return all(map(self._can_widen, set(self._body.nodes) - self.writes - self.sums.keys()))
+                self._unread.add(at)
+            elif old is new or self._is_written_apart(at):
+                continue
+            elif is_total(body, at):
+                self._totals.add(at)
+            elif is_extreme(old, new, self._users):
+                self._extremes.add(at)
+            elif search := search_of(body, self._carries, at, self._users):
+                self._searches.append(search)
+            else:
+                others.add(at)
+        chosen = [at for search in self._searches for at in search.chosen]
+        return others <= {*chosen} and all(map(self._can_widen, set(body.nodes) - self._writes))
 
     def _can_widen(self, node: Node) -> bool:
-        if primitive_of(node.op).batching is None and node.operands:
-            return False
-        if node.regions or node.op.name == "host_call":
+        if (
+            primitive_of(node.op).batching is None and node.operands
+        ) or node.op.name == "host_call":
             return False
         if reads_index(node, self._index):
             if not follows_index(node, self._index):
                 return False
         elif node.op is slice_:
             return True
-        sizes = (dims.estimate(value.type.size * self._length) for value in node.results)
-        # Widening a write would repeat its whole array.
-        return not node.op.name.startswith(("scatter", "update")) and max(sizes) <= MOST_ELEMENTS
-
-    def _is_summed(self, old: Value, new: Value) -> bool:
-        sums = {}
-        while old is not new:
-            node, *others = self._users[old]
-            if others or node is None or node.op not in (add, subtract):
-                return False
-            if node.op is subtract and node.operands[0] is not old:
-                return False
-            sums[node], old = node.operands[node.operands[0] is old], node.result
-            if not self._users[old]:
-                return False
-        is_apart = self._users[new] == [None] and self.sums.keys().isdisjoint(sums)
-        self.sums |= sums
-        return is_apart
-
-    def _is_written_apart(self, old: Value, new: Value) -> bool:
-        chain = [new]
-        while (node := chain[-1].node) and node.op is update:
-            chain.append(node.operands[0])
-        writes = [value.node for value in chain if value.node]
-        users = [user for value in chain for user in self._users[value]]
-        reads = [user for user in users if user and user.op is slice_]
-        if chain[-1] is not old or len(users) != len(writes) + len(reads) + 1:
+        if node.regions and not (
+            dims.estimate(self._length) >= FEWEST_STEPS and self._is_light(node)
+        ):
             return False
-        self.writes.update(writes)
-        pairs = itertools.product(writes, [*writes, *reads])
+        sizes = (dims.estimate(value.type.size * self._length) for value in node.results)
+        # Widening a write would repeat its whole array, unless that is a small one of each step's.
+        is_write = node.op.name.startswith(("scatter", "update"))
+        is_small = dims.estimate(node.results[0].type.size) <= FEW_ELEMENTS
+        return (is_small or not is_write) and max(sizes) <= MOST_ELEMENTS
+
+    def _is_light(self, loop: Node) -> bool:
+        """Whether it is a scan whose steps do little, and whose saved values would fit."""
+        if loop.op is not scan or of_own_sizes(body := loop.attrs["body"]):
+            return False
+        if dims.estimate(self._length * loop.attrs["length"]) > MOST_ELEMENTS:
+            return False
         return all(
-            walked_axis(w, dims.variable(self._index)) and self._apart(w, x) for w, x in pairs
+            self._is_light(node)
+            if node.regions
+            else node.op.name != "host_call"
+            and (primitive_of(node.op).batching or not node.operands)
+            and dims.estimate(
+                (node.operands[1] if node.op is update else node.results[0]).type.size
+            )
+            <= FEW_ELEMENTS
+            for node in body.nodes
         )
 
-    def _apart(self, write: Node, other: Node) -> bool:
-        """Whether no element that one step writes is touched by another step."""
-        index = dims.variable(self._index)
-        assert index.most is not None
-        another = {index: bounds.loop_index(index.most + 1)}
-        for (first, last), (low, high) in zip(_ranges(write), _ranges(other), strict=True):
-            if first == last == low == high and dims.stride(first, index) != 0:
-                return True
-            low, high = (dims.substitute(end, another) for end in (low, high))
-            if guards.surely(low - last - 1) or guards.surely(first - high - 1):
-                return True
-        return False
+    def _is_written_apart(self, position: int) -> bool:
+        if not (accesses := accesses_of(self._body, position)):
+            return False
+        (writes, reads), index = accesses, self._index
+        pairs = itertools.product(writes, writes + reads)
+        if all(walked_axis(w, dims.variable(index)) and _are_apart(index, w, x) for w, x in pairs):
+            self._writes.update(writes)
+        return self._writes.issuperset(writes)
 
     def widened(self, operands: Sequence[Array]) -> list[Array]:
         """The results of the scan."""
-        length, index = self._length, dims.variable(self._index)
-        values = dict(zip(self._body.inputs, operands, strict=True))
+        body, length, index = self._body, self._length, dims.variable(self._index)
+        values = dict(zip(body.inputs, operands, strict=True))
+        values |= {body.inputs[at]: filled(body.inputs[at].type, -0.0) for at in self._totals}
+        skipped = {body.outputs[at].node for at in self._extremes}
+        for search in self._searches:
+            values[search.comparison.result] = filled(search.comparison.result.type, True)
+            skipped |= {search.comparison, *(body.outputs[at].node for at in search.chosen)}
         varying: set[Value] = set()
 
         def each(value: Value) -> Array:
             return all_batched([values[value]], [value in varying], length)[0]
 
-        for node in self._body.nodes:
+        for node in (node for node in body.nodes if node not in skipped):
             with attributed_to(node.location):
-                if node in self.writes:
+                if node in self._writes:
                     base, part = node.operands
                     values[node.result] = all_updates(node, values[base], each(part), index)
-                elif node in self.sums:
-                    total = node.operands[node.operands[0] is self.sums[node]]
-                    terms = sum_(each(self.sums[node]), axes=(0,))
-                    values[node.result] = primitive_of(node.op)(values[total], terms)
                 else:
                     given = (
                         [values[x] for x in node.operands],
@@ -148,22 +184,44 @@ class Independence:
                     results, flags = for_all_steps(node, *given, self._index, length)
                     values.update(zip(node.results, results, strict=True))
                     varying.update(itertools.compress(node.results, flags))
+        found = {k: x for own in self._searches for k, x in own.results(operands, each).items()}
 
-        def result(position: int, output: Value) -> Array:
-            if position >= self._carries:
-                return each(output)
-            if position not in self.unread:
-                return values[output]
-            shape = shape_of(operands[position])
-            history = concatenate(reshaped(operands[position], (1, *shape)), each(output), axis=0)
+        def result(at: int, new: Value) -> Array:
+            if at >= self._carries:
+                return each(new)
+            if at in self._totals:
+                return add(operands[at], sum_of_steps(body.inputs[at], new, each))
+            if at in self._extremes and new.node:
+                return extreme_of_steps(new.node, body.inputs[at], operands[at], each)
+            if at not in self._unread:
+                return found[at] if at in found else values[new]
+            shape = shape_of(operands[at])
+            history = concatenate(reshaped(operands[at], (1, *shape)), each(new), axis=0)
             return reshaped(sliced(history, 0, length, 1), shape)
 
-        return list(itertools.starmap(result, enumerate(self._body.outputs)))
+        def located(at: int, new: Value) -> Array:
+            with attributed_to(new.node and new.node.location):
+                return result(at, new)
+
+        return list(itertools.starmap(located, enumerate(body.outputs)))
+
+
+def _are_apart(index: Expr, write: Node, other: Node) -> bool:
+    """Whether no element that one step writes is touched by another step."""
+    own = dims.variable(index)
+    assert own.most is not None
+    another = {own: bounds.loop_index(own.most + 1)}
+    for (first, last), (low, high) in zip(_ranges(write), _ranges(other), strict=True):
+        if first == last == low == high and dims.stride(first, own) != 0:
+            return True
+        low, high = (dims.substitute(end, another) for end in (low, high))
+        if guards.surely(low - last - 1) or guards.surely(first - high - 1):
+            return True
+    return False
 
 
 def _ranges(access: Node) -> list[tuple[Dim, Dim]]:
     """The least and the greatest position on each axis."""
-    shape = (access.result if access.op is slice_ else access.operands[1]).type.shape
-    parts = zip(access.attrs["starts"], access.attrs["steps"], shape, strict=True)
-    ends = ((start, start + step * (count - 1), step) for start, step, count in parts)
+    axes = zip(*part_of(access), strict=True)
+    ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
     return [(first, last) if step > 0 else (last, first) for first, last, step in ends]

@@ -21,6 +21,7 @@ from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import (
     add,
     bitwise_and,
+    bitwise_or,
     equal,
     isfinite,
     less,
@@ -307,7 +308,8 @@ def _pull_eig(
     """Each vector has the length 1, and its largest entry is real.
 
     Where two values meet, rounding may part them by its square root, and there may be no slope. So
-    whatever tells such values apart, or uses their vectors, gets NaN.
+    whatever tells such values apart, or uses their vectors, gets NaN. So does any use of values
+    whose vectors have met too.
     """
     fixed, ones = apply(stop_gradient, values), a.by_side(1, 1, 1)
     is_near = apply(less_equal, abs(fixed - fixed.T), largest(abs(fixed)) * 4 * rounding**0.5)
@@ -315,7 +317,9 @@ def _pull_eig(
     if dvalues:
         slopes = apply(stop_gradient, dvalues)
         differ = apply(less, largest(abs(slopes)) * rounding**0.3, abs(slopes - slopes.T))
-        is_apart = down(apply(bitwise_and, is_near, differ))
+        basis = apply(stop_gradient, vectors)
+        is_defective = apply(less, 0.99, a.by_side(1, 0, 1).real * abs(basis.H @ basis))
+        is_apart = down(apply(bitwise_and, is_near, apply(bitwise_or, differ, is_defective)))
         terms.append(a.by_side(0, nan_where(is_apart, dvalues), 0))
     if dvectors:
         sizes = abs(apply(stop_gradient, vectors).real)

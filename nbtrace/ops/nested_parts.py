@@ -9,15 +9,15 @@ from nbtrace.ops.shapes import reshape
 from nbtrace.ops.slicing import slice_, update
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     starts: Shape
     steps: Shape
     shape: Shape
 
 
-def part_of(node: Node) -> _Part:
+def part_of(node: Node) -> Part:
     shape = (node.result if node.op is slice_ else node.operands[1]).type.shape
-    return _Part(node.attrs["starts"], node.attrs["steps"], shape)
+    return Part(node.attrs["starts"], node.attrs["steps"], shape)
 
 
 def under_reshapes(value: Value) -> Value:
@@ -26,7 +26,7 @@ def under_reshapes(value: Value) -> Value:
     return value
 
 
-def _composed(outer: _Part, seen_as: Shape, inner: _Part) -> _Part | None:
+def _composed(outer: Part, seen_as: Shape, inner: Part) -> Part | None:
     """The inner part is of the outer one, which may have gained or lost axes of one element."""
     axes, own = ([a for a, size in enumerate(x) if size != 1] for x in (outer.shape, seen_as))
     if [outer.shape[a] for a in axes] != [seen_as[a] for a in own] or 0 in inner.shape:
@@ -37,10 +37,10 @@ def _composed(outer: _Part, seen_as: Shape, inner: _Part) -> _Part | None:
     for axis, other in zip(axes, own, strict=True):
         starts[axis] += steps[axis] * inner.starts[other]
         steps[axis], shape[axis] = steps[axis] * inner.steps[other], inner.shape[other]
-    return _Part(tuple(starts), tuple(steps), tuple(shape))
+    return Part(tuple(starts), tuple(steps), tuple(shape))
 
 
-def _within_slice(node: Node) -> tuple[Node, _Part | None] | None:
+def _within_slice(node: Node) -> tuple[Node, Part | None] | None:
     """For a slice or an update of a slice: that one, and the part of its operand."""
     seen = node.operands[0]
     outer = under_reshapes(seen).node

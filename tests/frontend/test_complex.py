@@ -153,6 +153,36 @@ def test_a_cast_that_drops_the_imaginary_part_warns_at_each_call(cast):
         assert_same(function(Z), np.ones_like(Z))
 
 
+def test_a_part_of_a_scalar_is_no_view():
+    def function(z):
+        total = z.sum()
+        part = total.real
+        part *= 2
+        return abs(total) ** 2 + part
+
+    assert_same(function(nt.tensor(Z)).numpy()[()], function(Z))
+
+
+def test_a_part_of_a_python_number_is_weak():
+    def function(c, x):
+        return np.real(c) * x, np.imag(c) * x
+
+    assert_same(nt.trace(function)(1 + 2j, x := np.ones(3, "f4")), function(1 + 2j, x))
+
+
+def test_scipys_log1p_keeps_small_digits():
+    z = np.array([1e-18, 1e-14 + 1e-14j, 0.3j, -2 + 1j])
+    np.testing.assert_allclose(nt.trace(scipy.special.log1p)(z), scipy.special.log1p(z), 1e-15)
+
+
+def test_a_captured_number_may_become_complex():
+    box = [0]
+    scaled = nt.trace(lambda x: x * box[0])
+    for box[0] in (1.0, 2.0, np.complex128(3j), 1, 2, np.complex128(4j)):
+        with warnings.catch_warnings(action="error"):
+            assert_same(scaled(Z.real), Z.real * box[0])
+
+
 def test_a_warning_in_a_loop_is_no_store():
     names = {"np": np, "__name__": "without_warnings"}
     step = eval("lambda total, z: (total + z.astype('f8'), None)", names)
@@ -202,6 +232,19 @@ def test_a_formula_is_one_kernel():
 
 def test_tiny_matrices_need_no_library():
     assert not op_names(nt.grad(with_tiny_matrices), Z, X) & {"host", "routine"}
+
+
+@pytest.mark.parametrize("point", [(0.0, 1.0, 0.5), (3.0, 0.2, 0.01), (-40.0, 1.5, 2.0)])
+def test_the_slopes_of_a_voigt_profile_against_mpmath(point):
+    def profile(x, sigma, gamma):
+        z = (x + 1j * gamma) / sigma / mpmath.sqrt(2)
+        value = mpmath.exp(-(z**2)) * mpmath.erfc(-1j * z)
+        return value.real / sigma / mpmath.sqrt(2 * mpmath.pi)
+
+    with mpmath.workdps(40):
+        expected = [float(mpmath.diff(profile, point, order)) for order in np.eye(3, dtype=int)]
+    got = nt.trace(nt.grad(scipy.special.voigt_profile, (0, 1, 2)))(*point)
+    np.testing.assert_allclose(got, expected, 1e-9, 1e-16)
 
 
 def test_the_faddeeva_function_and_its_slope_against_mpmath():

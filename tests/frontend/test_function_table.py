@@ -115,7 +115,7 @@ def test_value_dtype_and_shape(sample, variant, traced):
         assert warns == must_warn
         if variant == "NaN" and sample.name.endswith(ELIMINATING):
             expected = with_nans_of(got, expected)
-        if variant == "complex64":
+        if variant == "complex64" or (variant == "integer" and sample.name == "np.emath.logn"):
             got, expected = map(in_single_precision, (got, expected))
         assert_same(converted(got), converted(expected))
 
@@ -215,7 +215,8 @@ def test_vmap_matches_a_loop(sample, traced):
         floats = [i for i, x in enumerate(stacks) if x.dtype == "f8"]
 
         def loss(*args):
-            return sum(np.sum(y * normal(*y.shape)) for y in float_results(function)(*args))
+            results = float_results(function)(*args)
+            return sum(np.sum(y * normal(*y.shape, dtype=y.dtype)).real for y in results)
 
         gradient = nt.grad(loss, floats)
         expected = tuple(map(np.stack, zip(*(gradient(*entry) for entry in entries), strict=True)))

@@ -317,3 +317,17 @@ def test_dropping_a_recording_manager_frees_what_it_saved():
     assert saved() is not None
     del gm
     assert saved() is None and np.asarray(y).sum() == 50
+
+
+def test_a_manager_that_is_collected_during_a_trace_leaves_nothing_behind():
+    def collecting(x):
+        gc.collect()
+        return x * 2
+
+    cycle = [nt.GradManager().attach([nt.tensor(np.ones(2))])]
+    cycle[0].record()
+    cycle.append(cycle)
+    del cycle
+    nt.trace(collecting, backend="numpy")(np.ones(2))
+    assert_same(nt.grad(lambda x: np.sum(x * x))(np.ones(2)), np.full(2, 2.0))
+    nt.GradManager().release()

@@ -5,11 +5,13 @@ import random
 import re
 
 import nbtrace as nt
-from fuzzing import envelope
+from fuzzing import envelope, growth
 from fuzzing.derivatives import derivatives
 from fuzzing.envelope import Unstable
 from fuzzing.generator import quietly
 from fuzzing.ways import compiled, each_pass, other_sizes
+
+GROWTH_ONE_IN = 40
 
 
 def _values(program, rng, cuda):
@@ -35,6 +37,8 @@ def check(program, cuda=0.0):
     `cuda` is the share that also runs on the current CUDA device.
     """
     rng = random.Random(program.seed)
+    if program.seed % GROWTH_ONE_IN == 1:
+        growth.check_growth(growth.source(program.seed))
     try:
         if program.kind != "degenerate":
             _values(program, rng, cuda)

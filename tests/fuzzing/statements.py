@@ -267,6 +267,55 @@ def for_loop(draw):
     return "\n".join([start, carries, block(f"for i in range({loop}):", *steps), result])
 
 
+def nest(draw):
+    """Loops over the elements of a matrix, of which the outer one may have independent steps."""
+    x = draw.variable(
+        lambda x: x.dtype.kind == "f" and x.ndim == 2 and 6 < min(x.shape) and x.size < 999, False
+    )
+    x = x or draw.new_input((draw.choice([8, 19]), draw.choice([7, 18])), draw.float_dtype())
+    y = draw.shaped(draw[x].shape, draw[x].dtype)
+    reads = [f"{x}[i, j]", f"{y}[i, j - 1]", f"{y}[0, j]", f"{x}.T[j, i]", f"{y}[i, 0]"]
+    reads += [draw.choice([*reads, "carry", "out[i, j - 1]", "out[i - 1, j]", "out[i, 0]"])] * 2
+
+    def step():
+        value, other = (_expression(draw, reads, 1) for _ in range(2))
+        test, extreme = draw.choice(["<", "<=", ">", ">="]), draw.choice(["max", "min"])
+        return draw.choice(
+            [
+                *[f"out[i, j] = {value}", f"carry = {value}", f"total = J(total + {value})"],
+                f"out[i, 0] = J(out[i, 0] {draw.choice('+-')} J({value}) * J({other}))",
+                f"out.T[j, i] += {value}",
+                *[f"row = {extreme}(row, {value})", f"row = J(np.{extreme}imum({value}, row))"],
+                block(f"if {value} {test} row:", f"row = {value}", f"other = {other} * j"),
+                block(f"if {other} {test} 0.2:", f"total = J(total - {value})"),
+                block(f"if i {test} j:", f"out[i, j] = {value}"),
+            ]
+        )
+
+    inner = block(f"for j in range(1, {x}.shape[1]):", *(step() for _ in range(1 + draw.below(2))))
+    start = f"carry = row = other = {x}[i, 0]"
+    outer = block(f"for i in range(1, len({x})):", start, inner, "states[i] = carry + row - other")
+    before = f"out, total, states = {y}.copy(), {x}[0, 0], np.zeros_like({x}[:, 0])"
+    return f"{before}\n{outer}\nNEW = out + total * states[:, None]"
+
+
+def stencil(draw):
+    """Writes to parts of arrays that they also read. The arrays may swap their names."""
+    x = _rows(draw)
+    parts, target = (
+        ["[1:-1]", "[2:]", "[:-2]", "[1:-1]", "[-2:0:-1]", "[0]"],
+        draw.choice(["out", "other"]),
+    )
+    reads = [draw.choice(["out", "other", x]) + draw.choice(parts) for _ in range(3)]
+    steps = [
+        f"{target}{draw.choice(parts[:5])} {draw.choice(['=', '-='])} {_expression(draw, reads)} / 3"
+        for _ in range(1 + draw.below(2))
+    ]
+    steps += ["out, other = other, out"] * draw.chance(0.6)
+    loop = block(f"for i in range({draw.choice([1, 18, 37])}):", *steps)
+    return f"out, other = {draw.choice([x, f'{x}.copy()'])}, {x} * 0.5\n{loop}\nNEW = out - other"
+
+
 def recurrence(draw):
     """A network's loop, which gathers its states in a list."""
     x = _rows(draw)
@@ -370,7 +419,7 @@ STATEMENTS = [
     *[arithmetic] * 6,
     *[view, reduction] * 4,
     *[wave] * 3,
-    *[write] * 3,
+    *[write, nest, stencil] * 3,
     *[product, for_loop] * 2,
     *[outer, cast, gather, recurrence, while_loop, branch, scan],
 ]

@@ -363,7 +363,11 @@ def test_every_elementwise_function_has_a_truth():
         function = getattr(np, name, None) if module == "np" else None
         if module == "scipy.special" or (isinstance(function, np.ufunc) and not function.signature):
             names.add(name)
-    assert names - set(WITHOUT_SLOPE.split()) <= set(CASES)
+    assert names - set(WITHOUT_SLOPE.split()) <= {
+        *CASES,
+        "wofz",
+        "voigt_profile",
+    }  # in test_complex
 
 
 def points_in(dtype, case, function):

@@ -23,9 +23,10 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
         "inline",
         "speculation",
         "decompose",
+        "split_complex",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
         *("explicit_copies", "fusion", "lower", "epilogues", "collapse", "tile"),
-        *("vectorise", "parallelise", "buffer_planning"),
+        *("vectorise", "parallelise", "fourier_tasks", "buffer_planning"),
     ]
     assert {stage.program for stage in report.stages} == {"main"}
     assert all(stage.seconds > 0 for stage in report.stages[1:])
@@ -63,6 +64,7 @@ def test_options_come_from_the_traced_function_unless_given():
         "inline",
         "zero_guards",
         "decompose",
+        "split_complex",
         "explicit_copies",
     ]
     assert nt.inspect(step, opt_level=2)(*ARGS).stages[-1].name == "fusion"

@@ -19,12 +19,15 @@ import numpy as np
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step, replayed
 from nbtrace.core.primitive import Array, innermost, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Custom
+from nbtrace.ir.types import Type, real_dtype
 from nbtrace.ops import elementwise as ew
+from nbtrace.ops.complex_parts import complex_, imag, real
 from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.linalg import EPSILON, eigh, solve, svd
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.shapes import reshaped
+from nbtrace.ops.slicing import concatenate, sliced
 from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import Term, compute, term
 from nbtrace.ops.ties import LAPACK_ERROR, Ties, are_null, largest, unequal
@@ -42,7 +45,10 @@ class Spectrum:
     def __init__(self, level: Level, step: Step, results: Sequence[Array]) -> None:
         self.step, self.is_symmetric = step, step.primitive is eigh
         self._results = [*map(level.primal, results[:-1])]
-        self.rounding = step.attrs["rounding"]
+        self.rounding, self.is_complex = (
+            step.attrs["rounding"],
+            type_of(step.operands[0]).is_complex,
+        )
 
     def may_tie(self) -> bool:
         known = innermost(self._results[0 if self.is_symmetric else 1])
@@ -74,14 +80,24 @@ class Spectrum:
     def ties(self) -> Ties:
         return Ties(self.values, self.rounding)
 
+    @functools.cached_property
+    def is_special(self) -> Array:
+        """Whether any value is tied, or is a singular value of 0."""
+        flags = self.ties.is_tied
+        flags = flags if self.is_symmetric else apply(ew.bitwise_or, flags, self.are_null)
+        return sum_(flags.value, axes=tuple(range(len(shape_of(flags.value)))))
+
     def turned(self) -> list[Matrix]:
         """Other bases that factorise the same matrix. The left vectors of a value of 0 need not
-        turn with the right ones, unless it is the only one of a square matrix."""
+        turn with the right ones, unless it is the only one of a real square matrix."""
         turn = self.ties.reflection()
+        if self.is_complex:
+            angles = apply(ew.sqrt, self.ties.places + 1.7)
+            turn = turn * (apply(ew.cos, angles) + apply(ew.sin, angles).times_i())
         first, *others = (basis @ turn for basis in self.bases())
         if self.is_symmetric:
             return [first]
-        is_square = first.rows == others[0].rows
+        is_square = first.rows == others[0].rows and not self.is_complex
         is_free = (
             apply(ew.bitwise_and, self.are_null, self.ties.is_tied) if is_square else self.are_null
         )
@@ -90,7 +106,7 @@ class Spectrum:
     def bases(self) -> list[Matrix]:
         if self.is_symmetric:
             return [Matrix(self.results[1])]
-        whole = Matrix(self.results[0]), Matrix(self.results[2]).T
+        whole = Matrix(self.results[0]), Matrix(self.results[2]).H
         return [basis.split(self.values.columns)[0] for basis in whole]
 
     def factors(self, values: Matrix, bases: Sequence[Matrix], others: Sequence[Array]) -> Any:
@@ -100,24 +116,24 @@ class Spectrum:
             return vector, bases[0].value
         left, right = (
             basis if basis.columns == whole.columns else basis.beside(whole.split(basis.columns)[1])
-            for basis, whole in zip(bases, (Matrix(others[0]), Matrix(others[2]).T), strict=True)
+            for basis, whole in zip(bases, (Matrix(others[0]), Matrix(others[2]).H), strict=True)
         )
-        return left.value, vector, right.T.value
+        return left.value, vector, right.H.value
 
     def changes(self, ties: Ties) -> tuple[Matrix, list[Matrix]]:
         """Linear in the operand: its symmetric part in the bases, and how those move apart from
         turning within a tie."""
         a, bases = Matrix(self.step.operands[0]), self.bases()
         if self.is_symmetric:
-            a = a.T if self.step.attrs["upper"] else a
-            inner = bases[0].T @ a.by_side(a, a, a.T) @ bases[0]
+            a = a.H if self.step.attrs["upper"] else a
+            inner = bases[0].H @ a.by_side(a, a.real, a.H) @ bases[0]
             return inner, [bases[0] @ (inner * ties.inverse_gaps())]
         u, v = bases
-        inner = u.T @ a @ v
-        even, odd = (inner + inner.T) * 0.5, (inner - inner.T) * 0.5
+        inner = u.H @ a @ v
+        even, odd = (inner + inner.H) * 0.5, (inner - inner.H) * 0.5
         together, apart = even * ties.inverse_gaps(), odd / (self.values + self.values.T)
         moves = [u @ (together + apart), v @ (together - apart)]
-        for at, outside in enumerate([a @ v - u @ inner, a.T @ u - v @ inner.T]):
+        for at, outside in enumerate([a @ v - u @ inner, a.H @ u - v @ inner.H]):
             if outside.rows != outside.columns:
                 moves[at] += outside / self.values
         return even, moves
@@ -208,15 +224,24 @@ def _degree(step: Step, degrees: Sequence[int]) -> int:
     )
 
 
+def _as_real(x: Array) -> Array:
+    """A complex array as its two parts, along a new first axis."""
+    if not type_of(x).is_complex:
+        return x
+    return concatenate(*(reshaped(part(x), (1, *shape_of(x))) for part in (real, imag)), axis=0)
+
+
 class _Function:
-    """A value as a function of a factorisation's results."""
+    """A value as a real function of a factorisation's results."""
 
     def __init__(
         self, level: Level, spectrum: Spectrum, value: Followed, differentiate: Differentiate
     ) -> None:
         self._level, self._spectrum, self._value = level, spectrum, value
         self._differentiate, self._key = differentiate, weakref.ref(spectrum)
-        self._bases = spectrum.bases()
+        self._bases, self._type = spectrum.bases(), value.type
+        if value.type.is_complex:
+            self._type = Type(real_dtype(value.type.dtype), (2, *value.type.shape))
 
     def _at(self, values: Matrix, bases: Sequence[Matrix], is_followed: bool = False) -> Array:
         """Unless it `is_followed`, nothing else that the value reads has a derivative here."""
@@ -234,7 +259,10 @@ class _Function:
                 return factors[position]
             return x if is_followed else level.primal(x)
 
-        return replayed(self._value, lambda x: s if type(s := made_by(x)) is Step else None, leaf)
+        def step_of(x: Array) -> Step | None:
+            return step if type(step := made_by(x)) is Step else None
+
+        return _as_real(replayed(self._value, step_of, leaf))
 
     def _slope(self, values: Matrix, direction: Matrix, bases: Sequence[Matrix]) -> Array:
         def function(x: Array) -> Array:
@@ -248,37 +276,38 @@ class _Function:
     def _total(self, x: Array) -> Term:
         """The sum of all elements, in the value's type."""
         total = sum_(x, axes=tuple(range(len(shape_of(x)))))
-        return term(
-            broadcast_to(ew.as_dtype(total, self._value.type.dtype), self._value.type.shape)
-        )
+        return term(broadcast_to(ew.as_dtype(total, self._type.dtype), self._type.shape))
 
     def _nan_slope(self, condition: Term, operand: Array) -> Term:
         """A term whose slope by the operand is NaN where the condition holds, and else 0."""
         return self._linear_in(operand) * ew.where(condition, np.nan, 0)
 
     def _linear_in(self, operand: Array) -> Term:
-        return self._total(ew.multiply(operand, unequal(type_of(operand))))
+        return self._total(ew.multiply(parts := _as_real(operand), unequal(type_of(parts))))
 
     def _size(self, x: Term) -> Term:
         """The sum of the sizes of its finite elements."""
-        return self._total(compute(ew.where(ew.isfinite(x), ew.absolute(x), 0), self._value.type))
+        return self._total(compute(ew.where(ew.isfinite(x), ew.absolute(x), 0), self._type))
 
     def _unless(self, changes: Term, model: Term) -> Array:
         """The model, with a NaN derivative where the value `changes`.
 
         At a tie it holds to first order alone. So its derivative gets a term of 0 that has none.
         """
-        spectrum, type = self._spectrum, self._value.type
+        spectrum, type = self._spectrum, self._type
         (operand,) = spectrum.step.operands
-        is_special = spectrum.ties.is_tied
-        if not spectrum.is_symmetric:
-            is_special = apply(ew.bitwise_or, is_special, spectrum.are_null)
-        has_tie = self._total(ew.as_dtype(is_special.value, type.dtype)) > 0
+        has_tie = term(broadcast_to(spectrum.is_special, type.shape))
         spoiled = self._nan_slope(has_tie, self._level.primal(operand))
         zero = ew.derived_as(term(filled(type, 0)), spoiled)
-        return compute(
+        own = compute(
             model + self._linear_in(operand) * zero + self._nan_slope(changes, operand), type
         )
+        shape = shape_of(self._value)
+        if self._value.type.is_complex:
+            own = complex_(*(reshaped(sliced(own, 0, at, 1), shape) for at in (0, 1)))
+        if spectrum.is_complex:  # only the plain rule knows which phases LAPACK chooses
+            own = ew.where(broadcast_to(spectrum.is_special, shape), own, self._value)
+        return own
 
     def _ties_that_matter(self, turned: Sequence[Matrix]) -> Ties:
         """Small values may tie within the rounding of a large one, and yet differ enough for a
@@ -287,9 +316,7 @@ class _Function:
         tied = [apply(ew.where, spectrum.ties.is_tied, basis, 0) for basis in self._bases]
         before, after, own = (term(self._at(values, x)) for x in (self._bases, turned, tied))
         differs = self._size(own) * spectrum.rounding**0.6 < self._size(after - before)
-        anywhere = sum_(
-            compute(differs, self._value.type), axes=tuple(range(len(self._value.type.shape)))
-        )
+        anywhere = sum_(compute(differs, self._type), axes=tuple(range(len(self._type.shape))))
         return Ties(values, spectrum.rounding, Matrix.scalar(anywhere))
 
     def of_matrix(self) -> Array:
@@ -297,7 +324,7 @@ class _Function:
         ties = self._ties_that_matter(turned := spectrum.turned())
         inner, moves = spectrum.changes(ties)
         moved = [*map(self._moving, bases, moves)]
-        apart = self._at(self._moving(values, inner.diagonal()), moved, is_followed=True)
+        apart = self._at(self._moving(values, inner.diagonal().real), moved, is_followed=True)
         # Moving each value by its place opens a gap of `j - i` between any two.
         angles = inner * ties.inverse_distances()
         turning = [self._moving(basis, basis @ angles) for basis in bases]
@@ -313,7 +340,7 @@ class _Function:
         """A symmetric function does not change as tied values part about their mean."""
         spectrum, values, bases = self._spectrum, self._spectrum.values, self._bases
         inner, _ = spectrum.changes(ties := spectrum.ties)
-        model = self._at(self._moving(values, inner.diagonal()), bases, is_followed=True)
+        model = self._at(self._moving(values, inner.diagonal().real), bases, is_followed=True)
         even, parting = ties.mean(values), ties.places - ties.mean(ties.places)
         change, size = (self._slope(even, x, bases) for x in (parting, apply(ew.absolute, parting)))
         room = self._size(term(size)) * spectrum.rounding**0.5 + spectrum.rounding**0.75

@@ -16,12 +16,12 @@ from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast, broadcast_to, max_, min_, sum_
 from nbtrace.ops.shapes import reshape, transpose
-from nbtrace.ops.slicing import slice_
+from nbtrace.ops.slicing import roll, slice_
 from nbtrace.ops.terms import compute, term
 
 _ROOTS = (ew.absolute, ew.sqrt, ew.hypot)
 _SCALINGS = (ew.multiply, ew.divide, ew.negative, broadcast)
-_COPIES = (reshape, transpose, slice_, gather, ew.cast, ew.copy)
+_COPIES = (reshape, transpose, slice_, roll, gather, ew.cast, ew.copy)
 
 # A root is followed through so many ops, whose operands it keeps alive.
 MOST_STEPS = 8

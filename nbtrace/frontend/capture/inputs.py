@@ -42,7 +42,7 @@ from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.transforms.pickling import Transformed
 from nbtrace.ir import Value
 from nbtrace.ir.scopes import setting
-from nbtrace.ir.types import DTYPE_NAMES, Type
+from nbtrace.ir.types import DTYPE_NAMES, INDEX, Type
 from nbtrace.ops.effects import host_call
 from nbtrace.runtime.exchange import foreign_type, is_foreign
 
@@ -253,8 +253,9 @@ class TraceInputs:
 
     def number_input(self, source: Source) -> Value:
         dtype = np.dtype(type(self._recorder.values[source]))
+        # Guards are tested after this, so it must not warn of a number of another type.
         array = self._recorder.call(
-            source.label, functools.partial(np.asarray, dtype=dtype), source
+            source.label, _as_int64 if dtype == INDEX else np.asarray, source
         )
         return self._input(array, Type(dtype))
 
@@ -482,3 +483,7 @@ def _layout(array: Any) -> tuple[Any, ...]:
     if isinstance(array, Tracer):
         return kind, array.type.dtype, array.type.shape, array.form, _device(array)
     return kind, *foreign_type(array)
+
+
+def _as_int64(number: Any) -> np.ndarray:
+    return np.asarray(operator.index(number), INDEX)

@@ -4,6 +4,7 @@ The first trace starts from the values before the loop. Each further one starts 
 in all that has changed so far, and the last becomes the body.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.control.independent import Independence
+from nbtrace.control.direct_access import with_direct_access
+from nbtrace.control.independent import counted_loop
 from nbtrace.control.repeat import counted_while, first_rows, while_
 from nbtrace.control.scan import scan
 from nbtrace.core import pytree
@@ -40,7 +42,7 @@ from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.unavailable import Maybe, Unavailable
 from nbtrace.frontend.tracers.values import lift
-from nbtrace.ir import Graph, Value, bounds, guards, literal
+from nbtrace.ir import Graph, Value, bounds, dims, guards, literal
 from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.rewriting import at_step, free_symbols
 from nbtrace.ir.scopes import setting
@@ -50,6 +52,9 @@ from nbtrace.ops.elementwise import subtract
 from nbtrace.ops.sources import filled, size_as_array
 
 _STEADY = "Give it, before the loop, the structure, shape and dtype that it has in the loop."
+
+# Arrays that swap their names are copied if they are this small, or if more take part than this.
+FEW_ELEMENTS, LONGEST_SWAP = 12, 4
 
 
 class _Length(NamedTuple):
@@ -130,8 +135,25 @@ def _has_steady_shape(thing: Any) -> bool:
     return not any(bounds.unknowns(size) for shape in shapes for size in shape)
 
 
+def _period(changes: Changes) -> int:
+    pairs = (x for x in changes.places.values() if issubclass(type(x[0]), ArrayTracer))
+    large = (x for x in pairs if dims.estimate(x[0].type.size) > FEW_ELEMENTS)
+    successors, period = {id(old): id(new) for old, new in large}, 1
+    for first, current in successors.items():
+        for length in range(1, LONGEST_SWAP + 1):
+            if current == first:
+                period = math.lcm(period, length)
+                break
+            current = successors.get(current, 0)
+    return period
+
+
 class Loop:
-    """`step` gives None, or an exit that is `NEXT` where the loop goes on."""
+    """`step` gives None, or an exit that is `NEXT` where the loop goes on.
+
+    Attributes:
+        period: After so many steps, large arrays that swap their names have them back.
+    """
 
     def __init__(
         self,
@@ -143,7 +165,7 @@ class Loop:
     ) -> None:
         self._name, self._step, self._index, self._count = name, step, index, count
         self._snapshot = Snapshot(reach)
-        self._lesson = _Lesson()
+        self._lesson, self.period = _Lesson(), 1
         if enclosing := _enclosing.get():
             (outer, counts), line = enclosing, user_location()
             counts[line] += 1
@@ -156,10 +178,12 @@ class Loop:
         self._lists: dict[int, list[Any]] = {}
         self._at_start, self._at_end = Aliases(), Aliases()
 
-    def trace(self) -> None:
+    def trace(self, stops_at_swaps: bool = False) -> None:
         is_guess = self._recall()
         while not self._attempt():
             self._region.is_active = False
+            if stops_at_swaps and self.period > 1:
+                return
             if is_guess and not self._is_foreseen:
                 self._forget()
             is_guess = False
@@ -198,6 +222,7 @@ class Loop:
             with setting(_enclosing, (self._lesson, Counter[Any]())):
                 exit = self._step()
             changes = inner.changes(region)
+            self.period = _period(changes)
             self._is_foreseen = is_final = self._take(changes, lists) and known == self._progress()
             self._ends = {key: self._now(key, own) for key, own in self._variables.items()}
             if is_final:
@@ -401,7 +426,7 @@ class Loop:
         return exit
 
     def _bound(self, initial: list[Array]) -> Sequence[Array]:
-        body, count = self._body, len(initial)
+        body, count = with_direct_access(self._body) if self._exit else self._body, len(initial)
         loop: dict[str, Any]
         indexed = {} if self._index is None else {"index": self._index}
         may_count = self._exit and self._rows and self._goes is True
@@ -413,11 +438,7 @@ class Loop:
         if self._exit is None:
             assert self._index is not None
             length = guards.larger(self._count, 0)
-            independence = Independence(body, count, self._index, length)
-            if independence.holds():
-                return independence.widened([*initial, *self._captured])
-            loop = {"carries": count, "slices": 0, "length": length, "reverse": False}
-            return scan(*initial, *self._captured, body=body, **loop, **indexed)
+            return counted_loop([*initial, *self._captured], body, count, self._index, length)
         # A `while` has its condition first.
         order = [count - 1, *range(count - 1)]
         if self._index is None:

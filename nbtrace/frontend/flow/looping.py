@@ -208,7 +208,24 @@ def _until(items: Counted, step: Body, source: _Source) -> Exit | None:
     return _attempt(key, run, lambda: UNROLLED if may_be_static else None)
 
 
-def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
+def _in_rounds(items: Counted, step: Body, source: _Source, period: int) -> Exit | None:
+    """Take several steps in each round, after which swapped arrays have their names back.
+
+    So `old, new = new, old` costs nothing, and each array is written where it is.
+    """
+    left_over = guards.concrete(items.count % period)
+    rounds = (items.count - left_over) // period
+
+    def steps(first: Any, count: int) -> Exit | None:
+        own = (items.item(first + number) for number in range(count))
+        return _unrolled(own, step, source.reach, is_bounded=False)
+
+    whole = items._replace(count=rounds, item=lambda number: number * period)
+    exit = _counted(whole, lambda first: steps(first, period), source, may_swap=False)
+    return proceed(exit, lambda: steps(python_size(rounds * period), left_over), source.reach)
+
+
+def _counted(items: Counted, step: Body, source: _Source, may_swap: bool = True) -> Exit | None:
     count, copies = items.count, _copies.get()
     key = source.function.__code__, guards.current_value(count)
     may_unroll = not bounds.indices(count) and (not guards.is_late(count) or _takes_values())
@@ -233,7 +250,10 @@ def _counted(items: Counted, step: Body, source: _Source) -> Exit | None:
         loop = Loop(
             name, lambda: step(items.item(python_size(number))), source.reach, index, count - first
         )
-        loop.trace()
+        may_group = may_swap and not bounds.unknowns(count) and goes and not first
+        loop.trace(stops_at_swaps=bool(may_group))
+        if may_group and loop.period > 1:
+            return _in_rounds(items, step, source, loop.period)
         is_constant = loop.close(goes or python_size(count) > first)
         steps = count * copies if isinstance(count, int) and not first else math.inf
         is_small = steps <= SMALL_LOOP and steps * loop.nodes <= FEW_NODES

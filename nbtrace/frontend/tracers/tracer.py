@@ -134,7 +134,7 @@ class Tracer:
         return type_of(self._value)
 
     def _check_alive(self) -> None:
-        *inner, _ = self.interpreter.lineage()
+        inner = [x for x in self.interpreter.lineage() if x.is_transform]
         if inner and not (self.interpreter.stage or inner[-1]).is_active:
             raise leaked_tracer()
 

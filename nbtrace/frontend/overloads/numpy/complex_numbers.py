@@ -13,8 +13,9 @@ from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.overloads.numpy.ufuncs import ON_COMPLEX, on_arrays
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import adopted
+from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.tracer import Form
-from nbtrace.frontend.tracers.values import lift, wrap_view
+from nbtrace.frontend.tracers.values import as_array, lift, wrap_view
 from nbtrace.ir import guards
 from nbtrace.ir.types import complex_dtype, real_dtype
 from nbtrace.ops import elementwise as ew
@@ -34,17 +35,27 @@ def from_parts(x: Any, y: Any) -> Any:
 # Parts, which are views
 
 
+def _part(z: Any, read: Callable[[Array], Array], write: Callable[[Array, Array], Array]) -> Any:
+    """That of a scalar is no view."""
+    part = wrap_view(z, read, write=write)
+    return part[()] if z.is_scalar else part
+
+
 @implements(np.real)
 def real_part(val: Any) -> Any:
-    if not val.type.is_complex:
+    if isinstance(val, Number):
+        return val.real
+    if not (val := as_array(val)).type.is_complex:
         return val
-    return wrap_view(val, real, write=lambda z, x: complex_(x, imag(z)))
+    return _part(val, real, lambda z, x: complex_(x, imag(z)))
 
 
 @implements(np.imag)
 def imaginary_part(val: Any) -> Any:
-    if val.type.is_complex:
-        return wrap_view(val, imag, write=lambda z, y: complex_(real(z), y))
+    if isinstance(val, Number):
+        return val.imag
+    if (val := as_array(val)).type.is_complex:
+        return _part(val, imag, lambda z, y: complex_(real(z), y))
     return np.zeros_like(val)[()] if val.form is Form.SCALAR else np.zeros_like(val)
 
 
@@ -87,9 +98,17 @@ implements(np.isreal)(lambda x: x.imag == 0 if x.type.is_complex else _everywher
 implements(np.iscomplex)(lambda x: x.imag != 0 if x.type.is_complex else _everywhere(x, False))
 
 
+def _without_slope_at_zero(x: Any, z: Any) -> Any:
+    """A phase jumps at 0. A slope of 0 there would be wrong for `abs(z) * exp(1j * angle(z))`."""
+    is_zero = z == 0
+    steep = np.sqrt(np.where(is_zero, z.real + z.imag, 1))
+    return ArrayTracer(ew.derived_as(lift(x), lift(np.where(is_zero, steep, x))))
+
+
 @composite(np.angle)
 def angle(z: Arr, deg: bool = False) -> Any:
     radians = np.arctan2(z.imag if z.type.is_complex else 0, z.real)
+    radians = _without_slope_at_zero(radians, z)[()] if z.type.is_complex else radians
     return radians * (180 / np.pi) if deg else radians
 
 
@@ -122,7 +141,15 @@ def _sign(z: Any) -> Any:
     size = abs(z)
     scale = np.where((size == 0) | np.isinf(size), 1, size)
     x, y = (np.where(np.isinf(size), np.isinf(p) * np.sign(p), p) / scale for p in (z.real, z.imag))
-    return np.where(np.isinf(z.real) & np.isinf(z.imag), complex(np.nan, np.nan), from_parts(x, y))
+    sign = from_parts(_without_slope_at_zero(x, z), _without_slope_at_zero(y, z))
+    return np.where(np.isinf(z.real) & np.isinf(z.imag), complex(np.nan, np.nan), sign)
+
+
+def _log1p(z: Any) -> Any:
+    """SciPy's keeps the digits of a small number, which NumPy's does not."""
+    x, y = z.real, z.imag
+    near = from_parts(0.5 * np.log1p(x * (2 + x) + y * y), np.arctan2(y, 1 + x))
+    return np.where(abs(z) < 0.5, near, np.log1p(z))
 
 
 def _erfcx(z: Any) -> Any:
@@ -154,7 +181,8 @@ _COMPOSED: dict[Any, Callable[..., Any]] = {
     np.fmin: lambda z, w: np.where(np.isnan(w) | (z <= w), z, w),
     np.rint: lambda z: from_parts(np.rint(z.real), np.rint(z.imag)),
     np.sign: _sign,
-    **{f"scipy.special.{ufunc.__name__}": ufunc for ufunc in (np.log1p, np.expm1)},
+    "scipy.special.log1p": _log1p,
+    "scipy.special.expm1": np.expm1,
     "scipy.special.erfcx": _erfcx,
     "scipy.special.erfc": _erfc,
     "scipy.special.erf": _erf,

@@ -96,6 +96,7 @@ PLUGINS.append(_NumPy())
 _FIRST_AS_IT_IS = {
     *(np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block),
     *(np.einsum, np.select, np.linalg.multi_dot, np.result_type, np.linspace, np.logspace),
+    *(np.real, np.imag),
     *(np.isclose, np.allclose, np.copyto, np.put, np.putmask, np.put_along_axis, np.fill_diagonal),
 }
 _WRITING_METHODS = ("fill", "put", "sort", "partition", "resize")

@@ -239,7 +239,7 @@ def _python_operator(ufunc: np.ufunc, *numbers: Any) -> Any:
         finite = np.isfinite(x) & np.isfinite(y)
         forbid(finite & (x == 0) & (y < 0), ZeroDivisionError, "zero to a negative power")
         forbid(finite & np.isinf(result), OverflowError, "the power is out of range")
-        message = "this power of a negative Python float is complex. Use np.power to get NaN."
+        message = "this power of a negative Python float is complex. Convert it with complex()."
         forbid(finite & np.isnan(result), TraceError, message)
     if ufunc is np.power and result.dtype.kind == "c":
         x, y = operands
