@@ -9,6 +9,7 @@
 Nodes with effects stay, with whatever they read.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
 
@@ -20,6 +21,8 @@ from nbtrace.ir import Builder, Graph, Node, Value
 from nbtrace.ir.graph import Op
 from nbtrace.ir.sizes import binders, mentioned
 
+Prune = Callable[[Graph, Sequence[bool]], tuple[Graph, list[bool]]]
+
 
 def dead_data(graph: Graph) -> Graph:
     pruned, used = prune(graph, [True] * len(graph.outputs))
@@ -28,6 +31,22 @@ def dead_data(graph: Graph) -> Graph:
 
 def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
     """The graph with only the wanted outputs, and which of its inputs it still reads."""
+
+    # A loop prunes its body several times. Without the cache that would double with each level.
+    @functools.cache
+    def cached(region: Graph, flags: tuple[bool, ...]) -> tuple[Graph, list[bool]]:
+        return _pruned(region, flags, inner)
+
+    def inner(region: Graph, flags: Sequence[bool]) -> tuple[Graph, list[bool]]:
+        return cached(region, tuple(flags))
+
+    try:
+        return inner(graph, wanted)
+    finally:
+        cached.cache_clear()
+
+
+def _pruned(graph: Graph, wanted: Sequence[bool], prune: Prune) -> tuple[Graph, list[bool]]:
     outputs = list(compress(graph.outputs, wanted))
     live, bound, relied_on = set(outputs), binders(graph.nodes), set[Node]()
     renamed: dict[Value, Value] = {}
@@ -35,7 +54,7 @@ def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.results) and not node.has_effect and node not in relied_on:
             continue
-        smaller, results = _PRUNERS.get(node.op, _whole)(node, live)
+        smaller, results = _PRUNERS.get(node.op, _whole)(node, live, prune)
         live.update(smaller.operands)
         relied_on.update(bound[x] for x in (mentioned(smaller) if bound else ()) if x in bound)
         kept.append((smaller, results))
@@ -47,11 +66,11 @@ def prune(graph: Graph, wanted: Sequence[bool]) -> tuple[Graph, list[bool]]:
     return pruned, [value in live for value in graph.inputs]
 
 
-def _whole(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+def _whole(node: Node, live: set[Value], prune: Prune) -> tuple[Node, list[Value]]:
     return node, list(node.results)
 
 
-def _prune_regions(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+def _prune_regions(node: Node, live: set[Value], prune: Prune) -> tuple[Node, list[Value]]:
     """For ops whose regions take their last operands, and give their results."""
     wanted = [result in live for result in node.results]
     pruned = {k: prune(v, wanted) for k, v in node.attrs.items() if isinstance(v, Graph)}
@@ -64,7 +83,7 @@ def _prune_regions(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     return smaller, list(compress(node.results, wanted))
 
 
-def _prune_loop(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
+def _prune_loop(node: Node, live: set[Value], prune: Prune) -> tuple[Node, list[Value]]:
     """A smaller loop, and the old results that its results stand for."""
     body, count = node.attrs["body"], node.attrs["carries"]
     carried, stacked = split([result in live for result in node.results], count)
@@ -73,7 +92,7 @@ def _prune_loop(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     # A carry is live too if a live output reads it in a later step.
     carried = settle(carried, lambda flags: prune(body, flags + stacked)[1])
     body, used = prune(body, carried + stacked)
-    used[:count] = carried
+    used = carried + used[count:]
     attrs = {
         **node.attrs,
         "body": body.replace(inputs=compress(body.inputs, used)),
@@ -87,7 +106,7 @@ def _prune_loop(node: Node, live: set[Value]) -> tuple[Node, list[Value]]:
     return smaller, list(compress(node.results, carried + stacked))
 
 
-_PRUNERS: dict[Op, Callable[[Node, set[Value]], tuple[Node, list[Value]]]] = {
+_PRUNERS: dict[Op, Callable[[Node, set[Value], Prune], tuple[Node, list[Value]]]] = {
     **dict.fromkeys(LOOPS, _prune_loop),
     **dict.fromkeys((checkpoint, cond, sized), _prune_regions),
 }

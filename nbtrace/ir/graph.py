@@ -70,23 +70,22 @@ class Value:
 
 
 class Node:
-    __slots__ = ("attrs", "location", "op", "operands", "regions", "results")
+    __slots__ = ("attrs", "has_effect", "location", "op", "operands", "regions", "results")
 
     def __init__(
         self, op: Op, operands: Iterable[Value], attrs: Attrs, location: Location | None = None
     ) -> None:
         self.op, self.operands, self.attrs, self.location = op, tuple(operands), attrs, location
         self.regions = [attr for attr in attrs.values() if isinstance(attr, Graph)]
+        self.has_effect: bool = op.effect or (
+            bool(self.regions) and any(n.has_effect for r in self.regions for n in r.nodes)
+        )
         self.results = tuple([Value(type, self) for type in op.result_types(self.operands, attrs)])
 
     @property
     def result(self) -> Value:
         (only,) = self.results
         return only
-
-    @property
-    def has_effect(self) -> bool:
-        return self.op.effect or any(n.has_effect for r in self.regions for n in r.nodes)
 
 
 class Graph:

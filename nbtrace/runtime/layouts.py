@@ -4,12 +4,12 @@ The program gets all the memory from the array's lowest element to its highest, 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrace.ir import Builder, Graph, Value, dims
-from nbtrace.ir.dims import Dim, Variable
+from nbtrace.ir.dims import Variable
 from nbtrace.ops.memory import strided
 
 LEAST_BYTES = 256 * 1024
@@ -21,11 +21,11 @@ Layout = tuple[int, ...]  # strides in elements, cut off just beyond `SHORT`
 
 
 class Span(NamedTuple):
-    """Where an array's elements are in its stretch of memory, counted in elements."""
+    """Where an array's elements are in its stretch of memory, in elements or as symbols."""
 
-    length: Dim
-    offset: Dim
-    strides: tuple[Dim, ...]
+    length: Any
+    offset: Any
+    strides: tuple[Any, ...]
 
 
 def span_of(array: np.ndarray) -> Span | None:
@@ -39,14 +39,12 @@ def span_of(array: np.ndarray) -> Span | None:
 
 
 def layout_of(span: Span) -> Layout:
-    return tuple(max(-SHORT - 1, min(dims.estimate(x), SHORT + 1)) for x in span.strides)
+    return tuple(max(-SHORT - 1, min(x, SHORT + 1)) for x in span.strides)
 
 
 def flattened(array: np.ndarray, span: Span) -> np.ndarray:
     ascending = array[tuple(slice(None, None, -1 if x < 0 else 1) for x in array.strides)]
-    return np.lib.stride_tricks.as_strided(
-        ascending, [dims.estimate(span.length)], [array.itemsize]
-    )
+    return np.lib.stride_tricks.as_strided(ascending, [span.length], [array.itemsize])
 
 
 def on_spans(graph: Graph, layouts: Sequence[tuple[int, Layout]]) -> tuple[Graph, list[Span]]:
@@ -70,4 +68,4 @@ def on_spans(graph: Graph, layouts: Sequence[tuple[int, Layout]]) -> tuple[Graph
 
 def sizes_of(symbolic: Span, actual: Span) -> Mapping[Variable, int]:
     pairs = zip((*symbolic[:2], *symbolic.strides), (*actual[:2], *actual.strides), strict=True)
-    return {x: abs(dims.estimate(size)) for dim, size in pairs for x in dims.symbols(dim)}
+    return {x: abs(size) for dim, size in pairs for x in dims.symbols(dim)}

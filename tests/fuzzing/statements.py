@@ -270,7 +270,7 @@ def for_loop(draw):
 def nest(draw):
     """Loops over the elements of a matrix, of which the outer one may have independent steps."""
     x = draw.variable(
-        lambda x: x.dtype.kind == "f" and x.ndim == 2 and 6 < min(x.shape) and x.size < 999, False
+        lambda x: x.dtype.kind == "f" and x.ndim == 2 and min(x.shape) > 6 and x.size < 999, False
     )
     x = x or draw.new_input((draw.choice([8, 19]), draw.choice([7, 18])), draw.float_dtype())
     y = draw.shaped(draw[x].shape, draw[x].dtype)
@@ -308,8 +308,8 @@ def stencil(draw):
     )
     reads = [draw.choice(["out", "other", x]) + draw.choice(parts) for _ in range(3)]
     steps = [
-        f"{target}{draw.choice(parts[:5])} {draw.choice(['=', '-='])} {_expression(draw, reads)} / 3"
-        for _ in range(1 + draw.below(2))
+        f"{part} = J({draw.choice(['', part])} - {_expression(draw, reads)} / 3)"
+        for part in (target + draw.choice(parts[:5]) for _ in range(1 + draw.below(2)))
     ]
     steps += ["out, other = other, out"] * draw.chance(0.6)
     loop = block(f"for i in range({draw.choice([1, 18, 37])}):", *steps)

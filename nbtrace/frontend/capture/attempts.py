@@ -110,6 +110,9 @@ def capture(
             # Either the function needs real numbers, or it has a fault that it will show again.
             first_guards, effects = first_guards or attempt.recorder.guards(), attempt.effects
             choices.loops.clear()
+            if choices.large_loops and choices.stages_large_loops:
+                choices.stages_large_loops = False
+                continue
             if choices.tests_gradients and not choices.assumes_gradients:
                 choices.assumes_gradients = True
             elif choices.has_other_sizes and not choices.joins_sizes:

@@ -384,6 +384,7 @@ class Loop:
             n.result.type == Type(INDEX)
             and literal(n.operands[1]) is None
             and (n.op.name != "multiply" or literal(n.operands[0]) is None)
+            and not (n.op.name == "power" and literal(n.operands[0]) in (-1, 0, 1))
             for n in nodes
         )
 

@@ -38,11 +38,14 @@ from nbtrace.frontend.tracers.numbers import Number, python_size
 from nbtrace.frontend.tracers.unavailable import is_grown
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import bounds, guards
-from nbtrace.ir.graph import Location
+from nbtrace.ir.graph import Graph, Location
 from nbtrace.ir.scopes import setting
 
 # A loop of so few steps is unrolled, as long as that makes no more than so many copies of its body.
 SHORT_LOOP, MOST_COPIES = 6, 36
+
+# If a step shows that it would make more nodes than this, it is staged after all.
+MOST_UNROLLED_NODES = 1500
 
 # So is one of a few more steps, if that makes only so many nodes, which can then fuse.
 SMALL_LOOP, FEW_NODES = 16, 256
@@ -75,6 +78,13 @@ class _Source(NamedTuple):
 def _staged_nodes() -> int:
     stage = current_interpreter().stage
     return len(stage.builder.nodes) if isinstance(stage, Stage) else 0
+
+
+def _nodes_since(count: int) -> int:
+    """With those in their regions."""
+    stage = current_interpreter().stage
+    nodes = stage.builder.nodes[count:] if isinstance(stage, Stage) else ()
+    return sum(1 for _ in Graph("", (), nodes, ()).walk())
 
 
 def _treatment(key: Hashable) -> int:
@@ -233,13 +243,24 @@ def _counted(items: Counted, step: Body, source: _Source, may_swap: bool = True)
     is_short = isinstance(count, int) and count <= SHORT_LOOP and count * copies <= MOST_COPIES
     if is_certain is False:
         return None
+    trace = current_trace()
+    may_be_large = is_short and count > 2 and treatment != UNROLLED
+    may_be_large = may_be_large and trace and trace.choices.stages_large_loops
+    is_short = is_short and not (may_be_large and trace and key in trace.choices.large_loops)
 
-    def in_python(count: int) -> Exit | None:
+    def measured(item: Any) -> Exit | None:
+        before, exit = _staged_nodes(), step(item)
+        if trace and _nodes_since(before) * count > MOST_UNROLLED_NODES:
+            trace.choices.large_loops.add(key)
+            raise Retrace
+        return exit
+
+    def in_python(count: int, step: Body = step) -> Exit | None:
         with setting(_copies, copies * count), setting(_around, (*_around.get(), key)):
             return _unrolled(map(items.item, range(count)), step, source.reach, is_bounded=False)
 
     if is_short or (treatment == UNROLLED and may_unroll):
-        return in_python(guards.concrete(count))
+        return in_python(guards.concrete(count), measured if may_be_large else step)
     first = int(treatment == PEELED)
 
     def rest() -> Exit | None:

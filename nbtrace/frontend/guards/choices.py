@@ -25,6 +25,9 @@ class Choices:
     converts_libraries: bool = True  # also where they are given nothing that is traced
     # How each loop that could not be staged is treated, beside the loops around it.
     loops: dict[Any, tuple[int, tuple[Any, ...]]] = field(default_factory=dict)
+    # The short loops whose bodies are too large to unroll; and whether they may be staged.
+    large_loops: set[Any] = field(default_factory=set)
+    stages_large_loops: bool = True
     # Whether `t.grad is None` has depended on values; and whether it is then taken to be false.
     tests_gradients: bool = False
     assumes_gradients: bool = False

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.control.scan import scan_over
 from nbtrace.core.errors import located
+from nbtrace.core.primitive import is_staging
 from nbtrace.frontend.overloads.numpy.composite import (
     Arr,
     Itself,
@@ -14,14 +16,26 @@ from nbtrace.frontend.overloads.numpy.composite import (
     known,
 )
 from nbtrace.frontend.overloads.numpy.table import Fixed
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.values import as_array, lift, wrap
 from nbtrace.frontend.transforms.derivatives import stop_gradient
+from nbtrace.ir import bounds, dims
 from nbtrace.ops.elementwise import derived_as
+
+# Horner's rule with more coefficients than this is a loop. With fewer it fuses into one kernel.
+MOST_UNROLLED = 24
 
 
 @composite(np.polyval)
 def polyval(p: Arr, x: Arr) -> Any:
+    def step(total: Any, coefficient: Any) -> list[Any]:
+        return [lift(ArrayTracer(total) * x + ArrayTracer(coefficient))]
+
     total = np.zeros_like(x)
+    is_long = is_staging() and p.ndim == 1 and dims.estimate(p.type.shape[0]) > MOST_UNROLLED
+    if is_long and not bounds.unknowns(length := p.type.shape[0]):
+        start = lift(total.astype(np.result_type(p, x)))
+        return ArrayTracer(scan_over("polyval", step, [start], [lift(p)], [], length, False)[0])[()]
     for coefficient in p:
         total = total * x + coefficient
     return total
