@@ -59,7 +59,7 @@ def rate(kind, dtype):
         place.store(chain.get())
     function.finish(steps)
     main, data = (
-        jit.load(function.module).library["main"],
+        jit.load_for_good(function.module)["main"],
         np.full((CHAINS + 1, vector.lanes), 1e-9, dtype),
     )
     seconds = least_seconds(lambda: jit.entry()(main, data.ctypes.data, STEPS))

@@ -16,6 +16,7 @@ from nbtrace.frontend.transforms.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.transforms.loops import fori_loop, scan, while_loop
 from nbtrace.frontend.transforms.manager import GradManager, no_grad
 from nbtrace.frontend.transforms.mapping import vmap
+from nbtrace.runtime.memory import release_memory
 from nbtrace.runtime.threads import set_num_threads
 from nbtrace.tools.bridges.numba import to_numba
 from nbtrace.tools.bridges.torch import to_torch
@@ -54,6 +55,7 @@ __all__ = [
     "passes",
     "profile",
     "register",
+    "release_memory",
     "scan",
     "set_num_threads",
     "stop_gradient",

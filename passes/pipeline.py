@@ -24,6 +24,7 @@ from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
 from nbtrace.passes.split_complex import split_complex
+from nbtrace.passes.symmetric_products import symmetric_products
 from nbtrace.passes.target import Target
 from nbtrace.passes.zero_guards import zero_guards
 
@@ -57,6 +58,7 @@ def default_pipeline() -> list[Pass]:
         accumulation,
         loop_batching,
         forwarding,
+        symmetric_products,
     ]
 
 

@@ -66,6 +66,7 @@ distributed.allreduce(comm=None, op='mean')
 distributed.broadcast(tensors, comm=None)
 set_num_threads(n)
 get_num_threads()
+release_memory()
 """
 PINNED = dict(re.findall(r"^([\w.]+)(\(.*\))$", SIGNATURES.replace("\n   ", ""), re.MULTILINE))
 

@@ -15,7 +15,7 @@ MOST_NESTING = 48
 
 MOST_CONTAINER_DEPTH = 100
 
-# Of one function, over its life. Their machine code is never freed.
+# Of one function, over its life.
 MOST_VARIANTS = 1024
 
 # Of a loop that is unrolled because it cannot be staged.

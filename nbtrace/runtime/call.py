@@ -255,6 +255,7 @@ class Program:
                 results,
                 threads.borrow,
                 threads.give_back,
+                threads.trim,
                 in_place=in_place,
                 **options,
             )

@@ -21,6 +21,11 @@ def gpu() -> Device:
     return _device
 
 
+def open_gpu() -> Device | None:
+    """The GPU, if anything has used it yet."""
+    return _device
+
+
 def gpu_machine() -> Machine:
     """What programs are scheduled for. That is known without a GPU."""
     if _device is not None:

@@ -1,5 +1,6 @@
 """The process's thread pool, and the workspaces that calls borrow with it."""
 
+import contextlib
 import operator
 import os
 
@@ -41,6 +42,16 @@ def borrow() -> Workspace:
 
 
 give_back = _idle.append
+
+
+def trim(only_large: bool = True) -> None:
+    """Free the memory of idle workspaces. Each is taken out first, as a call would take it."""
+    for workspace in _idle.copy():
+        with contextlib.suppress(ValueError):
+            _idle.remove(workspace)
+            if workspace.is_large or not only_large:
+                workspace.trim()
+            _idle.append(workspace)
 
 
 def is_current(workspace: Workspace) -> bool:

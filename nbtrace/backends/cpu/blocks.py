@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from nbtrace.backends.cpu.assembler import (
     BOOL,
-    I32,
     I64,
     POINTER,
     VOID,
@@ -16,7 +15,7 @@ from nbtrace.backends.cpu.assembler import (
     Variable,
 )
 from nbtrace.backends.cpu.frame import first_lanes, masked_load, masked_store
-from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE, at_most_last, entry, pack
+from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE, at_most_last, entry, pack, prefetch
 
 # With 2 of 16 or 4 of 32 registers across, six rows leave just enough for the operands.
 TILE_ROWS = 6
@@ -114,7 +113,7 @@ def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
         done = k & -WIDEST_TRANSPOSE if is_unrolled else function.integer(0)
         if is_unrolled:
             for r, v in itertools.product(range(size), range(vectors)):
-                _prefetch_for_writing(out.offset(scalar, out_stride * r + v * lanes))
+                prefetch(out.offset(scalar, out_stride * r + v * lanes), writes=True)
             with function.loop(0, done, WIDEST_TRANSPOSE) as p:
                 first, stride = left_offset(p), TILE_ROWS if kind.packs_left else 1
                 for ahead in range(WIDEST_TRANSPOSE):
@@ -141,11 +140,6 @@ def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
     name = f"tile_{size}x{vectors}of{kind.vectors}x{vector.suffix}{'_packed' * kind.packs_left}"
     name += "_unrolled" * is_unrolled
     return module.helper(name, [POINTER] * 5 + [I64] * 4 + [BOOL], emit)
-
-
-def _prefetch_for_writing(place: Register) -> None:
-    writes, into_first_cache, is_data = (place.function.constant(I32, n) for n in (1, 3, 1))
-    place.function.call(VOID, "llvm.prefetch.p0", place, writes, into_first_cache, is_data)
 
 
 def _copy_part(module: Module, vector: Type) -> str:

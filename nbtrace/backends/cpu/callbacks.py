@@ -39,7 +39,7 @@ def address() -> int:
     function.call(VOID, "Py_DecRef", result)
     function.call(VOID, "PyGILState_Release", state)
     function.finish(has_failed.select(function.integer(HOST_FAILED), 0))
-    return jit.load(module).library["call"]
+    return jit.load_for_good(module)["call"]
 
 
 _restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))

@@ -34,7 +34,7 @@ def ticks_per_second() -> float:
     module = Module(has_fma=False)
     function = Function(module, "now", I64, [POINTER, POINTER], exported=True)
     function.finish(_now(function))
-    now = functools.partial(jit.entry(), jit.load(module).library["now"], 0, 0)
+    now = functools.partial(jit.entry(), jit.load_for_good(module)["now"], 0, 0)
     ticks, start = now(), time.perf_counter()
     time.sleep(_CALIBRATION_SECONDS)
     return (now() - ticks) / (time.perf_counter() - start)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise
-from nbtrace.backends.cpu.workspace import Workspace
+from nbtrace.backends.cpu.workspace import MOST_IDLE_BYTES, Workspace
 from nbtrace.backends.failures import failure
 from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.core.specialised import CodeWriter, as_tuple
@@ -45,8 +46,8 @@ class Executable:
     types `results`, which are complex where the program sees pairs. Those that are `in_place` are
     the arrays at the given positions, which must be dense.
 
-    `borrow` and `give_back` lend it a workspace for the time of a call. With `record` it is
-    compiled with a clock, and tells that function of each call.
+    `borrow` and `give_back` lend it a workspace for the time of a call, and `trim` frees the large
+    ones that are idle. With `record` it is compiled with a clock, and tells that of each call.
     """
 
     def __init__(
@@ -57,12 +58,14 @@ class Executable:
         results: Sequence[Type],
         borrow: Callable[[], Workspace],
         give_back: Callable[[Workspace], None],
+        trim: Callable[[], None],
         record: Recorder | None = None,
         in_place: Mapping[int, int] | None = None,
     ) -> None:
         machine = jit.host()
         driver = Driver(program, len(used), machine, is_timed=record is not None)
-        library, self.is_from_disk = jit.load(driver.module)
+        self._code, self._trim, self._has_been_large = jit.load(driver.module), trim, False
+        library, self.is_from_disk = self._code.library, self._code.is_from_disk
         self._main, self._run = library["main"], library["run"]
         self._count, self._used, self._record, self._timed = count, used, record, driver.timed
         self._symbols, self._checks = driver.symbols, driver.checks
@@ -98,7 +101,9 @@ class Executable:
         if self._record:
             shape = len(self._timed), clock.ENTRY_WORDS
             tail.append(source.variable(call(np.zeros, constant(shape), constant(np.int64))))
-        arena, scratch = (constant(dims.evaluate(size, sizes)) for size in self._bytes)
+        needed = [dims.evaluate(size, sizes) for size in self._bytes]
+        arena, scratch = map(constant, needed)
+        may_be_large = self._slots or sum(needed) > MOST_IDLE_BYTES
         source.add(
             f"table = {as_tuple([*(names[position] for position in self._used), *outputs, *tail])}",
             f"workspace = {call(self._borrow)}",
@@ -117,11 +122,18 @@ class Executable:
         source.add(
             f"if code := {run}:",
             f"    {call(self._recover, 'code', 'table', 'workspace')}",
-            call(self._give_back, "workspace"),
+            call(self._give_back_large if may_be_large else self._give_back, "workspace"),
             *[call(self._read_clock, tail[-1])] * bool(self._record),
             f"return {as_tuple(outputs)}",
         )
         return source.function()
+
+    def _give_back_large(self, workspace: Workspace) -> None:
+        if not self._has_been_large and workspace.is_large:
+            self._has_been_large = True
+            workspace.trim()
+            weakref.finalize(self, self._trim).atexit = False
+        self._give_back(workspace)
 
     def _constants(self, sizes: Mapping[dims.Variable, int]) -> list[np.ndarray]:
         return [*self._tables, np.array([sizes[symbol] for symbol in self._symbols], np.int64)]
@@ -153,7 +165,7 @@ class Executable:
             try:
                 self.fail(code, workspace)
             finally:
-                self._give_back(workspace)
+                self._give_back_large(workspace)
 
     def fail(self, code: int, workspace: Workspace) -> NoReturn:
         if self._slots:  # it may have stopped while its scratch was on the heap

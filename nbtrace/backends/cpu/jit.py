@@ -11,9 +11,11 @@ import hashlib
 import importlib
 import itertools
 import sys
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -103,13 +105,19 @@ def _engine() -> Any:
 
 def _optimise(text: str, machine: Machine) -> Any:
     target = _target_machine(machine)
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(
+        text, llvm.create_context()
+    )  # the global one never frees its constants
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=_OPTIONS["passes"])
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     builder = llvm.create_pass_builder(target, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` misses this method, by the order of its base classes, and so leaks.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 
@@ -120,14 +128,20 @@ def listings(module: Module, machine: Machine) -> tuple[str, str]:
         return str(optimised), _target_machine(machine).emit_assembly(optimised)
 
 
-class Loaded(NamedTuple):
-    """Machine code in this process. `library[name]` is the address of an exported function."""
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """Machine code, which stays in this process for as long as this object is referred to.
+
+    `library[name]` is the address of an exported function.
+    """
 
     library: Any
     is_from_disk: bool
 
 
-_loaded: dict[str, Loaded] = {}
+_loaded: weakref.WeakValueDictionary[str, Loaded] = weakref.WeakValueDictionary()
+_recent: deque[Loaded] = deque(maxlen=16)  # a function may be dropped, and soon be made again
+_for_good: list[Loaded] = []
 _serials = itertools.count()  # an interrupted link may have taken its name
 
 # Nothing can interrupt LLVM, so it gets no more at a time than takes it a few tenths of a second.
@@ -140,15 +154,18 @@ def _key(text: str) -> str:
     return hashlib.sha256(repr(decisive).encode()).hexdigest()
 
 
-def load(module: Module) -> Loaded:
-    """Compile a module for this CPU, unless that was done before, here or in another process.
+def load_for_good(module: Module) -> Any:
+    """The library of a module whose addresses anything may keep."""
+    _for_good.append(loaded := load(module))
+    return loaded.library
 
-    Loaded code is kept for good.
-    """
+
+def load(module: Module) -> Loaded:
+    """Compile a module for this CPU, unless that was done before, here or in another process."""
     parts = {_key(text): text for text in module.parts(MOST_INSTRUCTIONS_AT_ONCE)}
     key = hashlib.sha256("".join(parts).encode()).hexdigest()
     with _compiler_lock():
-        if key not in _loaded:
+        if (loaded := _loaded.get(key)) is None:
             library, is_from_disk = llvm.JITLibraryBuilder().add_current_process(), True
             for part, text in parts.items():
                 if (code := disk_cache.read(part)) is None:
@@ -161,8 +178,10 @@ def load(module: Module) -> Loaded:
             for function in module.functions.values():
                 if function.exported:
                     library.export_symbol(function.name)
-            _loaded[key] = Loaded(library.link(_engine(), f"library{next(_serials)}"), is_from_disk)
-        return _loaded[key]
+            linked = library.link(_engine(), f"library{next(_serials)}")
+            _loaded[key] = loaded = Loaded(linked, is_from_disk)
+            _recent.append(loaded)
+        return loaded
 
 
 def _call_address(typing_context: Any, address: Any, first: Any, second: Any) -> Any:

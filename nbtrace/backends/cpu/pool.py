@@ -88,7 +88,7 @@ def _native_code() -> list[int]:
     _emit_wake(module)
     _emit_launch(module)
     _emit_work(module)
-    library = jit.load(module).library
+    library = jit.load_for_good(module)
     return [library["launch"], library["work"]]
 
 

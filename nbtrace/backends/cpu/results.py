@@ -53,7 +53,7 @@ class _Lease:
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():
             _idle.append(self._block)
-            _keep_at_most(MOST_IDLE_BYTES)
+            keep_at_most(MOST_IDLE_BYTES)
 
     def __reduce__(self) -> Any:
         raise TypeError("a copy of a lease would give its memory back twice")
@@ -63,7 +63,7 @@ def _idle_bytes() -> int:
     return sum([block.size for block in _idle.copy()])
 
 
-def _keep_at_most(size: int) -> None:
+def keep_at_most(size: int) -> None:
     excess = _idle_bytes() - size
     with contextlib.suppress(IndexError):
         while excess > 0:
@@ -79,7 +79,7 @@ def _take(size: int) -> _Block:
             except ValueError:  # another thread was quicker
                 continue
             return block
-    _keep_at_most(max(_idle_bytes() - size, UNCONTESTED_BYTES))
+    keep_at_most(max(_idle_bytes() - size, UNCONTESTED_BYTES))
     return _Block(size)
 
 

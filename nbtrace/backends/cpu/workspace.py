@@ -11,9 +11,13 @@ from nbtrace.backends.cpu import callbacks, pool
 from nbtrace.backends.cpu.polling import SECONDS_BETWEEN_POLLS
 from nbtrace.passes.buffer_planning import ALIGNMENT
 
+# More memory than this is kept between calls only for a program that has needed it twice, and only
+# while that program lives. Fresh pages take about as long to touch as a cheap kernel takes to run.
+MOST_IDLE_BYTES = 64 * 1024 * 1024
+
 
 class Workspace:
-    """Its arena and its threads' scratch only grow."""
+    """Its memory grows as calls need it, until it is trimmed."""
 
     def __init__(self, threads: pool.Pool) -> None:
         self.pool = threads
@@ -23,6 +27,7 @@ class Workspace:
         self.arena_bytes = self.scratch_bytes = -1
         self.hosts: Sequence[Callable[[Any], None]] = ()
         self._heap: dict[int, np.ndarray] = {}
+        self._memory = np.empty(0, np.uint8)
         self._first_poll: tuple[int, float] | None = None
         self._callable = self._serve
         self.words[[pool.LAUNCH, pool.POOL]] = threads.launch, threads.address
@@ -50,6 +55,15 @@ class Workspace:
         self._memory, start = _aligned(arena + scratch * self.pool.threads)
         self.words[[pool.ARENA, pool.SCRATCH, pool.SCRATCH_STRIDE]] = start, start + arena, scratch
         self.arena_bytes, self.scratch_bytes = arena, scratch
+
+    @property
+    def is_large(self) -> bool:
+        return self._memory.size + sum(x.size for x in self._heap.values()) > MOST_IDLE_BYTES
+
+    def trim(self) -> None:
+        self.arena_bytes = self.scratch_bytes = -1
+        self._memory, self.slots[...] = np.empty(0, np.uint8), 0
+        self._heap.clear()
 
     def add_slots(self, count: int) -> None:
         self.slots = np.zeros((count, 2), np.int64)

@@ -108,7 +108,7 @@ class Device(ABC):
         except IndexError:
             address = self._reserve(rounded)
         if address is None:
-            self._release_idle()
+            self.release_idle()
             address = self._reserve(rounded)
         if address is None:
             raise MemoryError(located(f"the GPU has no room for another {size:,} bytes."))
@@ -130,7 +130,7 @@ class Device(ABC):
     def _wait_for_all_streams(self) -> None:  # noqa: B027
         """Wait for the work of every library on this device."""
 
-    def _release_idle(self) -> None:
+    def release_idle(self) -> None:
         gc.collect()
         self._reclaim()
         for idle in list(self._idle.values()):

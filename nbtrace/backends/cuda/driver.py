@@ -116,10 +116,10 @@ class Gpu(Device):
         except MemoryError:
             return None
 
-    def _release_idle(self) -> None:
+    def release_idle(self) -> None:
         with self._lock:
             self._fft.release_idle()
-        super()._release_idle()
+        super().release_idle()
 
     def _release(self, address: int) -> None:
         self._wait()

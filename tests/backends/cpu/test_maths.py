@@ -55,7 +55,7 @@ def build(emit, arity, scalar, lanes, has_fma):
 def run(emit, *operands, lanes=8, has_fma=True):
     size, dtype = len(operands[0]), operands[0].dtype
     scalar = "float" if dtype == np.float32 else "double"
-    address = jit.load(build(emit, len(operands), scalar, lanes, has_fma)).library["main"]
+    address = jit.load_for_good(build(emit, len(operands), scalar, lanes, has_fma))["main"]
     padded = [np.pad(operand, (0, -size % WIDEST)) for operand in operands]
     output = np.empty_like(padded[0])
     table = np.array([len(output), *(array.ctypes.data for array in padded)], np.int64)
