@@ -20,6 +20,7 @@ from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
+from nbtrace.passes.overlays import overlays
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
@@ -59,6 +60,7 @@ def default_pipeline() -> list[Pass]:
         loop_batching,
         forwarding,
         symmetric_products,
+        overlays,
     ]
 
 

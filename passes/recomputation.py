@@ -8,7 +8,7 @@ that is read out of step, as a stencil's neighbours are, is computed on demand, 
 """
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class _Use(NamedTuple):
     loop: Loop | None
     evaluations: int
     copies: int
+    is_moved: bool = False  # nothing else reads its result, so it is computed here alone
 
 
 class Recomputation:
@@ -47,6 +48,7 @@ class Recomputation:
         self._stored, self._target = set(stored), target
         self._statements = {item.result: item for item in items if isinstance(item, Statement)}
         self._positions = {value: position for position, value in enumerate(self._statements)}
+        self._readers = Counter([*stored, *(x for item in items for x in stored_reads(item))])
         nodes = map(node_of, items)
         self._overwritten = {node.operands[i] for node in nodes for i, _ in overwritten(node)}
         for node in (item for item in items if isinstance(item, Node)):
@@ -92,13 +94,15 @@ class Recomputation:
             if not isinstance(member, Statement) or runs_alone(member.node) or not member.loops:
                 return {}
             shares = member.loops[0].kind != SEQUENTIAL
-            add(_Use(member, member.loops[0] if shares else None, member.iterations, 1))
+            add(_Use(member, member.loops[0] if shares else None, member.iterations, 1, True))
         uses: dict[Value, _Use] = {}
         copies = 0
         while pending and len(uses) < MOST_RECOMPUTED:
             _, value = heapq.heappop(pending)
             use = self._use(self._statements[value], readers[value])
             if use and copies + use.copies <= MOST_COPIES:
+                own_readers = [x for x in readers[value] if x.is_moved]
+                use = use._replace(is_moved=len(own_readers) == self._readers[value])
                 uses[value], copies = use, copies + use.copies
                 add(use)
         return uses
@@ -123,7 +127,8 @@ class Recomputation:
 def _computing(use: _Use) -> int:
     statement = use.statement
     width = max(value.type.dtype.itemsize for value in (statement.result, *statement.reads))
-    return max(statement.cost, 1) * use.evaluations * width
+    further = use.evaluations - statement.iterations * use.is_moved
+    return max(max(statement.cost, 1) * further * width, 1)
 
 
 def _reads(item: Item) -> list[Value]:

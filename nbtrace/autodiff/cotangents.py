@@ -4,9 +4,13 @@ import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtrace.autodiff.masks import Lazy, Masked
+from nbtrace.autodiff.plain_pullbacks import pulled_plainly
 from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, resolved, scaled
-from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.core.nans import nan_origins
+from nbtrace.core.primitive import EVALUATE, Array, current_interpreter, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Derivative, Linear, Partials, Selection, Slope, Weights
 from nbtrace.ir.graph import Attrs, Value
 from nbtrace.ir.types import BOOL, Type
@@ -37,6 +41,12 @@ def pullback_of(
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
             read: Container[int] = _read_by_partials(*arguments, **attrs)
+            if (
+                type(result) is np.ndarray
+                and result.dtype.kind == "f"
+                and not (attrs or is_transposing)
+            ):
+                return _eager_pullback(derivative, values, read, positions)
         case Bilinear():
             read = [1 - position for position in positions]
         case Linear() | Selection():
@@ -47,6 +57,25 @@ def pullback_of(
 
     def pullback(cotangents: Any) -> Cotangents:
         return _pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
+
+    return pullback
+
+
+def _eager_pullback(
+    partials: Partials, values: list[Array], read: Container[int], positions: tuple[int, ...]
+) -> Callable[[Cotangents], Cotangents]:
+    unread = Value(type_of(values[-1]))
+    values = [x if i in read else unread for i, x in enumerate(values)]
+
+    def pullback(cotangents: Any) -> Cotangents:
+        (x,) = cotangents
+        is_plain = type(x.value) is np.ndarray and current_interpreter() is EVALUATE
+        pulled = (
+            is_plain
+            and not nan_origins.get()
+            and pulled_plainly(partials.rule, values, x, positions)
+        )
+        return pulled or _pull_back(partials, values[:-1], values[-1], {}, x, positions, positions)
 
     return pullback
 

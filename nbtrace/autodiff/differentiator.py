@@ -12,12 +12,14 @@ from nbtrace.autodiff.idioms.numbering import Numbering
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step
 from nbtrace.core.primitive import Array, Primitive, current_interpreter, interpreting, type_of
-from nbtrace.core.rules import Custom
+from nbtrace.core.rules import Custom, Partials
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.complex_parts import complex_
 from nbtrace.ops.linalg import eig
 from nbtrace.ops.terms import compute, term
+
+_IN_IDIOMS = {*COMPARING, *squares.ROOTS, ew.power, ew.cast, ew.derived_as}
 
 
 def _is_complex(step: Step) -> bool:
@@ -49,10 +51,25 @@ class Differentiator(Level):
         step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
         if self._is_modelling:
             return self.differentiated(step)
+        if self._is_plain(primitive, own):
+            (result,) = results = self.differentiated(step)
+            self._numbering.note(step, result)
+            return results
         if current_interpreter() is self:
             return self._with_idioms(step)
         with interpreting(self):
             return self._with_idioms(step)
+
+    def _is_plain(self, primitive: Primitive, own: Sequence[Followed | None]) -> bool:
+        """Whether no idiom can begin, go on or end at this step. Most are like that."""
+        if type(primitive.derivative) is not Partials or primitive in _IN_IDIOMS:
+            return False
+        for x in own:
+            if x and (x.kink or x.root or x.spectra or type(x) is Followed):
+                return False
+        if primitive is ew.multiply and own[0] and own[1] and own[0].number is own[1].number:
+            return False
+        return not self._kinks.has_comparisons or primitive not in (ew.multiply, ew.divide)
 
     def _with_idioms(self, step: Step) -> list[Array]:
         primitive, kink = step.primitive, None

@@ -107,8 +107,9 @@ def split(
     penalty: int = STORE_PENALTY,
     runs: dims.Dim | None = None,
     keeps_parts: bool = False,
+    free: Collection[Value] = (),
 ) -> Split:
-    """The bans in `lifted` do not apply.
+    """The bans in `lifted` do not apply, and the `free` values cost nothing to save.
 
     Of the inputs of a loop's step only the `carries` cost anything to keep. Its `slices` are in
     memory anyway, and what follows from its constants alone is the same in every step. If it
@@ -120,7 +121,7 @@ def split(
     outputs, gradients = graph.outputs[:second], graph.outputs[second:]
     early, late, reads = _phases(graph, cotangents, outputs, gradients)
     percents = [100] * first if carries is None else [100] * carries + [0] * slices
-    costs = dict(zip(inputs, percents, strict=False))
+    costs = dict(zip(inputs, percents, strict=False)) | dict.fromkeys(free, 0)
     cut = _cheapest_cut(early, costs, outputs, reads, lifted, penalty, runs, keeps_parts)
 
     needed = needed_nodes([*early, *late], gradients, cut, roots=late)
@@ -222,7 +223,9 @@ def _cheapest_cut(
             inexact.update(node.results)
             ban = None
         is_kept = node.has_effect or is_count or (keeps_parts and ban == PART)
-        for result in node.results if operands or is_kept else ():
+        for result in (
+            node.results if (operands or is_kept) and node.results[0] not in inputs else ()
+        ):
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if is_count or (ban and ban not in lifted):
                 sources.append(result)

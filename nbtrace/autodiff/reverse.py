@@ -100,14 +100,15 @@ class Tape(Differentiator):
 
     def differentiated(self, step: Step) -> list[Array]:
         primitive, operands, attrs = step
-        primals = [self.primal(operand) for operand in operands]
-        needed = [type(self.own(operand)) is Taped for operand in operands]
+        owned = [*map(self.own, operands)]
+        primals = [x.primal if x else settled(y) for x, y in zip(owned, operands, strict=True)]
+        needed = [type(x) is Taped for x in owned]
         derivative = primitive.derivative
         if self.comparisons and (derivative is None or type(derivative) is Custom):
             self.comparisons.note(step, [*map(self.slot, operands)])
         if derivative is None or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
-        positions = tuple(position for position, need in enumerate(needed) if need)
+        positions = tuple(compress(range(len(needed)), needed))
         varies = None
         if isinstance(derivative, Custom):
             with interpreting(self.parent):
@@ -122,12 +123,12 @@ class Tape(Differentiator):
 
         taped = [
             Taped(result, self)
-            if type_of(result).is_inexact and (not varies or varies[i])
+            if type_of(result).dtype.kind in "fc" and (not varies or varies[i])
             else None
             for i, result in enumerate(results)
         ]
         if any(taped):
-            sources = [self.slot(operands[position]) for position in positions]
+            sources = [owned[position].slot for position in positions]
             slots = [value.slot if value else None for value in taped]
             self.entries.append(Entry(sources, slots, pullback, user_location()))
         return [new or result for new, result in zip(taped, results, strict=True)]
@@ -168,7 +169,7 @@ def sweep(
         for slot, given in pairs:
             if slot is None or (amount := masked(given)) is None:
                 continue
-            if is_concrete(amount.reached):
+            if amount.reached is not None and is_concrete(amount.reached):
                 if not on_host(amount.reached):
                     continue
                 amount = amount._replace(reached=None)
@@ -179,8 +180,8 @@ def sweep(
         send(seeds)
         for entry in backwards:
             arriving = [totals.get(s) if s in kept else totals.pop(s, None) for s in entry.results]
-            if any(cotangent is not None for cotangent in arriving):
-                with attributed_to(entry.location and entry.location._replace(is_backward=True)):
+            if any(arriving):
+                with attributed_to(entry.location and Location(*entry.location[:2], True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
         return [totals.get(slot) for slot in wanted]
 

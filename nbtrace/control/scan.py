@@ -21,6 +21,7 @@ from nbtrace.autodiff.forward import push_through
 from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs, influencing_inputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
+from nbtrace.control.undoing import CLEARLY, History, bytes_of, cost_of, histories
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rooms import rooms_taken
@@ -31,6 +32,7 @@ from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
 from nbtrace.ir.rewriting import Builder, at_step, substitute_sizes
+from nbtrace.ir.sizes import binders
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
 from nbtrace.ops.reductions import broadcast_to, sum_
@@ -149,17 +151,48 @@ class LoopDerivative:
         self.varies = active + influenced_outputs(body, active + others)[carries:]
         self._joint = differentiate(body, active + others, self.varies)
         runs = FEW_STEPS if length is None else length
-        step = partition.split(self._joint, carries, slices, runs=runs, keeps_parts=length is None)
-        # Each saved value comes from the loop's constants, from its arrays, or from a new stack.
+        cut = functools.partial(
+            partition.split, self._joint, carries, slices, runs=runs, keeps_parts=length is None
+        )
+        step, self._undone = self._with_undoing(cut, length)
+        versions = [x for history in self._undone for x in history.versions]
+        # Each saved value comes from the loop's constants, from its arrays, from undoing the writes
+        # to a carry, or from a new stack.
         self._fixed = [p for p in step.saved if carries + slices <= p < len(needed)]
         self._sliced = [p for p in step.saved if carries <= p < carries + slices]
-        self._stacked = [p for p in step.saved if p not in self._fixed + self._sliced]
-        kept = [step.saved[position].value for position in self._stacked]
-        forward = step.forward.replace(outputs=[*step.forward.outputs[: len(body.outputs)], *kept])
+        self._restored = {p: x.value for p, x in step.saved.items() if x.value in versions}
+        self._stacked = [
+            p for p in step.saved if p not in {*self._fixed, *self._sliced, *self._restored}
+        ]
+        logs = [node for history in self._undone for node in history.overwritten()]
+        self._logged = [node.result.type.shape for node in logs]
+        kept = [*(step.saved[p].value for p in self._stacked), *(node.result for node in logs)]
+        outputs = [*step.forward.outputs[: len(body.outputs)], *kept]
+        forward = step.forward.replace(nodes=[*step.forward.nodes, *logs], outputs=outputs)
         self.forward, self._backward = (
             _at_largest(forward, index, length is not None),
             step.backward,
         )
+
+    def _with_undoing(
+        self, cut: Callable[..., partition.Split], length: Dim | None
+    ) -> tuple[partition.Split, list[History]]:
+        """The split of a step, and the carries that it is cheaper to undo than to save from."""
+        plain = cut()
+        if length is None or binders(self._body.nodes):
+            return plain, []
+        if not (found := [*histories(self._joint.graph, self._carries, length)]):
+            return plain, []
+        step = cut(free=(free := {x for history in found for x in history.versions}))
+        given = set(self._joint.graph.inputs[self._carries : len(self._body.inputs)])
+        before, after = ({x.value for x in own.saved.values()} - given for own in (plain, step))
+        used = [history for history in found if not after.isdisjoint(history.versions)]
+        cost = bytes_of([*(after - free)]) + sum(cost_of(history, length) for history in used)
+        return (step, used) if CLEARLY * cost < bytes_of([*before]) else (plain, [])
+
+    def needed_of(self, results: Sequence[Array]) -> list[Array]:
+        """A pullback keeps alive only the last values of the carries that it undoes."""
+        return [results[history.position] for history in self._undone]
 
     def note_rooms(self, outputs: Sequence[Array]) -> None:
         """If the forward loop has run already, its rooms have sizes."""
@@ -175,6 +208,7 @@ class LoopDerivative:
         cotangents: Sequence[Masked | None],
         length: Dim,
         reverse: bool,
+        states: Sequence[Array] = (),
     ) -> list[Masked | None]:
         body, carries, slices, varies = self._body, self._carries, self._slices, self.varies
         given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
@@ -183,7 +217,8 @@ class LoopDerivative:
         flowing = [a and b for a, b in zip(flowing, varies, strict=False)]
         backward, has_gradient = partition.restricted(self._joint, self._backward, flowing + by_row)
         inputs, parts = backward.inputs, PARTS * sum(flowing + by_row)
-        places = [*self._stacked, *self._sliced, *range(len(inputs) - parts, len(inputs))]
+        places = [*self._stacked, *self._sliced, *self._restored]
+        places += range(len(inputs) - parts, len(inputs))
         backward = backward.replace(inputs=[inputs[place] for place in [*places, *self._fixed]])
         _, by_slice, by_constant = split(has_gradient, carries, slices)
 
@@ -192,11 +227,19 @@ class LoopDerivative:
         sums = packed(
             [None] * sum(by_constant), compress(operands[carries + slices :], by_constant)
         )
+        stacks, logs = split(stacks, len(self._stacked))
         saved = [*stacks, *(operands[position] for position in self._sliced)]
 
         def backward_step(*values: Array) -> list[Array]:
-            flow, totals, rows, rest = split(values, len(flows), len(sums), len(saved))
+            flow, totals, lasts, log, rows, rest = split(
+                values, *map(len, (flows, sums, states, logs, saved))
+            )
             rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
+            overwritten, versions = map(_part, log, self._logged), {}
+            for history, last in zip(self._undone, lasts, strict=True):
+                own = history.undone(last, [next(overwritten) for _ in history.writes])
+                versions.update(zip(history.versions, own, strict=True))
+            rows += [versions[x] for x in self._restored.values()]
             gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
             of_carry, of_slice, of_constant = split(
                 spread(gradients, has_gradient), carries, slices
@@ -204,17 +247,19 @@ class LoopDerivative:
             return [
                 *packed(compress(of_carry, flowing), flow[::PARTS]),
                 *map(add, totals, packed(filter(None, of_constant), totals[::PARTS])),
+                *(versions[history.versions[0]] for history in self._undone),
                 *packed(filter(None, of_slice), compress(body.inputs[carries:], by_slice)),
             ]
 
-        arrays = list(saved)
+        arrays = [*logs, *saved]
         for rows in compress(cotangents[carries:], by_row):
             value, mask, reached = packed([rows], [None])
             arrays += [value, mask, broadcast_to(reached, (length,))]
         constants = [operands[position] for position in self._fixed]
-        loop = flows + sums, arrays, constants, length, not reverse
+        loop = [*flows, *sums, *states], arrays, constants, length, not reverse
         pulled = scan_over(backward.name, backward_step, *loop, **self._indexed)
-        of_initial, of_constants, of_arrays = map(unpacked, split(pulled, len(flows), len(sums)))
+        *carried, _, stacked = split(pulled, len(flows), len(sums), len(states))
+        of_initial, of_constants, of_arrays = map(unpacked, (*carried, stacked))
         of_arrays = [x._replace(reached=sum_(x.reached, axes=(0,))) for x in of_arrays]
         return spread(of_initial + of_arrays + of_constants, flowing + by_slice + by_constant)
 
@@ -227,7 +272,12 @@ def _linearize(
     own.note_rooms(outputs := scan(*operands, body=own.forward, **loop))
     results, stacks = split(outputs, len(body.outputs))
     pullback = functools.partial(
-        own.pull_back, operands, stacks, length=length, reverse=loop["reverse"]
+        own.pull_back,
+        operands,
+        stacks,
+        length=length,
+        reverse=loop["reverse"],
+        states=own.needed_of(results),
     )
     return Linearized(results, pullback, own.varies, has_branch=has_branch(body))
 

@@ -1,6 +1,7 @@
 """The errors that users see, and the line of their code that each is about."""
 
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from typing import Any, NoReturn
 from nbtrace.core.packages import is_users
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
+
+_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _on_behalf_of: ContextVar[Location | None] = ContextVar("location", default=None)
 
@@ -32,7 +35,11 @@ def users_frame() -> tuple[FrameType | None, int]:
     """The innermost, and its level, where the caller's is 1."""
     frame: FrameType | None = sys._getframe(1)
     level = 1
-    while frame and not is_users(frame.f_globals.get("__name__")):
+    # Most frames on the way are nbtrace's own, which their files tell at less cost.
+    while frame and (
+        frame.f_code.co_filename.startswith(_FOLDER)
+        or not is_users(frame.f_globals.get("__name__"))
+    ):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -157,6 +157,9 @@ def on_host(value: Array) -> Array:
     return value.numpy() if isinstance(value, Resident) else value
 
 
+_is_ndarray = np.ndarray.__instancecheck__
+
+
 class Interpreter:
     """The base interpreter evaluates with NumPy, or on the device that an operand is on."""
 
@@ -173,7 +176,7 @@ class Interpreter:
         self.is_transform = self.is_transform or parent.is_transform
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
-        if not all(isinstance(operand, np.ndarray) for operand in operands):
+        if not all(map(_is_ndarray, operands)):
             operands = [settled(operand) for operand in operands]
             if not all(map(is_concrete, operands)):
                 raise leaked_tracer()

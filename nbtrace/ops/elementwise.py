@@ -52,7 +52,7 @@ class Elementwise(Primitive):
         self.lowering, self.batching = Map(self._element), Batching(self)
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
-        if any(isinstance(operand, Term) for operand in operands):
+        if any(map(Term.__instancecheck__, operands)):
             return Term(self, operands)
         return bind(self, operands, attrs)[0]
 

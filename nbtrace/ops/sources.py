@@ -6,13 +6,13 @@ import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive
 from nbtrace.core.rules import Map
-from nbtrace.ir.dims import Dim
+from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import INDEX, Type
 
 full = Primitive(
     "full",
     infer=lambda *, value, shape: Type(value.dtype, shape),
-    evaluate=lambda *, value, shape: np.broadcast_to(value, shape) if shape else value,
+    evaluate=lambda *, value, shape: uniform(value, shape) if shape else value,
     lowering=Map(lambda scalars, index, *, value, shape: scalars.apply("constant", value=value)),
     samples=lambda rng: [
         ((), {"value": np.float32(-0.0), "shape": (3, 7)}),
@@ -42,6 +42,11 @@ size = Primitive(
     lowering=Map(lambda scalars, index, *, value: scalars.apply("size", value=value)),
     samples=lambda rng: [((), {"value": 12})],
 )
+
+
+def uniform(value: Any, shape: Shape) -> np.ndarray:
+    """As `np.broadcast_to` of a NumPy scalar, in a fifth of its time."""
+    return np.ndarray(shape, value.dtype, value, 0, (0,) * len(shape))  # type: ignore[arg-type]
 
 
 def filled(type: Type, value: Any) -> Array:

@@ -63,6 +63,10 @@ class Kinks:
     def __init__(self) -> None:
         self._comparisons: list[tuple[Array, Kink]] = []  # of a value with 0, the latest first
 
+    @property
+    def has_comparisons(self) -> bool:
+        return bool(self._comparisons)
+
     def note_comparison(self, level: Level, step: Step, result: Array) -> None:
         """`maximum(x, 0)` takes neither side, and suits an `abs` that takes none."""
         for position, operand in enumerate(step.operands):

@@ -28,7 +28,10 @@ class _Contents:
         return hash(self.array.shape)
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is _Contents and np.array_equal(self.array, other.array, equal_nan=True)
+        return type(other) is _Contents and all(
+            np.array_equal(x, y, equal_nan=True)
+            for x, y in [(self.array.flat[:8], other.array.flat[:8]), (self.array, other.array)]
+        )
 
 
 def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Any:

@@ -19,7 +19,7 @@ from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.slicing import roll, slice_
 from nbtrace.ops.terms import compute, term
 
-_ROOTS = (ew.absolute, ew.sqrt, ew.hypot)
+ROOTS = (ew.absolute, ew.sqrt, ew.hypot)
 _SCALINGS = (ew.multiply, ew.divide, ew.negative, broadcast)
 _COPIES = (reshape, transpose, slice_, roll, gather, ew.cast, ew.copy)
 
@@ -46,7 +46,7 @@ class Root(NamedTuple):
 
 def note(level: Level, step: Step, result: Followed) -> None:
     primitive, operands, _ = step
-    if primitive in _ROOTS or (primitive is ew.power and known_number(operands[1]) == 0.5):
+    if primitive in ROOTS or (primitive is ew.power and known_number(operands[1]) == 0.5):
         # `hypot(hypot(x, y), z)` is one root.
         inner = [_root_of(level, x) if primitive is ew.hypot else None for x in operands]
         kept = [

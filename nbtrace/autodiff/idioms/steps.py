@@ -30,7 +30,7 @@ class Followed(Wrapper):
     __slots__ = ("kink", "number", "root", "spectra")
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
-        super().__init__(primal, interpreter)
+        Wrapper.__init__(self, primal, interpreter)
         self.number: object = object()
         self.kink: Any = None
         self.root: Any = None

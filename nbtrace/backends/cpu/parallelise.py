@@ -14,7 +14,7 @@ from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.partials import shared_places, with_copies
 from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
 from nbtrace.backends.nests import map_steps, own_indices, with_body
-from nbtrace.ir import Graph, Node, dims, loops
+from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.dims import Dim
 
 # In the units of `loops.COSTS`: a few microseconds, against a fraction of one to claim a task.
@@ -41,7 +41,8 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
     own = own_indices(loop)
     shared = shared_places(kernel, lambda at: not own.isdisjoint(at))
     most = _task_count(work(loop), dims.total(buffer.type.size for buffer in shared))
-    if isinstance(most, int) and most < 2:
+    is_brief = dims.is_nonnegative(2 * LEAST_TASK_WORK - 1 - bounds.highest(work(loop)))
+    if is_brief or (isinstance(most, int) and most < 2):
         return [kernel]
     extent, lanes = loop.attrs["extent"], loop.attrs.get("lanes", 1)
     length = dims.maximum(dims.ceil_divide(extent, dims.maximum(most, 1) * lanes), 1) * lanes

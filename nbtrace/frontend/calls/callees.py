@@ -45,11 +45,13 @@ from nbtrace.frontend.flow.branching import truth
 from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
 from nbtrace.frontend.guards.journal import unbound
 from nbtrace.frontend.guards.objects import BY_VALUE, class_member, is_ours
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
+from nbtrace.frontend.tracers.plain_ops import taped_result
 from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
 from nbtrace.frontend.tracers.unavailable import is_grown
 
@@ -65,6 +67,19 @@ _ASKING = {len: "__len__", float: "__float__", int: "__int__", bool: "__bool__"}
 
 
 def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
+    if type(function) is np.ufunc and not current_trace():
+        return functools.partial(_eager_ufunc, hooks, function, is_used)
+    return _callee(hooks, function, is_used)
+
+
+def _eager_ufunc(hooks: Hooks, ufunc: np.ufunc, is_used: bool, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = args and not kwargs and issubclass(type(args[0]), ArrayTracer)
+    if is_plain and (result := taped_result(ufunc, args, args[0])):
+        return args[0]._like(result)
+    return _callee(hooks, ufunc, is_used)(*args, **kwargs)
+
+
+def _callee(hooks: Hooks, function: Any, is_used: bool) -> Any:
     function = seen(function)
     if deferred(function):
         return functools.partial(hooks.special, function, "__call__")

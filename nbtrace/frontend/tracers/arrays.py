@@ -30,6 +30,7 @@ from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.frontend.tracers.numbers import python_size
+from nbtrace.frontend.tracers.plain_ops import taped_element, taped_result
 from nbtrace.frontend.tracers.regions import Region, can_write
 from nbtrace.frontend.tracers.tracer import HASHING, Form, Tracer
 from nbtrace.ir import Value, guards
@@ -105,6 +106,7 @@ class ArrayTracer(Tracer):
     taken_by: tuple[Any, Any, Any] | None = None
     shadow: np.ndarray | None = None
     is_contiguous = is_overwritten = False
+    holds_its_value = True  # unless a subclass computes it when it is asked for
     protected_as: str | None = None
     _writes = 0
     _is_in_doubt = False
@@ -288,7 +290,12 @@ class ArrayTracer(Tracer):
 
     # Indexing and attributes
 
-    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+    __setitem__ = _method(operator.setitem)
+
+    def __getitem__(self, key: Any) -> Any:
+        if element := taped_element(self, key):
+            return self._like(element)
+        return dispatch(operator.getitem, (self, key), {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -315,9 +322,24 @@ class ArrayTracer(Tracer):
         _in_place, list(IN_PLACE)[7:]
     )
 
+    def _like(self, value: Array) -> ArrayTracer:
+        """The result of an op on it, which is a scalar if it has no dimensions."""
+        return ArrayTracer(value, Form.ARRAY if value.type.shape else Form.SCALAR)
+
+    def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
+        if result := taped_result(ufunc, operands, self):
+            return self._like(result)
+        return super()._operate(ufunc, python, *operands)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and (result := taped_result(ufunc, inputs, self)):
+            return self._like(result)
+        return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+
     def __pow__(self, other: Any) -> Any:
         is_square = type(other) is int and other == 2 and self.form is not Form.SCALAR
-        if is_square and np.square(sample := np.ones(1, self.dtype)).dtype == (sample**2).dtype:
+        sample = np.ones(1, bool) if self.dtype == bool else None
+        if is_square and (sample is None or np.square(sample).dtype == (sample**2).dtype):
             return np.square(self)  # for bools, that is not the power in every version of NumPy
         return super().__pow__(other)
 

@@ -92,6 +92,9 @@ class Tensor(ArrayTracer, Stateful):
         if self.interpreter.stage and not self.interpreter.stage.is_active:
             raise leaked_tracer()
 
+    def _like(self, value: Array) -> Tensor:
+        return Tensor(value, is_scalar=True)
+
     def _was_written(self) -> None:
         for recording in self.recordings:
             recording.follow_again(self)

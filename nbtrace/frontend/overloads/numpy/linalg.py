@@ -284,7 +284,7 @@ def _truncated(a: Any, cutoff: Any) -> Any:
 class _IfFullRank(ArrayTracer):
     """Residuals, which NumPy gives only at full rank. That is checked once they are used."""
 
-    is_lazy = True
+    is_lazy, holds_its_value = True, False
 
     def __init__(self, value: Array, is_deficient: Any) -> None:
         super().__init__(value)

@@ -1,0 +1,107 @@
+"""Pull an ndarray back through an elementwise op with plain NumPy, while all stays finite.
+
+Each op's partials are written out once as a Python function. Where a product is not finite, the
+general rule decides which zero beats which infinity.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.autodiff.masks import Lazy, Masked
+from nbtrace.autodiff.slopes import known_number, resolved
+from nbtrace.core.primitive import Array, primitive_of
+from nbtrace.core.rules import Slope
+from nbtrace.core.specialised import CodeWriter
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.chain import either, is_finite
+from nbtrace.ops.terms import Term
+
+# From a cotangent, and the operands and the result, to one operand's cotangent.
+Product = Callable[..., Any]
+
+
+def pulled_plainly(
+    rule: Callable[..., Any], values: Sequence[Array], x: Masked, positions: tuple[int, ...]
+) -> list[Masked] | None:
+    """`values` are the operands and the result. None if the general rule must decide."""
+    formulas, pulled = _formulas(rule, len(values), positions), []
+    for product, flat, other in formulas or ():
+        if product is None:
+            pulled.append(x)
+            continue
+        value = np.asarray(product(x.value, *values))
+        if value.dtype != x.value.dtype or not (
+            is_finite(value) if value.ndim else math.isfinite(value)
+        ):
+            return None
+        mask = x.mask
+        if not value.ndim and value:
+            mask = None
+        elif flat and not (other is not None and known_number(values[other])):
+            own = Lazy(functools.partial(_is_not, flat, x.value.shape, values))
+            mask = Lazy(ew.bitwise_and, mask, own) if mask else own
+        pulled.append(Masked(value, mask, x.hides_nan, x.reached).bounded())
+    return pulled if formulas else None
+
+
+def _is_not(condition: Product, shape: tuple[int, ...], values: Sequence[Array]) -> np.ndarray:
+    return np.broadcast_to(~condition(None, *values), shape)
+
+
+@functools.cache
+def _formulas(
+    rule: Callable[..., Any], count: int, positions: tuple[int, ...]
+) -> list[tuple[Product | None, Product | None, int | None]]:
+    """For each position: the product, unless the partial is 1; where the partial is flat, if it can
+    be; and which of the values the partial is, if it is just that."""
+    partials, found = rule(*(Term(None, (), number) for number in range(count))), []
+    for partial in (partials[at] for at in positions):
+        if isinstance(partial, int):
+            if not partial:
+                return []
+            found.append((None if partial > 0 else lambda x, *_: -x, None, None))
+            continue
+        slope: Any = (
+            resolved(partial, len(positions)) if isinstance(partial, Slope) else Slope(partial)
+        )
+        other, product, flat = slope.value.value, Term(None, (), -1), None
+        while slope:
+            product = product * slope.value
+            flat = either(
+                flat, ew.equal(slope.value, 0) if slope.flat is True else slope.flat or None
+            )
+            slope, other = slope.inner, None if slope.inner else other
+        try:
+            found.append((_written(product, count), flat and _written(flat, count), other))
+        except _HasAttributes:
+            return []
+    return found
+
+
+class _HasAttributes(Exception):
+    """A formula casts, and so needs to know its dtype."""
+
+
+def _written(formula: Term, count: int) -> Product:
+    """The leaves of the formula are numbered. The cotangent is -1."""
+    names = [*(f"value{number}" for number in range(count)), "cotangent"]
+    code, known = CodeWriter(names[-1], *names[:-1]), dict[int, str]()
+
+    def name_of(x: Any) -> str:
+        if not isinstance(x, Term):
+            return code.constant(x)
+        if x.op is None:
+            return names[x.value]
+        if x.op is ew.cast:
+            raise _HasAttributes
+        if id(x) not in known:
+            call = code.call(primitive_of(x.op).evaluate, *map(name_of, x.operands))
+            known[id(x)] = code.variable(call)
+        return known[id(x)]
+
+    code.add(f"return {name_of(formula)}")
+    return code.function()
