@@ -34,7 +34,7 @@ from nbtrace.ops.indexing import gather
 from nbtrace.ops.linalg import LINEAR_ALGEBRA
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import max_, min_
-from nbtrace.ops.shapes import barrier
+from nbtrace.ops.shapes import barrier, transpose
 from nbtrace.ops.sizes import rooms_for, stow, stowing, unstow
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import full
@@ -85,6 +85,8 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return EFFECT
     if node.regions:
         return REGION
+    if node.op is matmul and _is_outer_product(node):
+        return None
     if node.op in (matmul, chain_matmul, fft, *LINEAR_ALGEBRA):
         return PRODUCT
     is_mask = (
@@ -97,6 +99,12 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         before, after = map(dims.estimate, (terms, node.result.type.size))
         return REDUCTION if before >= GREAT_REDUCTION * after else None
     return None
+
+
+def _is_outer_product(node: Node) -> bool:
+    """It sums nothing, so it is as cheap and as exact as an elementwise product."""
+    shape = node.operands[0].type.shape
+    return dims.product(shape[len(shape) - node.attrs["depth"] :]) == 1
 
 
 def split(
@@ -223,15 +231,15 @@ def _cheapest_cut(
             inexact.update(node.results)
             ban = None
         is_kept = node.has_effect or is_count or (keeps_parts and ban == PART)
-        for result in (
-            node.results if (operands or is_kept) and node.results[0] not in inputs else ()
-        ):
+        for result in (x for x in node.results if (operands or is_kept) and x not in inputs):
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if is_count or (ban and ban not in lifted):
                 sources.append(result)
             else:
                 edges += [(operand, result) for operand in operands]
     costs = {v: percent * dims.estimate(v.type.nbytes) + 1 for v, percent in percents.items()}
+    # An array is quicker to store as it lies than transposed.
+    costs |= {v: cost + 1 for v, cost in costs.items() if v.node and v.node.op is transpose}
     if lifted:  # for a budget, which a size that values decide might outgrow
         total = sum(costs.values())
         costs |= {v: total for v in costs if not isinstance(v.type.nbytes, int)}

@@ -101,3 +101,12 @@ def test_without_scipy_large_matrices_go_to_numpy():
         print(nt.trace(nt.grad(lambda a: np.linalg.slogdet(a)[1]))(np.eye(9) * 4).sum())
     """
     assert run_python(source) == "2.25"
+
+
+@pytest.mark.parametrize("function", [lambda x: x.T @ x, lambda x: x.T.copy() @ x.T.copy().T])
+def test_a_symmetric_product_is_computed_in_strips(function):
+    x = normal(1100, 201)
+    product = nt.trace(function)(x)
+    assert_same(product, function(x))
+    np.testing.assert_array_equal(product, product.T)
+    assert str(nt.inspect(function)(x)["symmetric_products"]).count("matmul") == 4
