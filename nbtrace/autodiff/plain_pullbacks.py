@@ -58,7 +58,7 @@ def _formulas(
 ) -> list[tuple[Product | None, Product | None, int | None]]:
     """For each position: the product, unless the partial is 1; where the partial is flat, if it can
     be; and which of the values the partial is, if it is just that."""
-    partials, found = rule(*(Term(None, (), number) for number in range(count))), []
+    partials, found = rule(*(Term(None, (), number) for number in range(count))), list[Any]()
     for partial in (partials[at] for at in positions):
         if isinstance(partial, int):
             if not partial:

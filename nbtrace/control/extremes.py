@@ -14,8 +14,8 @@ import numpy as np
 
 from nbtrace.control.predication import selected
 from nbtrace.control.totals import is_stopped
-from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
-from nbtrace.ir.graph import Graph, Node, Value, node_key
+from nbtrace.core.primitive import Array, Primitive, primitive_of, shape_of, type_of
+from nbtrace.ir.graph import Graph, Node, Op, Value, node_key
 from nbtrace.ir.loops import identity
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops import elementwise as ew
@@ -30,7 +30,12 @@ from nbtrace.ops.terms import compute, term
 Users = Mapping[Value, Sequence[Node | None]]  # None stands for an output
 Each = Callable[[Value], Array]  # gives a value for all steps
 
-_REDUCTIONS = {ew.maximum: max_, ew.larger: max_, ew.minimum: min_, ew.smaller: min_}
+_REDUCTIONS: dict[Op, Primitive] = {
+    ew.maximum: max_,
+    ew.larger: max_,
+    ew.minimum: min_,
+    ew.smaller: min_,
+}
 
 
 def is_extreme(old: Value, new: Value, users: Users) -> bool:
@@ -43,7 +48,7 @@ def is_extreme(old: Value, new: Value, users: Users) -> bool:
 
 def extreme_of_steps(node: Node, old: Value, initial: Array, each: Each) -> Array:
     reduction, terms = (
-        _REDUCTIONS[primitive_of(node.op)],
+        _REDUCTIONS[node.op],
         each(node.operands[node.operands[0] is old]),
     )
     terms = _without_nans(terms, reduction) if node.op in (ew.larger, ew.smaller) else terms

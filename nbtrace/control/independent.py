@@ -200,7 +200,7 @@ class _Independence:
             return reshaped(sliced(history, 0, length, 1), shape)
 
         def located(at: int, new: Value) -> Array:
-            with attributed_to(new.node and new.node.location):
+            with attributed_to(new.node.location if new.node else None):
                 return result(at, new)
 
         return list(itertools.starmap(located, enumerate(body.outputs)))
@@ -222,6 +222,7 @@ def _are_apart(index: Expr, write: Node, other: Node) -> bool:
 
 def _ranges(access: Node) -> list[tuple[Dim, Dim]]:
     """The least and the greatest position on each axis."""
-    axes = zip(*part_of(access), strict=True)
+    starts, _, shape = part_of(access)
+    axes = zip(starts, access.attrs["steps"], shape, strict=True)
     ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
     return [(first, last) if step > 0 else (last, first) for first, last, step in ends]

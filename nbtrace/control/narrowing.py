@@ -76,17 +76,17 @@ def with_cells(
     held = {body.inputs[cell.position]: first for cell in first}
     builder, values = Builder(_merged_reshapes), dict[Value, Value]()
     for node in body.nodes:
-        builder.location, cell = node.location, cells.get(node)
-        base, *parts = node.operands or [None]
-        if cell is None:
+        builder.location, own = node.location, cells.get(node)
+        if node.op is update and node.operands[0] in held:
+            held[node.result] = dict(held[node.operands[0]])
+        if own is None:
             builder.replay([node], values)
         elif node.op is slice_:
-            values[node.result] = builder.emit(reshape, held[base][cell], shape=cell.part.shape)
+            contents = held[node.operands[0]][own]
+            values[node.result] = builder.emit(reshape, contents, shape=own.part.shape)
         else:
-            values[node.result] = values.get(base, base)
-        if node.op is update and base in held:
-            new = cell and builder.emit(reshape, values.get(parts[0], parts[0]), shape=cell.shape)
-            held[node.result] = held[base] | ({cell: new} if cell and new else {})
+            values[node.result], new = (values.get(x, x) for x in node.operands)
+            held[node.result][own] = builder.emit(reshape, new, shape=own.shape)
     last = [held[body.outputs[cell.position]][cell] for cell in first]
     outputs = [*last, *(values.get(x, x) for x in body.outputs)]
     inputs = [*first.values(), *body.inputs]

@@ -71,13 +71,14 @@ def with_short_branches(graph: Graph, few: int) -> Graph:
     """With selections for the branches that are short by a laxer measure."""
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
-        if node.op.name != "cond" or not is_short(*node.regions, few=few):
+        if node.op.name != "cond":
             return None
-        return staged_into(
-            builder,
-            lambda choice, *rest: predicated(choice, rest, *node.regions, few=few),
-            node.operands,
-        )
+        sides = node.attrs["then"], node.attrs["otherwise"]
+
+        def both(choice: Array, *operands: Array) -> list[Array]:
+            return predicated(choice, operands, *sides, few)
+
+        return staged_into(builder, both, node.operands) if is_short(*sides, few) else None
 
     return rewrite(graph, rule)
 

@@ -235,7 +235,7 @@ class LoopDerivative:
                 values, *map(len, (flows, sums, states, logs, saved))
             )
             rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
-            overwritten, versions = map(_part, log, self._logged), {}
+            overwritten, versions = map(_part, log, self._logged), dict[Value, Array]()
             for history, last in zip(self._undone, lasts, strict=True):
                 own = history.undone(last, [next(overwritten) for _ in history.writes])
                 versions.update(zip(history.versions, own, strict=True))

@@ -13,7 +13,7 @@ from nbtrace.ops.shapes import reshaped
 
 def is_total(body: Graph, position: int) -> bool:
     """Whether a step gives the carry plus something else, on every path and in inner loops too."""
-    totals, stopped = {body.inputs[position]}, set()
+    totals, stopped = {body.inputs[position]}, set[Value]()
     for node in body.nodes:
         flags = [x in totals for x in node.operands]
         is_guard = node.op is ew.branch_where and flags[1] and is_stopped(*node.operands[1:])

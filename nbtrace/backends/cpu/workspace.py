@@ -27,7 +27,6 @@ class Workspace:
         self.arena_bytes = self.scratch_bytes = -1
         self.hosts: Sequence[Callable[[Any], None]] = ()
         self._heap: dict[int, np.ndarray] = {}
-        self._memory = np.empty(0, np.uint8)
         self._first_poll: tuple[int, float] | None = None
         self._callable = self._serve
         self.words[[pool.LAUNCH, pool.POOL]] = threads.launch, threads.address
@@ -58,7 +57,8 @@ class Workspace:
 
     @property
     def is_large(self) -> bool:
-        return self._memory.size + sum(x.size for x in self._heap.values()) > MOST_IDLE_BYTES
+        fixed = self.arena_bytes + self.scratch_bytes * self.pool.threads
+        return fixed + sum(x.size for x in self._heap.values()) > MOST_IDLE_BYTES
 
     def trim(self) -> None:
         self.arena_bytes = self.scratch_bytes = -1

@@ -95,7 +95,7 @@ class Gpu(Device):
     def __exit__(self, *exception: object) -> None:
         try:
             if exception[0] is MemoryError:  # a kernel, a graph or a library may have lacked room
-                self._release_idle()
+                self.release_idle()
         finally:
             self._cu.cuCtxPopCurrent()
 
