@@ -12,10 +12,10 @@ import statistics
 import time
 import warnings
 
-import kernel_loops
 import numba
+import numerics_in_loops
 import numpy as np
-from kernels import KERNELS
+from numerics import KERNELS
 
 import nbtrace as nt
 
@@ -40,7 +40,7 @@ def best_seconds(function, arguments, seconds=0.15):
 
 
 def on_numba(function):
-    loops = getattr(kernel_loops, function.__name__, None)
+    loops = getattr(numerics_in_loops, function.__name__, None)
     options = {"fastmath": True, "error_model": "numpy"}
     forms = [numba.njit(loops or function, **options)]
     if loops and "prange" in inspect.getsource(loops):

@@ -255,7 +255,7 @@ def test_a_function_does_not_move_to_the_host_for_lack_of_memory(emulator, monke
 
     x = cuda(np.ones(1000))
     with devices.gpu() as device:
-        device._release_idle()
+        device.release_idle()
     monkeypatch.setattr(emulator, "room", 100_000)
     with pytest.raises(MemoryError):
         Pairs()(x)

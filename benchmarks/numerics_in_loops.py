@@ -1,4 +1,4 @@
-"""The kernels of `kernels.py` as a numba user writes them: in loops that follow memory.
+"""The kernels of `numerics.py` as a numba user writes them: in loops that follow memory.
 
 Those that are plain loops there already are not repeated.
 """

@@ -1,7 +1,7 @@
 """Numerical kernels as a NumPy user writes them: on slices, and in place.
 
 KERNELS[name] is a function, and a function that makes its arguments. Each kernel leaves its result
-in its first argument. `kernel_loops.py` has the same as plain loops, for numba.
+in its first argument. `numerics_in_loops.py` has the same as plain loops, for numba.
 """
 
 import numpy as np
