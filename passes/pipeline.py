@@ -27,6 +27,7 @@ from nbtrace.passes.speculation import speculation
 from nbtrace.passes.split_complex import split_complex
 from nbtrace.passes.symmetric_products import symmetric_products
 from nbtrace.passes.target import Target
+from nbtrace.passes.winners import winners
 from nbtrace.passes.zero_guards import zero_guards
 
 Pass = Callable[[Graph], Graph]
@@ -73,7 +74,7 @@ def array_passes(
     chosen = optional if custom is None else custom
     guards = speculation if speculates else zero_guards
     real = [inline, guards, given(decompose, target=target), split_complex]
-    return [*real, *chosen, explicit_copies, *fusing]
+    return [*real, *chosen, *[winners] * speculates, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

@@ -13,10 +13,9 @@ import numpy as np
 from nbtrace.core.primitive import Array
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
-from nbtrace.ir.dims import Shape
 from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add, as_dtype, equal, where
-from nbtrace.ops.indexing import gather, scatter_add, wrap_index
+from nbtrace.ops.indexing import counting, gather, scatter_add, wrap_index
 from nbtrace.ops.reductions import spread, without
 from nbtrace.ops.sources import constant, iota
 from nbtrace.passes.accumulation import FEWEST_PLACES
@@ -38,8 +37,8 @@ def _rule(builder: Builder, node: Node, in_region: bool) -> Value | None:
         return index if fits else None
     if node.op is gather:
         x, *indices = node.operands
-        counting = [_as_iota(builder, index) for index in indices]
-        return None if counting == indices else builder.emit(gather, x, *counting)
+        plain = [_as_iota(builder, index) for index in indices]
+        return None if plain == indices else builder.emit(gather, x, *plain)
     return _one_per_row(builder, node, in_region) if node.op is scatter_add else None
 
 
@@ -59,15 +58,11 @@ def _counted_axis(index: Value) -> int | None:
     return symbols.index(at[0]) if at and at[0] in symbols else None
 
 
-def _counting(axis: int, shape: Shape) -> Array:
-    return spread(iota(shape=(shape[axis],)), without(range(len(shape)), (axis,)), shape)
-
-
 def _as_iota(builder: Builder, index: Value) -> Value:
     axis, source = _counted_axis(index), source_of(index).node
     if axis is None or (source and source.op is iota):
         return index
-    return staged_into(builder, lambda: [_counting(axis, index.type.shape)], [])[0]
+    return staged_into(builder, lambda: [counting(axis, index.type.shape)], [])[0]
 
 
 def _one_per_row(builder: Builder, node: Node, in_region: bool) -> Value | None:
@@ -89,7 +84,7 @@ def _one_per_row(builder: Builder, node: Node, in_region: bool) -> Value | None:
     def select(base: Array, updates: Array, at: Array) -> list[Array]:
         trailing = tuple(range(len(indices), len(shape)))
         wanted = spread(as_dtype(at, dtype), (column, *trailing), shape)
-        chosen = equal(as_dtype(_counting(column, shape), dtype), wanted)
+        chosen = equal(as_dtype(counting(column, shape), dtype), wanted)
         return [where(chosen, add(base, spread(updates, (column,), shape)), base)]
 
     return staged_into(builder, select, [base, updates, indices[column]])[0]

@@ -20,12 +20,12 @@ from nbtrace.ir.dims import Dim, Shape, Variable
 from nbtrace.ir.rewriting import live_nodes, map_regions
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.indexing import gather, scatter, scatter_add
+from nbtrace.ops.indexing import counting, gather, scatter, scatter_add
 from nbtrace.ops.nested_parts import Part, part_of
-from nbtrace.ops.reductions import broadcast_to, spread, without
+from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.shapes import reshape, reshaped, transpose, transposed, untransposed
 from nbtrace.ops.slicing import slice_, update
-from nbtrace.ops.sources import filled, iota, size_as_array
+from nbtrace.ops.sources import filled, size_as_array
 from nbtrace.ops.terms import Term, compute, term
 
 _VIEWS, _WRITES = (slice_, reshape, transpose), (update, scatter, scatter_add)
@@ -123,10 +123,7 @@ def _indexed(access: Node, view: Node, base: Array, *rest: Array) -> list[Array]
 
 def _counters(axes: dict[int, dims.Expr], shape: Shape) -> dict[Variable, Array]:
     """For each axis's symbol, its value at each element."""
-    return {
-        dims.variable(i): spread(iota(shape=(shape[at],)), without(range(len(shape)), (at,)), shape)
-        for at, i in axes.items()
-    }
+    return {dims.variable(i): counting(at, shape) for at, i in axes.items()}
 
 
 def _at_positions(

@@ -10,7 +10,7 @@ from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import INDEX, Type
-from nbtrace.ops.reductions import broadcast_to, spread
+from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.sources import filled, iota
 
@@ -62,21 +62,20 @@ def _gather_transpose(cotangent: Array, _: int, x: Array, *indices: Array) -> Ar
     return scatter_add(filled(type_of(x), 0), cotangent, *indices)
 
 
-def _entry_numbers(index: Array) -> Array:
-    """An index like this one, of the entry along its first axis."""
-    shape = shape_of(index)
-    return spread(iota(shape=shape[:1]), tuple(range(1, len(shape))), shape)
+def counting(axis: int, shape: Shape) -> Array:
+    """An index array that has each element's position along an axis."""
+    return spread(iota(shape=(shape[axis],)), without(range(len(shape)), (axis,)), shape)
 
 
 def _batch_gather(flags: Sequence[bool], x: Array, *indices: Array) -> Array:
     size = shape_of((x, *indices)[list(flags).index(True)])[0]
     shape = (size, *shape_of(indices[0])[flags[1] :])
     indices = tuple(broadcast_to(index, shape) for index in indices)
-    return gather(x, *[_entry_numbers(indices[0])] * flags[0], *indices)
+    return gather(x, *[counting(0, shape)] * flags[0], *indices)
 
 
 def _batch_scatter(primitive: Primitive, base: Array, updates: Array, *indices: Array) -> Array:
-    return primitive(base, updates, _entry_numbers(indices[0]), *indices)
+    return primitive(base, updates, counting(0, shape_of(indices[0])), *indices)
 
 
 # x[indices]: the index arrays have one shape, and address the leading axes.

@@ -300,3 +300,15 @@ def test_the_logarithm_of_a_tiny_sigmoid_in_float32():
     slope = nt.grad(lambda x: np.log(1 / (1 + np.exp(-x))))
     for way in (slope, nt.trace(slope)):
         assert_same(way(np.float32(-60)), np.float32(1))
+
+
+def test_a_minimum_over_many_candidates_scatters_to_its_winners_unless_they_tie():
+    def chamfer(a, b):
+        distances = np.sqrt(((a[:, None] - b) ** 2).sum(-1))
+        return distances.min(0).mean() - 0.5 * distances.max(1).sum()
+
+    a, b, gradient = normal(200, 3), normal(170, 3), nt.grad(chamfer, (0, 1))
+    assert "scatter_add" in str(nt.inspect(gradient)(a, b)["winners"])
+    traced = nt.trace(gradient)
+    for first in (a, np.repeat(a[:100], 2, 0), a):
+        assert_same(traced(first, b), gradient(first, b))
