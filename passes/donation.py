@@ -9,7 +9,7 @@ can be run again. And it stores only what the function has assigned to, since an
 writing the rest.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from nbtrace.control.repeat import sized
@@ -90,8 +90,19 @@ def outputs_in_place(graph: Graph) -> dict[int, Value]:
     return {j: origin for j, origin in enumerate(origins) if origin.node is None}
 
 
-def writes_to_inputs(graph: Graph) -> list[Node]:
-    return [n for n in graph.nodes if any(n.operands[i].node is None for i, _ in overwritten(n))]
+def late_nodes(graph: Graph, inputs: Collection[Value]) -> list[Node]:
+    """The writes to these inputs, and the elementwise ops before them that no failure needs.
+
+    Those wait with their writes, so that they can still fuse with them.
+    """
+    late = {n for n in graph.nodes if any(n.operands[i] in inputs for i, _ in overwritten(n))}
+    early = (
+        set(needed_nodes(graph.nodes, (), roots=[*filter(may_fail, graph.nodes)])) if late else ()
+    )
+    for node in reversed(graph.nodes):
+        sources = (x.node for x in node.operands if x.node and node in late)
+        late.update(x for x in sources if isinstance(x.op, ew.Elementwise) and x not in early)
+    return [node for node in graph.nodes if node in late]
 
 
 def may_fail(node: Node) -> bool:
@@ -143,12 +154,12 @@ def _may_hold(part: Value, versions: set[Value]) -> bool:
 
 
 def _after_failures(graph: Graph, inputs: set[Value]) -> Graph:
-    """Put off the writes to these inputs, and what follows from them, until nothing can fail."""
+    """Put off the `late_nodes`, and what follows from them, until nothing can fail."""
+    late = set(late_nodes(graph, inputs))
     end = max((at for at, node in enumerate(graph.nodes) if may_fail(node)), default=-1) + 1
     waiting: dict[Node | None, None] = {}
     for node in graph.nodes[:end]:
-        starts = any(node.operands[i] in inputs for i, _ in overwritten(node))
-        if starts or any(x.node in waiting for x in node.operands):
+        if node in late or any(x.node in waiting for x in node.operands):
             waiting[node] = None
     first = [node for node in graph.nodes[:end] if node not in waiting]
     return graph.replace(nodes=[*first, *waiting, *graph.nodes[end:]])

@@ -18,8 +18,9 @@ from nbtrace.ir.rewriting import map_regions, needed_nodes
 from nbtrace.ir.sizes import size_dependences
 from nbtrace.ops.elementwise import Elementwise
 from nbtrace.ops.fused import fused, on_demand
-from nbtrace.passes.donation import may_fail, writes_to_inputs
+from nbtrace.passes.donation import late_nodes, may_fail
 from nbtrace.passes.grouping import Item, group, node_of
+from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.recomputation import MOST_RECOMPUTED, Recomputation
 from nbtrace.passes.statements import (
     Statement,
@@ -90,10 +91,14 @@ def _after_sizes(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 def _after_failures(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The writes to arguments stay behind all that can fail. The first stands for them all."""
-    if writes := writes_to_inputs(graph):
-        failing = [*filter(may_fail, graph.nodes[: graph.nodes.index(writes[0])])]
-        yield from ((node, writes[0]) for node in failing)
-        yield from ((writes[0], write) for write in writes[1:] if failing)
+    if not (late := late_nodes(graph, set(graph.inputs))):
+        return
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    writes = [node for node in late if overwritten(node)]
+    if failing := [*filter(may_fail, graph.nodes[: order[writes[0]]])]:
+        first, *others = (node for node in late if order[node] > order[failing[-1]])
+        yield from ((node, first) for node in failing)
+        yield from ((first, node) for node in others)
 
 
 def _in_place(kernel: Graph) -> dict[str, object]:

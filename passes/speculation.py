@@ -25,6 +25,7 @@ from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.effects import check, host_call
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.linalg import solve
+from nbtrace.ops.memory import write_back
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.sources import filled
 from nbtrace.passes.dead_data import prune
@@ -123,7 +124,21 @@ def _to_check(graph: Graph) -> list[Value]:
                 raise _Unsafe
             spoiled.update(node.results)
     read = [*(x for node in readers for x in node.operands), *graph.outputs]
-    return [*dict.fromkeys(x for x in read if x in suspects)]
+    earliest = _earliest(graph, suspects) if any(n.op is write_back for n in readers) else {}
+    return [*dict.fromkeys(earliest.get(x, x) for x in read if x in suspects)]
+
+
+def _earliest(graph: Graph, suspects: set[Value]) -> dict[Value, Value]:
+    """For what is computed elementwise from just one suspect, that one.
+
+    To check a gradient, and not an optimiser's new state, lets that state be computed in place.
+    """
+    found: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ew.Elementwise) and node.result in suspects:
+            source, *others = {found.get(x, x) for x in node.operands if x in suspects}
+            found |= {} if others else {node.result: source}
+    return found
 
 
 def _check_finite(*values: Array) -> list[Array]:
