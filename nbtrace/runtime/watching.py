@@ -9,8 +9,9 @@ from contextvars import ContextVar
 import numpy as np
 
 from nbtrace.backends.timings import Timing, step_name
+from nbtrace.core.errors import unsupported
 from nbtrace.core.nans import Origins
-from nbtrace.core.primitive import Array, on_host, type_of
+from nbtrace.core.primitive import Array, is_staging, on_host, type_of
 from nbtrace.core.staging import evaluate_in_rooms
 from nbtrace.ir import Graph, Node
 from nbtrace.ir.dims import Variable
@@ -37,6 +38,12 @@ class Watcher:
 
 _watchers: ContextVar[tuple[Watcher, ...]] = ContextVar("watchers", default=())
 watchers = _watchers.get
+
+
+def refuse_while_tracing() -> None:
+    if is_staging():
+        cause = "`nt.debug` and `nt.profile` watch compiled calls, and cannot start inside one."
+        raise unsupported(cause, "Put the `with` around the call.")
 
 
 def watching(watcher: Watcher) -> AbstractContextManager[object]:

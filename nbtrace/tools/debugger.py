@@ -13,7 +13,7 @@ from nbtrace.core.nans import Origins, nan_origins
 from nbtrace.core.primitive import Array, on_host, type_of
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.scopes import setting
-from nbtrace.runtime.watching import Watcher, watching
+from nbtrace.runtime.watching import Watcher, refuse_while_tracing, watching
 
 
 class _Checksums(Watcher):
@@ -43,6 +43,7 @@ def debug(nans: bool = False, checksums: str | os.PathLike[str] | None = None) -
         checksums: A file to write, with a uniquely named line and an MD5 for each output of each
             compiled call.
     """
+    refuse_while_tracing()
     with ExitStack() as stack:
         if nans:
             stack.enter_context(setting(nan_origins, nan_origins.get() or Origins()))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from nbtrace.backends.nests import within
 from nbtrace.backends.timings import Timing
 from nbtrace.ir import Node
-from nbtrace.runtime.watching import Watcher, watching
+from nbtrace.runtime.watching import Watcher, refuse_while_tracing, watching
 
 MOST_ROWS_SHOWN, MOST_LINES_SHOWN = 20, 6
 
@@ -84,5 +84,6 @@ def profile() -> Iterator[Profile]:
 
     Each program is compiled once more for that, with a clock. Compiling is not counted.
     """
+    refuse_while_tracing()
     with watching(totals := _Totals()):
         yield Profile(totals)

@@ -1,5 +1,6 @@
 """Tensors and the eager tape, alone and around compiled calls."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -155,6 +156,34 @@ def test_no_grad_and_suppress(part):
         gm.resume()
         gm.backward((w * (hidden + sum(part(frozen)(w)))).sum())
     assert_grad(w, [10])
+
+
+@contextlib.contextmanager
+def frozen_block():
+    with nt.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("block", [nt.no_grad, frozen_block])
+def test_no_grad_as_a_block_inside_a_traced_function(block):
+    def loss(w):
+        with block() as _:
+            fixed = w * 2
+        return (fixed * w).sum()
+
+    w = np.array([1.0, 2])
+    for gradient in (nt.grad(loss), nt.trace(nt.grad(loss)), nt.grad(nt.trace(loss))):
+        assert_same(gradient(w), 2 * w)
+
+
+@pytest.mark.parametrize("tool", [nt.debug, nt.profile])
+def test_a_tool_is_not_started_inside_a_traced_function(tool):
+    def double(w):
+        with tool():
+            return w * 2
+
+    with pytest.raises(nt.TraceError, match="around the call"):
+        nt.trace(double)(np.ones(2))
 
 
 def test_without_a_gradient_only_a_forward_program_runs():

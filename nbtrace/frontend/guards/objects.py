@@ -1,6 +1,7 @@
 """Kinds of outside objects, and the one way to list what an object holds."""
 
 import array
+import contextlib
 import datetime
 import decimal
 import enum
@@ -50,6 +51,8 @@ def is_plain_object(kind: type) -> bool:
 def is_ours(thing: Any) -> bool:
     """Whether it is a function, a class or an instance of nbtrace's."""
     if type(thing) is types.FunctionType:
+        if thing.__globals__ is vars(contextlib):  # what `contextmanager` made of a generator
+            return is_ours(getattr(thing, "__wrapped__", None))
         return package_of(thing.__globals__.get("__name__")) == "nbtrace"
     kind = thing if issubclass(type(thing), type) else type(thing)
     return package_of(kind.__module__) == "nbtrace"
