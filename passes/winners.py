@@ -132,7 +132,9 @@ class _Sparse:
         if node.op in (reshape, broadcast) and first:
             return self._reshaped(node, first)
         is_scaling = node.op in (ew.multiply, ew.negative) or (node.op is ew.divide and first)
-        if not is_scaling or sum(map(bool, own)) != 1:
+        # In the user's own arithmetic, zero times infinity is NaN, and cannot be left out.
+        is_derivative = node.location and node.location.is_backward
+        if not (is_scaling and is_derivative) or sum(map(bool, own)) != 1:
             return None
         at = 0 if first else 1
 
