@@ -1,15 +1,12 @@
 """The end of a trace: the graph's outputs, and the stores and the result that are made of them."""
 
 import functools
-import itertools
 import operator
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
@@ -20,6 +17,7 @@ from nbtrace.frontend.calls.proxies import seen
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.texts import Text
+from nbtrace.frontend.capture.aliasing import are_apart
 from nbtrace.frontend.capture.inputs import TraceInputs
 from nbtrace.frontend.capture.objects import TraceObjects
 from nbtrace.frontend.capture.views import sources_of_views
@@ -56,9 +54,6 @@ from nbtrace.ir import dims
 from nbtrace.ops.sizes import rooms_for
 from nbtrace.passes.donation import Write
 from nbtrace.runtime.exchange import is_foreign
-
-# Among so few arrays, to test every pair for overlap is quicker than to find their addresses.
-FEW_ARRAYS = 12
 
 
 def stores_of(trace: Trace, inputs: TraceInputs, objects: TraceObjects) -> list[tuple[Store, Any]]:
@@ -256,7 +251,7 @@ def _guard_against_overlap(trace: Trace, inputs: TraceInputs, stores: Sequence[S
         return
     with eagerly():
         source = trace.recorder.call(
-            "the aliasing", functools.partial(_are_apart, len(written)), *written, *others
+            "the aliasing", functools.partial(are_apart, len(written)), *written, *others
         )
     if not trace.recorder.values[source]:
         cause = "this function writes to an array that shares memory with another of its inputs."
@@ -271,35 +266,3 @@ def _has_identity(thing: Any) -> bool:
 
 def _can_be_stored_in(thing: Any) -> bool:
     return not (isinstance(thing, (*CODE, tuple, slice)) or hasattr(type(thing), "__self__"))
-
-
-def _are_apart(written: int, *things: Any) -> bool:
-    """All are different objects, and the first few share no memory with any other."""
-    if len(set(map(id, things))) < len(things):
-        return False
-    if not written:
-        return True
-    roots = [x.root if isinstance(x, ArrayTracer) and x.viewing else x for x in things]
-    if any(map(operator.is_not, roots, things)):
-        counts = Counter(map(id, roots))
-        if any(counts[id(root)] > 1 for root in roots[:written]):
-            return False
-    # The fields of a structured array are among them by themselves.
-    arrays = [x for x in things if type(x) in (np.ndarray, np.memmap) and not x.dtype.names]
-    targets = set(map(id, things[:written]))
-    return all(x.base is None for x in arrays) or not any(
-        (id(x) in targets or id(y) in targets) and np.shares_memory(x, y)
-        for x, y in _near_pairs(arrays)
-    )
-
-
-def _near_pairs(arrays: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """At least those whose stretches of memory overlap, by a sweep over the addresses."""
-    if len(arrays) <= FEW_ARRAYS:
-        yield from itertools.combinations(arrays, 2)
-        return
-    reaching: list[tuple[int, np.ndarray]] = []
-    for (low, high), at in sorted((byte_bounds(x), at) for at, x in enumerate(arrays)):
-        reaching = [(end, other) for end, other in reaching if end > low]
-        yield from ((arrays[at], other) for _, other in reaching)
-        reaching.append((high, arrays[at]))
