@@ -9,7 +9,7 @@ checks that each row has one winner, and is otherwise compiled again without thi
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
@@ -118,8 +118,10 @@ class _Sparse:
             else:
                 self.is_dense = True
 
-    def _staged(self, function: object, fixed: Sequence[object], *operands: Value) -> list[Value]:
-        return staged_into(self.builder, functools.partial(function, *fixed), operands)  # type: ignore[arg-type]
+    def _staged(
+        self, function: Callable[..., list[Array]], fixed: Sequence[object], *operands: Value
+    ) -> list[Value]:
+        return staged_into(self.builder, functools.partial(function, *fixed), operands)
 
     def _added(self, x: Value, y: Value) -> Value:
         return self.builder.emit(ew.add, x, y)
