@@ -27,6 +27,9 @@ SPARSE = 8
 # A smaller array is as quickly added whole, which fuses.
 FEWEST_PLACES = 32
 
+# A term that several totals share is added to each anew, if it has at most so many levels of sums.
+DEEPEST_SHARED = 4
+
 
 def accumulation(graph: Graph) -> Graph:
     if not any(node.op in (scatter_add, pad) for node in graph.walk()):
@@ -39,17 +42,29 @@ def _from_outside_in(graph: Graph) -> Graph:
     return map_regions(_Sums(graph).rewritten(), _from_outside_in)
 
 
+def _is_repeatable(value: Value, depth: int = DEEPEST_SHARED) -> bool:
+    """`a[i] + b[i]` sends one and the same pad to both arrays."""
+    if (node := value.node) and node.op is add:
+        return depth > 0 and all(_is_repeatable(x, depth - 1) for x in node.operands)
+    if node and node.op is pad:
+        return bool(bounds.unknowns(*node.attrs["starts"]))
+    return bool(node and node.op is scatter_add and literal(node.operands[0]) == 0)
+
+
 class _Sums:
     """The trees of additions in a graph, each known by its last result."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._uses = graph, graph.use_counts()
 
+    def _may_move(self, value: Value) -> bool:
+        return self._uses[value] == 1 or _is_repeatable(value)
+
     def terms(self, root: Value) -> list[Value]:
         found, stack = [], [root]
         while stack:
             value = stack.pop()
-            if value.node and value.node.op is add and (value is root or self._uses[value] == 1):
+            if value.node and value.node.op is add and (value is root or self._may_move(value)):
                 stack += value.node.operands[::-1]
             else:
                 found.append(value)
@@ -59,7 +74,7 @@ class _Sums:
         node = value.node
         if literal(value) == 0:
             return True
-        if node is None or self._uses[value] != 1:
+        if node is None or not self._may_move(value):
             return False
         if node.op is add:
             return all(map(self.is_sparse, self.terms(value)))

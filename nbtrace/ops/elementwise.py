@@ -248,9 +248,17 @@ multiply = elementwise(
 divide = elementwise("divide", np.divide, INEXACT, partials=_quotient_partials, domain=(0.2, 3))
 floor_divide = elementwise("floor_divide", np.floor_divide, NUMBER)
 remainder = elementwise(
-    "remainder", np.remainder, NUMBER, partials=lambda x, y, z: (1, -floor_divide(x, y))
+    "remainder",
+    np.remainder,
+    NUMBER,
+    partials=lambda x, y, z: (1, Slope(-floor_divide(x, y), flat=True, level=True)),
 )
-fmod = elementwise("fmod", np.fmod, NUMBER, partials=lambda x, y, z: (1, rint((z - x) / y)))
+fmod = elementwise(
+    "fmod",
+    np.fmod,
+    NUMBER,
+    partials=lambda x, y, z: (1, Slope(rint((z - x) / y), flat=True, level=True)),
+)
 negative = elementwise("negative", np.negative, ARITHMETIC, partials=lambda x, y: (-1,))
 absolute: Elementwise = elementwise(
     "absolute",

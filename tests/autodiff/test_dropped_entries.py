@@ -312,3 +312,24 @@ def test_a_minimum_over_many_candidates_scatters_to_its_winners_unless_they_tie(
     traced = nt.trace(gradient)
     for first in (a, np.repeat(a[:100], 2, 0), a):
         assert_same(traced(first, b), gradient(first, b))
+
+
+def test_the_users_own_mask_of_minima_keeps_the_nans_that_it_multiplies():
+    def by_comparison(z, y):
+        return ((z == z.min(1, keepdims=True)) * y).sum(0)
+
+    def by_gradient(z, y):
+        return (nt.grad(lambda z: z.min(1).sum())(z) * y).sum(0)
+
+    z, y = normal(200, 200), np.ones((200, 200))
+    y[0, z[0].argmax()] = np.nan
+    assert np.isnan(by_comparison(z, y)).sum() == 1
+    for function in (by_comparison, by_gradient):
+        assert_same(nt.trace(function)(z, y), by_comparison(z, y))
+
+
+@pytest.mark.parametrize("remainder", [np.fmod, np.remainder])
+def test_a_remainder_does_not_depend_on_an_infinite_divisor(remainder):
+    slope = nt.grad(lambda x, y: remainder(x, x * y).sum())
+    for way in (slope, nt.trace(slope)):
+        assert_same(way(np.array([2.0]), np.array([np.inf])), np.ones(1))

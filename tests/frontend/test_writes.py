@@ -212,6 +212,23 @@ def test_one_element_writes_in_a_loop_cost_a_constant_each_in_both_directions(bo
     assert cost(1000) < 11 * cost(100)
 
 
+def test_a_gradient_that_goes_to_the_same_element_of_two_arrays_costs_a_constant():
+    def loss(x):
+        a, b = x.copy(), x * 2
+        for i in range(2, len(x)):
+            b[i] = np.sin(a[i - 1] + b[i - 1]) * (a[i - 2] + b[i - 2])
+            a, b = b, a
+        return np.sum(a * b)
+
+    check_gradient(loss, normal(40) / 4)
+
+    def cost(size):
+        report = nt.inspect(nt.grad(loss), dynamic=False)(normal(size))
+        return sum(map(elements_touched, report["lower"].graph.nodes))
+
+    assert cost(1000) < 11 * cost(100)
+
+
 def test_a_write_to_what_broadcast_arrays_repeats_is_refused_and_falls_back():
     def fn(x, y):
         np.broadcast_arrays(x, y)[0][0] = 7
@@ -222,3 +239,16 @@ def test_a_write_to_what_broadcast_arrays_repeats_is_refused_and_falls_back():
     with pytest.warns() as caught:
         assert nt.partial_trace(fn)(np.ones(3), np.ones((2, 3))).tolist() == [7, 7, 7]
     assert nt.FallbackWarning in [warning.category for warning in caught]
+
+
+def test_two_mappings_of_one_file_share_memory(tmp_path):
+    def shift(a, b):
+        a[1:] = b[:-1] + 1
+
+    written = np.memmap(tmp_path / "data", "f8", "w+", shape=200)
+    written[:] = np.arange(200) * 10
+    read, traced = np.memmap(tmp_path / "data", "f8", "r", offset=400), nt.trace(shift)
+    traced(written[:50], read[:50])
+    assert_same(np.array(written[1:50]), np.arange(50, 99) * 10.0 + 1)
+    with pytest.raises(nt.TraceError, match="shares memory"):
+        traced(written[50:100], read[:50])
