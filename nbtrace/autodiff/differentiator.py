@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from nbtrace.autodiff.idioms import squares
+from nbtrace.autodiff.idioms import jumps, squares
 from nbtrace.autodiff.idioms.kinks import COMPARING, Kinks, with_twins
 from nbtrace.autodiff.idioms.numbering import Numbering
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
@@ -19,7 +19,7 @@ from nbtrace.ops.complex_parts import complex_
 from nbtrace.ops.linalg import eig
 from nbtrace.ops.terms import compute, term
 
-_IN_IDIOMS = {*COMPARING, *squares.ROOTS, ew.power, ew.cast, ew.derived_as}
+_IN_IDIOMS = {*COMPARING, *squares.ROOTS, ew.arctan2, ew.power, ew.cast, ew.derived_as}
 
 
 def _is_complex(step: Step) -> bool:
@@ -53,23 +53,31 @@ class Differentiator(Level):
             return self.differentiated(step)
         if self._is_plain(primitive, own):
             (result,) = results = self.differentiated(step)
-            self._numbering.note(step, result)
+            if isinstance(result, Followed):  # not if all its partials are 0
+                self._numbering.note(step, result)
             return results
         if current_interpreter() is self:
-            return self._with_idioms(step)
+            return self._with_jumps(step)
         with interpreting(self):
-            return self._with_idioms(step)
+            return self._with_jumps(step)
 
     def _is_plain(self, primitive: Primitive, own: Sequence[Followed | None]) -> bool:
         """Whether no idiom can begin, go on or end at this step. Most are like that."""
         if type(primitive.derivative) is not Partials or primitive in _IN_IDIOMS:
             return False
         for x in own:
-            if x and (x.kink or x.root or x.spectra or type(x) is Followed):
+            if x and (x.jumps or x.kink or x.root or x.spectra or type(x) is Followed):
                 return False
         if primitive is ew.multiply and own[0] and own[1] and own[0].number is own[1].number:
             return False
         return not self._kinks.has_comparisons or primitive not in (ew.multiply, ew.divide)
+
+    def _with_jumps(self, step: Step) -> list[Array]:
+        results = self._with_idioms(step)
+        if not jumps.may_jump(self, step) or not (own := self.own(results[0])) or own.spectra:
+            return results
+        with self._modelling():
+            return [jumps.noted(self, step, own)]
 
     def _with_idioms(self, step: Step) -> list[Array]:
         primitive, kink = step.primitive, None

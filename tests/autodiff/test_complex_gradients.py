@@ -114,6 +114,7 @@ def test_functions_of_a_matrix_at_ties(function, point, direction):
         lambda t: np.linalg.eigvals(np.array([[1, 1], [t, 1]])).prod().real,
         lambda t: (np.sign(z := t + 0j) * np.tanh(abs(z))).real,
         lambda t: (abs(z := t + 0j) * np.exp(1j * np.angle(z))).real,
+        lambda t: np.tanh(np.hypot(t, 2 * t)) * np.sin(np.arctan2(2 * t, t)),
     ],
 )
 def test_a_slope_that_a_singular_step_hides_is_not_made_up(loss):

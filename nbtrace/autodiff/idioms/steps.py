@@ -24,14 +24,15 @@ class Followed(Wrapper):
 
     Attributes:
         number: Values that share it are the same function of the inputs.
-        kink, root, spectra: What the idioms of those names know of how it was made.
+        jumps, kink, root, spectra: What the idioms of those names know of how it was made.
     """
 
-    __slots__ = ("kink", "number", "root", "spectra")
+    __slots__ = ("jumps", "kink", "number", "root", "spectra")
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
         Wrapper.__init__(self, primal, interpreter)
         self.number: object = object()
+        self.jumps = False
         self.kink: Any = None
         self.root: Any = None
         self.spectra: Any = None
@@ -66,7 +67,7 @@ class Level(Interpreter, ABC):
         if not (own := self.own(value)) or not ((own.kink and not kink) or (own.root and not root)):
             return value
         copy = Followed(own.primal, self) if type(own) is Followed else self.derived_as(own, own)
-        copy.number, copy.spectra = own.number, own.spectra
+        copy.number, copy.jumps, copy.spectra = own.number, own.jumps, own.spectra
         copy.kink, copy.root = own.kink if kink else None, own.root if root else None
         return copy
 
