@@ -75,7 +75,7 @@ def _paired(x: Array) -> Array:
 @implements(np.ndarray.view)
 def view(a: Any, dtype: Any = None) -> Any:
     if dtype is None or (dtype := np.dtype(dtype)) == a.dtype:
-        return a[...]
+        return a[()] if a.is_scalar else a[...]
     if real_dtype(dtype) != real_dtype(a.dtype):
         cause = "only a view between complex numbers and their two parts can be traced."
         raise unsupported(cause, "Convert with astype.")
@@ -117,7 +117,7 @@ def real_if_close(a: Arr, tol: Any = 100) -> Any:
     if not a.type.is_complex:
         return Itself(a) if a.ndim else a[...]
     limit = np.finfo(a.dtype).eps * tol if tol > 1 else tol
-    return a[...].real if decided((abs(a.imag) < limit).all(), "Take `.real`.") else a[...]
+    return a.real[...] if decided((abs(a.imag) < limit).all(), "Take `.real`.") else a[...]
 
 
 @composite(np.sort_complex)

@@ -355,7 +355,7 @@ def getitem(a: ArrayTracer, key: Any) -> Any:
         return wrap(selection.read(lift(a)))
     own = Key(key, a.type.shape)
     form = Form.ARRAY if any(entry is Ellipsis for entry in own.entries) else Form.SCALAR
-    if not own.is_view:
+    if not own.is_view or (form is Form.ARRAY and getattr(a, "form", None) is Form.SCALAR):
         return wrap(own.read(lift(a)), form)
     result = wrap_view(a, own.read, form)
     if isinstance(result, ArrayTracer):

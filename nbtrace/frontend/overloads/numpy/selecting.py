@@ -90,6 +90,7 @@ def extract(condition: Arr, arr: Arr) -> Any:
 def place(arr: Any, mask: Arr, vals: Arr) -> None:
     if mask.size != arr.size:
         raise ValueError(located("place: mask and data must be the same size"))
+    arr = arr if arr.ndim else arr[None]
     mask = as_array(mask.astype(bool).reshape(arr.shape))
     forbid(mask.any() & (vals.size == 0), ValueError, "Cannot insert from an empty array!")
     arr[mask] = np.take(vals, arange(as_array(arr)[mask].size), mode="wrap")
@@ -230,6 +231,8 @@ def histogram2d(
 @composite(np.lexsort)
 def lexsort(keys: Any, axis: Fixed = -1) -> Any:
     first, *others = (as_array(key) for key in keys)
+    if any(key.shape != first.shape for key in others):
+        raise ValueError(located("all keys need to be the same shape"))
     order = np.argsort(first, stable=True)
     for key in others:
         by_key = np.argsort(np.take_along_axis(key, order, -1), stable=True)
