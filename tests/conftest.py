@@ -24,7 +24,7 @@ SLOW_FIXTURES = {"browser", "emulator", "gpu", "real_gpu", "script"}
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the slow tests too, and compile all")
-    parser.addoption("--long", action="store_true", help="--all, with every program on CUDA")
+    parser.addoption("--long", action="store_true", help="--all, with every case of every list")
     parser.addoption(
         "--table-backend", default="numpy", help="what the table of functions' samples runs on"
     )
@@ -79,11 +79,14 @@ def pytest_collection_modifyitems(config, items):
             or imports(item.path)
         ):
             item.add_marker("slow")
+        if sampled and cases[item.function] % sampled.kwargs.get("with_all", 1):
+            item.add_marker("long")
         cases[item.function] += 1
     yield
-    if is_quick(config):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+    if not (config.option.long or config.option.markexpr):
+        left_out = "long" if config.option.all else "slow"
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker(left_out)])
+        items[:] = [x for x in items if not x.get_closest_marker(left_out)]
 
 
 @pytest.fixture(autouse=True)

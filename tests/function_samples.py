@@ -413,7 +413,9 @@ np.nonzero np.flatnonzero np.argwhere np.where:
     f(x > 0); f(x * b)
 np.emath.sqrt np.emath.log np.emath.log2 np.emath.log10 np.emath.arcsin np.emath.arccos:
     f(x); f(p)
-np.emath.logn np.emath.power:
+np.emath.logn:
+    f(x, y); f(p, x)
+np.emath.power:
     f(x, y); f(p, 2 * j - 5)
 np.linalg.eig np.linalg.eigvals:
     f(ms); f(s)

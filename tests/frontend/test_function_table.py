@@ -115,7 +115,7 @@ def test_value_dtype_and_shape(sample, variant, traced):
         assert warns == must_warn
         if variant == "NaN" and sample.name.endswith(ELIMINATING):
             expected = with_nans_of(got, expected)
-        if variant == "complex64" or (variant == "integer" and sample.name == "np.emath.logn"):
+        if variant == "complex64":
             got, expected = map(in_single_precision, (got, expected))
         assert_same(converted(got), converted(expected))
 
@@ -140,7 +140,7 @@ def on_selected_rows(sample, count):
     return function, [[np.arange(len(x)) < count for x in args], *args]
 
 
-@pytest.mark.sampled(one_in=7)
+@pytest.mark.sampled(one_in=8, with_all=2)
 @pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
 @pytest.mark.parametrize("sample", [*filter(is_valid, SAMPLES)], ids=repr)
 def test_sizes_that_are_found_at_run_time(sample, traced):
@@ -180,7 +180,7 @@ DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
 ]
 
 
-@pytest.mark.sampled(one_in=23)
+@pytest.mark.sampled(one_in=25, with_all=5)
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize(("sample", "variant"), DIFFERENTIABLE, ids=str)
 def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):
@@ -190,13 +190,15 @@ def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):
     check_forward_mode(function, args)
 
 
-@pytest.mark.sampled(one_in=11)
+@pytest.mark.sampled(one_in=12, with_all=3)
 @pytest.mark.parametrize(
     "sample", [s for s in SAMPLES if is_valid(s) and not s.is_ragged], ids=repr
 )
 def test_vmap_matches_a_loop(sample, traced):
+    own = sample.function
+
     def function(*args):
-        return [x for x in pytree.flatten(sample.function(*args))[0] if not isinstance(x, str)]
+        return [x for x in pytree.flatten(own(*args))[0] if not isinstance(x, str)]
 
     entries = [
         [x * scale if x.dtype == "f8" else x for x in arguments(sample, "float64")]
