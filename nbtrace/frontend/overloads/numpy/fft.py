@@ -187,7 +187,7 @@ for _name, _transform in TRANSFORMS.items():
 
 def _shifted(x: Any, axes: Any, sign: int) -> Any:
     own: Any = range(x.ndim) if axes is None else axes if np.iterable(axes) else [axes]
-    if not x.ndim:
+    if not x.ndim and axes is None:
         raise ValueError(located("a 0-dimensional array has no axis to shift"))
     return np.roll(x, [sign * (x.shape[axis] // 2) for axis in own], tuple(own))
 
