@@ -94,6 +94,7 @@ whole_fft = Primitive(
     evaluate=paired(_whole),
     samples=lambda rng: [
         ([draw(rng, 2, 24, 9, dtype="c16")], {"axes": (1,), "inverse": False}),
+        ([draw(rng, 2, 9, 24, dtype="c16")], {"axes": (2,), "inverse": False}),
         ([draw(rng, 2, 11, 26, dtype="c8")], {"axes": (2,), "inverse": True, "turns": True}),
     ],
     variadic=True,

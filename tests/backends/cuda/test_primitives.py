@@ -17,9 +17,21 @@ import nbtrace as nt
 from nbtrace.core.primitive import bind, on_host
 from nbtrace.ir.types import DTYPE_NAMES
 from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.fourier import whole_fft
+from nbtrace.ops.memory import write_back
 from nbtrace.runtime.device_arrays import to_device
 
-OTHERS = [p for p in PRIMITIVES if not isinstance(p, Elementwise)]
+# Only the CPU's programs write to their arguments.
+ON_GPU = [p for p in PRIMITIVES if p is not write_back]
+OTHERS = [p for p in ON_GPU if not isinstance(p, Elementwise)]
+
+
+def gpu_samples(primitive):
+    """cuFFT gets the last axes, and turns nothing. The other forms are the CPU's."""
+    cases = samples(primitive)
+    if primitive is whole_fft:
+        return [(x, attrs) for x, attrs in cases if attrs == {"axes": (2,), "inverse": False}]
+    return cases
 
 
 def on_gpu(primitive, cases, **options):
@@ -34,13 +46,13 @@ def on_gpu(primitive, cases, **options):
 
 
 def check_samples(primitive, **options):
-    cases = samples(primitive)
+    cases = gpu_samples(primitive)
     with np.errstate(all="ignore"):
         expected = [[np.array(x) for x in primitive.compute(*case)] for case in cases]
     assert_same(on_gpu(primitive, cases, **options), expected)
 
 
-@pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
+@pytest.mark.parametrize("primitive", ON_GPU, ids=repr)
 def test_in_one_block(gpu, primitive):
     check_samples(primitive)
 
@@ -52,7 +64,7 @@ def test_across_blocks(tiny, primitive):
 
 @pytest.mark.parametrize("primitive", OTHERS, ids=repr)
 def test_eagerly(gpu, primitive):
-    operands, attrs = samples(primitive)[0]
+    operands, attrs = gpu_samples(primitive)[0]
     got = bind(primitive, [to_device(np.asarray(x)) for x in operands], attrs)
     expected = [np.array(x) for x in primitive.compute(operands, attrs)]
     assert_same([np.array(on_host(x)) for x in got], expected)
