@@ -65,7 +65,9 @@ def test_a_pass_that_loses_nans_is_caught_and_named(monkeypatch):
         return nt.ir.rewrite(graph, rule)
 
     monkeypatch.setattr(pipeline, "row_indexing", careless)
-    assert_caught(r"maximum.*'f[48]', values='special'", "after careless")
+    inputs = [Input((40,), "f8", "special", "c", seed) for seed in range(2)]
+    with pytest.raises(AssertionError, match="after careless"):
+        check(Program("def f(a, b):\n    return [np.maximum(a, b)]\n", inputs, "any", 0))
 
 
 def test_a_kernel_that_is_slightly_wrong_in_vectors_is_caught(monkeypatch):

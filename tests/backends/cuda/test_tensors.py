@@ -172,11 +172,12 @@ def test_draws_and_prints_happen_at_each_call(gpu, capsys):
 
 def test_a_fallback_stays_on_the_gpu(gpu):
     @nt.partial_trace
-    def branching(x):
-        return (x * 2, np.ones(2)) if x.sum() > 0 else None
+    def broadcasting(x):
+        return x[x > 0] + x[x < 0], np.ones(2)
 
     with pytest.warns(nt.FallbackWarning):
-        assert_same([*map(fetched, branching(cuda(np.ones(3))))], [np.full(3, 2.0), np.ones(2)])
+        results = broadcasting(cuda(np.array([3.0, -1, 3])))
+    assert_same([*map(fetched, results)], [np.full(2, 2.0), np.ones(2)])
 
 
 @pytest.mark.parametrize("graph", [False, True])
@@ -237,7 +238,7 @@ def test_mixed_devices_are_refused(gpu):
         lambda: nt.partial_trace(np.exp, backend="cpu")(there),
         lambda: nt.trace(nt.trace(np.exp, backend="cuda"), backend="cpu")(np.ones(3)),
         lambda: Cube()([here, there]),
-        lambda: np.linalg.eigvals(there),
+        lambda: np.i0(there),
     ]
     for attempt in attempts:
         with pytest.raises(nt.DeviceError, match=r"(?s)test_tensors\.py:\d+: .*\.to\("):
