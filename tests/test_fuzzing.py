@@ -34,6 +34,7 @@ def test_it_draws_on_every_function_that_compiles():
     assert {*traced_names()} == {*TRACED_SAMPLES}
 
 
+@pytest.mark.sampled(one_in=2, with_all=2)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_programs_agree_with_numpy(seed):

@@ -88,7 +88,7 @@ SYMMETRIC_FUNCTIONS = {
 }
 
 
-@pytest.mark.sampled(one_in=7)
+@pytest.mark.sampled(one_in=9, with_all=3)
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
 @pytest.mark.parametrize("point", POINTS)
 def test_functions_of_a_matrix(name, point):

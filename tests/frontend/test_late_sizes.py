@@ -64,7 +64,7 @@ def test_a_compiled_call_on_an_eager_tape(function):
         assert_same(partly(x), eager(x))
 
 
-@pytest.mark.sampled(one_in=9)
+@pytest.mark.sampled(one_in=9, with_all=3)
 @pytest.mark.interpreted
 @pytest.mark.parametrize("function", CASES)
 def test_second_derivatives_in_both_modes(function):

@@ -47,6 +47,7 @@ def test_old_plans_are_destroyed_unless_a_graph_needs_them(emulator):
     assert emulator.counts["cufftCreate"] - emulator.counts["cufftDestroy"] <= MOST_PLANS + 2
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", WAVES)
 def test_workloads_agree_with_the_cpu(cufft, name):
     loss, params, data = WAVES[name][1](plain_numpy(nt.scan), **SMALL[name])

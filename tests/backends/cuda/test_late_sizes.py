@@ -11,6 +11,7 @@ from nbtrace.ir import loops
 pytestmark = pytest.mark.filterwarnings("error::nbtrace.FallbackWarning")
 
 
+@pytest.mark.sampled(one_in=5, with_all=5)
 @pytest.mark.parametrize("function", [*CANCELLING, *SIZED, *GROWING, FOREIGN[0]])
 def test_values_and_gradients(gpu, function):
     loss = loss_of(function)

@@ -57,6 +57,7 @@ def test_in_one_block(gpu, primitive):
     check_samples(primitive)
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("primitive", OTHERS, ids=repr)
 def test_across_blocks(tiny, primitive):
     check_samples(primitive, opt_level=0)

@@ -260,6 +260,7 @@ def test_the_report_says_what_goes_through_the_host(gpu):
     assert re.search(r"== through the host: eigh \(.+:\d+\), argsort \(.+:\d+\)$", str(report))
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", KERNELS)
 def test_python_loops_whose_sizes_follow_their_index(either_schedule, name):
     function, args = KERNELS[name](18)

@@ -36,6 +36,7 @@ def check(name):
     assert_same(nt.trace(nt.value_and_grad(loss), backend="cuda")(*arguments), expected)
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_value_and_gradient(either_schedule, name):
     check(name)
@@ -52,6 +53,7 @@ def test_value_and_gradient_of_other_programs(tiny, application):
     check(application)
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", ["layernorm", "softmax_xent", "nbody", "mlp"])
 def test_one_compile_serves_two_sizes(gpu, name):
     build, small = WORKLOADS[name][1], SMALL[name]
@@ -82,6 +84,7 @@ def assembled(ptx, capability):
 DOUBLE_ARITHMETIC = re.compile(r"= (fpext|(fadd|fsub|fmul|fdiv|frem|fneg|fcmp \w+|call) double)")
 
 
+@pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, monkeypatch, name):
     monkeypatch.setattr("nbtrace.runtime.devices._device.machine", Machine())
