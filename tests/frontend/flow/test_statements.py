@@ -440,7 +440,7 @@ def an_item_is_written_later(x):
 @refused("appends an array")
 def an_item_is_written_after_a_swap(x):
     a, b, rows = x * 1, x * 1, []
-    for _ in range(600):
+    for _ in range(1040):  # two steps make a round, and 512 rounds may unroll
         b[:] = a * 0.999
         a, b = b, a
         rows.append(a)
