@@ -18,7 +18,7 @@ TASKS = {
     "test": ("test", ["pytest -n auto --dist worksteal"]),
     "test-table": (
         "test",
-        ["pytest -n auto tests/frontend/test_function_table.py --all --table-backend=cpu"],
+        ["pytest -n auto tests/frontend/test_function_table.py --long --table-backend=cpu"],
     ),
     "fuzz": ("test-all", ["python tests/fuzz.py"]),
     "test-gpu": ("test-all,bench,cublas,cufft", ["python scripts/check_gpu.py"]),
