@@ -1,12 +1,12 @@
 """Time eight models as plain loops against the same on whole arrays, with their gradients."""
 
-import argparse
 import functools
 import math
 import os
 import statistics
 
 import numpy as np
+from compare import chosen_names
 from scaling import in_turns
 
 import nbtrace as nt
@@ -190,11 +190,7 @@ def warp_energy():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="model", help=", ".join(MODELS))
-    names = parser.parse_args().names or MODELS
-    if unknown := {*names} - {*MODELS}:
-        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    names = chosen_names(MODELS, __doc__)
     os.environ["NBTRACE_CACHE_DIR"] = ""
     print("| Model | Loops, ms | Arrays, ms | Ratio |\n" + "|---" * 4 + "|")
     ratios = []

@@ -1,18 +1,22 @@
 """Time each workload's value and gradient on nbtrace and its peers, and print a Markdown table.
 
-Every measurement has a process of its own, so that thread pools never compete. Each result is
-checked, element by element and at two points, against PyTorch in float64.
+Each system has a process of its own for each round. They take turns at each workload, so their
+thread pools never compete. Each result is checked, element by element and at two points, against
+PyTorch in float64.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from applications import APPLICATIONS
@@ -21,6 +25,7 @@ from waves import WAVES
 from workloads import UNSUPPORTED, WORKLOADS
 
 SUITES = {"workloads": WORKLOADS, "applications": APPLICATIONS, "waves": WAVES}
+BUILDERS = {name: entry[1] for suite in SUITES.values() for name, entry in suite.items()}
 
 # Relative to a gradient's largest entry. In float32 a ReLU at its kink may go either way.
 TOLERANCES = {"float32": 1e-3, "float64": 1e-10}
@@ -48,28 +53,46 @@ def clean_environment():
     return {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
 
 
-def verify(build, at, params):
-    reference, dtype = on_torch(build, native=False, double=True), params[0].dtype
-    for point in (params, [0.9 * p for p in params]):
-        (value, gradients), (true_value, true_gradients) = at(point)(), reference(point)()
-        for pair in zip([value, *gradients], [true_value, *true_gradients], strict=True):
-            got, truth = map(np.asarray, pair)
-            error = np.abs(got - truth).max() / np.abs(truth).max()
-            if (got.shape, got.dtype) != (truth.shape, dtype) or not error < TOLERANCES[dtype.name]:
-                sys.exit(f"wrong result: {got.dtype}{got.shape} with an error of {error:.1e}")
+def chosen_names(known, description):
+    """Those on the command line, or else all."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(known))
+    names = parser.parse_args().names or known
+    if unknown := {*names} - {*known}:
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    return names
+
+
+def results_of(at, params):
+    """The value and the gradients, at two points."""
+    results = (at(point)() for point in (params, [0.9 * p for p in params]))
+    return [np.array(np.asarray(x)) for value, gradients in results for x in (value, *gradients)]
+
+
+def true_results(build, params):
+    return results_of(on_torch(build, native=False, double=True), params)
+
+
+def verify(results, truths, dtype):
+    for got, truth in zip(results, truths, strict=True):
+        error = np.abs(got - truth).max() / np.abs(truth).max()
+        if (got.shape, got.dtype) != (truth.shape, dtype) or not error < TOLERANCES[dtype.name]:
+            sys.exit(f"wrong result: {got.dtype}{got.shape} with an error of {error:.1e}")
+
+
+def start(system):
+    SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), [], []))([np.ones(3)])()
 
 
 def measure(system, name):
-    """The first call, once the system itself has started, and then the median over a second."""
-    SYSTEMS[system](lambda xp: (lambda p: xp.sum(p[0] * p[0]), [], []))([np.ones(3)])()
-    build = (WORKLOADS | APPLICATIONS | WAVES)[name][1]
+    """The first call, and then the median over a second; and the results."""
+    build = BUILDERS[name]
     at, params = SYSTEMS[system](build), build(plain_numpy())[1]
     call = at(params)
-    result = {"first": seconds(call), "step": median_seconds(call)}
+    figures = {"first": seconds(call), "step": median_seconds(call)}
     if system == "nbtrace":
-        result |= own_figures(build)
-    verify(build, at, params)
-    return result
+        figures |= own_figures(build)
+    return figures, results_of(at, params)
 
 
 def own_figures(build):
@@ -82,21 +105,31 @@ def own_figures(build):
     return {"least": least, "limit": limit}
 
 
-def best_of_rounds(name, systems, rounds):
-    row = {}
-    with tempfile.TemporaryDirectory() as caches:
-        env = clean_environment() | {
-            "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch",
-            "NBTRACE_CACHE_DIR": f"{caches}/nbtrace",
-        }
-        for number in range(rounds):
-            for system in (s for s in systems if s not in UNSUPPORTED.get(name, ())):
-                tuning = TUNED_MALLOC if number % 2 and system != "nbtrace" else {}
-                command = [sys.executable, __file__, "--measure", system, name]
-                output = subprocess.check_output(command, env=env | tuning, text=True)
-                result = json.loads(output.splitlines()[-1])
-                best = row.setdefault(system, result)
-                best |= {key: min(best[key], result[key]) for key in {"step", "least"} & {*best}}
+def started_workers(stack, systems, rounds):
+    """Pairs of a system and a process in which it has started."""
+    caches = stack.enter_context(tempfile.TemporaryDirectory())
+    env = clean_environment() | {
+        "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch",
+        "NBTRACE_CACHE_DIR": f"{caches}/nbtrace",
+    }
+    for number in range(rounds):
+        for system in systems:
+            tuning = TUNED_MALLOC if number % 2 and system != "nbtrace" else {}
+            worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            with mock.patch.dict(os.environ, env | tuning, clear=True):
+                stack.enter_context(worker).submit(start, system).result()
+            yield system, worker
+
+
+def best_of_rounds(name, workers):
+    params = BUILDERS[name](plain_numpy())[1]
+    row, truths = {}, true_results(BUILDERS[name], params)
+    for system, worker in workers:
+        if system not in UNSUPPORTED.get(name, ()):
+            figures, results = worker.submit(measure, system, name).result()
+            verify(results, truths, params[0].dtype)
+            best = row.setdefault(system, figures)
+            best |= {key: min(best[key], figures[key]) for key in {"step", "least"} & {*best}}
     return row
 
 
@@ -130,20 +163,21 @@ def print_summary(rows):
 
 
 def main():
-    known = [*SUITES, *WORKLOADS, *APPLICATIONS, *WAVES]
+    known = [*SUITES, *BUILDERS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(known))
     parser.add_argument("--peers", default=",".join(list(SYSTEMS)[1:]), help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", type=Path, help="also write the figures here, for plot.py")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.measure:
-        print(json.dumps(measure(args.measure, *args.names)))
-        return
     systems = ["nbtrace", *filter(None, args.peers.split(","))]
     if unknown := {*args.names} - {*known} | {*systems} - {*SYSTEMS}:
         parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    with ExitStack() as stack:
+        print_tables(args, systems, [*started_workers(stack, systems, args.rounds)])
+
+
+def print_tables(args, systems, workers):
     print("Milliseconds a step, and in brackets the seconds of the first call.")
     tables = {}
     for suite, members in SUITES.items():
@@ -153,7 +187,7 @@ def main():
         print("|---" * (len(systems) + 3) + "|")
         rows = tables[suite] = {}
         for name in names:
-            rows[name] = best_of_rounds(name, systems, args.rounds)
+            rows[name] = best_of_rounds(name, workers)
             print_row(name, rows[name], systems)
             if args.json:
                 args.json.write_text(json.dumps(tables, indent=1))

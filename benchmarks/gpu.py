@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 
-from compare import seconds, verify
+from compare import results_of, seconds, true_results, verify
 from systems import jax_step, plain_numpy, to_torch, torch_problem
 from workloads import UNSUPPORTED, WORKLOADS
 
@@ -104,7 +104,7 @@ def prepare(system, build, wait):
         return statistics.median(times) / STEPS
 
     steps()
-    verify(build, fetching, params)
+    verify(results_of(fetching, params), true_results(build, params), params[0].dtype)
     return measure
 
 

@@ -4,7 +4,6 @@ numba gets plain loops with `fastmath`, with threads or without, whichever is fa
 kernels whose slices have fixed sizes, with `fori_loop` for each `range`.
 """
 
-import argparse
 import ast
 import inspect
 import os
@@ -15,6 +14,7 @@ import warnings
 import numba
 import numerics_in_loops
 import numpy as np
+from compare import chosen_names
 from numerics import KERNELS
 
 import nbtrace as nt
@@ -181,11 +181,7 @@ def measure(name):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="kernel", help=", ".join(KERNELS))
-    names = parser.parse_args().names or KERNELS
-    if unknown := {*names} - {*KERNELS}:
-        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    names = chosen_names(KERNELS, __doc__)
     os.environ["NBTRACE_CACHE_DIR"] = ""
     warnings.simplefilter("ignore", numba.NumbaWarning)
     print("| Kernel | nbtrace | numpy | numba | jax | Against the best | Gradient against value |")

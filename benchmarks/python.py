@@ -1,13 +1,12 @@
 """Time Python as it is written: whole programs, scalar kernels, and programs for any size."""
 
-import argparse
 import functools
 import os
 import statistics
 
 import numba
 import numpy as np
-from compare import seconds
+from compare import chosen_names, seconds
 from programs import PROGRAMS
 from scalar_kernels import KERNELS
 from scaling import in_turns
@@ -157,11 +156,7 @@ def sizes():
 
 def main():
     parts = {part.__name__: part for part in (programs, selections, masks, kernels, sizes)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="part", help=", ".join(parts))
-    names = parser.parse_args().names or parts
-    if unknown := {*names} - {*parts}:
-        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    names = chosen_names(parts, __doc__)
     os.environ["NBTRACE_CACHE_DIR"] = ""
     nt.trace(np.negative)(np.ones(3))
     for name in names:

@@ -30,7 +30,7 @@ def buffer_planning(graph: Graph, target: Target) -> Graph:
         if node.op is loops.alloc and not late.isdisjoint(dims.symbols(most_bytes(node))):
             places[node] = {"space": HEAP}
     _plan(graph, ARENA, places, target)
-    return _placed(graph, places, {})
+    return _placed(graph, places, {}, {})
 
 
 def most_bytes(alloc: Node) -> Dim:
@@ -95,7 +95,7 @@ class _Slots:
 
 
 def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]], target: Target) -> None:
-    slots = _Slots()
+    slots, planned = _Slots(), set[Graph]()
 
     def visit(region: Graph, is_per_lane: bool) -> None:
         endings: dict[Node, list[Node]] = {}
@@ -108,7 +108,8 @@ def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]], targe
                 places[node] = {"space": STACK}
             elif node.op is loops.alloc:
                 slots.take(node)
-            elif node.op is loops.kernel:
+            elif node.op is loops.kernel and node.attrs["body"] not in planned:
+                planned.add(node.attrs["body"])
                 _plan(node.attrs["body"], SCRATCH, places, target)
             elif node.op is loops.for_:
                 visit(node.attrs["body"], is_per_lane or "lanes" in node.attrs)
@@ -136,14 +137,23 @@ def _operands(node: Node) -> Iterable[Value]:
 
 
 def _placed(
-    graph: Graph, places: dict[Node, dict[str, object]], values: dict[Value, Value]
+    graph: Graph,
+    places: dict[Node, dict[str, object]],
+    values: dict[Value, Value],
+    bodies: dict[Graph, Graph],
 ) -> Graph:
-    """A copy with the places filled in. Open regions see the new values through `values`."""
+    """A copy with the places filled in. Open regions see the new values through `values`.
+
+    Kernels that share a body still do so afterwards, through `bodies`.
+    """
     nodes = []
     for node in graph.nodes:
         attrs = {**node.attrs, **places.get(node, {})}
-        if node.regions:
-            attrs |= {k: _placed(v, places, values) for k, v in attrs.items() if v in node.regions}
+        for name, region in node.attrs.items() if node.regions else ():
+            if isinstance(region, Graph):
+                if not node.op.closed or region not in bodies:
+                    bodies[region] = _placed(region, places, values, bodies)
+                attrs[name] = bodies[region]
         nodes.append(Node(node.op, [values.get(v, v) for v in node.operands], attrs, node.location))
         values.update(zip(node.results, nodes[-1].results, strict=True))
     return graph.replace(nodes=nodes, outputs=[values.get(v, v) for v in graph.outputs])

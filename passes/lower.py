@@ -10,6 +10,7 @@ Results are computed straight into the buffers where they are wanted. The graph 
 through `explicit_copies`.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from nbtrace.control.scan import scan, split
 from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rooms import Room, present_sizes
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, loops
+from nbtrace.ir.repeats import Repeats, graph_key
 from nbtrace.ir.rewriting import at_step, free_symbols, with_sizes
 from nbtrace.ir.sizes import attribute_symbols
 from nbtrace.ir.types import Type
@@ -48,18 +50,24 @@ from nbtrace.passes.target import Target
 def lower(graph: Graph, target: Target) -> Graph:
     inputs = [Value(value.type.as_buffer(), name=value.name) for value in graph.inputs]
     outputs = [Value(value.type.as_buffer(), name="out") for value in graph.outputs]
-    program = _Program(target)
+    program = _Program(target, Repeats())
     shared = {j: inputs[graph.inputs.index(x)] for j, x in outputs_in_place(graph).items()}
     program.graph(graph, inputs, [shared.get(j, own) for j, own in enumerate(outputs)])
     return Graph(graph.name, inputs + outputs, program.builder.nodes, ())
 
 
+@functools.cache
+def _product_axis(name: str, axis: int) -> dims.Expr:
+    """Products never nest, so all can use the same symbols. Then equal ones look equal."""
+    return dims.symbol(name)
+
+
 class _Program:
     """One sequence of kernels: a whole program, or the body of a loop."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, repeats: Repeats) -> None:
         self.builder = Builder()
-        self._target = target
+        self._target, self._repeats = target, repeats
         self._buffers: dict[Value, Value] = {}
         self._continued_by: dict[Value, Value] = {}  # values that share a later one's buffer
 
@@ -96,13 +104,9 @@ class _Program:
                     loops.routine, buffers, {"name": node.attrs["routine"], **attrs}
                 )
             elif node.op is fused:
-                body = node.attrs["body"]
-                buffers = map(self._buffer, [*node.operands, *node.results])
-                self._buffers.update(zip([*body.inputs, *body.outputs], buffers, strict=True))
-                marked = {n.operands[0].node for n in body.nodes if n.op is on_demand}
-                self._kernels(
-                    body.name, [n for n in body.nodes if not is_free(n) and n not in marked]
-                )
+                body, own = node.attrs["body"], [*map(self._buffer, node.operands + node.results)]
+                make = functools.partial(self._inner()._fused, body, own)
+                self.builder.nodes += self._repeats(graph_key(body), own, make)
             elif is_whole_product(node):
                 self._product(node)
             elif not is_free(node):
@@ -129,6 +133,12 @@ class _Program:
         buffer = self._buffers.get(chain[-1]) or self._allocate(value.type)
         self._buffers.update(dict.fromkeys(chain, buffer))
         return buffer
+
+    def _fused(self, body: Graph, buffers: Sequence[Value]) -> list[Node]:
+        self._buffers.update(zip([*body.inputs, *body.outputs], buffers, strict=True))
+        marked = {node.operands[0].node for node in body.nodes if node.op is on_demand}
+        self._kernels(body.name, [n for n in body.nodes if not is_free(n) and n not in marked])
+        return self.builder.nodes
 
     def _kernels(self, name: str, nodes: Sequence[Node]) -> None:
         for node in (node for node in nodes if node.op is stow):
@@ -185,7 +195,7 @@ class _Program:
             node.operands[0].type.shape, node.operands[1].type.shape, **node.attrs
         )
         batch, rows, columns, depth = axes = tuple(
-            tuple(dims.symbol(name) for _ in sizes)
+            tuple(_product_axis(name, axis) for axis in range(len(sizes)))
             for name, sizes in zip("bijk", extents, strict=True)
         )
         left, left_index = through_views(node.operands[0], batch + rows + depth)
@@ -337,7 +347,7 @@ class _Program:
         return symbol
 
     def _inner(self) -> "_Program":
-        program = _Program(self._target)
+        program = _Program(self._target, self._repeats)
         program.builder.location = self.builder.location
         return program
 

@@ -7,7 +7,7 @@ they become a graph, and under another tape they are differentiated again.
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +16,12 @@ from nbtrace.autodiff.cotangents import Cotangents, pullback_of
 from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
+from nbtrace.autodiff.parts import Part, Reusable, Total, part_of
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
+from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import (
+    EVALUATE,
     Array,
     Interpreter,
     Primitive,
@@ -31,8 +34,8 @@ from nbtrace.core.primitive import (
     sizes_as_they_are,
     type_of,
 )
-from nbtrace.core.rules import Custom, Linearized, Pullback
-from nbtrace.ir.graph import Attrs, Location
+from nbtrace.core.rules import Custom, Linear, Linearized, Pullback
+from nbtrace.ir.graph import Attrs, Location, Value
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import stop_gradient
@@ -44,7 +47,7 @@ from nbtrace.ops.ties import unequal
 Slot = object
 
 
-class Taped(Followed):
+class Taped(Reusable):
     """A value that depends on what a tape watches."""
 
     __slots__ = ("slot",)
@@ -55,10 +58,13 @@ class Taped(Followed):
 
 
 class Entry(NamedTuple):
+    """If the step reads or writes only a small `part` of an array, that is its first operand."""
+
     operands: list[Slot]
     results: list[Slot | None]
     pullback: Pullback
     location: Location | None
+    part: Part | None = None
 
 
 class Tape(Differentiator):
@@ -110,6 +116,10 @@ class Tape(Differentiator):
             return self.parent.apply(primitive, primals, attrs)
         positions = tuple(compress(range(len(needed)), needed))
         varies = None
+        is_eager = self.parent is EVALUATE and needed[0] and not nan_origins.get()
+        if is_eager and type(derivative) is Linear and (part := part_of(step, primals)):
+            del primals[0]  # or the array would have a further holder
+            return [self._on_part(step, part, owned, primals, positions)]
         if isinstance(derivative, Custom):
             with interpreting(self.parent):
                 linearized = derivative.linearize(primals, needed, **attrs)
@@ -132,6 +142,25 @@ class Tape(Differentiator):
             slots = [value.slot if value else None for value in taped]
             self.entries.append(Entry(sources, slots, pullback, user_location()))
         return [new or result for new, result in zip(taped, results, strict=True)]
+
+    def _on_part(
+        self, step: Step, part: Part, owned: list[Any], rest: list[Array], at: tuple[int, ...]
+    ) -> Taped:
+        """`rest` has the primals of the operands after the first, and `at` those that vary."""
+        whole = owned[0]
+        if not part.is_written:  # a view would keep this version of the whole array alive
+            result = Taped(part.view(whole.primal).copy(), self)
+        elif whole.has_memory_to_itself():
+            whole.give_way(result := Taped(whole.primal, self), part, rest[0])
+        else:
+            (written,) = step.primitive.compute([whole.primal, *rest], step.attrs)
+            result = Taped(written, self)
+        rule, like = step.primitive.derivative, [Value(part.whole), *rest]
+        assert rule
+        pullback = pullback_of(rule, like, Value(result.type), step.attrs, at, self.is_transposing)
+        sources = [owned[position].slot for position in at]
+        self.entries.append(Entry(sources, [result.slot], pullback, user_location(), part))
+        return result
 
 
 def _chosen(custom: Linearized, takes_masks: bool, positions: Sequence[int]) -> Pullback:
@@ -163,7 +192,27 @@ def sweep(
 ) -> list[Masked | None]:
     """Pull the seeds' cotangents back through the entries, last first, to the wanted slots."""
     totals: dict[Slot | None, Masked] = {}
-    kept = set(wanted)
+    in_place: dict[Slot | None, Total] = {}  # a slot's cotangent is the sum of the two
+    kept, is_eager = set(wanted), current_interpreter() is EVALUATE and not nan_origins.get()
+
+    def whole(slot: Slot | None) -> Masked | None:
+        if slot in in_place:
+            totals[slot] = accumulate(totals.get(slot), in_place.pop(slot).finished())
+        return totals.get(slot) if slot in kept else totals.pop(slot, None)
+
+    def through_part(entry: Entry, part: Part) -> None:
+        (result,), (array, *values) = entry.results, entry.operands
+        if not part.is_written:
+            if amount := whole(result):
+                in_place[array] = in_place.get(array) or Total(None, part.whole)
+                in_place[array].add(part, amount)
+        elif result in in_place or result in totals:
+            is_ready = result not in totals and result not in kept
+            total = in_place.pop(result) if is_ready else Total(whole(result), part.whole)
+            send(zip(values, [total.take(part)], strict=False))
+            if array in in_place:
+                send([(array, in_place[array].finished())])
+            in_place[array] = total
 
     def send(pairs: Iterable[tuple[Slot | None, Masked | Array | None]]) -> None:
         for slot, given in pairs:
@@ -179,11 +228,16 @@ def sweep(
     with np.errstate(all="ignore"), setting(sizes_as_they_are, True):
         send(seeds)
         for entry in backwards:
-            arriving = [totals.get(s) if s in kept else totals.pop(s, None) for s in entry.results]
-            if any(arriving):
+            if entry.part and is_eager and _is_on_host(totals.get(entry.results[0])):
+                through_part(entry, entry.part)
+            elif any(arriving := [*map(whole, entry.results)]):
                 with attributed_to(entry.location and Location(*entry.location[:2], True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
-        return [totals.get(slot) for slot in wanted]
+        return [*map(whole, wanted)]
+
+
+def _is_on_host(amount: Masked | None) -> bool:
+    return amount is None or type(amount.value) is np.ndarray
 
 
 def linearize(

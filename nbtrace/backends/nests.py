@@ -5,6 +5,7 @@ from typing import Any
 
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
+from nbtrace.ir.repeats import once_each
 
 ACCESSES = (loops.load, loops.store, loops.accumulate)
 
@@ -34,9 +35,8 @@ def map_steps(graph: Graph, rules: Mapping[Any, Callable[[Node], list[Node]]]) -
 
 def map_kernels(graph: Graph, transform: Callable[[Node], Node]) -> Graph:
     """Transform the outermost nodes of each kernel."""
-    return map_steps(
-        graph, {loops.kernel: lambda k: [with_body(k, map(transform, k.attrs["body"].nodes))]}
-    )
+    rule = once_each(lambda kernel: [with_body(kernel, map(transform, kernel.attrs["body"].nodes))])
+    return map_steps(graph, {loops.kernel: rule})
 
 
 def within(nodes: Iterable[Node]) -> Iterator[Node]:

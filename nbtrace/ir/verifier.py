@@ -65,7 +65,7 @@ def _describe(node: Node) -> str:
 
 class _Verifier:
     def __init__(self, check: Callable[[Node, tuple[Op, ...]], str | None]) -> None:
-        self._check = check
+        self._check, self._closed_regions = check, set[Graph]()
 
     def region(self, graph: Graph, visible: set[Value], enclosing: tuple[Op, ...]) -> None:
         own = list(graph.inputs)
@@ -76,7 +76,8 @@ class _Verifier:
             fault = self._check(node, enclosing) or _fault(node, visible)
             if fault:
                 raise InvalidGraph(f"{_describe(node)} {fault}")
-            for region in node.regions:
+            for region in (x for x in node.regions if x not in self._closed_regions):
+                self._closed_regions.update([region] * node.op.closed)
                 self.region(region, set() if node.op.closed else visible, (*enclosing, node.op))
             visible.update(node.results)
             own += node.results

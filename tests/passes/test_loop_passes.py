@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from support import assert_ir, check, normal
+from support import assert_ir, check, normal, traced_graph
 
 import nbtrace as nt
 from nbtrace.ir import loops
 from nbtrace.passes.buffer_planning import ARENA, SCRATCH, bytes_needed
+from nbtrace.runtime.compiler import Options, optimise
 
 
 def normalise(x):
@@ -164,3 +165,22 @@ def test_buffer_planning_puts_rows_in_scratch_and_scalars_on_the_stack():
     planned = nt.inspect(normalise)(normal(6, 800))["buffer_planning"]
     assert [n.attrs["space"] for n in nodes(planned, "alloc")] == [SCRATCH, "stack"]
     assert (bytes_needed(planned.graph, ARENA), bytes_needed(planned.graph, SCRATCH)) == (0, 6400)
+
+
+def test_the_calls_of_a_helper_share_their_kernels():
+    def layer(x, w):
+        hidden = np.tanh(x @ w)
+        return hidden / np.linalg.norm(hidden, axis=0)
+
+    def network(x, weights):
+        for w in weights:
+            x = layer(x, w)
+        return x
+
+    def bodies(depth):
+        args = normal(40, 48), tuple(normal(48, 48, seed=seed) for seed in range(depth))
+        np.testing.assert_allclose(nt.trace(network)(*args), network(*args), 1e-7)
+        program = optimise(traced_graph(network, *args), Options()).loops
+        return {node.attrs["body"] for node in program.nodes if node.op is loops.kernel}
+
+    assert len(bodies(7)) == len(bodies(3))

@@ -56,6 +56,7 @@ class Driver:
         self.checks = [node for node in program.walk() if node.op in (loops.check, loops.stop)]
         self.hosts = [node for node in program.walk() if node.op is loops.host]
         self.heap_slots = 0
+        self._printed: dict[tuple[Graph, bool], tuple[Function, Sequence[dims.Variable]]] = {}
         self.timed: list[Node] = []
         self.codes = {node: code for code, node in enumerate(self.checks, 1)}
         passed = [*program.inputs, *(node.result for node in self.tables)]
@@ -72,6 +73,14 @@ class Driver:
         steps.region(program.nodes, in_loop=False)
         run.finish(run.integer(0))
         emit_main(self.module, arguments, len(passed) + 1 + is_timed)
+
+    def printed(self, kernel: Node, in_loop: bool) -> tuple[Function, Sequence[dims.Variable]]:
+        """As `emit_step`, once for all the kernels that share a body."""
+        if (key := (kernel.attrs["body"], in_loop)) not in self._printed:
+            module, name = self.module, self.module.fresh_name("kernel")
+            function, symbols = emit_step(module, name, kernel, self.codes, self.machine, in_loop)
+            self._printed[key] = module.shared(function), symbols
+        return self._printed[key]
 
 
 class _Steps:
@@ -256,9 +265,7 @@ class _Steps:
 
     def _step(self, node: Node, in_loop: bool) -> None:
         frame, main, driver = self._frame, self._frame.function, self._driver
-        module, name = driver.module, driver.module.fresh_name("kernel")
-        function, symbols = emit_step(module, name, node, driver.codes, driver.machine, in_loop)
-        function = module.shared(function)
+        module, (function, symbols) = driver.module, driver.printed(node, in_loop)
         pointers = [self._pointer(operand) for operand in node.operands]
         sizes = [frame.symbols[symbol] for symbol in symbols]
         can_fail = any(inner.op is loops.check for inner in node.attrs["body"].walk())

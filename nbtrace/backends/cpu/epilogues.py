@@ -8,6 +8,7 @@ The bias, the activation or its gradient then finds the tile in the cache of the
 just written it. A kernel that needs whole rows can join if a task has whole rows.
 """
 
+import functools
 from collections.abc import Sequence
 
 from nbtrace.backends.cpu.jit import Machine
@@ -16,6 +17,7 @@ from nbtrace.backends.cpu.products import choose_tile, depth_cuts, task_count, t
 from nbtrace.backends.nests import ACCESSES, with_attrs, with_body, with_symbols, within
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Shape
+from nbtrace.ir.repeats import Repeats, step_key
 
 # A kernel with shorter rows than this is better vectorised across them, which a tile would prevent.
 FEWEST_COLUMNS = 32
@@ -29,7 +31,7 @@ FURTHEST_READER = 16
 
 def epilogues(graph: Graph, machine: Machine) -> Graph:
     nodes: list[Node] = []
-    pending = list(reversed(graph.nodes))
+    pending, repeats = list(reversed(graph.nodes)), Repeats()
     while pending:
         node = pending.pop()
         if node.op is loops.for_:
@@ -37,13 +39,26 @@ def epilogues(graph: Graph, machine: Machine) -> Graph:
         elif node.op is not loops.product:
             nodes.append(node)
         else:
-            product = with_attrs(node, tile=choose_tile(node, machine), task=dims.symbol("task"))
             position = _first_reader(node, pending)
-            if position is not None and (joined := _joined(product, pending[position])):
+            steps = [node] if position is None else [node, pending[position]]
+            buffers = [buffer for step in steps for buffer in step.operands]
+            make = functools.partial(_with_epilogue, machine, *steps)
+            if position is not None and (joined := repeats(_key(steps), buffers, make)):
                 pending[position : position + 1] = reversed(joined)
             else:
-                nodes += _alone(product)
+                make = functools.partial(_with_epilogue, machine, node)
+                nodes += repeats(_key([node]), node.operands, make)
     return graph.replace(nodes=nodes)
+
+
+def _key(steps: Sequence[Node]) -> tuple[object, ...]:
+    return tuple(map(step_key, steps))
+
+
+def _with_epilogue(machine: Machine, product: Node, reader: Node | None = None) -> list[Node]:
+    """A product cut into tasks. With a reader that cannot join those, nothing."""
+    product = with_attrs(product, tile=choose_tile(product, machine), task=dims.symbol("task"))
+    return (_joined(product, reader) or []) if reader else _alone(product)
 
 
 def _first_reader(product: Node, pending: Sequence[Node]) -> int | None:

@@ -16,6 +16,7 @@ from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
 from nbtrace.backends.nests import map_steps, own_indices, with_body
 from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.dims import Dim
+from nbtrace.ir.repeats import once_each
 
 # In the units of `loops.COSTS`: a few microseconds, against a fraction of one to claim a task.
 LEAST_TASK_WORK = 12_000
@@ -30,7 +31,7 @@ FEW_TASKS, LEAST_WORK_PER_COPIED_ELEMENT = 8, 16
 
 
 def parallelise(graph: Graph, machine: Machine) -> Graph:
-    return map_steps(graph, {loops.kernel: lambda kernel: _split(kernel, machine)})
+    return map_steps(graph, {loops.kernel: once_each(lambda kernel: _split(kernel, machine))})
 
 
 def _split(kernel: Node, machine: Machine) -> list[Node]:

@@ -30,7 +30,7 @@ from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.frontend.tracers.numbers import python_size
-from nbtrace.frontend.tracers.plain_ops import taped_element, taped_result
+from nbtrace.frontend.tracers.plain_ops import taped_element, taped_result, with_element
 from nbtrace.frontend.tracers.regions import Region, can_write
 from nbtrace.frontend.tracers.tracer import HASHING, Form, Tracer
 from nbtrace.ir import Value, guards
@@ -290,7 +290,11 @@ class ArrayTracer(Tracer):
 
     # Indexing and attributes
 
-    __setitem__ = _method(operator.setitem)
+    def __setitem__(self, key: Any, new: Any) -> None:
+        if self.form is Form.ARRAY and (written := with_element(self, key, new)):
+            self.write(written)
+        else:
+            dispatch(operator.setitem, (self, key, new), {})
 
     def __getitem__(self, key: Any) -> Any:
         if element := taped_element(self, key):

@@ -17,7 +17,7 @@ from nbtrace.frontend.tracers.registry import REGISTERED
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.indexing import gather
+from nbtrace.ops.indexing import gather, scatter
 from nbtrace.ops.sources import uniform
 
 # NumPy computes some powers in other ways.
@@ -39,13 +39,30 @@ def _own_tape(x: Any) -> Tape | None:
     return tape if tape.is_transform or x.form is Form.TENSOR else None
 
 
+def _element(x: Any, key: Any) -> tuple[Tape, list[np.ndarray]] | None:
+    """The tape and the indices, if a key names one element of an array that is no view."""
+    key = key if type(key) is tuple else (key,)
+    if not key or x.viewing or x._is_in_doubt or not (tape := _own_tape(x)):
+        return None
+    if len(key) != len(shape := x._value.type.shape) or type(x._value.primal) is not np.ndarray:
+        return None
+    is_inside = all(type(i) is int and 0 <= i < size for i, size in zip(key, shape, strict=True))
+    return (tape, [*map(np.array, key)]) if is_inside else None
+
+
 def taped_element(x: Any, key: Any) -> Taped | None:
-    if type(key) is not int or x.viewing or x._is_in_doubt or not (tape := _own_tape(x)):
+    found = _element(x, key)
+    return found and found[0].apply(gather, [x._value, *found[1]], {})[0]
+
+
+def with_element(x: Any, key: Any, new: Any) -> Taped | None:
+    """The value of `x` after `x[key] = new`."""
+    if type(new) is not type(x) or new.viewing or not (found := _element(x, key)):
         return None
-    shape = x._value.type.shape
-    if len(shape) != 1 or not 0 <= key < shape[0] or type(x._value.primal) is not np.ndarray:
+    tape, indices = found
+    if new._is_in_doubt or _own_tape(new) is not tape or new.type != x.type.with_shape(()):
         return None
-    return tape.apply(gather, [x._value, np.array(key)], {})[0]
+    return tape.apply(scatter, [x._value, new._value, *indices], {})[0]
 
 
 def taped_result(ufunc: np.ufunc, operands: Sequence[Any], like: Any) -> Taped | None:

@@ -1,6 +1,7 @@
 """The table of overloads: what converted code calls in place of a library's function."""
 
 import enum
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -76,6 +77,18 @@ def overloads_of(function: Any) -> Iterator[Overload]:
     """In the order in which they are tried."""
     if own := registered(function):
         yield Overload(own)
+    yield from (_of_numpys if type(function) in _NUMPYS else _built_in)(function)
+
+
+_NUMPYS = (np.ufunc, type(np.sum))
+
+
+@functools.lru_cache(1024)
+def _of_numpys(function: Any) -> tuple[Overload, ...]:
+    return tuple(_built_in(function))
+
+
+def _built_in(function: Any) -> Iterator[Overload]:
     if _is_hashable(function) and function in OVERLOADS:
         yield OVERLOADS[function]
     if is_plain_object(type(function)) or is_users(
