@@ -20,11 +20,13 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops import linalg
 from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.effects import host_op
+from nbtrace.ops.external import external
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.lapack import has_lapack, lapack
 from nbtrace.ops.masking import compress, expand, nonzero
 from nbtrace.ops.matrices import Matrix, apply
 from nbtrace.ops.reductions import broadcast, prod, sum_
+from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sources import iota
@@ -33,7 +35,7 @@ from nbtrace.passes.dead_data import prune
 from nbtrace.passes.target import Target
 
 _MASKING = (compress, expand, nonzero)
-_WHOLE = (argsort, lapack, fft, *_MASKING, *linalg.LINEAR_ALGEBRA)
+_WHOLE = (argsort, lapack, fft, external, scipy_special, *_MASKING, *linalg.LINEAR_ALGEBRA)
 
 
 def _is_whole(node: Node) -> bool:
@@ -81,6 +83,12 @@ def _replacement(
     node: Node, used: Sequence[bool], target: Target
 ) -> Callable[..., Sequence[Array]] | None:
     name, attrs, shape = node.op.name, dict(node.attrs), node.operands[0].type.shape
+    on_host = functools.partial(host_op, op=primitive_of(node.op), attrs=tuple(attrs.items()))
+    if node.op is external:
+        return on_host
+    if node.op is scipy_special:
+        is_exported = not node.result.type.is_complex and attrs["function"].address
+        return None if target.calls_scipy and is_exported else on_host
     if node.op in _MASKING:
         return functools.partial(getattr(compaction, name), target, **attrs)
     if node.op is fft:
@@ -91,7 +99,7 @@ def _replacement(
         return functools.partial(getattr(complex_runs, name), **attrs)
     size = shape[-1] if isinstance(shape[-1], int) else 0
     is_real = not any(x.type.is_complex for x in (*node.operands, *node.results))
-    is_native = target.calls_lapack and has_lapack() and is_real
+    is_native = target.calls_scipy and has_lapack() and is_real
     if node.op is argsort and is_real and attrs["stable"] is not False and 0 < size <= SHORT_SORT:
         return _by_all_pairs
     if node.op is lapack and is_native:
@@ -106,7 +114,7 @@ def _replacement(
         if attrs.pop("rounding", None):  # of `eigh` and `svd`
             attrs["used"] = used
         return functools.partial(getattr(lapack_calls, name), **attrs)
-    return functools.partial(host_op, op=primitive_of(node.op), attrs=tuple(attrs.items()))
+    return on_host
 
 
 def _by_all_pairs(x: Array) -> list[Array]:

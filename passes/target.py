@@ -14,7 +14,7 @@ class Target:
         cache_bytes: An array of at most this size is cheap to store and to read again.
         memory_bytes: An array beyond this size does not stay in any cache.
         run_bytes: Memory is read at full speed in contiguous runs of at least this length.
-        calls_lapack: Whether compiled code can call the host's LAPACK itself.
+        calls_scipy: Whether compiled code can call SciPy's LAPACK and special functions itself.
         transforms_lines: Whether it has Fourier transforms of its own.
         calls_cufft: Whether it has those of cuFFT.
         spreads_rows: Whether the elements of one row go to different threads.
@@ -30,7 +30,7 @@ class Target:
     cache_bytes: int = 32 * 1024
     memory_bytes: int = 16 * 1024 * 1024
     run_bytes: int = 256
-    calls_lapack: bool = True
+    calls_scipy: bool = True
     transforms_lines: bool = True
     calls_cufft: bool = False
     spreads_rows: bool = False

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NoReturn
 
-from nbtrace.core.packages import is_users
+from nbtrace.core.packages import is_installed, is_users, library_of
 from nbtrace.ir.graph import Location
 from nbtrace.ir.scopes import setting
 
@@ -24,7 +24,7 @@ def user_location() -> Location | None:
     if location := _on_behalf_of.get():
         return location
     frame, _ = users_frame()
-    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return _line_of(frame) if frame else None
 
 
 def warn_user(message: str, category: type[Warning]) -> None:
@@ -49,8 +49,28 @@ def attributed_to(location: Location | None) -> AbstractContextManager[Location 
     return setting(_on_behalf_of, location)
 
 
+def library_location() -> tuple[Location | None, Location | None]:
+    """The innermost line that is in no installed package; and if one is running, that of its."""
+    frame: FrameType | None = sys._getframe(1)
+    inner = None
+    while frame and not _on_behalf_of.get():
+        module, line = frame.f_globals.get("__name__"), _line_of(frame)
+        if library_of(module) != "nbtrace" and is_installed(module):
+            inner = inner or line._replace(file=line.file.rpartition(f"-packages{os.sep}")[2])
+        elif is_users(module):
+            return line, inner
+        frame = frame.f_back
+    return user_location(), None
+
+
+def _line_of(frame: FrameType) -> Location:
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
 def located(message: str) -> str:
-    location = user_location()
+    """With the user's line first, and then a library's."""
+    location, inner = library_location()
+    message = f"in {inner}: {message}" if inner else message
     return f"{location}: {message}" if location else message
 
 
@@ -69,6 +89,11 @@ class TraceError(Error):
     """The code cannot be compiled or differentiated as it is written."""
 
     __module__ = "nbtrace"
+
+    # What a refusal's message is made of, so that a library's caller can tell it in its own terms.
+    cause = deepest = ""
+    location: Location | None = None
+    library: Location | None = None
 
 
 class NotDifferentiable(Error, TypeError):
@@ -127,6 +152,7 @@ _refusals: ContextVar[list[TraceError] | None] = ContextVar("refusals", default=
 
 def unsupported(cause: str, way_out: str, kind: type[TraceError] = TraceError) -> TraceError:
     error = kind(located(f"{cause}\n{way_out}"))
+    error.cause, error.location, error.library = cause, user_location(), library_location()[1]
     if (refusals := _refusals.get()) is not None:
         refusals.append(error)
     return error

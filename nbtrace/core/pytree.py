@@ -26,6 +26,7 @@ class Custom(NamedTuple):
 
 # By the name of a class, whose package may never be imported: as `split`, with `Custom` details.
 SPLITTERS: dict[str, Callable[[Any], Any]] = {}
+ANY_SUBCLASS = "any other subclass of ndarray"
 
 
 # In a trace: the attributes of an outside dataclass as traced code sees them, or None of another.
@@ -61,7 +62,9 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
         fields = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         names = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
         return (names,), [getattr(tree, name) for name in names]
-    return SPLITTERS[kind.__name__](tree) if kind.__name__ in SPLITTERS else None
+    if kind.__name__ in SPLITTERS:
+        return SPLITTERS[kind.__name__](tree)
+    return SPLITTERS[ANY_SUBCLASS](tree) if issubclass(kind, np.ndarray) else None
 
 
 def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:

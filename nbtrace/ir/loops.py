@@ -70,11 +70,15 @@ SCALAR_OPS = {
     **{name: _op(name, lambda x, *, dtype: Type(dtype)) for name in ("cast", "reinterpret")},
 }
 
+# Calls one of SciPy's scalar functions, as the array-level op `scipy_special` describes.
+special = _op("special", lambda *operands, function: _same_type(*operands))
+
 # Rough times in units of an addition, for cost models. The ops that are left out take one.
 COSTS = {
     **dict.fromkeys(_MATHS, 30),
     **dict.fromkeys(("floor_divide", "remainder", "fmod", "power"), 60),
     **dict.fromkeys(("divide", "sqrt"), 8),
+    "special": 600,
 }
 
 constant = _op("constant", lambda *, value: Type(value.dtype))

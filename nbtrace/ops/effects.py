@@ -94,13 +94,17 @@ def _host_call(
     return results
 
 
-def _refuse_derivative(name: str, *_: Any) -> NoReturn:
+def _refuse_derivative(name: str, function: Any, *_: Any) -> NoReturn:
+    """A function that was left to the program since its trace was refused has that `refusal`."""
     cause = f"a gradient would have to pass through {name}, which is foreign code."
-    raise unsupported(cause, "Use nt.stop_gradient on its arguments, or write an nt.Function.")
+    error = unsupported(cause, "Use nt.stop_gradient on its arguments, or write an nt.Function.")
+    error.args = (getattr(function, "refusal", "") or str(error),)
+    raise error
 
 
 def _linearize_host_call(operands: Sequence[Array], needed: Any, **attrs: Any) -> Linearized:
-    return Linearized(host_call(*operands, **attrs), partial(_refuse_derivative, attrs["name"]))
+    refuse = partial(_refuse_derivative, attrs["name"], attrs["function"])
+    return Linearized(host_call(*operands, **attrs), refuse)
 
 
 def _push_host_call(operands: Sequence[Array], tangents: Any, **attrs: Any) -> Pushed:

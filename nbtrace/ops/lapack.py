@@ -16,6 +16,7 @@ import numpy as np
 
 from nbtrace.core.primitive import Primitive, Sample
 from nbtrace.ir.types import Type
+from nbtrace.ops.exports import address_in, signatures
 from nbtrace.ops.sampling import Generator, draw
 
 INTEGER = np.dtype(np.int32)
@@ -27,13 +28,8 @@ def has_lapack() -> bool:
 
 @functools.cache
 def address_of(routine: str) -> int:
-    """SciPy exports its routines to Cython modules, as capsules."""
-    modules = (importlib.import_module(f"scipy.linalg.cython_{x}") for x in ("lapack", "blas"))
-    capsule = next(m.__pyx_capi__[routine] for m in modules if routine in m.__pyx_capi__)
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    own = name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, own)
+    modules = ("scipy.linalg.cython_lapack", "scipy.linalg.cython_blas")
+    return address_in(next(x for x in modules if routine in signatures(x)), routine)
 
 
 def _call(

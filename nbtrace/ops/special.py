@@ -26,6 +26,7 @@ from nbtrace.ops.elementwise import (
     log,
     log1p,
     minimum,
+    power,
     rint,
     sin,
     sqrt,
@@ -177,6 +178,22 @@ def _gammaln(x: Term) -> Term:
     return where(isfinite(x), where(size < 2.0**-1024, math.inf, finite), x)
 
 
+def _gamma(x: Term) -> Term:
+    """Far out the power is taken in two halves, so that it overflows no sooner than the result."""
+    whole = floor(size := absolute(x))
+    part, product = size - whole, where(whole < 1, 1 / size, 1)
+    for k in range(1, ASYMPTOTIC - 1):
+        product *= where(whole > k, part + k, 1)
+    small = product * exp(part * (part - 1) * _fitted(fits.GAMMALN, 2 * part - 1, x))
+    far = minimum(size, 200 if x.dtype.itemsize == 8 else 44)
+    half = where(size < ASYMPTOTIC, 1, power(far, 0.5 * far - 0.25))
+    large = half * exp(-far) * (math.sqrt(math.tau) * exp(stirling_rest(far)))
+    rest = where(size < ASYMPTOTIC, small, large)
+    wave = sin(math.pi * (x - rint(x))) * (1 - 2 * absolute(rint(x) - 2 * rint(x / 2)))
+    negative = where(equal(x, floor(x)), math.nan, math.pi / wave / (size * rest) / half)
+    return where(size < 1e-18, 1 / x, where(x < 0, negative, rest * half))
+
+
 def _reflected(x: Term) -> tuple[Term, Term, Term]:
     """Whether x is replaced by 1 - x, the argument then, and the angle of the reflection."""
     is_reflected = less_equal(x, 0)
@@ -248,4 +265,7 @@ digamma = _special(
 )
 gammaln = _special(
     "gammaln", _gammaln, lambda x, y: Slope(digamma(x), pole=_is_pole(x)), domain=(-2.9, 11)
+)
+gamma = _special(
+    "gamma", _gamma, lambda x, y: Slope(y * digamma(x), pole=_is_pole(x)), domain=(0.1, 30)
 )

@@ -28,12 +28,18 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Term, Any], Term]
 class Term:
     """An op applied to terms and Python numbers, or a value of known dtype."""
 
-    __slots__ = ("dtype", "op", "operands", "value")
+    __slots__ = ("attrs", "dtype", "op", "operands", "value")
 
     def __init__(
-        self, op: Op | None, operands: tuple[Any, ...], value: Any = None, dtype: Any = None
+        self,
+        op: Op | None,
+        operands: tuple[Any, ...],
+        value: Any = None,
+        dtype: Any = None,
+        attrs: Any = None,
     ) -> None:
         self.op, self.operands, self.value, self.dtype = op, operands, value, dtype
+        self.attrs = attrs
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -66,7 +72,7 @@ class Term:
                 x.evaluate(apply, number, dtype) if isinstance(x, Term) else number(x)
                 for x in operands
             ]
-            attrs = {"dtype": dtype} if self.op.name == "cast" else {}
+            attrs = {"dtype": dtype} if self.op.name == "cast" else self.attrs or {}
             self.value = apply(self.op, values, **attrs)
             types = (Type(x.dtype) for x in operands)
             result = self.op.infer(*types, **attrs)

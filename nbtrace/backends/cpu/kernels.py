@@ -14,6 +14,7 @@ from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.products import emit_product
 from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
+from nbtrace.backends.cpu.routines import call_special
 from nbtrace.backends.cpu.steps import is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Graph, Node, Value
@@ -103,6 +104,8 @@ class _Emitter:
         source = node.operands[-1].type.dtype
         if node.op.name == "reinterpret":
             return operands[0].convert("bitcast", arithmetic.memory_scalar(dtype))
+        if node.op is loops.special:
+            return call_special(node.attrs["function"], *(x.splat(lanes) for x in operands))
         if node.op.name == "cast":
             return arithmetic.cast(operands[0], source, dtype)
         return arithmetic.apply(node.op.name, source, *(x.splat(lanes) for x in operands))

@@ -9,7 +9,7 @@ integer between a number's value and its bits, are done by adding `Precision.rou
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -462,16 +462,20 @@ def by_lane(name: str, *operands: Register) -> Register:
 
     The operands and the result all have one type.
     """
+    function, scalar = operands[0].function, operands[0].type.widened(1)
+    symbol = f"{name}f" if scalar.scalar == "float" else name
+    return for_each_lane(lambda *lane: function.call(scalar, symbol, *lane), *operands)
+
+
+def for_each_lane(call: Callable[..., Register], *operands: Register) -> Register:
     function, type = operands[0].function, operands[0].type
-    scalar, symbol = type.widened(1), f"{name}f" if type.scalar == "float" else name
     if type.lanes == 1:
-        return function.call(scalar, symbol, *operands)
+        return call(*operands)
     # A loop through memory keeps the code small, and a call would spill the vectors anyway.
     slots = [function.allocate(type) for _ in operands]
     for slot, operand in zip(slots, operands, strict=True):
         slot.store(operand)
     with function.loop(0, type.lanes) as lane:
         addresses = [slot.offset(type.scalar, lane) for slot in slots]
-        arguments = [address.load(scalar) for address in addresses]
-        addresses[0].store(function.call(scalar, symbol, *arguments))
+        addresses[0].store(call(*(address.load(type.widened(1)) for address in addresses)))
     return slots[0].load(type)

@@ -33,7 +33,7 @@ class Machine:
     @property
     def target(self) -> Target:
         return Target(
-            calls_lapack=False,
+            calls_scipy=False,
             transforms_lines=False,
             calls_cufft=self.has_fft,
             spreads_rows=True,

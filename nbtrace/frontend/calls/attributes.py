@@ -11,8 +11,10 @@ from nbtrace.frontend.calls.effects import at_run_time
 from nbtrace.frontend.calls.proxies import Hooks, is_journalled
 from nbtrace.frontend.calls.reflection import Disguise, is_disguised
 from nbtrace.frontend.calls.resolver import (
+    has_python,
     is_convertible,
     is_function,
+    is_library_class,
     is_pure_module,
     is_singleton,
 )
@@ -25,6 +27,7 @@ from nbtrace.frontend.guards.objects import (
     is_plain_object,
 )
 from nbtrace.frontend.tracers.context import active_trace, current_trace
+from nbtrace.frontend.tracers.dispatch import has_traced, plugin_of
 from nbtrace.frontend.tracers.leftovers import note_holder
 
 
@@ -68,6 +71,8 @@ def is_tracked(x: Any) -> bool:
         )
     if kind is super or is_plain_object(kind) or is_journalled(x):
         return True
+    if is_library_class(kind):
+        return not is_singleton(x)
     return trace is not None and trace.inputs.is_itself(x) and not (is_ours(x) or _is_fixed(x))
 
 
@@ -131,9 +136,12 @@ def own_attribute(hooks: Hooks, x: Any, name: str) -> Any:
     is_own = name in own or (trace is not None and trace.objects.has_stored(x, name))
     if trace and is_outside and name == "__dict__":
         return _Attributes(hooks, x, trace.objects.attributes(x))
-    if isinstance(member, property) and is_convertible(member.fget):
+    # A library's own property of an outside object is read as an attribute is.
+    is_read = trace is not None and is_outside and not trace.objects.has_stores(x)
+    is_hooked = is_convertible if is_read else has_python
+    if isinstance(member, property) and is_hooked(member.fget):
         return hooks.callee(member_of(kind, name).fget)(x)
-    is_cache = type(member) is functools.cached_property and is_convertible(member.func)
+    is_cache = type(member) is functools.cached_property and is_hooked(member.func)
     is_described = is_cache or is_convertible(class_member(type(member), "__get__"))
     if is_described and (hasattr(type(member), "__set__") or not is_own):
         if trace and is_outside:
@@ -202,6 +210,9 @@ def _inherited(hooks: Hooks, proxy: Any, name: str) -> Any:
     """An attribute of `super()`."""
     bases = proxy.__self_class__.__mro__
     later = bases[bases.index(proxy.__thisclass__) + 1 :]
+    plugin = plugin_of(proxy.__self__)
+    if plugin and (own := plugin.inherited(proxy.__self__, name, later)) is not MISSING:
+        return own
     member = member_of(next((base for base in later if name in vars(base)), object), name)
     if isinstance(member, property) and member.fget:
         return hooks.callee(member.fget)(proxy.__self__)
@@ -220,7 +231,8 @@ def set_attribute(hooks: Hooks, x: Any, name: str, value: Any) -> None:
     is_of_library = is_shared and not is_users(x.__module__ if isinstance(x, type) else x.__name__)
     is_outside = trace is not None and trace.inputs.is_itself(x) and not is_ours(x)
     note_holder(x)
-    if is_journalled(x) or is_of_library or (is_outside and not is_shared and not _takes_stores(x)):
+    is_foreign = is_outside and not is_shared and not _takes_stores(x, value)
+    if is_journalled(x) or is_of_library or is_foreign:
         at_run_time(hooks, builtin, (x, *arguments), {}, Manner(is_used=False))
     elif not is_tracked(x):
         builtin(Disguise(x) if is_disguised(x) else x, *arguments)
@@ -232,7 +244,10 @@ def set_attribute(hooks: Hooks, x: Any, name: str, value: Any) -> None:
         set_own_attribute(hooks, x, name, value)
 
 
-def _takes_stores(x: Any) -> bool:
+def _takes_stores(x: Any, value: Any) -> bool:
+    """A library's object does so once it gets what is traced. Its methods are then converted."""
+    if is_library_class(type(x)):
+        return has_traced(value) or active_trace().objects.has_stores(x)
     return is_plain_object(type(x)) or type(x) is types.FunctionType
 
 
@@ -240,7 +255,7 @@ def set_own_attribute(hooks: Hooks, x: Any, name: str, value: Any) -> None:
     """As `object.__setattr__`, or with MISSING as `object.__delattr__`."""
     member, values = class_member(type(x), name), () if value is MISSING else (value,)
     function = isinstance(member, property) and (member.fset if values else member.fdel)
-    if is_convertible(function):
+    if has_python(function):
         hooks.callee(function)(x, *values)
     elif is_convertible(
         class_member(type(member), special := "__set__" if values else "__delete__")

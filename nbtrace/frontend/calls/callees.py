@@ -16,6 +16,7 @@ from nbtrace.frontend.calls.folding import (
     refuse_unavailable,
 )
 from nbtrace.frontend.calls.functions import Function, of_python, rewrapped, wraps_users_function
+from nbtrace.frontend.calls.libraries import hides_tracer, python_of
 from nbtrace.frontend.calls.proxies import (
     PLAIN,
     Hooks,
@@ -30,6 +31,7 @@ from nbtrace.frontend.calls.resolver import (
     GIVING_NOTHING,
     LOOKING_INSIDE,
     Answer,
+    has_python,
     is_convertible,
     is_function,
     names,
@@ -39,7 +41,7 @@ from nbtrace.frontend.calls.resolver import (
     resolve,
 )
 from nbtrace.frontend.calls.sites import Manner
-from nbtrace.frontend.calls.taints import pass_taint_on
+from nbtrace.frontend.calls.taints import has_gradient, pass_taint_on
 from nbtrace.frontend.calls.texts import Text, specialised
 from nbtrace.frontend.flow.branching import truth
 from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
@@ -49,7 +51,7 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.deferred import deferred
-from nbtrace.frontend.tracers.dispatch import tracers_among
+from nbtrace.frontend.tracers.dispatch import plugin_of, tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
 from nbtrace.frontend.tracers.plain_ops import taped_result
 from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
@@ -109,7 +111,7 @@ def _overloaded(
     if (
         args
         and (asked := _ASKING.get(function))
-        and is_convertible(class_member(type(args[0]), asked))
+        and has_python(class_member(args[0].__class__, asked))
     ):
         return hooks.special(args[0], asked)
     if (
@@ -122,6 +124,10 @@ def _overloaded(
             with_arrays(args, may_be_empty),
             {k: with_arrays(v) for k, v in kwargs.items()},
         )
+    if package_name(function) in _OF_ARRAYS:
+        args = tuple(
+            hooks.special(x, "__array__") if _is_read_as_array(function, x) else x for x in args
+        )
     tracers = [*tracers_among((args, kwargs))]
     is_traced = not all(tracer.is_constant for tracer in tracers)
     is_late = any(map(is_journalled, args)) and name_of(function) not in _LAZY
@@ -130,8 +136,18 @@ def _overloaded(
             return _on_anything(hooks, function, own, args, kwargs)
         if is_traced or (tracers and when is When.TRACER and not is_late):
             refuse_unavailable(args)
+            if package_name(function) == "math":
+                args = tuple(_as_float(hooks, x) for x in args)
             return own(*(_as_numbers(hooks, x) for x in args), **kwargs)
     return without_overload(hooks, function, is_used)(*args, **kwargs)
+
+
+def _is_read_as_array(function: Any, x: Any) -> bool:
+    """Whether NumPy would call this object's `__array__`, which may then give a tracer."""
+    if type(x) in PLAIN or not has_python(class_member(type(x), "__array__")):
+        return False
+    protocol = {np.ufunc: "__array_ufunc__", type(np.sum): "__array_function__"}.get(type(function))
+    return not hasattr(type(x), protocol or "") and not plugin_of(x) and hides_tracer(x)
 
 
 def _on_anything(hooks: Hooks, function: Any, own: Function, args: Any, kwargs: Any) -> Any:
@@ -145,11 +161,17 @@ def _on_anything(hooks: Hooks, function: Any, own: Function, args: Any, kwargs: 
     return own(*args, **kwargs)
 
 
+def _as_float(hooks: Hooks, x: Any) -> Any:
+    return (
+        hooks.special(x, "__float__") if has_python(class_member(x.__class__, "__float__")) else x
+    )
+
+
 def _as_numbers(hooks: Hooks, x: Any) -> Any:
     """An array or a string in the place of an object that an overload could not look into."""
     if type(x) in PLAIN or issubclass(type(x), np.ndarray):
         return x
-    if is_convertible(class_member(type(x), "__array__")):
+    if has_python(class_member(type(x), "__array__")):
         return hooks.special(x, "__array__")
     if deferred(x) and isinstance(x, str):
         return specialised(x)
@@ -197,7 +219,9 @@ def _foreign(
     is_on_late = bool(args) and hasattr(function, "__objclass__") and is_journalled(args[0])
     if is_on_late or not (only_holds(function) or name_of(function) in _LAZY):
         args, kwargs = mapped(_if_known, (args, kwargs))
-        if late := [x for x in (*args, *leaves_of((args, kwargs))) if is_journalled(x)]:
+        late = [x for x in (*args, *leaves_of((args, kwargs))) if is_journalled(x)]
+        must_convert = late and python_of(function) and has_gradient(args, kwargs)
+        if late and not must_convert:
             is_pure = answer is Answer.FOLD and all(isinstance(x, BY_VALUE) for x in late)
             manner = Manner(is_used, rehearse=function if is_pure else None, is_pure=is_pure)
             return at_run_time(hooks, function, args, kwargs, manner)

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import library_location, located, unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.core.rooms import Room, roomy_shape
 from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, proxy
+from nbtrace.frontend.calls.refusals import FOR_GRADIENTS
 from nbtrace.frontend.calls.results import (
     Handle,
     Numeric,
@@ -92,7 +93,9 @@ def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
     """In eager code. The journal of a compiled run may have the call already."""
     call, run = called_by(users_caller(), function), running.get()
     if (manner.takes_any_value or run) and has_gradient(args, kwargs):
-        if manner.is_used and not manner.takes_any_value:  # the journal has only plain values
+        may_be_filled = manner.may_write and _without_gradient([*args, *kwargs.values()])
+        # The journal has only plain values.
+        if (manner.is_used or may_be_filled) and not manner.takes_any_value:
             refuse_gradient(function)
         taint(*(x for x in (*args[:2], kwargs.get("file")) if not is_numeric(x)))
     if manner.takes_any_value:
@@ -123,6 +126,7 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     build = template.of((function, tuple(args), dict(kwargs)))
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
     site = Site(site_of(function), build, users_caller(), manner, lasting)
+    site.refusal = (trace and trace.choices.refusals.get(site.label)) or _refusal_here(function)
     loses_gradient = manner.may_write and manner.is_used and has_gradient(template.tracers)
     if loses_gradient and (not trace or trace.effects.library):
         refuse_gradient(function)
@@ -149,12 +153,40 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, np.ndarray)]
     for position, value in zip(example.written, outputs, strict=True):
         hooks.callee(operator.setitem)(arrays[position], ..., wrap(value, Form.ARRAY))
+    if manner.may_write and has_gradient(template.tracers):
+        _presume_written(function, site, _without_gradient(arrays), template.operands)
     if example.error:
         raise example.error
     result = pytree.unflatten(site.expected.structure, views)
     if trace and not manner.rehearse:
         _keep_whole_if_changed(trace, site.label, result)
     return result
+
+
+def _refusal_here(function: Any) -> str:
+    """A node has one line. Inside a library, an error must name the user's line too."""
+    cause = f"a gradient would have to pass through {name_of(function)}, which is foreign code."
+    return located(f"{cause}\n{FOR_GRADIENTS}") if library_location()[1] else ""
+
+
+def _without_gradient(things: Sequence[Any]) -> list[Any]:
+    arrays = (x for x in things if isinstance(x, np.ndarray) and x.dtype.kind in "fc")
+    return [x for x in arrays if not has_gradient(x)]
+
+
+def _presume_written(function: Any, site: Site, arrays: list[Any], operands: list[Array]) -> None:
+    """A write goes unseen if the array already holds those values, as after a plain call.
+
+    So the arrays that a call gets beside a value with a gradient refuse one from here on.
+    """
+    for array in arrays:
+        root = array.root if isinstance(array, ArrayTracer) else None
+        if root is None or root.interpreter.scope is not current_interpreter().scope:
+            refuse_gradient(function)
+        same: Any = lambda x, *_: [x]  # noqa: E731
+        same.refusal, types = site.refusal, ((root.dtype, root.type.shape),)
+        own = host_call(root.value, *operands, function=same, types=types, name=name_of(function))
+        root.hold(own[0])
 
 
 def _staged(site: Site, example: Outcome, operands: Sequence[Array], name: str) -> list[Array]:

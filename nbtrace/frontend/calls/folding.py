@@ -4,7 +4,7 @@ import copy
 import functools
 import types
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,9 @@ import numpy as np
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.frontend.calls.effects import call_later
+from nbtrace.frontend.calls.functions import note_failure
 from nbtrace.frontend.calls.lending import TakesNoTracer, on_plain_arrays
+from nbtrace.frontend.calls.libraries import converted_call, needs_conversion, python_of
 from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
 from nbtrace.frontend.calls.reading import is_opaque, on_outside_objects, watched
 from nbtrace.frontend.calls.resolver import (
@@ -22,11 +24,12 @@ from nbtrace.frontend.calls.resolver import (
     LOOKING_INSIDE,
     Answer,
     is_function,
+    is_library_python,
     only_holds,
     package_name,
     resolve,
 )
-from nbtrace.frontend.calls.sealing import may_be_discrete, on_plain_values
+from nbtrace.frontend.calls.sealing import Foreign, may_be_discrete, on_plain_values
 from nbtrace.frontend.calls.sites import Manner, site_of
 from nbtrace.frontend.calls.taints import is_tainted
 from nbtrace.frontend.calls.texts import specialised
@@ -36,7 +39,7 @@ from nbtrace.frontend.guards.objects import is_ours, is_plain_object
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import Trace, current_trace, is_unconverted, name_of
 from nbtrace.frontend.tracers.deferred import deferred, unwrapped
-from nbtrace.frontend.tracers.dispatch import has_traced, tracers_among
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, tracers_among
 from nbtrace.frontend.tracers.grown_lists import table_of, with_arrays
 from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.registry import full_name
@@ -68,6 +71,15 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
         return function(args[0], args[1] if is_grown(args[1]) else available(args[1]))
     refuse_outer_iterators(args)
     refuse_unavailable(args)
+    if type(function) is type(np.sum) and any(
+        isinstance(x, LibraryTracer) for x in tracers_among((args, kwargs))
+    ):
+        return function(*args, **kwargs)  # which asks that library's plug-in
+    if python_of(function) and needs_conversion(function, args, kwargs):
+        call = functools.partial(converted_call, hooks, function, args, kwargs)
+        return _or_on_plain_values(call, function, args, kwargs)
+    if package == "inspect" and args and is_library_python(args[0]):
+        return function(*args, **kwargs)
     given = functools.partial(_through_hooks, hooks, package in GENERIC)
     first = args[:1] if is_method else [*map(given, args[:1])]
     if function in _CALLING_THEIR_FIRST and args and callable(args[0]):
@@ -79,17 +91,21 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
         and (function is not copy.deepcopy or has_traced(args))
     ):
         return _generic(hooks, function, args, kwargs)
+    call = functools.partial(_of_a_library, trace, function, args, kwargs)
+    return _or_on_plain_values(call, function, args, kwargs)
+
+
+def _or_on_plain_values(call: Callable[[], Any], function: Any, args: Any, kwargs: Any) -> Any:
+    """A function that takes no tracer loses no gradient if it gives integers or objects."""
     try:
-        return _of_a_library(trace, function, args, kwargs)
-    except TakesNoTracer:
+        return call()
+    except TakesNoTracer as refusal:
         if current_interpreter().scope is None:
             with suppress(Exception):  # then the refusal says more
-                if may_be_discrete(
-                    result := on_plain_values(function, full_name(function), args, kwargs)
-                ):
+                foreign = Foreign(full_name(function), str(refusal))
+                if may_be_discrete(result := on_plain_values(function, foreign, args, kwargs)):
                     return result
-        if trace:
-            trace.effects.failed_library = site_of(function)
+        note_failure(site_of(function), refusal)
         raise
 
 

@@ -5,12 +5,13 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbtrace.core.errors import users_frame
+from nbtrace.core.errors import TraceError, users_frame
 from nbtrace.core.packages import is_installed, is_users
 from nbtrace.frontend.calls.attributes import member_of
 from nbtrace.frontend.calls.effects import call_later
 from nbtrace.frontend.calls.proxies import Hooks
-from nbtrace.frontend.calls.resolver import is_convertible, is_pure_module, module_of
+from nbtrace.frontend.calls.refusals import retold
+from nbtrace.frontend.calls.resolver import has_python, is_convertible, is_pure_module, module_of
 from nbtrace.frontend.calls.sites import Manner, site_of
 from nbtrace.frontend.calls.sourceless import without_source
 from nbtrace.frontend.calls.taints import is_differentiated
@@ -31,15 +32,14 @@ Function = Callable[..., Any]
 
 def of_python(hooks: Hooks, function: Any, is_used: bool) -> Function:
     """For a function or a class that the resolver says to convert."""
-    if isinstance(function, type):
-        run: Function = functools.partial(_instantiate, hooks, function)
-    else:
-        run = _converted(hooks, function)
-    is_of_library = current_trace() and is_installed(module_of(function))
+    run, module = as_converted(hooks, function), module_of(function)
+    is_of_library = current_trace() and is_installed(module) and is_users(module)
     return functools.partial(_of_library, hooks, function, run, is_used) if is_of_library else run
 
 
-def _converted(hooks: Hooks, function: types.FunctionType) -> Function:
+def as_converted(hooks: Hooks, function: Any) -> Function:
+    if isinstance(function, type):
+        return functools.partial(_instantiate, hooks, function)
     if type(function.__globals__) is not dict:
         return function  # it was defined in traced code
     code, trace = converted_code(function), current_trace()
@@ -68,10 +68,15 @@ def _of_library(
     trace = active_trace()
     tracers = [x for x in tracers_among((args, kwargs)) if isinstance(x, Tracer)]
     caller = users_frame()[0]
-    if (caller and is_installed(caller.f_globals.get("__name__"))) or (
-        is_used and any(x.carries_gradient for x in tracers)
-    ):
+    if caller and is_installed(caller.f_globals.get("__name__")):
         return run(*args, **kwargs)
+    if is_used and any(x.carries_gradient for x in tracers):
+        try:
+            return run(*args, **kwargs)
+        except TraceError as error:
+            if type(error) is not TraceError or not error.library:
+                raise
+            raise retold(error, function, TraceError) from None
     label = site_of(function)
     is_left = label in trace.choices.at_run_time or (args and deferred(args[0]) and not tracers)
     if is_left or not (trace.choices.converts_libraries or tracers):
@@ -82,11 +87,18 @@ def _of_library(
     )
     try:
         return run(*args, **kwargs)
-    except Exception:
-        trace.effects.failed_library = label
+    except Exception as error:
+        note_failure(label, error)
         raise
     finally:
         trace.effects.library = outer
+
+
+def note_failure(label: str, error: Exception) -> None:
+    """The program may still be able to make this call, as long as no gradient must pass it."""
+    if trace := current_trace():
+        trace.effects.failed_library = label
+        trace.effects.library_refusal = str(error) if isinstance(error, TraceError) else ""
 
 
 def wraps_users_function(thing: Any) -> bool:
@@ -128,7 +140,7 @@ def _instantiate(hooks: Hooks, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 def instance_of(hooks: Hooks, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As `type.__call__`."""
     new, initialise = kind.__new__, member_of(kind, "__init__")
-    if is_convertible(new) and not module_of(new).startswith("namedtuple_"):
+    if has_python(new) and not module_of(new).startswith("namedtuple_"):
         instance = hooks.callee(new)(kind, *args, **kwargs)
     else:
         is_bare = new is object.__new__ and initialise is not object.__init__

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import TraceError, unsupported
+from nbtrace.frontend.calls.refusals import FOR_GRADIENTS, refusal_of
 from nbtrace.frontend.flow import copies
 from nbtrace.frontend.flow.raising import note_escape
 from nbtrace.frontend.guards.sources import same_contents
@@ -17,10 +18,6 @@ from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, tracers
 from nbtrace.frontend.tracers.registry import full_name
 from nbtrace.frontend.tracers.tracer import NeedsPlainValue
 from nbtrace.ir.scopes import setting
-
-FOR_GRADIENTS = (
-    "Give it an overload with nt.register, wrap it in nt.Function, or use nt.stop_gradient."
-)
 
 
 class TakesNoTracer(TraceError):
@@ -43,9 +40,9 @@ def on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool, named: 
         if isinstance(error, ValueError | LookupError | OSError) and not error.__cause__:
             note_escape(error)  # the plain function may raise it too
             raise
-        cause = f"{name} is foreign code, and cannot take a traced value."
+        cause = "is foreign code, and cannot take a traced value."
         reason = None if isinstance(error, NeedsPlainValue) else error
-        raise unsupported(cause, FOR_GRADIENTS, TakesNoTracer) from reason
+        raise refusal_of(named, cause, FOR_GRADIENTS, TakesNoTracer) from reason
     if any(copy() is not None for _, copy in loans):
         gc.collect(1)
     for tracer, copy in loans:

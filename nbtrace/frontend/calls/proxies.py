@@ -9,7 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from nbtrace.core.packages import is_users
-from nbtrace.frontend.calls.resolver import is_convertible, is_function, is_singleton
+from nbtrace.frontend.calls.resolver import (
+    has_python,
+    is_function,
+    is_library_class,
+    is_singleton,
+)
 from nbtrace.frontend.guards.journal import running
 from nbtrace.frontend.guards.objects import CODE, MISSING, class_member, is_ours
 from nbtrace.frontend.tracers.arrays import ArrayTracer
@@ -134,8 +139,11 @@ def has_hidden_code(x: Any) -> bool:
     kind = type(x)
     if kind in PLAIN or issubclass(kind, (Proxy, *CODE)):
         return False
-    if is_users(kind.__module__) and any(
-        is_convertible(vars(base)[name])
+    is_written_in_python = is_users(kind.__module__) or (
+        is_library_class(kind) and not is_singleton(x)
+    )
+    if is_written_in_python and any(
+        has_python(vars(base)[name])
         for base in kind.__mro__
         for name in SPECIAL_METHODS.intersection(vars(base))
     ):

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.packages import is_users, library_of, package_of
-from nbtrace.frontend.guards.objects import CODE, is_plain_object
+from nbtrace.frontend.convert.syntax import HOOKS
+from nbtrace.frontend.guards.objects import CODE, is_plain_object, is_python_class
 from nbtrace.frontend.tracers.context import name_of
 
 
@@ -98,6 +99,8 @@ def is_function(x: Any) -> bool:
     """Whether it is code, as opposed to an object that can be called and may have state."""
     if isinstance(x, CODE):
         return True
+    if type(x).__module__ == "typing":
+        return False
     return callable(x) and not is_plain_object(type(x)) and hasattr(x, "__name__")
 
 
@@ -126,7 +129,9 @@ def resolve(function: Any) -> Answer:
             return Answer.CONVERT
         if issubclass(function, BaseException):
             return Answer.FOLD
-    elif type(function) is types.FunctionType and is_users(module):
+    elif type(function) is types.FunctionType and (
+        is_users(module) or HOOKS in function.__code__.co_freevars
+    ):
         return Answer.REFUSE if inspect.iscoroutinefunction(function) else Answer.CONVERT
     if is_users(module) or name_of(function).endswith("(vectorized)"):
         return Answer.RUN
@@ -154,6 +159,27 @@ def is_convertible(x: Any) -> bool:
     return type(x) is types.FunctionType and is_users(x.__globals__.get("__name__"))
 
 
+# Their Python is converted too, where a call involves what is traced.
+_CONVERTED_AT_NEED = names("numpy scipy sklearn")
+
+
+def is_library_python(x: Any) -> bool:
+    is_python = type(x) is types.FunctionType
+    return is_python and library_of(x.__globals__.get("__name__")) in _CONVERTED_AT_NEED
+
+
+def is_library_class(kind: Any) -> bool:
+    """Whether such a library has written it in Python, with no compiled base but `object`."""
+    if not isinstance(kind, type) or library_of(kind.__module__) not in _CONVERTED_AT_NEED:
+        return False
+    return all(map(is_python_class, kind.__mro__[:-1]))
+
+
+def has_python(x: Any) -> bool:
+    """Whether it is a function that may be converted, whoever wrote it."""
+    return is_convertible(x) or is_library_python(x)
+
+
 def is_pure_module(module: object) -> bool:
     """Whether what it defines is taken not to change."""
     return (library_of(module) or "").lstrip("_") in (*_PURE, "nbtrace")
@@ -162,6 +188,8 @@ def is_pure_module(module: object) -> bool:
 def is_singleton(x: Any) -> bool:
     """Whether a pure package has made this object as it was imported, like `stats.norm`."""
     module = type(x).__module__
+    if module == "typing":
+        return True
     if not is_pure_module(module) or package_of(module) in GENERIC or isinstance(x, np.ndarray):
         return False
     return any(x is own for own in vars(sys.modules.get(module, sys)).values()) and not isinstance(

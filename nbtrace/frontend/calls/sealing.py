@@ -5,7 +5,7 @@ Its objects are sealed, so that the same holds for whatever comes out of them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.tracer import Tracer, in_form
 from nbtrace.frontend.tracers.values import form_of, wrap
 from nbtrace.ops.effects import host_call
+
+
+class Foreign(NamedTuple):
+    """A library's function, and why it takes no tracer."""
+
+    name: str
+    refusal: str
 
 
 def is_discrete(x: Any) -> bool:
@@ -35,13 +42,13 @@ def is_float(x: Any) -> bool:
     )
 
 
-def on_plain_values(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+def on_plain_values(function: Callable[..., Any], foreign: Foreign, args: Any, kwargs: Any) -> Any:
     sources: list[Array] = []
     for x in leaves_of((function, args, kwargs)):
         sources += x.sources if type(x) is Sealed else []
         sources += [x.value] if isinstance(x, Tracer) else []
     function, args, kwargs = mapped(_plain, (function, args, kwargs))
-    return _sealed(function(*args, **kwargs), name, sources)
+    return _sealed(function(*args, **kwargs), foreign, sources)
 
 
 def may_be_discrete(result: Any) -> bool:
@@ -62,14 +69,15 @@ def _plain(x: Any) -> Any:
     return x.target if type(x) is Sealed else x
 
 
-def _sealed(result: Any, name: str, sources: Sequence[Array]) -> Any:
+def _sealed(result: Any, foreign: Foreign, sources: Sequence[Array]) -> Any:
     def leaf(x: Any) -> Any:
         if not is_float(x):
-            return x if is_discrete(x) else Sealed(x, name, sources)
+            return x if is_discrete(x) else Sealed(x, foreign, sources)
         types = ((np.result_type(x), np.shape(x)),)
-        return wrap(
-            host_call(*sources, function=lambda *_: [x], types=types, name=name)[0], form_of(x)
-        )
+        function: Any = lambda *_: [x]  # noqa: E731
+        function.refusal = foreign.refusal
+        (result,) = host_call(*sources, function=function, types=types, name=foreign.name)
+        return wrap(result, form_of(x))
 
     return mapped(leaf, result)
 
@@ -77,11 +85,11 @@ def _sealed(result: Any, name: str, sources: Sequence[Array]) -> Any:
 class Sealed:
     """An object that a library has made of the `sources`."""
 
-    def __init__(self, target: Any, name: str, sources: Sequence[Array]) -> None:
-        self.target, self._name, self.sources = target, name, sources
+    def __init__(self, target: Any, foreign: Foreign, sources: Sequence[Array]) -> None:
+        self.target, self._foreign, self.sources = target, foreign, sources
 
     def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        return on_plain_values(function, self._name, (self, *args), kwargs)
+        return on_plain_values(function, self._foreign, (self, *args), kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -89,7 +97,7 @@ class Sealed:
         return self._apply(getattr, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return on_plain_values(self, self._name, args, kwargs)
+        return on_plain_values(self, self._foreign, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
         return self._apply(lambda x, key: x[key], key)

@@ -120,10 +120,10 @@ def settle_shared(
         if reach.sees(owner := values[store.owner], store.key):
             if may_wait and trace.inputs.is_outside(view := trace.inputs.view_of(owner)):
                 trace.inputs.hand_over(view)
-            _refuse("this call", store.label)
+            _refuse("foreign code", store.label)
     for shared in written:
         if reach.overlaps(shared.array):
-            _refuse("this call", shared.label)
+            _refuse("foreign code", shared.label)
     reached = reach.by_libraries | reach.by_users
     return [source for source in trace.effects.handed_over if id(values[source]) in reached]
 

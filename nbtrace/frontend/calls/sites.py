@@ -112,6 +112,7 @@ class Site:
         lasting: The positions of the arguments that outlive the call. The others are built for it.
         expected: None if the trace has had no example, so that the program must stop here.
         keys: Those under which later calls find the leaves of its result.
+        refusal: Why the call could not be traced instead, if that was tried.
     """
 
     label: str
@@ -122,6 +123,7 @@ class Site:
     reading: Reading = Reading(is_used=False)  # noqa: RUF009
     expected: Outline | None = None
     keys: Sequence[object] = ()
+    refusal: str = ""
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         outcome, args = self.outcome(arrays)

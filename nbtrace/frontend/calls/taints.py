@@ -26,8 +26,8 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import Stage
-from nbtrace.frontend.calls.lending import FOR_GRADIENTS
 from nbtrace.frontend.calls.proxies import is_journalled
+from nbtrace.frontend.calls.refusals import FOR_GRADIENTS
 from nbtrace.frontend.calls.resolver import is_function
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.guards.objects import BY_VALUE

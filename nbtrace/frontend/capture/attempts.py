@@ -135,6 +135,7 @@ def capture(
                 first_error, choices.is_literal = first_error or error, True
             elif effects.failed_library and effects.failed_library not in choices.at_run_time:
                 choices.at_run_time.add(effects.failed_library)
+                choices.refusals[effects.failed_library] = effects.library_refusal
                 choices.is_literal, choices.numbers_may_vary = False, True
             elif effects.has_converted_libraries and choices.converts_libraries:
                 choices.is_literal = choices.converts_libraries = False

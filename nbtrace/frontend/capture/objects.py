@@ -94,6 +94,11 @@ class TraceObjects:
             self._inputs.is_itself(owner) and (self._inputs.source_of(owner), name) in self.stored
         )
 
+    def has_stores(self, owner: Any) -> bool:
+        """For an outside object."""
+        source = self._inputs.source_of(owner)
+        return any(own is source for own, _ in self.stored)
+
     def inherited(self, thing: Any, name: Any) -> Any:
         """The class's default, which an instance gets on the paths where it sets none itself."""
         default = MISSING if isinstance(thing, dict) else class_member(type(thing), name)

@@ -21,6 +21,7 @@ class Choices:
     fixed: set[str] = field(default_factory=set)  # results of calls whose values Python needs
     short_circuits: set[str] = field(default_factory=set)  # `any` and `all` that need branches
     ragged_maps: set[str] = field(default_factory=set)  # each `vmap` in which sizes differ
+    refusals: dict[str, str] = field(default_factory=dict)  # why a library's call is not traced
     numbers_may_vary: bool = True
     converts_libraries: bool = True  # also where they are given nothing that is traced
     # How each loop that could not be staged is treated, beside the loops around it.

@@ -40,10 +40,13 @@ _NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+def is_python_class(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def is_plain_object(kind: type) -> bool:
     """Whether all the state of its instances is in attributes, which converted code changes."""
-    is_pythons = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-    if not (is_pythons and is_users(kind.__module__)):
+    if not (is_python_class(kind) and is_users(kind.__module__)):
         return kind.__name__ in _NAMESPACES
     return any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)
 

@@ -284,10 +284,7 @@ def _primitive(op: Any) -> Callable[[Any], Any]:
 
 
 def _gamma(x: Any) -> Any:
-    size = np.exp(_primitive(special.gammaln)(x))
-    return np.where(
-        (x <= 0) & (x == np.floor(x)), np.nan, np.where((x < 0) & (x % 2 > 1), -size, size)
-    )
+    return np.where(x == 0, np.nan, _primitive(special.gamma)(x))
 
 
 def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:

@@ -391,8 +391,7 @@ class ArrayTracer(Tracer):
     def partition(self, *args: Any, **kwargs: Any) -> None:
         self[...] = np.partition(self, *args, **kwargs)
 
-    def view(self, dtype: Any = None) -> Any:
-        return dispatch(np.ndarray.view, (self, dtype), {})
+    view = _method(np.ndarray.view)
 
     def tolist(self) -> Any:
         return dispatch(np.ndarray.tolist, (self,), {})

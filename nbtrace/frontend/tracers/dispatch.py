@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtrace.core.errors import DeviceError, located
 from nbtrace.core.primitive import CPU, CUDA, is_staging
+from nbtrace.frontend.guards.objects import MISSING
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.registry import registered
 from nbtrace.runtime.exchange import is_foreign
@@ -30,6 +31,10 @@ class Plugin:
 
     def wrap_input(self, source: Source) -> Any:
         """The tracer of an outside one, or None if it is taken apart as any container is."""
+
+    def inherited(self, x: Any, name: str, bases: Sequence[type]) -> Any:
+        """What `super()` finds among these classes for a tracer, or MISSING to ask Python."""
+        return MISSING
 
     def operand(self, x: Any) -> Any:
         """What converted code applies an operator or a subscript to, in the place of `x`."""

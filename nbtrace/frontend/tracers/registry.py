@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nbtrace.core.errors import unsupported
 from nbtrace.core.packages import is_users
 from nbtrace.frontend.guards.journal import unbound
 from nbtrace.frontend.guards.objects import is_plain_object
@@ -51,7 +53,22 @@ def overload(*functions: Any, when: When = When.TRACED) -> Callable[[F], F]:
 def register_name(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """As `overload`, for a function of a package that may never be imported."""
     module, _, own = name.rpartition(".")
-    return lambda function: _BY_NAME.setdefault(own, {}).setdefault(module, function)
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _BY_NAME.setdefault(own, {})[module] = functools.partial(_if_it_fits, name, function)
+        return function
+
+    return register
+
+
+def _if_it_fits(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A library may have more options than its overload."""
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        cause = f"{name} cannot be traced with these arguments: {error}."
+        raise unsupported(cause, "Leave out the optional ones.") from None
+    return function(*args, **kwargs)
 
 
 def finder(find: Finder) -> Finder:
@@ -95,7 +112,7 @@ def _built_in(function: Any) -> Iterator[Overload]:
         getattr(unbound(function)[0], "__globals__", {}).get("__name__", "abc")
     ):
         return
-    name = getattr(function, "__name__", "")
+    name = str(getattr(function, "__name__", "")).removeprefix("function ")  # which f2py adds
     for module, own in _BY_NAME.get(name, {}).items():
         if getattr(sys.modules.get(module), name, None) is function:
             yield Overload(own)
@@ -114,9 +131,13 @@ def full_name(function: Any) -> str:
         kind = member.__objclass__
         is_array = issubclass(kind, np.ndarray | np.generic)
         return f"the attribute `{name}` of an array" if is_array else f"{kind.__name__}.{name}"
-    for public in ("scipy.special", "scipy.fft"):
-        if getattr(sys.modules.get(public), name, None) is function is not getattr(np, name, None):
-            return f"{public}.{name}"
     module = getattr(function, "__module__", None) or ""
+    for public in ("scipy.special", "scipy.fft", module.partition("._")[0]):
+        own = getattr(sys.modules.get(public), "__dict__", {}).get(name)
+        if own is function is not vars(np).get(name):
+            module = public
+            break
+    is_scipys_ufunc = vars(sys.modules.get("scipy.special._ufuncs", sys)).get(name) is function
+    module = "scipy.special" if is_scipys_ufunc else module
     module = module.replace("numpy", "np", 1).replace("np.lib.scimath", "np.emath")
     return f"{module}.{name}".lstrip(".")

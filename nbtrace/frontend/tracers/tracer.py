@@ -32,7 +32,7 @@ from nbtrace.core.staging import Folding
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.context import current_trace, eager_run, is_unconverted
 from nbtrace.frontend.tracers.deferred import Proxy
-from nbtrace.frontend.tracers.dispatch import dispatch
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, dispatch
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
 
@@ -78,14 +78,17 @@ def _unary(ufunc: np.ufunc, python: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self: self._operate(ufunc, python, self)
 
 
-def _has_its_own_ufuncs(x: Any) -> bool:
-    """Whether it is a proxy of another library's array, whose operators are converted."""
+def _takes_the_operator(x: Any) -> bool:
+    """Whether ndarray would leave an operator to this operand, or it has its own in Python."""
     kind = type(x)
-    return (
-        issubclass(kind, Proxy)
-        and hasattr(kind, "__array_ufunc__")
-        and not isinstance(x, np.ndarray)
-    )
+    if getattr(kind, "__array_ufunc__", ...) is None:
+        return True
+    if not hasattr(kind, "__array_ufunc__"):
+        priority = getattr(kind, "__array_priority__", 0)
+        return isinstance(priority, int | float) and priority > 0
+    if issubclass(kind, Proxy):
+        return True
+    return issubclass(kind, LibraryTracer) and isinstance(x, np.ndarray)
 
 
 def note_tracer(tracer: Any) -> None:
@@ -253,11 +256,10 @@ class Tracer:
 
     # Operators
 
+    defers_to = staticmethod(_takes_the_operator)
+
     def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
-        # As ndarray does, leave the operator to a class that has opted out of ufuncs.
-        if any(getattr(type(x), "__array_ufunc__", ...) is None for x in operands):
-            return NotImplemented
-        if any(map(_has_its_own_ufuncs, operands)):
+        if any(map(self.defers_to, operands)):
             return NotImplemented
         is_count = self.form is Form.SCALAR and self.type.dtype.kind in "iu"
         if is_count and ufunc is np.multiply and any(type(x) in (list, tuple) for x in operands):

@@ -1,6 +1,7 @@
 """NumPy's functions, written over the primitives. Importing this package registers them."""
 
 from nbtrace.frontend.overloads.numpy import (  # noqa: F401
+    applying,
     assembling,
     assigning,
     bits,
@@ -13,6 +14,7 @@ from nbtrace.frontend.overloads.numpy import (  # noqa: F401
     incomplete,
     indexing,
     linalg,
+    memory,
     padding,
     polynomials,
     products,
@@ -23,6 +25,7 @@ from nbtrace.frontend.overloads.numpy import (  # noqa: F401
     special,
     statistics,
     structured,
+    subclasses,
     ufunc_methods,
     ufuncs,
     writes,

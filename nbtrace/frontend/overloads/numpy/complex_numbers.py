@@ -72,8 +72,7 @@ def _paired(x: Array) -> Array:
     return complex_(*(reshaped(column, (*rows, count // 2)) for column in columns))
 
 
-@implements(np.ndarray.view)
-def view(a: Any, dtype: Any = None) -> Any:
+def view_as(a: Any, dtype: Any = None) -> Any:
     if dtype is None or (dtype := np.dtype(dtype)) == a.dtype:
         return a[()] if a.is_scalar else a[...]
     if real_dtype(dtype) != real_dtype(a.dtype):

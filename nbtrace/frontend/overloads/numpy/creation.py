@@ -10,6 +10,7 @@ from nbtrace.core.errors import located
 from nbtrace.frontend.overloads.numpy import layouts
 from nbtrace.frontend.overloads.numpy.composite import arange, forbid, known
 from nbtrace.frontend.overloads.numpy.shapes import full_like
+from nbtrace.frontend.overloads.numpy.subclasses import Subclassed, viewed
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.numbers import Size, as_dim, python_size
@@ -39,7 +40,7 @@ def _filled(value: int) -> Callable[..., Any]:
 def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: str = "K", ndmin: int = 0
 ) -> Any:
-    x = as_array(object)
+    x, copy = as_array(object), copy is True or (getattr(copy, "name", copy) in ("ALWAYS", 1))
     is_same = x is object and x.form is not Form.SCALAR and (dtype is None or x.dtype == dtype)
     if copy or not is_same:
         order = "C" if order == "K" and (x is not object or x.is_contiguous) else order
@@ -137,7 +138,12 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
 
 
 def _of_values(function: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.pop("device", None) not in (None, "cpu") or kwargs.pop("like", None) is not None:
+        raise ValueError(located("only arrays on the CPU can be made here"))
+    keeps_class = kwargs.pop("subok", function is np.asanyarray)
     result = own(*map(unlabelled, args), **kwargs)
+    if keeps_class and args and type(given := args[0]) is Subclassed:
+        return given if result is unlabelled(given) else viewed(result, given.__class__, given)
     if (trace := current_trace()) and trace.choices.follows_layouts:
         layouts.follow(function, args, kwargs, result)
     return result

@@ -72,7 +72,7 @@ def _entry(item: Any) -> Any:
         way_out = "Keep the shape with np.where, or put nt.trace around the whole function."
         item = item.concrete("the shape of `x[mask]` depends on values: it", way_out)
     if dtype == BOOL and not operand_shape(item):
-        raise unsupported("a single bool as an index cannot be traced.", "Use None, or a slice.")
+        raise unsupported("two single bools as an index cannot be traced.", "Join them with `&`.")
     return _Indices(
         lift(item), is_integer=form_of(item) is not Form.ARRAY and not operand_shape(item)
     )
@@ -349,8 +349,25 @@ class Selection:
         return transposed(selected, self.moved())
 
 
+def without_single_bool(a: Any, key: Any) -> tuple[Any, Any]:
+    """A single bool selects from a new axis of length 1. This gives the view with that axis."""
+    items = key if isinstance(key, tuple) else (key,)
+    is_bool = [
+        type(x) is bool or (getattr(x, "dtype", None) == BOOL and not np.ndim(x)) for x in items
+    ]
+    if sum(is_bool) != 1:
+        return a, key
+    before, mask, after = items[: (at := is_bool.index(True))], items[at], items[at + 1 :]
+    is_from_end = any(x is Ellipsis for x in before)
+    entries = _entries(after if is_from_end else before)
+    taken = (slice(None),) * sum(getattr(x, "axes", 1) for x in entries if x is not None)
+    wider = getitem(a, (..., None, *taken) if is_from_end else (*taken, None, ...))
+    return wider, (*before, as_array(mask).reshape(1), *after)
+
+
 @implements(operator.getitem)
 def getitem(a: ArrayTracer, key: Any) -> Any:
+    a, key = without_single_bool(a, key)
     if selection := Selection.of(key, a.type.shape, is_late):
         return wrap(selection.read(lift(a)))
     own = Key(key, a.type.shape)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.linalg import LinAlgError
 
 from nbtrace.core.errors import TraceError, located
-from nbtrace.core.primitive import Array, Primitive, innermost, is_concrete, is_staging
+from nbtrace.core.primitive import Array, Primitive, innermost, is_concrete, is_staging, shape_of
 from nbtrace.frontend.overloads.numpy.composite import (
     Arr,
     Itself,
@@ -210,13 +210,21 @@ def eigvalsh(a: Arr, UPLO: str = "L") -> Any:
     return eigh(a, UPLO)[0]
 
 
+def complex_eig(a: Any) -> list[Any]:
+    forbid(~np.isfinite(_matrices(a)), LinAlgError, "Array must not contain infs or NaNs")
+    return _factors(linalg.eig, a, "Eigenvalues did not converge")
+
+
+def are_real(values: Any) -> bool:
+    way_out = "Convert the matrix with `.astype(complex)`, or use eigh if it is symmetric."
+    return decided((values.imag == 0).all(), way_out)
+
+
 @composite(np.linalg.eig)
 def eig(a: Arr) -> Any:
     """Of a real matrix, NumPy gives real results if all values are real."""
-    forbid(~np.isfinite(_matrices(a)), LinAlgError, "Array must not contain infs or NaNs")
-    values, vectors = _factors(linalg.eig, a, "Eigenvalues did not converge")
-    way_out = "Convert the matrix with `.astype(complex)`, or use eigh if it is symmetric."
-    if _EIG_MAY_BE_REAL and not a.type.is_complex and decided((values.imag == 0).all(), way_out):
+    values, vectors = complex_eig(a)
+    if _EIG_MAY_BE_REAL and not a.type.is_complex and are_real(values):
         return _Eig(values.real, vectors.real)
     return _Eig(values, vectors)
 
@@ -287,7 +295,7 @@ class _IfFullRank(ArrayTracer):
     is_lazy, holds_its_value = True, False
 
     def __init__(self, value: Array, is_deficient: Any) -> None:
-        super().__init__(value)
+        super().__init__(value, Form.ARRAY if shape_of(value) else Form.SCALAR)
         self._is_deficient = is_deficient
 
     def _check_alive(self) -> None:
@@ -303,6 +311,12 @@ class _IfFullRank(ArrayTracer):
 
 @composite(np.linalg.lstsq)
 def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
+    return least_squares(a, b, rcond, keeps_axis=True)
+
+
+@np.errstate(all="ignore")
+def least_squares(a: Any, b: Any, rcond: Any, keeps_axis: bool) -> Any:
+    """Unless it `keeps_axis`, the residual of one right-hand side is a scalar."""
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise LinAlgError(located("lstsq needs a matrix, and a right-hand side of as many rows"))
     dtype, (rows, columns), matrix = _dtype(a, b), a.shape, doubles(a)
@@ -314,11 +328,12 @@ def lstsq(a: Arr, b: Arr, rcond: Any = None) -> Any:
     b = np.where(np.isinf(b), np.nan, b) / scale
     x, values = pinv(matrix, rcond) @ b, svdvals(matrix)
     rank = as_array((values > rcond * values[:1]).sum(dtype=np.int32))
-    residuals: Any = _in_precision(np.atleast_1d(squared_size(b - matrix @ x).sum(0)), dtype)
+    residuals: Any = _in_precision(squared_size(b - matrix @ x).sum(0), dtype)
+    residuals = np.atleast_1d(residuals) if keeps_axis else residuals
     if guards.is_late(*a.type.shape):
         residuals = _IfFullRank(lift(residuals), (rank != columns) | (rows <= columns))
     elif rows <= columns or (is_concrete(innermost(rank.value)) and rank != columns):
-        residuals = residuals[:0]
+        residuals = np.atleast_1d(residuals)[:0]
     elif not is_concrete(innermost(rank.value)):
         residuals = _IfFullRank(lift(residuals), rank != columns)
     return (x * scale).astype(dtype), residuals, rank, _in_precision(values, dtype)

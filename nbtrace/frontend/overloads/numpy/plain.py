@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import DeviceError, located, unsupported
+from nbtrace.core.errors import DeviceError, located
 from nbtrace.core.primitive import CPU, device_of, innermost, is_concrete
 from nbtrace.core.staging import folding
+from nbtrace.frontend.calls.refusals import refusal_of
 from nbtrace.frontend.tracers.arrays import IN_PLACE
 from nbtrace.frontend.tracers.constants import (
     adopted_unless_shared,
@@ -20,6 +21,7 @@ from nbtrace.frontend.tracers.constants import (
 )
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import tensor_device
+from nbtrace.frontend.tracers.registry import full_name
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.values import lift, wrap
 from nbtrace.ir.types import DTYPE_NAMES
@@ -27,7 +29,7 @@ from nbtrace.ir.types import DTYPE_NAMES
 # These write, or give a view only for some layouts, which a constant's value need not have.
 _NEED_THE_CELL = (
     *(operator.setitem, np.copyto, np.put, np.putmask, np.put_along_axis),
-    *(np.fill_diagonal, np.reshape, np.ravel, *IN_PLACE),
+    *(np.fill_diagonal, np.reshape, np.ravel, np.ndarray.view, *IN_PLACE),
 )
 
 
@@ -73,23 +75,25 @@ def without_overload(function: Any, args: Any, kwargs: Any, cause: str, way_out:
     if not all(is_concrete(innermost(tracer.value)) for tracer in tracers):
         if trace := current_trace():
             trace.inputs.freeze([tracer.value for tracer in tracers])
-        raise unsupported(cause, way_out)
+        raise refusal_of(function, cause, way_out)
     if any(device_of(tracer.value) != CPU for tracer in tracers):
         way_out = 'Move its operands with `.to("cpu")`, or write it with the supported functions.'
-        raise DeviceError(located(f"{cause} So it cannot run on the GPU.\n{way_out}"))
+        raise DeviceError(
+            located(f"{full_name(function)} {cause} So it cannot run on the GPU.\n{way_out}")
+        )
     carries_gradient = any(tracer.carries_gradient for tracer in tracers)
     way_out += " If no gradient should flow here, use nt.stop_gradient." * carries_gradient
     if "out" in kwargs and (
         carries_gradient or any(map(_is_tracer, pytree.flatten(kwargs["out"])[0]))
     ):
-        raise unsupported(cause, way_out)
+        raise refusal_of(function, cause, way_out)
     args, kwargs = pytree.tree_map(_read_only, (args, dict(kwargs)))
     try:
         result = _without_writing(function, args, kwargs)
     except _Writes:
-        raise unsupported(cause, way_out) from None
+        raise refusal_of(function, cause, way_out) from None
     if carries_gradient and not all(map(_is_discrete, pytree.flatten(result)[0])):
-        raise unsupported(cause, way_out)
+        raise refusal_of(function, cause, way_out)
     return (
         result
         if "out" in kwargs or not tensor_device.get()

@@ -116,6 +116,7 @@ for _primitive in (
     special.erfinv,
     special.log_ndtr,
     special.ndtri,
+    special.gamma,
     special.gammaln,
 ):
     register(f"scipy.special.{_primitive.name}", _primitive)

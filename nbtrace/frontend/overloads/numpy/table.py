@@ -12,11 +12,12 @@ from nbtrace.core.errors import located
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.packages import package_of
 from nbtrace.core.primitive import is_staging, on_host
+from nbtrace.frontend.calls import hooks
+from nbtrace.frontend.calls.libraries import converted_call, python_of
 from nbtrace.frontend.calls.resolver import module_of
 from nbtrace.frontend.calls.taints import has_gradient, taint
 from nbtrace.frontend.guards.journal import unbound
 from nbtrace.frontend.overloads.numpy import layouts
-from nbtrace.frontend.overloads.numpy.advice import advice_for
 from nbtrace.frontend.overloads.numpy.float_errors import check_floats
 from nbtrace.frontend.overloads.numpy.plain import on_constants, without_overload
 from nbtrace.frontend.tracers.context import current_trace
@@ -27,6 +28,7 @@ from nbtrace.frontend.tracers.dispatch import (
     has_traced,
     plugin_of,
     tensor_device,
+    tracers_among,
 )
 from nbtrace.frontend.tracers.nans import refuse_nans
 from nbtrace.frontend.tracers.registry import Overload, finder, full_name
@@ -46,6 +48,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 # For a parameter that an overload has only to keep NumPy's positions, and takes at its
 # default.
 Fixed = Annotated[Any, "fixed"]
+
+GENERAL_WAY_OUT = (
+    "Give it an overload with nt.register, compute it outside, or wrap it in nt.Function."
+)
+
+# The key of the overload for each of SciPy's ufuncs that has none of its own.
+ANY_SPECIAL = "any of scipy.special's ufuncs"
 
 IMPLEMENTATIONS: dict[Any, tuple[Callable[..., Any], inspect.Signature]] = {}
 
@@ -144,7 +153,13 @@ def _traced(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
         cause, way_out = refusal.args
     else:
         return _call(function, entry[0], given, kwargs)
+    if python_of(function) and not all(map(_is_plain, tracers_among((args, kwargs)))):
+        return converted_call(hooks, function, args, kwargs)
     return without_overload(function, args, kwargs, cause, way_out)
+
+
+def _is_plain(tracer: Any) -> bool:
+    return tracer.is_settled and not tracer.carries_gradient
 
 
 def _call(
@@ -155,6 +170,8 @@ def _call(
     if out is None:
         return result
     if _is_elementwise(function):
+        if kwargs.get("casting") == "unsafe" and not isinstance(result, tuple):
+            result = result.astype((out[0] if type(out) is tuple else out).dtype)
         return _into(out, result, kwargs.get("where", True))
     (out,) = out if isinstance(out, tuple) else (out,)
     if np.shape(out) != np.shape(result):
@@ -194,6 +211,9 @@ def _into(out: Any, result: Any, where: Any = True) -> Any:
 def _entry(function: Any) -> Any:
     """A method has one entry for all the ufuncs that are traced, which takes the ufunc first."""
     entry = IMPLEMENTATIONS.get(function) or IMPLEMENTATIONS.get(full_name(function))
+    if entry is None and type(function) is np.ufunc and full_name(function).startswith("scipy."):
+        own = functools.partial(IMPLEMENTATIONS[ANY_SPECIAL][0], function)
+        return (own, inspect.signature(own)) if not function.signature else None
     owner = getattr(function, "__self__", None)
     is_method = entry is None and isinstance(owner, np.ufunc) and _entry(owner)
     if is_method and (general := IMPLEMENTATIONS.get(getattr(np.ufunc, function.__name__))):
@@ -208,17 +228,16 @@ def _is_elementwise(function: Any) -> bool:
 
 
 class _Refusal(Exception):
-    """With the cause, and the way out."""
+    """With the cause, which goes on from the function's name, and the way out."""
 
 
 def _bound(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
     """Any function may be given `out`, and an elementwise one `where` beside it."""
     if (entry := _entry(function)) is None:
-        name = full_name(function)
-        raise _Refusal(f"{name} cannot be traced.", advice_for(name, traced_names()))
-    signature, general = entry[1], {"out"}
+        raise _Refusal("cannot be traced.", GENERAL_WAY_OUT)
+    signature, general = entry[1], {"out", "subok"}  # a subclass does not get here
     if _is_elementwise(function) and kwargs.get("out") is not None:
-        general.add("where")
+        general |= {"where", *["casting"] * (kwargs.get("casting") == "unsafe")}
     parameters = signature.parameters
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     try:
@@ -226,7 +245,7 @@ def _bound(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ins
             *args, **{k: v for k, v in kwargs.items() if takes_any or k in parameters}
         )
     except TypeError as error:
-        cause = f"{full_name(function)} cannot be traced with these arguments: {error}."
+        cause = f"cannot be traced with these arguments: {error}."
         raise _Refusal(cause, "Leave out the optional ones.") from None
     for name, value in {**given.arguments, **kwargs}.items():
         if name in general or (takes_any and name not in parameters):
@@ -237,7 +256,7 @@ def _bound(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ins
                 if name == "where"
                 else "Leave it out, and write its effect separately."
             )
-            raise _Refusal(f"`{name}=` of {full_name(function)} cannot be traced.", way_out)
+            raise _Refusal(f"cannot be traced with `{name}=`.", way_out)
     return given
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import TraceError, located, unsupported
+from nbtrace.core.errors import TraceError, located
 from nbtrace.core.primitive import Array, type_of
-from nbtrace.frontend.overloads.numpy.table import Fixed, implements
+from nbtrace.frontend.overloads.numpy.table import ANY_SPECIAL, IMPLEMENTATIONS, Fixed, implements
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.casts import converted
 from nbtrace.frontend.tracers.tracer import OPERATORS, Form
@@ -119,8 +119,7 @@ def _apply(ufunc: np.ufunc, key: Any, rule: Rule, inputs: tuple[Any, ...], dtype
     dtypes = [supported_dtype(dtype) for dtype in resolved]
     if dtypes[0].kind == "c":
         if isinstance(key, str) and key not in ON_COMPLEX:
-            cause = f"{key} cannot be traced on complex numbers."
-            raise unsupported(cause, "Give it an overload with nt.register, or use nt.Function.")
+            return IMPLEMENTATIONS[ANY_SPECIAL][0](ufunc, *inputs, dtype=dtype)
         rule = ON_COMPLEX.get(key, rule)
     if ufunc is np.power and type(operands[1]) in (int, float) and shape:
         # NumPy does these two without pow, and sqrt differs from it at -inf and -0.0.

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtrace.core.errors import located
 from nbtrace.core.primitive import Array, shape_of, type_of
-from nbtrace.frontend.overloads.numpy.indexing import Key, Selection, is_basic
+from nbtrace.frontend.overloads.numpy.indexing import Key, Selection, is_basic, without_single_bool
 from nbtrace.frontend.overloads.numpy.table import implements
 from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer, View
 from nbtrace.frontend.tracers.context import active_trace
@@ -72,6 +72,7 @@ def _fitted(value: Any, dtype: DType, shape: Shape) -> Array:
 def setitem(a: ArrayTracer, key: Any, value: Any) -> None:
     if a.form is Form.SCALAR:
         raise TypeError(located(f"a {a.dtype} scalar does not support item assignment"))
+    a, key = without_single_bool(a, key)
     items = key if isinstance(key, tuple) else (key,)
     value = as_array(value) if type(value) in (list, tuple) else value
     if selection := Selection.of(key, a.type.shape, lambda mask: not mask.is_settled):

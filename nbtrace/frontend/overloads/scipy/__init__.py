@@ -1,3 +1,17 @@
-"""Overloads of those of SciPy's functions that are no ufuncs. Importing this registers them."""
+"""Overloads of SciPy's compiled functions, and of some others. Importing this registers them."""
 
-from nbtrace.frontend.overloads.scipy import distributions, fft, linalg, spatial, special  # noqa: F401
+from nbtrace.frontend.overloads.scipy import (  # noqa: F401
+    banded,
+    distributions,
+    factorisations,
+    fft,
+    interpolate,
+    linalg,
+    matrix_equations,
+    multivariate,
+    ndimage,
+    signal,
+    spatial,
+    special,
+    ufuncs,
+)

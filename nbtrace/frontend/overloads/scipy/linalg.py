@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import located, unsupported
 from nbtrace.frontend.overloads.numpy import linalg
 from nbtrace.frontend.overloads.numpy.composite import doubles, floats, forbid
 from nbtrace.frontend.tracers.registry import register_name
@@ -15,10 +15,18 @@ from nbtrace.frontend.transforms.derivatives import stop_gradient
 from nbtrace.frontend.transforms.loops import fori_loop
 
 
-def _given(x: Any, check_finite: bool = False) -> Any:
+def given(x: Any, check_finite: bool = False) -> Any:
     x = floats(as_array(x))
     if check_finite:
         forbid(~np.isfinite(x), ValueError, "array must not contain infs or NaNs")
+    return x
+
+
+def matrix(x: Any) -> Any:
+    if x.ndim > 2:
+        raise unsupported("this function cannot be traced on a stack.", "Map it with nt.vmap.")
+    if x.ndim < 2:
+        raise ValueError(located("expected a matrix"))
     return x
 
 
@@ -26,7 +34,7 @@ def _given(x: Any, check_finite: bool = False) -> Any:
 def cholesky(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
-    return linalg.cholesky(np.atleast_2d(_given(a, check_finite)), upper=not lower)
+    return linalg.cholesky(np.atleast_2d(given(a, check_finite)), upper=not lower)
 
 
 @register_name("scipy.linalg.cho_factor")
@@ -56,7 +64,7 @@ def solve_triangular(
     overwrite_b: bool = False,
     check_finite: bool = True,
 ) -> Any:
-    a, b, is_transposed = _given(a, check_finite), _given(b, check_finite), trans not in (0, "N")
+    a, b, is_transposed = given(a, check_finite), given(b, check_finite), trans not in (0, "N")
     a = a.conj() if trans in (1, "T") else a  # the primitive conjugates what it transposes
     a = a if lower else a.mT.conj()
     if unit_diagonal:
@@ -75,7 +83,7 @@ def solve(
     assume_a: Any = None,
     transposed: bool = False,
 ) -> Any:
-    a, b = np.atleast_2d(_given(a, check_finite)), np.atleast_1d(_given(b, check_finite))
+    a, b = np.atleast_2d(given(a, check_finite)), np.atleast_1d(given(b, check_finite))
     if assume_a in ("pos", "positive definite"):
         return cho_solve(cho_factor(a, lower, check_finite=False), b, check_finite=False)
     if assume_a in ("sym", "symmetric", "her", "hermitian"):
@@ -92,13 +100,30 @@ def solve(
 
 
 @register_name("scipy.linalg.inv")
-def inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return linalg.inv(_given(a, check_finite))
+def inv(
+    a: Any,
+    overwrite_a: bool = False,
+    check_finite: bool = True,
+    *,
+    assume_a: Any = None,
+    lower: bool = False,
+) -> Any:
+    a = given(a, check_finite)
+    if assume_a is None:
+        return linalg.inv(a)
+    return solve(a, linalg.identities(a), lower, check_finite=False, assume_a=assume_a)
+
+
+# The array-API wrappers go straight to NumPy's compiled loops.
+for _package in ("scipy._lib", "sklearn.externals"):
+    register_name(f"{_package}.array_api_compat.numpy.linalg.solve")(
+        lambda a, b: linalg.solve(a, b)
+    )
 
 
 @register_name("scipy.linalg.det")
 def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    return linalg.det(doubles(_given(a, check_finite)))
+    return linalg.det(doubles(given(a, check_finite)))
 
 
 # A Padé approximant of this degree is exact to a float64 up to this 1-norm (Higham, 2005).
@@ -108,14 +133,14 @@ PADE_DEGREE, PADE_REACH = 13, 5.37
 @register_name("scipy.linalg.expm")
 def expm(A: Any) -> Any:
     """Halve the matrix until it is small, approximate, and square as often."""
-    given = _given(A)
-    if given.ndim < 2 or given.shape[-1] != given.shape[-2]:
+    matrices = given(A)
+    if matrices.ndim < 2 or matrices.shape[-1] != matrices.shape[-2]:
         raise LinAlgError("expm needs square matrices")
-    norm = abs(stop_gradient(given)).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
+    norm = abs(stop_gradient(matrices)).sum(-2, keepdims=True).max(-1, keepdims=True, initial=0)
     halvings = np.ceil(
         np.log2(np.where((norm > PADE_REACH) & np.isfinite(norm), norm / PADE_REACH, 1))
     )
-    a, m = doubles(given) * np.exp2(-halvings), PADE_DEGREE
+    a, m = doubles(matrices) * np.exp2(-halvings), PADE_DEGREE
     weights = [math.comb(m, k) / math.perm(2 * m, k) for k in range(m + 1)]
     square = a @ a
     powers = [linalg.identities(a), square, fourth := square @ square, fourth @ square]
@@ -131,4 +156,4 @@ def expm(A: Any) -> Any:
         lambda i, x: np.where(i < halvings, x @ x, x),
         linalg.solve(even - odd, even + odd),
     )
-    return result.astype(given.dtype)
+    return result.astype(matrices.dtype)

@@ -1,12 +1,14 @@
-"""`scipy.spatial.distance`."""
+"""Distances and rotations of `scipy.spatial`."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.errors import located, unsupported
+from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.overloads.numpy.linalg import vector_norm
-from nbtrace.frontend.tracers.registry import register_name
+from nbtrace.frontend.tracers.registry import Overload, finder, register_name
 from nbtrace.frontend.tracers.values import as_array
 
 _ORDERS = {"euclidean": 2, "cityblock": 1, "chebyshev": np.inf}
@@ -14,6 +16,11 @@ _ORDERS = {"euclidean": 2, "cityblock": 1, "chebyshev": np.inf}
 
 def _between(x: Any, y: Any, metric: Any, options: dict[str, Any]) -> Any:
     """Along the last axis."""
+    if metric == "mahalanobis" and {*options} == {"VI"}:
+        square = ((x - y) @ as_array(options["VI"]) * (x - y)).sum(-1)
+        return np.where(square == 0, 0, np.sqrt(square))  # whose slope is 0 there, as a norm's is
+    if metric == "seuclidean" and {*options} == {"V"}:
+        return vector_norm((x - y) / np.sqrt(as_array(options["V"])), axis=-1)
     order = options.pop("p", 2) if metric == "minkowski" else _ORDERS.get(metric)
     if options or not (order or metric in ("sqeuclidean", "cosine", "correlation")):
         cause = f"the metric {metric!r} cannot be traced, or not with these options."
@@ -44,3 +51,24 @@ def cdist(XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
 def pdist(X: Any, metric: Any = "euclidean", **options: Any) -> Any:
     first, second = np.triu_indices(len(x := _points(X)), 1)
     return _between(x[first], x[second], metric, options)
+
+
+@register_name("scipy.spatial._distance_wrap.to_squareform_from_vector_wrap")
+def _to_square(square: Any, distances: Any) -> None:
+    rows, columns = np.triu_indices(len(square), 1)
+    square[rows, columns] = square[columns, rows] = distances
+
+
+@register_name("scipy.spatial._distance_wrap.to_vector_from_squareform_wrap")
+def _from_square(square: Any, distances: Any) -> None:
+    distances[...] = as_array(square)[np.triu_indices(len(square), 1)]
+
+
+@finder
+def _find_rotation(function: Any) -> Overload | None:
+    """Beside its compiled rotations, SciPy has the same in Python for other kinds of array."""
+    name, prefix = getattr(function, "__name__", None), "scipy.spatial.transform."
+    for kind in ("_rotation", "_rigid_transform") if isinstance(name, str) else ():
+        if getattr(sys.modules.get(f"{prefix}{kind}_cy"), name, None) is function:
+            return Overload(hooks.callee(getattr(sys.modules[f"{prefix}{kind}_xp"], name)))
+    return None

@@ -1,10 +1,11 @@
-"""`scipy.special`'s sums of exponentials."""
+"""Those functions of `scipy.special` that are no ufuncs, and are better written anew."""
 
 from typing import Any
 
 import numpy as np
 
 from nbtrace.frontend.overloads.numpy.composite import floats
+from nbtrace.frontend.overloads.scipy.routines import scipy
 from nbtrace.frontend.tracers.registry import register_name
 from nbtrace.frontend.tracers.values import as_array
 from nbtrace.frontend.transforms.derivatives import stop_gradient
@@ -61,3 +62,16 @@ def log_softmax(x: Any, axis: Any = None) -> Any:
     x = floats(as_array(x))
     shifted = x - _shift(x, axis)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@register_name("scipy.special.sph_harm_y")
+def sph_harm_y(n: Any, m: Any, theta: Any, phi: Any) -> Any:
+    """By Gegenbauer's polynomial, which unlike Legendre's function has a slope at the poles."""
+    n, m, theta = as_array(n), as_array(m), floats(as_array(theta))
+    order, sine, gammaln = abs(m), np.sin(theta), scipy("special.gammaln")
+    degree = np.maximum(n - order, 0)
+    ratio = (gammaln(degree + 1) - gammaln(n + order + 1)) / 2 + gammaln(order + 0.5)
+    scale = np.exp(ratio + order * np.log(2)) * np.sqrt(2 * n + 1) / (2 * np.pi)
+    scale = np.where(order > n, 0, np.where((m > 0) & (m % 2 == 1), -scale, scale))
+    polynomial = scipy("special.eval_gegenbauer")(degree, order + 0.5, np.cos(theta))
+    return scale * np.where(sine < 0, -sine, sine) ** order * polynomial * np.exp(1j * m * phi)
