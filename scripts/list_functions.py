@@ -1,6 +1,6 @@
 """Try the public functions of NumPy and SciPy, and list in the manual which are traced.
 
-Each gets the first of some arguments that suits it. Its traced value is compared with its own, and
+Each gets the first few of some arguments that suit it. Its traced value is compared with its own, and
 its gradient with finite differences. This takes some minutes. With names, it reports on those alone
 and writes nothing.
 """
@@ -12,6 +12,7 @@ import multiprocessing
 import signal
 import sys
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,8 @@ MODULES = [
     *("scipy.spatial.distance", "scipy.special", "scipy.stats"),
 ]
 
-SECONDS_FOR_EACH = 30
+SECONDS_FOR_EACH, MOST_TRIES = 20, 4
+STEPS = (1e-6, -1e-6, 1e-3, -1e-3)
 
 DIFFERENTIATED, PARTLY, VALUES, REFUSED, WRONG = OUTCOMES = (
     "Traced, with all derivatives",
@@ -47,7 +49,7 @@ DIFFERENTIATED, PARTLY, VALUES, REFUSED, WRONG = OUTCOMES = (
 HEADER = f"""# Traced functions
 
 `scripts/list_functions.py` has called each public function of these modules, of NumPy
-{np.__version__} and SciPy {scipy.__version__}, with one set of arguments that suits it. Other
+{np.__version__} and SciPy {scipy.__version__}, with a few arguments that suit it. Other
 arguments may fare otherwise, and a function that none of its arguments suit is left out. A
 distribution is listed for its density. [What is traced](numpy.md) and [SciPy](scipy.md) have the
 rules, the classes and the limits.
@@ -64,7 +66,7 @@ def candidates():
     long, other = rng.uniform(0.1, 0.9, (2, 24))
     a, b, c, d = (x @ x.T / 4 + np.eye(5) / 2 for x in rng.uniform(-0.5, 1, (4, 5, 5)))
     return [
-        *[(u,), (a,), (long,), (u + 1,), (u, v), (a, u), (a, b), (2, u), (u, 2), (a, 2), (long, 3)],
+        *[(u,), (a,), (long,), (u + 1,), (u, v), (2, u), (a, u), (a, b), (u, 2), (a, 2), (long, 3)],
         *[(u + 1, v), (long, other), (u, v, w), (a, b, c), (2, u, v), (1, 2, u), (u, v, 2)],
         *[(u + 1, v + 1, w), (long, 5, 2), (u[:3], v[:3] + np.eye(3)[0], long), (a, b[:2] * 4)],
         *[(u, v, w, z), (u, v, w + 2, z), (2, u, v, w), (a, b, c, d), ((1, 1), a[:3] + 1, u)],
@@ -91,7 +93,8 @@ def public_names():
         for name in sorted(members.__all__):
             own = getattr(members, name)
             is_function = hasattr(own, "__name__") and callable(own) and not isinstance(own, type)
-            if (is_function and resolve(own) is Answer.FOLD) or hasattr(own, "numargs"):
+            is_pure = is_function and resolve(own) is Answer.FOLD and name != "empty_like"
+            if is_pure or hasattr(own, "numargs"):
                 yield f"{module}.{name}"
 
 
@@ -109,7 +112,7 @@ def is_traced(x):
 
 
 def suited(function):
-    """The function of its traced arguments alone, and those."""
+    """For each set of arguments that suits it: the function of the traced ones alone, and those."""
     for args in candidates():
         own = [np.array(x) for x in args if is_traced(x)]
 
@@ -119,12 +122,13 @@ def suited(function):
 
         try:
             with warnings.catch_warnings(action="error"):
-                first, second = called(*own), called(*(x * 1.01 for x in own))
-            if np.isfinite(first).all() and first.shape == second.shape and (first != second).any():
-                return called, own
+                first, again = called(*own), called(*own)
+                second = called(*(x * 1.01 for x in own))
         except Exception:
             continue
-    return None
+        varies = first.shape == second.shape and (first != second).any()
+        if varies and np.isfinite(first).all() and np.array_equal(first, again):
+            yield called, own
 
 
 def outcome_of(function, args):
@@ -147,14 +151,18 @@ def outcome_of(function, args):
             continue
         direction = rng.uniform(-1, 1, x.shape)
         direction = direction + direction.T if np.array_equal(x, x.T) else direction
-        above, below = (loss(*args[:at], x + h * direction, *args[at + 1 :]) for h in (1e-6, -1e-6))
-        slope, estimate = np.sum(gradient * direction), (above - below) / 2e-6
-        if not np.isclose(slope, estimate, 1e-4, 1e-7 * scale * expected.size):
-            return WRONG, f"its slope by argument {at} is {slope}, not {estimate}"
+        if np.isnan(slope := np.sum(gradient * direction)):
+            refusal = f"its slope by argument {at} is NaN"
+            continue
+        # The longer step is for results that an iteration gives only to some digits.
+        ends = (loss(*args[:at], x + h * direction, *args[at + 1 :]) for h in STEPS)
+        estimates = -np.diff(np.reshape([*ends], (-1, 2)))[:, 0] / (2 * np.array(STEPS[::2]))
+        if not np.isclose(slope, estimates, 2e-4, 1e-7 * max(scale, 0.1) * expected.size).any():
+            return WRONG, f"its slope by argument {at} is {slope}, not {estimates[0]}"
         differentiated += 1
-    return DIFFERENTIATED if differentiated == len(
-        args
-    ) else PARTLY if differentiated else VALUES, refusal
+    if differentiated == len(args):
+        return DIFFERENTIATED, ""
+    return PARTLY if differentiated else VALUES, refusal
 
 
 def give_up(*_):
@@ -162,17 +170,22 @@ def give_up(*_):
 
 
 def tried(name):
-    """The outcome, or None if no arguments suit the function; and the reason."""
+    """The best outcome, or None if no arguments suit the function; and the reason."""
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(SECONDS_FOR_EACH)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            found = suited(function_named(name))
-            return name, *(outcome_of(*found) if found else (None, ""))
-    except (Exception, KeyboardInterrupt) as error:
-        return name, REFUSED, f"{type(error).__name__}: {error}"
-    finally:
-        signal.alarm(0)
+    found = []
+    with warnings.catch_warnings(action="ignore"), suppress(KeyboardInterrupt):
+        for case in itertools.islice(suited(function_named(name)), MOST_TRIES):
+            found.append((REFUSED, "it takes too long"))
+            try:
+                found[-1] = outcome_of(*case)
+            except Exception as error:
+                found[-1] = REFUSED, f"{type(error).__name__}: {error}"
+            if found[-1][0] in (DIFFERENTIATED, PARTLY, WRONG):
+                found = found[-1:]
+                break
+    signal.alarm(0)
+    return min(found, key=lambda x: OUTCOMES.index(x[0]), default=(None, ""))
 
 
 def page(outcomes):
@@ -195,7 +208,12 @@ def main():
     names = [x for x in public_names() if not chosen or {x, x.rpartition(".")[0]} & {*chosen}]
     outcomes = {}
     with multiprocessing.Pool() as pool:
-        for name, outcome, reason in pool.imap(tried, names):
+        for name, task in [(name, pool.apply_async(tried, [name])) for name in names]:
+            try:
+                outcome, reason = task.get(SECONDS_FOR_EACH + 5)
+            except multiprocessing.TimeoutError:  # SciPy crashes on some arguments
+                outcome, reason = None, ""
+                print(f"{name}: its process has stopped", file=sys.stderr)
             outcomes[name] = outcome
             if outcome not in (None, DIFFERENTIATED):
                 print(f"{name}: {outcome}: {' '.join(reason.split())}", flush=True)

@@ -92,6 +92,7 @@ np.ufunc.at:
     written(np.negative.at, v, k); written(np.add.at, x, 1, y[0])
 
 scipy.special.erf scipy.special.erfc scipy.special.erfcx scipy.special.ndtr scipy.special.log_ndtr
+scipy.special.gamma
 scipy.special.gammaln scipy.special.psi scipy.special.expit scipy.special.log_expit
 scipy.special.expm1 scipy.special.cbrt scipy.special.exp2:
     f(x); f(5 * x)

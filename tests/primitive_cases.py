@@ -10,10 +10,12 @@ from nbtrace.frontend.tracers.values import lift, wrap
 from nbtrace.ir.graph import Op
 from nbtrace.ops import holomorphic
 from nbtrace.ops.elementwise import Elementwise, cast, power, reinterpret
+from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.special import digamma, gammaln
 
 PRIMITIVES = list(Op.by_name.values())
-ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p not in (cast, reinterpret)]
+WITH_ATTRIBUTES = (cast, reinterpret, scipy_special)
+ELEMENTWISE = [p for p in PRIMITIVES if isinstance(p, Elementwise) and p not in WITH_ATTRIBUTES]
 
 
 def samples(primitive):

@@ -45,7 +45,8 @@ special.wrightomega(p); special.exp1(p); special.expi(p); special.expn(2, p); sp
 special.fresnel(p); special.dawsn(p); special.erf(x + 1j * y); special.spence(2 * p)
 special.ellipk(p); special.ellipe(p); special.ellipk(-9 * p); special.ellipkm1(p)
 special.ellipkinc(4 * x, y); special.ellipeinc(4 * x, y / 60); special.ellipj(3 * x, y)
-special.elliprf(x, y, z); special.eval_legendre(5, p); special.eval_legendre(np.arange(4), x)
+special.elliprd(x, y, z); special.elliprj(x, y, z, p[2:6]); special.elliprg(x, y, z)
+special.legendre_p(3, x); special.elliprf(x, y, z); special.eval_legendre(5, p); special.eval_legendre(np.arange(4), x)
 special.eval_chebyt(4, p); special.eval_chebyu(3, p); special.eval_hermite(4, p)
 special.eval_hermitenorm(1, p); special.eval_laguerre(3, p); special.eval_genlaguerre(3, 0.5, p)
 special.eval_gegenbauer(3, 0.7, p); special.eval_jacobi(4, 0.5, 1.5, p); special.lpmv(1, 3, p)
@@ -94,6 +95,7 @@ stats.multivariate_normal.logpdf(a[:, 0], cov=a[:, :2] @ a[:, :2].T, allow_singu
 stats.norm.rvs(x, y, random_state=1); stats.gamma(2.0, x[0], y[0]).rvs(5, 7)
 stats.t.rvs(3, loc=x, scale=2, size=(2, 4), random_state=np.random.default_rng(1))
 stats.multivariate_normal.rvs(x, size=3, random_state=2); stats.wishart.logpdf(s, 4, s + b @ b.T)
+stats.poisson_binom.mean(x); stats.ttest_ind(x, y).pvalue; stats.linregress(x, y).slope
 stats.zscore(p); stats.skew(p); stats.kurtosis(p); stats.gmean(p); stats.pearsonr(x, y)[0]
 stats.gaussian_kde(p)(x); stats.gaussian_kde(p.reshape(2, 6)).logpdf(a[:2]); stats.sem(p)
 """
@@ -168,6 +170,7 @@ signal.oaconvolve(long, x); signal.convolve2d(image, a[:2]); signal.convolve2d(i
 signal.correlate2d(image, a[:2], "same", "wrap"); signal.correlate2d(image, a, "valid")
 signal.convolve2d(image, a, fillvalue=z[0]); signal.savgol_filter(long, 7, 2); signal.hilbert(long)
 signal.detrend(long); signal.welch(long, nperseg=16)[1]; signal.freqz(x, [1, y[0]], 8)[1]
+signal.bilinear(x[:2], y); signal.dlsim((a / 3, b, s, a), b)[1]; signal.step((x[:2], y), T=at - at[0])[1]
 signal.resample(long, 30); signal.decimate(long, 2); signal.resample_poly(long, 3, 2)
 ndimage.gaussian_filter(image, 1.2); ndimage.gaussian_filter1d(long, 1 + x[0], order=1, radius=6)
 ndimage.gaussian_filter1d(wave, 1 + x[0]); ndimage.uniform_filter(image, (3, 2), mode="constant", cval=z[0])

@@ -55,7 +55,9 @@ def library_location() -> tuple[Location | None, Location | None]:
     inner = None
     while frame and not _on_behalf_of.get():
         module, line = frame.f_globals.get("__name__"), _line_of(frame)
-        if library_of(module) != "nbtrace" and is_installed(module):
+        if module == "numpy._core._ufunc_config":
+            pass  # `np.errstate`, as the decorator of an overload
+        elif library_of(module) != "nbtrace" and is_installed(module):
             inner = inner or line._replace(file=line.file.rpartition(f"-packages{os.sep}")[2])
         elif is_users(module):
             return line, inner

@@ -96,7 +96,7 @@ class _Missing(Term):
         name, number = self.function.name.lstrip("_"), self.position + 1
         raise unsupported(
             f"the derivative of scipy.special.{name} by its argument {number} is not known.",
-            "Use nt.stop_gradient on that argument, or give the derivative with nt.Function.",
+            "Use nt.stop_gradient on that argument, or give a formula with nt.register.",
         )
 
 
@@ -148,6 +148,8 @@ scipy_special = _ScipySpecial(
     "scipy_special",
     _infer,
     _evaluate,
-    lambda rng: [([np.full(21, 1.5), rng.uniform(1, 9, 21)], {"function": Special("jv", "dd")})],
+    lambda rng: [
+        ([rng.uniform(1, 9, 21), rng.uniform(1, 9, 21)], {"function": Special("beta", "dd")})
+    ],
     Partials(_partials),
 )

@@ -131,7 +131,9 @@ def test_gradients_that_do_not_exist(wrap):
         assert isinstance(error.value, TypeError)
 
 
-@pytest.mark.parametrize("convert", [np.i0, scipy.special.i1])
+@pytest.mark.parametrize(
+    "convert", [lambda x: np.hypot.reduceat(x[None], [0])[0], scipy.special.itstruve0]
+)
 def test_a_gradient_is_never_dropped_silently(convert):
     two = np.float64(2)
     with pytest.raises(nt.TraceError, match="stop_gradient"):

@@ -203,7 +203,11 @@ RNG = np.random.default_rng(0)
         (lambda x: nt.vmap(lambda v: v[v > 0])(x), nt.TraceError, "depends on values"),
         (lambda x: nt.vmap(lambda v: v.fill(0))(x), nt.TraceError, "is mapped"),
         (lambda x: nt.jvp(np.sin, (x,), (x.T,)), ValueError, "tangent"),
-        (lambda x: nt.jvp(np.i0, (x,), (x,)), nt.TraceError, "np.i0"),
+        (
+            lambda x: nt.jvp(lambda y: np.hypot.reduceat(y, [0]), (x,), (x,)),
+            nt.TraceError,
+            "reduceat",
+        ),
         (lambda x: nt.jvp(np.sin, x, x), TypeError, "a tuple"),
         (lambda x: nt.jacobian(np.sin)(x > 0), TypeError, "floats"),
     ],

@@ -301,7 +301,7 @@ def test_a_refusal_comes_before_any_effect(tmp_path):
 
     def writes(w):
         (tmp_path / "a").write_text("a")
-        return np.i0(w)
+        return np.hypot.reduceat(w, [0])
 
     with pytest.raises(nt.TraceError):
         nt.trace(writes)(X)
@@ -314,9 +314,9 @@ def test_a_refusal_comes_before_any_effect(tmp_path):
 
 def test_a_call_that_has_begun_is_finished_and_the_next_is_refused():
     call, given = foreign()
-    traced = nt.trace(lambda w: np.i0(w[w > call(0.0)]))
+    traced = nt.trace(lambda w: np.hypot.reduceat(w[w > call(0.0)], [0]))
     with pytest.warns(nt.FallbackWarning):
-        assert_same(traced(X), np.i0(X[1:]))
+        assert_same(traced(X), np.hypot.reduceat(X[1:], [0]))
     with pytest.raises(nt.TraceError, match="cannot be traced"):
         traced(X)
     assert len(given) == 1
@@ -488,3 +488,18 @@ def test_a_copy_of_an_outside_object():
         assert_same(traced(X), fn(X))
         model.w += 1
         model.inner.k[0] += 1
+
+
+@pytest.mark.parametrize("transform", [nt.trace, nt.partial_trace])
+def test_a_write_that_changes_nothing_still_refuses_a_gradient(transform):
+    """After a plain call, the buffer already holds what the foreign code writes into it."""
+    buffer = np.zeros(3)
+    fill = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(np.copyto)
+
+    def loss(w):
+        fill(buffer, np.sin(w))
+        return np.sum(buffer * w)
+
+    loss(X)
+    with pytest.raises(nt.TraceError, match="gradient"), warnings.catch_warnings(action="ignore"):
+        transform(nt.grad(loss))(X)

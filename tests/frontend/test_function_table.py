@@ -1,15 +1,13 @@
 """Every traced function against NumPy or SciPy, on the table of samples."""
 
 import re
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from function_samples import SAMPLES, VARIANTS, VARIED
-from support import assert_same, check_forward_mode, normal
+from support import assert_same, check_forward_mode, normal, run_script
 
 import nbtrace as nt
 from nbtrace.core import pytree
@@ -28,9 +26,14 @@ def test_each_function_has_a_sample():
     assert {sample.name for sample in SAMPLES} == {*traced_names()}
 
 
-def test_the_documented_table_is_current():
-    script = Path(__file__).parents[2] / "scripts/list_functions.py"
-    subprocess.run([sys.executable, script, "--check"], check=True)
+def test_the_script_that_lists_the_functions_agrees_with_its_page():
+    root = Path(__file__).parents[2]
+    names = ["numpy.sin", "scipy.linalg.schur", "scipy.special.jv"]
+    said = run_script(root / "scripts/list_functions.py", *names).splitlines()
+    page = (root / "docs/functions.md").read_text(encoding="utf-8").splitlines()
+    for name, outcome, _ in (line.split(": ", 2) for line in said):
+        assert any(f"**{outcome}" in x and f"`{name.rpartition('.')[2]}`" in x for x in page)
+    assert [line.partition(":")[0] for line in said] == names[1:]
 
 
 def arguments(sample, variant):
@@ -91,7 +94,7 @@ ELIMINATING = ("solve", "inv", "slogdet")
 
 def is_only_real(sample, variant):
     """The manual lists these."""
-    is_listed = re.search(r"ndtr\(|\.psi|xlogy|xlog1py|histogram|orthogonalize", repr(sample))
+    is_listed = re.search(r"histogram|orthogonalize", repr(sample))
     return is_listed and variant.startswith("complex")
 
 

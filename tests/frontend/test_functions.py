@@ -114,10 +114,7 @@ def test_what_numpy_rejects_raises_its_exception(expression, options):
 
 
 UNSUPPORTED = {
-    "np.apply_along_axis(np.sum, 0, x)": "nt.vmap",
-    "np.polyint(x[0, 0])": "The nearest that is traced is np.polyfit",
-    "gamma(x)": "scipy.special.gammaln",
-    "np.add.reduceat(x, [0])": "np.add.reduceat cannot",
+    "np.hypot.reduceat(x, [0])": "np.hypot.reduceat cannot",
     "x.astype('f2')": "dtype float16",
     "np.exp(x > 0)": "dtype float16",
     "x.astype(object)": "dtype object",
@@ -126,11 +123,9 @@ UNSUPPORTED = {
     "np.add(x, x, where=x > 0)": "`where=`",
     "np.exp(x, casting='no')": "`casting=`",
     "x.ravel('K')": "layout",
-    "np.sort(x, order='a')": "`order=`",
-    "x[0] @ np.asmatrix(np.eye(7).tolist())": "matrix",
-    "x * np.ma.ones(7)": "MaskedArray",
+    "x.view(np.recarray)": "recarray",
     "float(x.sum())": "Python number",
-    "setattr(x + 1, 'flat', 0)": "setting `flat`",
+    "setattr(x + 1, 'shape', -1)": "setting `shape`",
 }
 
 

@@ -53,7 +53,8 @@ def test_a_gradient_is_not_dropped_implicitly():
     gm, w = attached([1, 2])
     with gm:
         y = w * 2
-        for drop in (np.asarray, np.i0, lambda y: float(y[0]), lambda y: np.ones(2).__iadd__(y)):
+        drops = [np.asarray, lambda y: np.hypot.reduceat(y, [0]), lambda y: float(y[0])]
+        for drop in (*drops, lambda y: np.ones(2).__iadd__(y)):
             with pytest.raises(nt.TraceError, match=r"test_manager.py:\d+"):
                 drop(y)
         assert y.tolist() == np.asarray(y.detach()).tolist() == [2, 4]
@@ -245,9 +246,12 @@ def test_a_fallback_has_the_right_gradient():
     gm, w = attached([1, -2, 3])
     with (
         gm,
-        pytest.warns(nt.FallbackWarning, match=r"test_manager.py:\d+: np.i0 cannot be traced"),
+        pytest.warns(nt.FallbackWarning, match=r"test_manager.py:\d+: np.hypot.reduceat cannot be"),
     ):
-        gm.backward(nt.partial_trace(lambda w: np.sum(w[np.i0(w.detach()) != np.i0(2.0)] ** 2))(w))
+        loss = nt.partial_trace(
+            lambda w: np.sum(w[np.hypot.reduceat(w.detach(), [0, 1, 2]) > 0] ** 2)
+        )
+        gm.backward(loss(w))
     assert_grad(w, [2, 0, 6])
 
 

@@ -300,8 +300,8 @@ def test_a_fallback_draws_and_stores_once_and_warns_once_per_cause():
         result = counter.step(v)
         if log is not None:
             log.append(counter.t)
-            return np.i0(result)
-        return np.polyint(result)
+            return np.hypot.reduceat(result, [0])
+        return np.fmod.reduceat(result, [0])
 
     traced, plain, compiled, log = nt.partial_trace(step), Counter(), Counter(), []
     with warnings.catch_warnings(record=True) as caught:
@@ -647,3 +647,21 @@ def test_tracing_leaves_a_profiler_running():
         nt.trace(lambda v: v * spline(0.5), backend="numpy")(V)
         helper(V)
     assert any(name == "helper" for _, _, name in pstats.Stats(profiler).stats)
+
+
+class Counts(dict):
+    def __missing__(self, key):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [dict, Counts])
+def test_a_method_of_dict_that_is_called_by_its_name_sees_an_outside_dict(kind):
+    a, b = kind(x=1), kind(x=2)
+
+    def f(v):
+        answers = dict.__eq__(a, b), dict.__eq__({"x": 2}, b), dict.__len__(a), dict.get(a, "x", 7)
+        return v[0] * np.array(answers)
+
+    traced = nt.trace(f)
+    for b["x"] in (2, 1):
+        assert_same(traced(V), f(V))

@@ -66,7 +66,7 @@ def a_distribution():
 
 @pytest.mark.parametrize("make", [a_matrix, a_table, a_spline_in_a_loop, a_distribution])
 def test_a_library_does_not_read_what_a_store_has_outdated(make):
-    with pytest.raises(nt.TraceError, match=r"test_sharing\.py:\d+: this call may read"):
+    with pytest.raises(nt.TraceError, match=r"test_sharing\.py:\d+: foreign code may read"):
         nt.trace(make())(X)
 
 

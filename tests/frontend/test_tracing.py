@@ -122,7 +122,7 @@ def test_numbers_behave_as_pythons():
 def test_a_refusal_that_is_caught_or_replaced_still_surfaces():
     def swallows(x):
         try:
-            return np.i0(x)
+            return np.hypot.reduceat(x, [0])
         except Exception:
             return 0.0
 

@@ -310,6 +310,7 @@ CASES = {
     "erfinv": Case(erfinv, UNIT, 64),
     "erfcinv": Case(erfcinv, [*SHARES, 1, 1.5, 2 - GAPS[1]], 2048),
     "ndtri": Case(lambda p: -mp.sqrt(2) * erfcinv(2 * p), SHARES, 2048),
+    "gamma": Case(mp.gamma, [1e-8, 0.3, 1, 1.4, 2, 8, 150.5, -0.5, -20.7], 64),
     "gammaln": Case(gammaln, [*POSITIVE, 1, 2, 8, *BY_POLES, -TINY[1], -TINY[3]], 64),
     "psi": Case(mp.digamma, [*POSITIVE, 1, 2, 8, *BY_POLES, -TINY[1], -TINY[3]], 64),
     "betaln": Case(

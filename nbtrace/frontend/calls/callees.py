@@ -16,7 +16,8 @@ from nbtrace.frontend.calls.folding import (
     refuse_unavailable,
 )
 from nbtrace.frontend.calls.functions import Function, of_python, rewrapped, wraps_users_function
-from nbtrace.frontend.calls.libraries import hides_tracer, python_of
+from nbtrace.frontend.calls.libraries import python_of
+from nbtrace.frontend.calls.protocols import asks_operands, overridable, read_as_array
 from nbtrace.frontend.calls.proxies import (
     PLAIN,
     Hooks,
@@ -34,6 +35,7 @@ from nbtrace.frontend.calls.resolver import (
     has_python,
     is_convertible,
     is_function,
+    is_library_class,
     names,
     only_holds,
     package_name,
@@ -51,7 +53,7 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.deferred import deferred
-from nbtrace.frontend.tracers.dispatch import plugin_of, tracers_among
+from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
 from nbtrace.frontend.tracers.plain_ops import taped_result
 from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
@@ -89,9 +91,13 @@ def _callee(hooks: Hooks, function: Any, is_used: bool) -> Any:
         return function
     if type(function) is types.MethodType and is_ours(function.__func__):
         return types.MethodType(function.__func__, seen(function.__self__))
-    if overloads := [*overloads_of(function)]:
-        return functools.partial(_overloaded, hooks, function, overloads, is_used)
-    return without_overload(hooks, function, is_used)
+    overloads = [*overloads_of(function)]
+    own = (
+        functools.partial(_overloaded, hooks, function, overloads, is_used)
+        if overloads
+        else without_overload(hooks, function, is_used)
+    )
+    return functools.partial(overridable, hooks, function, own) if asks_operands(function) else own
 
 
 def _overloaded(
@@ -125,9 +131,7 @@ def _overloaded(
             {k: with_arrays(v) for k, v in kwargs.items()},
         )
     if package_name(function) in _OF_ARRAYS:
-        args = tuple(
-            hooks.special(x, "__array__") if _is_read_as_array(function, x) else x for x in args
-        )
+        args = tuple(read_as_array(hooks, x) for x in args)
     tracers = [*tracers_among((args, kwargs))]
     is_traced = not all(tracer.is_constant for tracer in tracers)
     is_late = any(map(is_journalled, args)) and name_of(function) not in _LAZY
@@ -140,14 +144,6 @@ def _overloaded(
                 args = tuple(_as_float(hooks, x) for x in args)
             return own(*(_as_numbers(hooks, x) for x in args), **kwargs)
     return without_overload(hooks, function, is_used)(*args, **kwargs)
-
-
-def _is_read_as_array(function: Any, x: Any) -> bool:
-    """Whether NumPy would call this object's `__array__`, which may then give a tracer."""
-    if type(x) in PLAIN or not has_python(class_member(type(x), "__array__")):
-        return False
-    protocol = {np.ufunc: "__array_ufunc__", type(np.sum): "__array_function__"}.get(type(function))
-    return not hasattr(type(x), protocol or "") and not plugin_of(x) and hides_tracer(x)
 
 
 def _on_anything(hooks: Hooks, function: Any, own: Function, args: Any, kwargs: Any) -> Any:
@@ -192,7 +188,7 @@ def without_overload(hooks: Hooks, function: Any, is_used: bool = True) -> Funct
         if is_ours(owner) and not deferred(owner) and not is_convertible(own):
             return function
         return functools.partial(hooks.callee(own, is_used), owner)
-    if not is_function(function):
+    if not is_function(function) or is_library_class(type(function)):
         call = member_of(type(function), "__call__")
         return (
             function if is_ours(call) else functools.partial(hooks.callee(call, is_used), function)

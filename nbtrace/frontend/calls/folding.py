@@ -24,7 +24,6 @@ from nbtrace.frontend.calls.resolver import (
     LOOKING_INSIDE,
     Answer,
     is_function,
-    is_library_python,
     only_holds,
     package_name,
     resolve,
@@ -60,8 +59,11 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
             trace.inputs.hand_over(args[0])
             if deferred(handle := seen(args[0])):
                 return call_later(hooks, function, (handle, *args[1:]), kwargs, Manner(is_used))
+    if getattr(function, "__objclass__", None) is dict and any(map(_is_mirror, args[:2])):
+        return _of_mirrors(function.__name__, *args, **kwargs)
     is_method = "." in getattr(function, "__qualname__", "") and not isinstance(function, type)
-    is_on_outside = trace and is_method and args and is_opaque(trace, args[0])
+    compared = args[:2] if name_of(function) in ("__eq__", "__ne__") else args[:1]
+    is_on_outside = trace and is_method and any(is_opaque(trace, x) for x in compared)
     if only_holds(function) and not (is_on_outside and function.__objclass__ is not object):
         return _held(function, args, kwargs)
 
@@ -78,9 +80,8 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     if python_of(function) and needs_conversion(function, args, kwargs):
         call = functools.partial(converted_call, hooks, function, args, kwargs)
         return _or_on_plain_values(call, function, args, kwargs)
-    if package == "inspect" and args and is_library_python(args[0]):
-        return function(*args, **kwargs)
-    given = functools.partial(_through_hooks, hooks, package in GENERIC)
+    calls_back = package != "inspect" and not only_holds(function)
+    given = functools.partial(_through_hooks, hooks, package in GENERIC, calls_back)
     first = args[:1] if is_method else [*map(given, args[:1])]
     if function in _CALLING_THEIR_FIRST and args and callable(args[0]):
         first = [hooks.callee(args[0])]
@@ -128,14 +129,27 @@ def refuse_unavailable(args: Any) -> None:
         available(container)
 
 
-def _through_hooks(hooks: Hooks, is_generic: bool, x: Any) -> Any:
+def _through_hooks(hooks: Hooks, is_generic: bool, calls_back: bool, x: Any) -> Any:
     """Whatever a pure function calls back, or does with an object, must go through the hooks."""
     is_code = callable(x) and is_function(x) and not isinstance(x, type)
     if type(x) in (types.MethodType, functools.partial) or is_code:
         own, receiver = unbound(x)
         is_pure = not is_generic and not receiver and resolve(own) is Answer.FOLD and is_code
-        return x if is_pure else hooks.callee(x)
+        return hooks.callee(x) if calls_back and not is_pure else x
+    if not calls_back and issubclass(type(x), dict):
+        return x  # a method of `dict` reads its entries alone
     return hooked(hooks, x) if is_generic or is_plain_object(type(x)) else x
+
+
+def _is_mirror(x: Any) -> bool:
+    return type(x).__name__ in ("DictMirror", "Globals")
+
+
+def _of_mirrors(name: str, first: Any, /, *rest: Any, **kwargs: Any) -> Any:
+    """Called by its name, a method of `dict` would see only the entries that have been read."""
+    if name in ("__eq__", "__ne__", "__or__", "__ror__", "__ior__", "update"):
+        rest = tuple(x.copy() if _is_mirror(x) else x for x in rest)
+    return getattr(type(first) if _is_mirror(first) else dict, name)(first, *rest, **kwargs)
 
 
 def _held(function: Any, args: Any, kwargs: Any) -> Any:

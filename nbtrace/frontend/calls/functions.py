@@ -97,8 +97,7 @@ def _of_library(
 def note_failure(label: str, error: Exception) -> None:
     """The program may still be able to make this call, as long as no gradient must pass it."""
     if trace := current_trace():
-        trace.effects.failed_library = label
-        trace.effects.library_refusal = str(error) if isinstance(error, TraceError) else ""
+        trace.effects.failed_library, trace.effects.library_error = label, error
 
 
 def wraps_users_function(thing: Any) -> bool:
@@ -145,6 +144,7 @@ def instance_of(hooks: Hooks, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     else:
         is_bare = new is object.__new__ and initialise is not object.__init__
         instance = new(kind) if is_bare else new(kind, *args, **kwargs)
+    initialise = member_of(instance.__class__, "__init__")  # `__new__` may have chosen a subclass
     if isinstance(instance, kind) and initialise is not object.__init__:
         hooks.callee(initialise, False)(instance, *args, **kwargs)
     return instance

@@ -8,6 +8,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from nbtrace.core.errors import TraceError, user_location
 from nbtrace.frontend.calls.functions import as_converted, note_failure
 from nbtrace.frontend.calls.lending import TakesNoTracer
@@ -26,10 +28,17 @@ from nbtrace.frontend.tracers.tracer import NeedsPlainValue, Tracer
 DEPTH = 6
 
 
+# The derivative of a solver's steps is not that of its solution, so these need overloads.
+_SOLVERS = ("scipy.optimize.", "scipy.integrate._ivp.", "scipy.sparse.linalg.")
+
+
 def python_of(function: Any) -> Any:
     """The function or the class to convert for a library's callable, or None if it is compiled."""
     own = getattr(function, "_implementation", function)  # inside NumPy's dispatcher
-    return own if is_library_python(own) or is_library_class(own) else None
+    if not (is_library_python(own) or is_library_class(own)):
+        return None
+    is_solver = str(own.__module__).startswith(_SOLVERS) and not own.__name__.startswith("rosen")
+    return None if is_solver else own
 
 
 def needs_conversion(function: Any, args: Any, kwargs: Any) -> bool:
@@ -68,6 +77,8 @@ def _parts(x: Any) -> Iterator[Any]:
         yield from dict.values(x) if issubclass(kind, dict) else x
     elif kind is types.FunctionType and HOOKS in x.__code__.co_freevars:
         yield from (*map(cell_contents, x.__closure__), *(x.__defaults__ or ()))
+    elif kind is np.ndarray and x.dtype == object:
+        yield from x.flat
     elif kind is types.MethodType:
         yield x.__self__
     elif kind.__name__ == "partial":

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import unsupported
+from nbtrace.core.errors import library_location, unsupported
 from nbtrace.frontend.tracers.deferred import Proxy
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.frontend.tracers.unavailable import available
@@ -21,16 +21,24 @@ def is_disguised(x: Any) -> bool:
 
 def is_instance(x: Any, kinds: Any) -> bool:
     """An abstract class would also find the tracer's own methods, as a scalar's `__iter__`."""
-    if not is_disguised(x):
+    if not is_disguised(x) and not _passes_for_an_array(x):
         is_plain = type(x) is list or issubclass(type(x), Proxy)
         return isinstance(x if is_plain else available(x), kinds)
     if typing.get_origin(kinds) in (typing.Union, types.UnionType):
         kinds = typing.get_args(kinds)
     if type(kinds) is tuple:
         return any(is_instance(x, kind) for kind in kinds)
-    if isinstance(kinds, ABCMeta):
+    if x.form is Form.TENSOR:
+        x = _specimen(np.ndarray)
+    elif isinstance(kinds, ABCMeta):
         x = _specimen(x.__class__)
     return isinstance(x, kinds)
+
+
+def _passes_for_an_array(x: Any) -> bool:
+    """A Tensor does so inside NumPy and SciPy, which would have made an array of it."""
+    inner = issubclass(type(x), Tracer) and library_location()[1]
+    return bool(inner and inner.file.startswith(("numpy", "scipy")))
 
 
 def _specimen(kind: type) -> Any:

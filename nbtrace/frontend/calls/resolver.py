@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtrace.core.packages import is_users, library_of, package_of
 from nbtrace.frontend.convert.syntax import HOOKS
-from nbtrace.frontend.guards.objects import CODE, is_plain_object, is_python_class
+from nbtrace.frontend.guards.objects import CODE, WRAPPING, is_plain_object, is_python_class
 from nbtrace.frontend.tracers.context import name_of
 
 
@@ -64,6 +64,7 @@ _IMPURE = tuple(
         "numpy.random. numpy.load numpy.save numpy.fromfile numpy.genfromtxt numpy.fromregex "
         "numpy.memmap numpy.ndarray.tofile numpy.ndarray.dump numpy.lib._npyio numpy.lib.npyio. "
         "numpy.lib.format. numpy.seterr numpy.set_printoptions numpy.printoptions numpy.info "
+        "numpy.lib._utils_impl. "
         "numpy.ctypeslib. scipy.io. scipy.stats._qmc. scipy.sparse._matrix_io. pandas.io. "
         "pandas.plotting. pandas._config. pandas._libs.tslibs.timestamps.Timestamp.now "
         "sklearn._config. datetime.date.today"
@@ -108,8 +109,8 @@ def module_of(function: Any) -> str:
     if type(function) is types.FunctionType:
         return str(function.__globals__.get("__name__"))
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
-    if isinstance(owner, type):  # a method of a built-in class
-        return owner.__module__
+    if isinstance(owner, type):  # a method of a built-in class, or of any class as `mro` is
+        return "builtins" if name_of(function) in ("mro", "__subclasses__") else owner.__module__
     is_wrapper = not isinstance(function, type) and is_users(getattr(function, "__module__", "abc"))
     return str(
         (not is_wrapper and getattr(function, "__module__", None)) or type(function).__module__
@@ -130,7 +131,7 @@ def resolve(function: Any) -> Answer:
         if issubclass(function, BaseException):
             return Answer.FOLD
     elif type(function) is types.FunctionType and (
-        is_users(module) or HOOKS in function.__code__.co_freevars
+        is_convertible(function) or HOOKS in function.__code__.co_freevars
     ):
         return Answer.REFUSE if inspect.iscoroutinefunction(function) else Answer.CONVERT
     if is_users(module) or name_of(function).endswith("(vectorized)"):
@@ -156,7 +157,10 @@ def reads_the_clock(function: Any, args: Any) -> bool:
 
 
 def is_convertible(x: Any) -> bool:
-    return type(x) is types.FunctionType and is_users(x.__globals__.get("__name__"))
+    if type(x) is not types.FunctionType:
+        return False
+    module = x.__globals__.get("__name__")
+    return is_users(module) or (module == "collections" and x.__qualname__.startswith(WRAPPING))
 
 
 # Their Python is converted too, where a call involves what is traced.

@@ -10,6 +10,7 @@ import numpy as np
 from nbtrace.core.errors import unsupported
 from nbtrace.frontend.tracers import grown_lists
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import unwrapped
 from nbtrace.frontend.tracers.dispatch import has_traced
 from nbtrace.frontend.tracers.tracer import Form, Tracer
@@ -57,7 +58,10 @@ class _Subscripted:
         return items[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if type(self._items) is np.ndarray and (has_traced(key) or has_traced(value)):
+        holds_numbers = type(self._items) is np.ndarray and not _is_element_of_objects(
+            self._items, key
+        )
+        if holds_numbers and (has_traced(key) or has_traced(value)):
             parts = [x for x in (value, key) if isinstance(x, Tracer)]
             if not parts or any(x.carries_gradient or not x.is_settled for x in parts):
                 cause = (
@@ -68,6 +72,15 @@ class _Subscripted:
 
     def __delitem__(self, key: Any) -> None:
         del available(self._items)[key]
+
+
+def _is_element_of_objects(items: Any, key: Any) -> bool:
+    """An array of objects that the function has made holds a tracer as a list would."""
+    if items.dtype != object:
+        return False
+    places, trace = key if type(key) is tuple else (key,), current_trace()
+    is_element = len(places) == items.ndim and all(type(x) is int for x in places)
+    return is_element and not (trace and trace.inputs.is_outside(items))
 
 
 class Updatable:

@@ -133,14 +133,15 @@ def capture(
                 first_error, choices.expands_lists = first_error or error, True
             elif not choices.is_literal:
                 first_error, choices.is_literal = first_error or error, True
-            elif effects.failed_library and effects.failed_library not in choices.at_run_time:
-                choices.at_run_time.add(effects.failed_library)
-                choices.refusals[effects.failed_library] = effects.library_refusal
+            elif (label := _failed_library(effects, error)) and label not in choices.at_run_time:
+                choices.at_run_time.add(label)
+                if isinstance(effects.library_error, TraceError):
+                    choices.refusals[label] = str(effects.library_error)
                 choices.is_literal, choices.numbers_may_vary = False, True
-            elif effects.has_converted_libraries and choices.converts_libraries:
-                choices.is_literal = choices.converts_libraries = False
             elif _takes_more_values(choices):
                 first_error = None
+            elif effects.has_converted_libraries and choices.converts_libraries:
+                choices.is_literal = choices.converts_libraries = False
             elif isinstance(first_error := first_error or error, TraceError):
                 raise Refused(first_error, first_guards) from None
             elif effects.calls or attempt.late.has_guessed or any(map(deferred, first_error.args)):
@@ -149,6 +150,14 @@ def capture(
                 raise first_error from first_error.__cause__
         shapes = [tuple(dims.substitute(size, replacements) for size in shape) for shape in shapes]
         sizes = {variable: size for variable, size in sizes.items() if variable not in replacements}
+
+
+def _failed_library(effects: Effects, error: BaseException | None) -> str | None:
+    """The library's call that has led to this error. An error that was handled does not count."""
+    while error and error is not effects.library_error:
+        error = error.__context__
+    is_cause = error or isinstance(effects.library_error, TraceError)
+    return effects.failed_library if is_cause else None
 
 
 def _too_deep(fn: Any) -> TraceError:

@@ -329,7 +329,7 @@ class TraceInputs:
             elif x in self._of_arguments or not x.node or x.node.op is host_call:
                 self._of_arguments.update(map(innermost, values if only_steady else ()))
                 return
-        changing = self._choices.varying if only_steady else self._choices.unfreezable
+        changing = self._choices.unfreezable | (self._choices.varying if only_steady else set())
         if found and found.isdisjoint(changing | self._choices.frozen):
             self._choices.frozen |= found
             raise Retrace

@@ -37,6 +37,8 @@ _NAMESPACES = ("SimpleNamespace", "Namespace", "_local")
 
 
 # Flags of a class, which tell one that a `class` statement has made from one that is compiled.
+# These classes of `collections` only pass on to containers, and are converted like a user's.
+WRAPPING = ("ChainMap",)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -46,6 +48,8 @@ def is_python_class(kind: type) -> bool:
 
 def is_plain_object(kind: type) -> bool:
     """Whether all the state of its instances is in attributes, which converted code changes."""
+    if kind.__module__ == "collections" and kind.__name__ in WRAPPING:
+        return True
     if not (is_python_class(kind) and is_users(kind.__module__)):
         return kind.__name__ in _NAMESPACES
     return any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)

@@ -315,7 +315,10 @@ class ArrayTracer(Tracer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE_IN_NUMPY:
             raise unsupported(f"setting `{name}` of an array cannot be traced.", _REBIND)
-        super().__setattr__(name, value)
+        if name == "flat":
+            self.flat[:] = value
+        else:
+            super().__setattr__(name, value)
 
     # Operators and methods
 
@@ -436,7 +439,7 @@ class _Flat:
         return np.asarray(self._array, dtype).flatten()
 
 
-_SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "flat", "data"})
+_SETTABLE_IN_NUMPY = frozenset({"shape", "dtype", "strides", "data"})
 
 
 def _written_back(read: Callable[[Array], Array], base: Array, new: Array) -> Array:

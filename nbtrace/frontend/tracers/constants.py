@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.primitive import EVALUATE, current_interpreter
+from nbtrace.frontend.guards.objects import is_python_class
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import EagerRun, current_trace, eager_run
 from nbtrace.frontend.tracers.dispatch import tracers_among
@@ -72,7 +73,11 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
         return x
     if isinstance(x, dict):
         return dict(zip(x, new, strict=True))
-    return x._make(new) if hasattr(x, "_make") else type(x)(new)
+    if kind is list or not is_python_class(kind):
+        return kind(new)
+    own = tuple.__new__(kind, new)  # its class may take other arguments, and keep more fields
+    getattr(own, "__dict__", {}).update(mapped(function, getattr(x, "__dict__", {})))
+    return own
 
 
 def leaves_of(x: Any) -> list[Any]:

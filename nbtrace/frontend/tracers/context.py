@@ -105,7 +105,7 @@ class Effects:
     waits: str | None = None  # a call that may wait for another thread
     library: str | None = None  # the call into a library that could be left to run time instead
     failed_library: str | None = None  # such a call, in which tracing has failed
-    library_refusal: str = ""  # and why, if it was refused
+    library_error: BaseException | None = None  # and how
     has_converted_libraries: bool = False
     float_errors: set[str] = field(default_factory=set)  # that raise, beside those of `np.errstate`
     watches_floats: bool = False

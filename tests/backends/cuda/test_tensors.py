@@ -238,7 +238,7 @@ def test_mixed_devices_are_refused(gpu):
         lambda: nt.partial_trace(np.exp, backend="cpu")(there),
         lambda: nt.trace(nt.trace(np.exp, backend="cuda"), backend="cpu")(np.ones(3)),
         lambda: Cube()([here, there]),
-        lambda: np.i0(there),
+        lambda: np.hypot.reduceat(there, [0]),
     ]
     for attempt in attempts:
         with pytest.raises(nt.DeviceError, match=r"(?s)test_tensors\.py:\d+: .*\.to\("):

@@ -194,8 +194,8 @@ def by_anything(function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda p: scipy.special.struve(1, p),
-        lambda p: scipy.linalg.sqrtm(np.diag(p + 1)),
+        lambda p: scipy.special.struve(p, 1),
+        lambda p: scipy.linalg.schur(np.diag(p + 1))[0],
         lambda p: float(fractions.Fraction(p[1])),
         lambda p: struct.pack("d", p[0])[0],
     ],

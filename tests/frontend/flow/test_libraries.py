@@ -127,13 +127,14 @@ def test_a_registered_function_stands_in_only_for_traced_values():
 
 def test_a_registered_ufunc_serves_tensors_and_compiled_code():
     with pytest.raises(nt.TraceError, match=r"nt\.register"):
-        nt.grad(special.cosm1)(np.float64(1))
-    nt.register(special.cosm1)(lambda x: np.cos(x) - 1)
-    assert nt.trace(nt.grad(lambda x: special.cosm1(x)))(np.float64(1)) == pytest.approx(-np.sin(1))
-    t = nt.tensor(1.0)
+        nt.grad(special.kolmogorov)(np.float64(1))
+    nt.register(special.kolmogorov)(lambda x: 2 * (np.exp(-2 * x * x) - np.exp(-8 * x * x)))
+    slope = pytest.approx((special.kolmogorov(1.501) - special.kolmogorov(1.499)) / 0.002, 1e-4)
+    assert nt.trace(nt.grad(lambda x: special.kolmogorov(x)))(np.float64(1.5)) == slope
+    t = nt.tensor(1.5)
     with nt.GradManager().attach(t) as gm:
-        gm.backward(special.cosm1(t))
-    assert t.grad.item() == pytest.approx(-np.sin(1))
+        gm.backward(special.kolmogorov(t))
+    assert t.grad.item() == slope
 
 
 def test_importing_nbtrace_does_not_import_scipy():

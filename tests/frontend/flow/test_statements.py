@@ -13,7 +13,7 @@ import types
 import numba
 import numpy as np
 import pytest
-from scipy import interpolate, stats
+from scipy import interpolate, signal
 from support import assert_same, check_gradient, normal, outcome_of, run_python
 
 import nbtrace as nt
@@ -660,8 +660,8 @@ def test_code_that_depends_on_identity_is_traced_literally(function):
 
 
 def test_foreign_code_is_named():
-    with pytest.raises(nt.TraceError, match=r"test_statements.py:\d+: scipy.+skew is foreign code"):
-        nt.grad(lambda x: stats.skew(x))(INPUTS[0])
+    with pytest.raises(nt.TraceError, match=r"test_statements.py:\d+: .+medfilt.+is foreign code"):
+        nt.grad(lambda x: signal.medfilt(x).sum())(INPUTS[0])
 
 
 def test_a_tensor_in_a_scalars_place_is_replaced_by_an_in_place_operator():

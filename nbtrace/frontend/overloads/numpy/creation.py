@@ -128,6 +128,7 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
     np.full: full,
     np.array: array,
     np.ascontiguousarray: ascontiguousarray,
+    np.asfortranarray: lambda a, dtype=None: ascontiguousarray(as_array(a).T, dtype).T,
     np.eye: eye,
     np.identity: lambda n, dtype=None: eye(n, dtype=np.dtype(dtype)),
     np.tri: lambda N, M=None, k=0, dtype=float: np.tril(

@@ -361,7 +361,7 @@ def without_single_bool(a: Any, key: Any) -> tuple[Any, Any]:
     is_from_end = any(x is Ellipsis for x in before)
     entries = _entries(after if is_from_end else before)
     taken = (slice(None),) * sum(getattr(x, "axes", 1) for x in entries if x is not None)
-    wider = getitem(a, (..., None, *taken) if is_from_end else (*taken, None, ...))
+    wider = a[(..., None, *taken) if is_from_end else (*taken, None, ...)]
     return wider, (*before, as_array(mask).reshape(1), *after)
 
 

@@ -23,12 +23,12 @@ from nbtrace.frontend.calls.proxies import SPECIAL_METHODS
 from nbtrace.frontend.calls.resolver import has_python
 from nbtrace.frontend.guards.objects import MISSING, class_member, is_python_class
 from nbtrace.frontend.overloads.numpy.complex_numbers import view_as
-from nbtrace.frontend.overloads.numpy.table import implements
+from nbtrace.frontend.overloads.numpy.table import IMPLEMENTATIONS, implements
 from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.deferred import unwrapped
 from nbtrace.frontend.tracers.dispatch import PLUGINS, LibraryTracer, Plugin, dispatch
-from nbtrace.frontend.tracers.registry import Overload, finder
+from nbtrace.frontend.tracers.registry import Overload, finder, overload
 from nbtrace.frontend.tracers.tracer import OPERATORS, Form, Tracer, note_tracer
 from nbtrace.frontend.tracers.values import as_array, form_of, lift
 
@@ -48,11 +48,11 @@ _KEEPING_THE_CLASS = (np.dot, np.inner, np.empty_like)
 
 
 def is_subclass(kind: Any) -> bool:
-    """NumPy's own subclasses, and those of them, rest on more than the protocols."""
+    """But for the matrix, NumPy's own subclasses rest on more than the protocols."""
     if not (isinstance(kind, type) and issubclass(kind, np.ndarray)) or kind is np.ndarray:
         return False
     own = (base for base in kind.__mro__ if issubclass(base, np.ndarray) and base is not np.ndarray)
-    return all(is_python_class(base) and is_users(base.__module__) for base in own)
+    return all(x is np.matrix or (is_python_class(x) and is_users(x.__module__)) for x in own)
 
 
 class Subclassed(LibraryTracer):
@@ -188,11 +188,21 @@ def view(x: Any, dtype: Any = None, **options: Any) -> Any:
 implements(np.ndarray.view)(view)
 
 
+@overload(np.matrix)
+def _matrix(data: Any, dtype: Any = None, copy: bool = True) -> Any:
+    array = hooks.callee(np.array)(_plain(data), dtype, copy=copy or None, ndmin=2)
+    if array.ndim > 2:
+        raise ValueError("matrix must be 2-dimensional")
+    return viewed(array, np.matrix, None)
+
+
 def _set_attribute(x: Subclassed, name: str, value: Any) -> None:
     member = class_member(x._kind, name)
     if isinstance(member, property) and member.fset:
         hooks.callee(member.fset)(x, value)
-    elif member is not MISSING and member is vars(np.ndarray).get(name):
+    elif name == "shape" and member is vars(np.ndarray)[name] and not x._is_outside:
+        x._array = x._array.reshape(value)
+    elif name in vars(np.ndarray) and member is vars(np.ndarray)[name]:
         setattr(x._array, name, _plain(value))
     elif x._is_outside and vars(x).get(name, MISSING) is not value:
         cause = f"setting `{name}` of a {x._kind.__name__} from outside cannot be traced."
@@ -266,9 +276,15 @@ def _function(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 def _plain_function(_: Any, function: Any, kinds: Any, args: Any, kwargs: Any) -> Any:
     if not (own := [x for x in leaves_of((args, kwargs)) if type(x) is Subclassed]):
         return hooks.callee(function)(*args, **kwargs)
-    if python_of(function):
+    is_linear_algebra = function.__module__ == "numpy.linalg" and function in IMPLEMENTATIONS
+    if python_of(function) and not is_linear_algebra:
         return converted_call(hooks, function, args, kwargs)
     result = hooks.callee(function)(*_plain(args), **_plain(kwargs))
+    if is_linear_algebra:  # its matrices have the class of its last operand
+        last = _traced(args[function is np.linalg.solve])
+        least = 1 if function is np.linalg.solve else 2
+        keeps_class = lambda x: _owns(last) and np.ndim(x) >= least  # noqa: E731
+        return mapped(lambda x: last.__array_wrap__(x) if keeps_class(x) else x, result)
     first = max(own, key=lambda x: x.__array_priority__)
     keeps = function in _KEEPING_THE_CLASS and kwargs.get("subok", True)
     keeps |= function is np.concatenate and first.__array_priority__ > 0
@@ -327,7 +343,8 @@ PLUGINS.insert(0, _Subclasses())
 @finder
 def _find(function: Any) -> Overload | None:
     """A method of ndarray that is called by its name, as in `np.ndarray.view(self, cls)`."""
-    if getattr(function, "__objclass__", None) is not np.ndarray:
+    is_bound = hasattr(function, "__self__")
+    if is_bound or getattr(function, "__objclass__", None) is not np.ndarray:
         return None
 
     def call(x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -121,6 +121,8 @@ def _find(function: Any) -> Overload | None:
         return None
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if getattr(function, "__objclass__", None) is np.ufunc:
+            return dispatch(getattr(args[0], name), args[1:], kwargs)
         is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(owner, np.ufunc)
         if args and is_one_array and not plugin_of(args[0]):
             args = as_array(args[0]), *args[1:]

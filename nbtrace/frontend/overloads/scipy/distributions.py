@@ -272,7 +272,10 @@ def _is_general(dist: Any, name: str) -> bool:
     if not (stats and isinstance(dist, stats.rv_continuous | stats.rv_discrete)):
         return False
     module = getattr(getattr(type(dist), name, None), "__module__", None)
-    return module == stats.rv_continuous.__module__ and type(dist).__name__ != "rv_sample"
+    # SciPy generates the parser of the parameters, unless they have a meaning of their own.
+    parser = getattr(getattr(dist, "_parse_args", None), "__code__", None)
+    is_usual = parser and parser.co_filename == "<string>" and type(dist).__name__ != "rv_sample"
+    return bool(is_usual) and module == stats.rv_continuous.__module__
 
 
 @finder

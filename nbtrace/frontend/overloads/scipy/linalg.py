@@ -41,8 +41,10 @@ def cholesky(
 def cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
 ) -> Any:
-    """SciPy leaves open what the other triangle holds. Here it is zero."""
-    return cholesky(a, lower, check_finite=check_finite), lower
+    """The other triangle stays as it is."""
+    a = np.atleast_2d(given(a))
+    rest = np.triu(a, 1) if lower else np.tril(a, -1)
+    return cholesky(a, lower, check_finite=check_finite) + rest, lower
 
 
 @register_name("scipy.linalg.cho_solve")
@@ -85,7 +87,7 @@ def solve(
 ) -> Any:
     a, b = np.atleast_2d(given(a, check_finite)), np.atleast_1d(given(b, check_finite))
     if assume_a in ("pos", "positive definite"):
-        return cho_solve(cho_factor(a, lower, check_finite=False), b, check_finite=False)
+        return cho_solve((cholesky(a, lower, check_finite=False), lower), b, check_finite=False)
     if assume_a in ("sym", "symmetric", "her", "hermitian"):
         strict = np.tril(a, -1) if lower else np.triu(a, 1)
         is_hermitian, diagonal = assume_a.startswith("her"), np.triu(np.tril(a))

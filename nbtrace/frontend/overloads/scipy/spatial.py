@@ -69,6 +69,8 @@ def _find_rotation(function: Any) -> Overload | None:
     """Beside its compiled rotations, SciPy has the same in Python for other kinds of array."""
     name, prefix = getattr(function, "__name__", None), "scipy.spatial.transform."
     for kind in ("_rotation", "_rigid_transform") if isinstance(name, str) else ():
-        if getattr(sys.modules.get(f"{prefix}{kind}_cy"), name, None) is function:
+        if getattr(function, "__module__", None) == f"{prefix}{kind}_cy" and hasattr(
+            sys.modules[f"{prefix}{kind}_xp"], name
+        ):
             return Overload(hooks.callee(getattr(sys.modules[f"{prefix}{kind}_xp"], name)))
     return None

@@ -75,3 +75,8 @@ def sph_harm_y(n: Any, m: Any, theta: Any, phi: Any) -> Any:
     scale = np.where(order > n, 0, np.where((m > 0) & (m % 2 == 1), -scale, scale))
     polynomial = scipy("special.eval_gegenbauer")(degree, order + 0.5, np.cos(theta))
     return scale * np.where(sine < 0, -sine, sine) ** order * polynomial * np.exp(1j * m * phi)
+
+
+@register_name("scipy.special.legendre_p")
+def legendre_p(n: Any, z: Any) -> Any:
+    return scipy("special.eval_legendre")(n, as_array(z))[None]

@@ -90,6 +90,35 @@ def _riemann_zeta(ufunc: np.ufunc, s: Any) -> Any:
     return with_slopes_of(_value(ufunc.__name__, stop_gradient(s)), model)
 
 
+# Carlson's elliptic integrals. Their slopes are those of his duplication, which is smooth throughout.
+
+_DUPLICATIONS = 16
+
+
+def _by_duplication(x: Any, y: Any, z: Any, p: Any) -> Any:
+    """The integral of the third kind. Each step brings the arguments four times closer together."""
+    total = 0.0
+    for step in range(_DUPLICATIONS):
+        a, b, c, d = map(np.sqrt, (x, y, z, p))
+        product = (d + a) * (d + b) * (d + c)
+        excess = (d - a) * (d - b) * (d - c) / product
+        total = total + 6 * _value("elliprc", np.ones_like(x), 1 + excess) / (4**step * product)
+        x, y, z, p = ((own + a * b + b * c + c * a) / 4 for own in (x, y, z, p))
+    return total + ((x + y + z + 2 * p) / 5) ** -1.5 / 4**_DUPLICATIONS
+
+
+def _carlson(model: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda ufunc, *args: with_slopes_of(
+        _value(ufunc.__name__, *map(stop_gradient, args)), model(*args)
+    )
+
+
+def _second_kind(*args: Any) -> Any:
+    x, y, z = np.sort(np.stack(args), 0)
+    rest = np.sqrt(x * y / z) - (x - z) * (y - z) * _by_duplication(x, y, z, z) / 3
+    return (z * _value("elliprf", x, y, z) + rest) / 2
+
+
 # Distribution functions, and their inverses. Each takes its variable last.
 
 
@@ -155,6 +184,9 @@ _OWN: dict[str, Callable[..., Any]] = {
     "_zeta": _hurwitz_zeta,
     "_riemann_zeta": _riemann_zeta,
     "zetac": _riemann_zeta,
+    "elliprd": _carlson(lambda x, y, z: _by_duplication(x, y, z, z)),
+    "elliprg": _carlson(_second_kind),
+    "elliprj": _carlson(_by_duplication),
     "betaincc": _tail(_beta_tails, True),
     "chdtr": _tail(_CHI[0], False),
     "chdtrc": _tail(_CHI[0], True),
