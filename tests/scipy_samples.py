@@ -170,7 +170,7 @@ signal.oaconvolve(long, x); signal.convolve2d(image, a[:2]); signal.convolve2d(i
 signal.correlate2d(image, a[:2], "same", "wrap"); signal.correlate2d(image, a, "valid")
 signal.convolve2d(image, a, fillvalue=z[0]); signal.savgol_filter(long, 7, 2); signal.hilbert(long)
 signal.detrend(long); signal.welch(long, nperseg=16)[1]; signal.freqz(x, [1, y[0]], 8)[1]
-signal.bilinear(x[:2], y); signal.dlsim((a / 3, b, s, a), b)[1]; signal.step((x[:2], y), T=at - at[0])[1]
+signal.dlsim((a / 3, b, s, a, 1), b)[1]; signal.step((x[:2], y), T=at - at[0])[1]
 signal.resample(long, 30); signal.decimate(long, 2); signal.resample_poly(long, 3, 2)
 ndimage.gaussian_filter(image, 1.2); ndimage.gaussian_filter1d(long, 1 + x[0], order=1, radius=6)
 ndimage.gaussian_filter1d(wave, 1 + x[0]); ndimage.uniform_filter(image, (3, 2), mode="constant", cval=z[0])

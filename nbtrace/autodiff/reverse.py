@@ -231,7 +231,7 @@ def sweep(
             if entry.part and is_eager and _is_on_host(totals.get(entry.results[0])):
                 through_part(entry, entry.part)
             elif any(arriving := [*map(whole, entry.results)]):
-                with attributed_to(entry.location and Location(*entry.location[:2], True)):
+                with attributed_to(entry.location and entry.location._replace(is_backward=True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
         return [*map(whole, wanted)]
 

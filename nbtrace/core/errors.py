@@ -24,7 +24,10 @@ def user_location() -> Location | None:
     if location := _on_behalf_of.get():
         return location
     frame, _ = users_frame()
-    return _line_of(frame) if frame else None
+    if frame is None or not is_installed(frame.f_globals.get("__name__")):
+        return frame and _line_of(frame)
+    outer, inner = _lines_around(frame)
+    return _line_of(frame)._replace(caller=str(outer) if inner else "")
 
 
 def warn_user(message: str, category: type[Warning]) -> None:
@@ -49,20 +52,32 @@ def attributed_to(location: Location | None) -> AbstractContextManager[Location 
     return setting(_on_behalf_of, location)
 
 
-def library_location() -> tuple[Location | None, Location | None]:
+def library_location() -> tuple[str, Location | None]:
     """The innermost line that is in no installed package; and if one is running, that of its."""
-    frame: FrameType | None = sys._getframe(1)
+    if line := _on_behalf_of.get():
+        return line.caller or str(line), _within_package(line) if line.caller else None
+    outer, inner = _lines_around(sys._getframe(1))
+    return str(outer or user_location() or ""), inner
+
+
+def _lines_around(frame: FrameType | None) -> tuple[Location | None, Location | None]:
     inner = None
-    while frame and not _on_behalf_of.get():
-        module, line = frame.f_globals.get("__name__"), _line_of(frame)
-        if module == "numpy._core._ufunc_config":
-            pass  # `np.errstate`, as the decorator of an overload
-        elif library_of(module) != "nbtrace" and is_installed(module):
-            inner = inner or line._replace(file=line.file.rpartition(f"-packages{os.sep}")[2])
-        elif is_users(module):
-            return line, inner
+    while frame:
+        module = frame.f_globals.get("__name__")
+        # That module has `np.errstate`, which is the decorator of some overloads.
+        is_ours = (
+            frame.f_code.co_filename.startswith(_FOLDER) or module == "numpy._core._ufunc_config"
+        )
+        if not is_ours and library_of(module) != "nbtrace" and is_installed(module):
+            inner = inner or _within_package(_line_of(frame))
+        elif not is_ours and is_users(module):
+            return _line_of(frame), inner
         frame = frame.f_back
-    return user_location(), None
+    return None, None
+
+
+def _within_package(line: Location) -> Location:
+    return Location(line.file.rpartition(f"-packages{os.sep}")[2], line.line)
 
 
 def _line_of(frame: FrameType) -> Location:

@@ -33,6 +33,10 @@ ANY_SUBCLASS = "any other subclass of ndarray"
 field_reader: ContextVar[Callable[[Any], Any] | None] = ContextVar("field_reader", default=None)
 
 
+# While a trace takes its results apart: as `split`, for an object that it has made.
+object_reader: ContextVar[Callable[[Any], Any] | None] = ContextVar("object_reader", default=None)
+
+
 def typed_key(value: Any) -> Any:
     """A key that tells apart what `==` does not: 1 from 1.0 and True, and 0.0 from -0.0."""
     if type(value) is str:
@@ -64,7 +68,9 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
         return (names,), [getattr(tree, name) for name in names]
     if kind.__name__ in SPLITTERS:
         return SPLITTERS[kind.__name__](tree)
-    return SPLITTERS[ANY_SUBCLASS](tree) if issubclass(kind, np.ndarray) else None
+    if issubclass(kind, np.ndarray):
+        return SPLITTERS[ANY_SUBCLASS](tree)
+    return reader(tree) if (reader := object_reader.get()) else None
 
 
 def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:

@@ -19,11 +19,15 @@ Attrs = Mapping[str, Any]
 
 
 class Location(NamedTuple):
-    """A line of the user's source, for its own work or for that of its gradient."""
+    """A line of the user's source, for its own work or for that of its gradient.
+
+    If it is in an installed package, `caller` is the line of the user's own that has led to it.
+    """
 
     file: str
     line: int
     is_backward: bool = False
+    caller: str = ""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -125,7 +125,7 @@ UNSUPPORTED = {
     "x.ravel('K')": "layout",
     "x.view(np.recarray)": "recarray",
     "float(x.sum())": "Python number",
-    "setattr(x + 1, 'shape', -1)": "setting `shape`",
+    "setattr(x, 'shape', -1)": "setting `shape`",
 }
 
 

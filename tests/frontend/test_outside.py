@@ -285,7 +285,7 @@ def test_other_writes_are_refused_and_leave_nothing_behind():
         (lambda v: vars(counter).pop("t"), "`__dict__`"),
         (lambda v: nt.scan(lambda c, x: (c, counter.step(v)), None, v), "cannot write|stores to"),
         (lambda v: nt.checkpoint(lambda: setattr(counter, "t", 5))(), "stores to `counter.t`"),
-        (lambda v: setattr(counter, "t", Model()), "stores a Model"),
+        (lambda v: setattr(counter, "t", [Model()] * 2), "one new Model in two places"),
         (lambda v: lambda: v, "returns a function"),
     ]:
         with pytest.raises(nt.TraceError, match=rf":\d+: .*({message})"):
@@ -665,3 +665,22 @@ def test_a_method_of_dict_that_is_called_by_its_name_sees_an_outside_dict(kind):
     traced = nt.trace(f)
     for b["x"] in (2, 1):
         assert_same(traced(V), f(V))
+
+
+class Estimate:
+    def __init__(self, weights):
+        self.weights, self.parts = weights, {"norm": weights @ weights}
+
+
+def test_an_object_that_the_function_makes_is_stored_and_returned_anew_at_each_call():
+    counter = Counter()
+
+    def f(v):
+        counter.fit = Estimate(2 * v)
+        return Estimate(v + 1)
+
+    traced, fits = nt.trace(f), []
+    for v in (V, 3 * V):
+        fits += [traced(v), counter.fit]
+    assert traced.stats.traces <= 2 and {*map(type, fits)} == {Estimate}
+    assert_same([*map(vars, fits)], [vars(Estimate(x)) for x in (V + 1, 2 * V, 3 * V + 1, 6 * V)])

@@ -45,15 +45,15 @@ def member_of(kind: type, name: str) -> Any:
         return class_member(kind, name)
     holder = next((base for base in kind.__mro__ if trace.objects.has_stored(base, name)), None)
     member = class_member(kind, name)
-    if (
-        holder
-        or type(member) in (types.FunctionType, property)
-        or not hasattr(type(member), "__get__")
-    ):
+    is_hidden = hasattr(type(class_member(type(kind), name)), "__set__")  # by the metaclass's
+    is_itself = type(member) in (types.FunctionType, property) or not hasattr(
+        type(member), "__get__"
+    )
+    if holder or member is MISSING or (is_itself and not is_hidden):
         return (
             trace.objects.get(holder or kind, name) if holder or member is not MISSING else member
         )
-    if type(member) is functools.cached_property or is_users(type(member).__module__):
+    if is_itself or type(member) is functools.cached_property or is_users(type(member).__module__):
         owner = trace.inputs.source_of(kind, kind.__name__)
         key = trace.recorder.constant(name, name)
         return trace.inputs.wrap(

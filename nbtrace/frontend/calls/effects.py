@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
-from nbtrace.core.errors import library_location, located, unsupported
+from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.core.rooms import Room, roomy_shape
 from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.proxies import Hooks, proxy
-from nbtrace.frontend.calls.refusals import FOR_GRADIENTS
 from nbtrace.frontend.calls.results import (
     Handle,
     Numeric,
@@ -126,7 +125,7 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     build = template.of((function, tuple(args), dict(kwargs)))
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
     site = Site(site_of(function), build, users_caller(), manner, lasting)
-    site.refusal = (trace and trace.choices.refusals.get(site.label)) or _refusal_here(function)
+    site.refusal = trace.choices.refusals.get(site.label, "") if trace else ""
     loses_gradient = manner.may_write and manner.is_used and has_gradient(template.tracers)
     if loses_gradient and (not trace or trace.effects.library):
         refuse_gradient(function)
@@ -161,12 +160,6 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     if trace and not manner.rehearse:
         _keep_whole_if_changed(trace, site.label, result)
     return result
-
-
-def _refusal_here(function: Any) -> str:
-    """A node has one line. Inside a library, an error must name the user's line too."""
-    cause = f"a gradient would have to pass through {name_of(function)}, which is foreign code."
-    return located(f"{cause}\n{FOR_GRADIENTS}") if library_location()[1] else ""
 
 
 def _without_gradient(things: Sequence[Any]) -> list[Any]:

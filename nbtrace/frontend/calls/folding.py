@@ -20,6 +20,7 @@ from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
 from nbtrace.frontend.calls.reading import is_opaque, on_outside_objects, watched
 from nbtrace.frontend.calls.resolver import (
     CHANGING,
+    CONVERTED_AT_NEED,
     GENERIC,
     LOOKING_INSIDE,
     Answer,
@@ -106,7 +107,7 @@ def _or_on_plain_values(call: Callable[[], Any], function: Any, args: Any, kwarg
                 foreign = Foreign(full_name(function), str(refusal))
                 if may_be_discrete(result := on_plain_values(function, foreign, args, kwargs)):
                     return result
-        note_failure(site_of(function), refusal)
+        note_failure(site_of(function), refusal, (*args, *kwargs.values()))
         raise
 
 
@@ -121,7 +122,7 @@ def _of_a_library(trace: Trace | None, function: Any, args: Any, kwargs: Any) ->
     call = np.zeros if function is np.empty else function
     if trace and package not in ("numpy", "math"):
         call = functools.partial(watched, trace, function)
-    return on_plain_arrays(call, args, kwargs, package in ("numpy", "scipy", "copy"), function)
+    return on_plain_arrays(call, args, kwargs, package in (*CONVERTED_AT_NEED, "copy"), function)
 
 
 def refuse_unavailable(args: Any) -> None:

@@ -2,24 +2,25 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbtrace.core.errors import TraceError, users_frame
 from nbtrace.core.packages import is_installed, is_users
 from nbtrace.frontend.calls.attributes import member_of
 from nbtrace.frontend.calls.effects import call_later
+from nbtrace.frontend.calls.holding import hides_gradient
 from nbtrace.frontend.calls.proxies import Hooks
 from nbtrace.frontend.calls.refusals import retold
 from nbtrace.frontend.calls.resolver import has_python, is_convertible, is_pure_module, module_of
 from nbtrace.frontend.calls.sites import Manner, site_of
 from nbtrace.frontend.calls.sourceless import without_source
-from nbtrace.frontend.calls.taints import is_differentiated
+from nbtrace.frontend.calls.taints import has_gradient, is_differentiated
 from nbtrace.frontend.calls.texts import specialised
 from nbtrace.frontend.convert.source import converted_code
 from nbtrace.frontend.convert.syntax import HOOKS
 from nbtrace.frontend.flow.raising import may_handle
-from nbtrace.frontend.guards.objects import cell_contents, class_member
+from nbtrace.frontend.guards.objects import cell_contents, class_member, is_ours, is_plain_object
 from nbtrace.frontend.tracers.constants import mapped
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import deferred
@@ -34,6 +35,7 @@ def of_python(hooks: Hooks, function: Any, is_used: bool) -> Function:
     """For a function or a class that the resolver says to convert."""
     run, module = as_converted(hooks, function), module_of(function)
     is_of_library = current_trace() and is_installed(module) and is_users(module)
+    is_of_library = is_of_library and function.__name__ != "__init__"  # its class's call decides
     return functools.partial(_of_library, hooks, function, run, is_used) if is_of_library else run
 
 
@@ -70,7 +72,7 @@ def _of_library(
     caller = users_frame()[0]
     if caller and is_installed(caller.f_globals.get("__name__")):
         return run(*args, **kwargs)
-    if is_used and any(x.carries_gradient for x in tracers):
+    if is_used and (has_gradient(tracers) or hides_gradient([*args, *kwargs.values()])):
         try:
             return run(*args, **kwargs)
         except TraceError as error:
@@ -88,16 +90,18 @@ def _of_library(
     try:
         return run(*args, **kwargs)
     except Exception as error:
-        note_failure(label, error)
+        note_failure(label, error, (*args, *kwargs.values()))
         raise
     finally:
         trace.effects.library = outer
 
 
-def note_failure(label: str, error: Exception) -> None:
+def note_failure(label: str, error: Exception, args: Sequence[Any]) -> None:
     """The program may still be able to make this call, as long as no gradient must pass it."""
     if trace := current_trace():
         trace.effects.failed_library, trace.effects.library_error = label, error
+        is_new = (is_plain_object(type(x)) and not trace.inputs.is_outside(x) for x in args)
+        trace.effects.library_is_needed = has_gradient(args) or any(is_new)
 
 
 def wraps_users_function(thing: Any) -> bool:
@@ -144,7 +148,8 @@ def instance_of(hooks: Hooks, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     else:
         is_bare = new is object.__new__ and initialise is not object.__init__
         instance = new(kind) if is_bare else new(kind, *args, **kwargs)
-    initialise = member_of(instance.__class__, "__init__")  # `__new__` may have chosen a subclass
+    own = instance.__class__ if is_ours(instance) else type(instance)
+    initialise = member_of(own, "__init__")  # `__new__` may have chosen a subclass
     if isinstance(instance, kind) and initialise is not object.__init__:
         hooks.callee(initialise, False)(instance, *args, **kwargs)
     return instance

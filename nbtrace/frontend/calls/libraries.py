@@ -4,29 +4,19 @@ On constants such a call folds, and the library runs as it is. Otherwise its cod
 anyone's, down to the compiled functions, which need overloads.
 """
 
-import types
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from nbtrace.core.errors import TraceError, user_location
 from nbtrace.frontend.calls.functions import as_converted, note_failure
+from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.lending import TakesNoTracer
 from nbtrace.frontend.calls.proxies import Hooks
 from nbtrace.frontend.calls.refusals import retold
 from nbtrace.frontend.calls.resolver import is_library_class, is_library_python, module_of
 from nbtrace.frontend.calls.sites import site_of
-from nbtrace.frontend.convert.syntax import HOOKS
-from nbtrace.frontend.guards.objects import cell_contents, contents_of, is_plain_object
 from nbtrace.frontend.tracers.context import current_trace
-from nbtrace.frontend.tracers.deferred import unwrapped
 from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.tracer import NeedsPlainValue, Tracer
-
-# How far into objects, and the functions that they hold, to look for a tracer.
-DEPTH = 6
-
 
 # The derivative of a solver's steps is not that of its solution, so these need overloads.
 _SOLVERS = ("scipy.optimize.", "scipy.integrate._ivp.", "scipy.sparse.linalg.")
@@ -54,49 +44,16 @@ def needs_conversion(function: Any, args: Any, kwargs: Any) -> bool:
     return bool(tracers)
 
 
-def hides_tracer(x: Any) -> bool:
-    return _hides_tracer(x, DEPTH, set())
-
-
-def _hides_tracer(x: Any, depth: int, seen: set[int], is_inside: bool = False) -> bool:
-    """Even a constant counts there, since a folded call could not get a plain array for it."""
-    if hasattr(type(x := unwrapped(x)), "is_settled"):
-        return is_inside
-    if not depth or id(x) in seen:
-        return False
-    seen.add(id(x))
-    if (trace := current_trace()) and trace.inputs.is_itself(x):
-        return trace.objects.has_stores(x)
-    is_inside = is_inside or not issubclass(type(x), list | tuple | dict)
-    return any(_hides_tracer(part, depth - 1, seen, is_inside) for part in _parts(x))
-
-
-def _parts(x: Any) -> Iterator[Any]:
-    kind = type(x)
-    if issubclass(kind, list | tuple | dict):
-        yield from dict.values(x) if issubclass(kind, dict) else x
-    elif kind is types.FunctionType and HOOKS in x.__code__.co_freevars:
-        yield from (*map(cell_contents, x.__closure__), *(x.__defaults__ or ()))
-    elif kind is np.ndarray and x.dtype == object:
-        yield from x.flat
-    elif kind is types.MethodType:
-        yield x.__self__
-    elif kind.__name__ == "partial":
-        yield from (x.func, x.args, x.keywords)
-    elif (is_plain_object(kind) or is_library_class(kind)) and type(own := contents_of(x)) is dict:
-        yield from own.values()
-
-
 def converted_call(hooks: Hooks, function: Any, args: Any, kwargs: Any) -> Any:
     """A refusal from inside the library becomes one of the call that the user has written."""
-    location, label = user_location(), site_of(function)
+    location, label, given = user_location(), site_of(function), (*args, *kwargs.values())
     try:
         return as_converted(hooks, python_of(function))(*args, **kwargs)
     except Exception as error:
         is_refusal = type(error) in (TraceError, NeedsPlainValue, TakesNoTracer)
         if not (is_refusal and isinstance(error, TraceError) and error.location == location):
-            note_failure(label, error)
+            note_failure(label, error, given)
             raise
         refusal = retold(error, function, TakesNoTracer)
-        note_failure(label, refusal)
+        note_failure(label, refusal, given)
         raise refusal from None

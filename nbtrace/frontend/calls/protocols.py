@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.frontend.calls.libraries import hides_tracer
+from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.proxies import PLAIN, Hooks, seen
 from nbtrace.frontend.calls.resolver import has_python, is_convertible
 from nbtrace.frontend.guards.objects import class_member

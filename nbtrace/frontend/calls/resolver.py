@@ -109,8 +109,8 @@ def module_of(function: Any) -> str:
     if type(function) is types.FunctionType:
         return str(function.__globals__.get("__name__"))
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
-    if isinstance(owner, type):  # a method of a built-in class, or of any class as `mro` is
-        return "builtins" if name_of(function) in ("mro", "__subclasses__") else owner.__module__
+    if isinstance(owner, type):  # a method of a built-in class
+        return owner.__module__
     is_wrapper = not isinstance(function, type) and is_users(getattr(function, "__module__", "abc"))
     return str(
         (not is_wrapper and getattr(function, "__module__", None)) or type(function).__module__
@@ -164,17 +164,17 @@ def is_convertible(x: Any) -> bool:
 
 
 # Their Python is converted too, where a call involves what is traced.
-_CONVERTED_AT_NEED = names("numpy scipy sklearn")
+CONVERTED_AT_NEED = names("numpy scipy sklearn")
 
 
 def is_library_python(x: Any) -> bool:
     is_python = type(x) is types.FunctionType
-    return is_python and library_of(x.__globals__.get("__name__")) in _CONVERTED_AT_NEED
+    return is_python and library_of(x.__globals__.get("__name__")) in CONVERTED_AT_NEED
 
 
 def is_library_class(kind: Any) -> bool:
     """Whether such a library has written it in Python, with no compiled base but `object`."""
-    if not isinstance(kind, type) or library_of(kind.__module__) not in _CONVERTED_AT_NEED:
+    if not isinstance(kind, type) or library_of(kind.__module__) not in CONVERTED_AT_NEED:
         return False
     return all(map(is_python_class, kind.__mro__[:-1]))
 

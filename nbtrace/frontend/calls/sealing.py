@@ -54,7 +54,10 @@ def on_plain_values(function: Callable[..., Any], foreign: Foreign, args: Any, k
 def may_be_discrete(result: Any) -> bool:
     """Whether it has integers, or is an object that may give some."""
     leaves = leaves_of(result)
-    return any(x is not None and (is_discrete(x) or _is_object(x)) for x in leaves)
+    is_declined = type(result) is Sealed and result.target is NotImplemented
+    return not is_declined and any(
+        x is not None and (is_discrete(x) or _is_object(x)) for x in leaves
+    )
 
 
 def _is_object(x: Any) -> bool:

@@ -39,6 +39,8 @@ class _Subscripted:
         if type(items) is np.ndarray:
             if not has_traced(key):
                 return items[key]
+            if items.dtype.kind in "OUS" and isinstance(key, Tracer):
+                return items[key.concrete("an index of objects or text", "Index numbers.")[()]]
             table = as_array(items)
             table.protected_as = "a plain array at a traced index"
             return table[key]

@@ -133,6 +133,8 @@ def capture(
                 first_error, choices.expands_lists = first_error or error, True
             elif not choices.is_literal:
                 first_error, choices.is_literal = first_error or error, True
+            elif effects.library_is_needed and _takes_more_values(choices):
+                first_error = None
             elif (label := _failed_library(effects, error)) and label not in choices.at_run_time:
                 choices.at_run_time.add(label)
                 if isinstance(effects.library_error, TraceError):

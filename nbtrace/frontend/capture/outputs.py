@@ -10,10 +10,12 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
+from nbtrace.core.packages import library_of
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import call_later
 from nbtrace.frontend.calls.proxies import seen
+from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED, is_singleton
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.texts import Text
@@ -22,7 +24,18 @@ from nbtrace.frontend.capture.inputs import TraceInputs
 from nbtrace.frontend.capture.objects import TraceObjects
 from nbtrace.frontend.capture.views import sources_of_views
 from nbtrace.frontend.guards.choices import Retrace
-from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS, has_contents, is_plain_object
+from nbtrace.frontend.guards.objects import (
+    BY_VALUE,
+    CODE,
+    MISSING,
+    NUMBERS,
+    class_member,
+    has_contents,
+    is_ours,
+    is_plain_object,
+    is_python_class,
+    slot_names,
+)
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.guards.stores import (
     CONTENTS,
@@ -51,6 +64,7 @@ from nbtrace.frontend.tracers.tracer import HASHING, Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import available, is_grown
 from nbtrace.frontend.tracers.values import Packing, form_of, lift
 from nbtrace.ir import dims
+from nbtrace.ir.scopes import setting
 from nbtrace.ops.sizes import rooms_for
 from nbtrace.passes.donation import Write
 from nbtrace.runtime.exchange import is_foreign
@@ -132,6 +146,44 @@ def _is_recalled(inputs: TraceInputs, x: Any) -> bool:
     return inputs.is_outside(x) and not isinstance(x, tuple | LibraryTracer)
 
 
+def _split_new(inputs: TraceInputs, met: set[int], x: Any) -> Any:
+    """Take apart an object that the function has made, so that each call can make its own."""
+    kind = type(x)
+    compiled = [base for base in kind.__mro__ if not is_python_class(base)]
+    if compiled not in ([object], [dict, object]) or hasattr(kind, "__del__") or is_ours(x):
+        return None
+    if not (is_plain_object(kind) or library_of(kind.__module__) in CONVERTED_AT_NEED):
+        return None
+    is_defined_here = any(
+        type(getattr(own, "__globals__", {})) is not dict for own in vars(kind).values()
+    )
+    if inputs.is_outside(x) or is_defined_here or is_singleton(x):
+        return None
+    is_value = class_member(kind, "__hash__") not in (None, object.__hash__)
+    if id(x) in met and not is_value:
+        cause = f"this function keeps one new {kind.__name__} in two places, which would get two."
+        raise unsupported(cause, "Keep it in one place, or make it outside the function.")
+    met.add(id(x))
+    slots = {name: getattr(x, name, MISSING) for name in slot_names(kind)}
+    own = {k: v for k, v in (slots | getattr(x, "__dict__", {})).items() if v is not MISSING}
+    entries = [dict(dict.items(x))] if isinstance(x, dict) else []
+    details = pytree.Custom((*own, *["entries"] * len(entries)), functools.partial(_made, kind))
+    return details, [*map(seen, own.values()), *entries]
+
+
+def _made(kind: Any, names: tuple[str, ...], values: list[Any]) -> Any:
+    """Not through `__init__`, which has run already."""
+    pairs, new = (
+        [*zip(names, values, strict=True)],
+        (dict if issubclass(kind, dict) else object).__new__(kind),
+    )
+    if isinstance(new, dict):
+        dict.update(new, pairs.pop()[1])
+    for name, value in pairs:
+        object.__setattr__(new, name, value)
+    return new
+
+
 def packed(
     trace: Trace, inputs: TraceInputs, result: Any, stored: list[Any]
 ) -> tuple[list[Array], Packing, tuple[Write, ...]]:
@@ -140,10 +192,11 @@ def packed(
 
     Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
     """
-    returned, first_part = pytree.flatten(seen(result), is_grown)
-    kept, second_part = pytree.flatten(
-        [*map(seen, stored)], lambda x: _is_recalled(inputs, x) or is_grown(x)
-    )
+    with setting(pytree.object_reader, functools.partial(_split_new, inputs, set())):
+        returned, first_part = pytree.flatten(seen(result), is_grown)
+        kept, second_part = pytree.flatten(
+            [*map(seen, stored)], lambda x: _is_recalled(inputs, x) or is_grown(x)
+        )
     leaves, count = [*map(seen, [*returned, *kept])], len(returned)
     has_tensors = any(
         isinstance(x.thing, Tensor) or is_foreign(x.thing) for x in inputs.known.values()
@@ -230,7 +283,7 @@ def _with_plain_keys(structure: pytree.Structure) -> pytree.Structure:
     if structure is None:
         return None
     kind, details, children = structure
-    if issubclass(kind, dict):
+    if issubclass(kind, dict) and type(details) is not pytree.Custom:
         details = (mapped(plain, details[0]), *details[1:])
     return kind, details, tuple(map(_with_plain_keys, children))
 

@@ -46,6 +46,8 @@ def unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
         return function.__func__, (function.__self__,)
     if kind in (types.BuiltinMethodType, types.MethodWrapperType):
         owner = function.__self__
+        if isinstance(owner, type) and function.__name__ in ("mro", "__subclasses__"):
+            return getattr(type, function.__name__), (owner,)
         if owner is not None and not isinstance(owner, types.ModuleType | type):
             # It may have come through `super`.
             members: Any = (vars(base).get(function.__name__) for base in type(owner).__mro__)
@@ -121,6 +123,7 @@ class Journal:
         # Calls are told apart by their function and their object, which each run finds alike.
         is_method = bool(args) and id(args[0]) in self.objects
         key: Any = getattr(function, "__qualname__", type(function)), is_method and id(args[0])
+        key += (args[1],) if key[0] == "getattr" else ()
         entries, position = self._entries[key], self._taken[key]
         self._taken[key] += 1
         if position < len(entries):

@@ -287,6 +287,14 @@ def _gamma(x: Any) -> Any:
     return np.where(x == 0, np.nan, _primitive(special.gamma)(x))
 
 
+def _remainder(x: Any, y: Any) -> Any:
+    """After the nearest multiple, and at a tie the even one. Each step is exact."""
+    rest, size = abs(np.fmod(x, 2 * y)), abs(y)
+    turns = np.where(2 * rest > size, np.where(2 * (rest - size) >= size, 2, 1), 0)
+    rest = np.where(turns == 0, np.fmod(x, 2 * y), np.copysign(1, x) * (rest - turns * size))
+    return rest[()]
+
+
 def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
     gap = np.abs(a - b)
     margin = np.maximum(rel_tol * np.maximum(np.abs(a), np.abs(b)), abs_tol)
@@ -313,6 +321,11 @@ ON_TRACED: dict[Any, Callable[..., Any]] = {
     math.gamma: checked(_gamma, OverflowError),
     math.dist: lambda p, q: _weak(np.linalg.norm(as_array(p).astype(float) - as_array(q))),
     math.isclose: _isclose,
+    math.remainder: checked(_remainder, ValueError),
+    math.ldexp: lambda x, i: checked(lambda y: np.ldexp(y, as_array(i)), OverflowError)(x),
+    math.frexp: lambda x: tuple(map(_weak, np.frexp(_as_number(x, float)))),
+    math.modf: lambda x: tuple(map(_weak, np.modf(_as_number(x, float)))),
+    math.nextafter: checked(np.nextafter),
     math.floor: _whole(np.floor, math.floor),
     math.ceil: _whole(np.ceil, math.ceil),
     math.trunc: _whole(np.trunc, math.trunc),

@@ -167,7 +167,7 @@ def _as_compiled(dispatcher: Any, python: types.FunctionType) -> types.FunctionT
         values = _named(python)
         # What is loaded from numba's cache has no IR.
         for block in getattr(next(iter(compiled.values())).type_annotation, "blocks", {}).values():
-            reads: Any = (getattr(statement, "value", None) for statement in block.body)
+            reads: Any = (vars(statement).get("value") for statement in block.body)
             values |= {
                 x.name: x.value
                 for x in reads

@@ -109,7 +109,7 @@ class ArrayTracer(Tracer):
     holds_its_value = True  # unless a subclass computes it when it is asked for
     protected_as: str | None = None
     _writes = 0
-    _is_in_doubt = False
+    _is_in_doubt = _has_views = False
     _exports: Collection[Array] = ()
     maybe_same: Sequence[ArrayTracer] = ()
 
@@ -131,6 +131,7 @@ class ArrayTracer(Tracer):
 
     def become_view(self, view: View, of_value: Array) -> None:
         self.viewing, self._seen, self._writes = view, of_value, view.base.root._writes
+        view.base._has_views = True
 
     def _chain(self) -> list[ArrayTracer]:
         """From the array that owns the memory to this one."""
@@ -312,10 +313,26 @@ class ArrayTracer(Tracer):
     def __array_namespace__(self, **version: Any) -> Any:
         return np.empty(0).__array_namespace__(**version)
 
+    @property
+    def _is_private(self) -> bool:
+        """Whether the function has made it, in this very block, and no other array shares it."""
+        trace = current_trace()
+        is_input = trace and any(x.tracer is self for x in trace.effects.arrays)
+        is_shared = self.viewing or self._has_views or self.maybe_same or self.protected_as
+        is_here = self.interpreter.scope is current_interpreter().scope
+        return (
+            type(self) is ArrayTracer
+            and self.form is Form.ARRAY
+            and is_here
+            and not (is_input or is_shared)
+        )
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTABLE_IN_NUMPY:
+        if name == "shape" and self._is_private:
+            self._value = ArrayTracer(self.value).reshape(value).value
+        elif name in _SETTABLE_IN_NUMPY:
             raise unsupported(f"setting `{name}` of an array cannot be traced.", _REBIND)
-        if name == "flat":
+        elif name == "flat":
             self.flat[:] = value
         else:
             super().__setattr__(name, value)

@@ -106,6 +106,7 @@ class Effects:
     library: str | None = None  # the call into a library that could be left to run time instead
     failed_library: str | None = None  # such a call, in which tracing has failed
     library_error: BaseException | None = None  # and how
+    library_is_needed: bool = False  # as it has a gradient to pass on, or a new object to change
     has_converted_libraries: bool = False
     float_errors: set[str] = field(default_factory=set)  # that raise, beside those of `np.errstate`
     watches_floats: bool = False

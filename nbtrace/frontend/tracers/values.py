@@ -31,7 +31,7 @@ from nbtrace.frontend.tracers.rows import Row, blocks
 from nbtrace.frontend.tracers.tensor import Tensor, placed
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import definite, present
-from nbtrace.ir import guards
+from nbtrace.ir import dims, guards
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import DTYPE_NAMES, DType, Type
 from nbtrace.ops.elementwise import as_dtype
@@ -204,8 +204,9 @@ def shown(shape: Iterable[Dim]) -> str:
 
 
 def _likely_size(size: Dim) -> Dim:
-    """That of `x[:1]` is 1, unless `x` turns out to be empty."""
-    is_one = guards.is_late(size) and guards.surely(1 - size) and guards.equal(size, 1)
+    """That of `x[:1]` is 1, unless `x` turns out to be empty. A mask's count has no likely value."""
+    is_clipped = guards.is_late(size) and not dims.is_symbol(size) and guards.surely(1 - size)
+    is_one = is_clipped and guards.equal(size, 1)
     return 1 if is_one else guards.simplest(size)
 
 

@@ -70,8 +70,12 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
     return _new((columns - rows[:, None] == k).astype(dtype))
 
 
-def arange_(*args: Any, dtype: Any = None) -> Any:
+def arange_(*args: Any, dtype: Any = None, **named: Any) -> Any:
     """Between sizes, its length is a size too."""
+    if named:
+        given = dict(zip(("start", "stop", "step"), args, strict=False)) | named
+        given = given if "stop" in given else {"stop": given.pop("start"), **given}
+        args = given.get("start", 0), given["stop"], given.get("step", 1)
     start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
     is_whole = all(type(x) in (int, Size) for x in (start, stop)) and type(step) is int
     has_late_size = any(type(x) is Size and guards.is_late(x.dim) for x in args)

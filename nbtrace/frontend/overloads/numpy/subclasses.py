@@ -27,8 +27,8 @@ from nbtrace.frontend.overloads.numpy.table import IMPLEMENTATIONS, implements
 from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.deferred import unwrapped
-from nbtrace.frontend.tracers.dispatch import PLUGINS, LibraryTracer, Plugin, dispatch
-from nbtrace.frontend.tracers.registry import Overload, finder, overload
+from nbtrace.frontend.tracers.dispatch import PLUGINS, LibraryTracer, Plugin, dispatch, has_traced
+from nbtrace.frontend.tracers.registry import Overload, When, finder, overload
 from nbtrace.frontend.tracers.tracer import OPERATORS, Form, Tracer, note_tracer
 from nbtrace.frontend.tracers.values import as_array, form_of, lift
 
@@ -348,14 +348,13 @@ def _find(function: Any) -> Overload | None:
         return None
 
     def call(x: Any, /, *args: Any, **kwargs: Any) -> Any:
-        own = (
-            _of_ndarray(_traced(x), function.__name__)
-            if _owns(x)
-            else getattr(as_array(x), function.__name__)
-        )
-        return own(*args, **kwargs)
+        if _owns(x) and (type(x) is Subclassed or current_interpreter().is_transform):
+            return _of_ndarray(_traced(x), function.__name__)(*args, **kwargs)
+        if not has_traced(x, args, kwargs) and not isinstance(x, Tracer):
+            return hooks.without_overload(function)(x, *args, **kwargs)
+        return getattr(as_array(x), function.__name__)(*args, **kwargs)
 
-    return Overload(call)
+    return Overload(call, When.ALWAYS)
 
 
 # To `pytree`, an instance holds its array and its attributes.

@@ -51,6 +51,9 @@ _CONVERTING = {
     *(np.diff, np.interp, np.polyval, np.convolve, np.average, np.median, np.sort, np.cov),
     *(np.corrcoef, np.diag, np.vander, np.bincount, np.atleast_1d, np.atleast_2d, np.copy),
     *(np.expand_dims, np.linalg.norm, np.linalg.solve, np.linalg.lstsq, np.allclose),
+    *(np.nanmax, np.nanmin, np.nanstd, np.nanvar, np.nanmedian, np.nanpercentile, np.nanquantile),
+    *(np.percentile, np.quantile, np.trapezoid, np.gradient, np.histogram, np.digitize, np.roll),
+    *(np.polyfit, np.count_nonzero, np.array_equal, np.nan_to_num, np.fft.fft, np.fft.rfft),
     *(np.nansum, np.nanmean, operator.getitem, operator.setitem),
 }
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)

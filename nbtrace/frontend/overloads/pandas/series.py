@@ -112,6 +112,11 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _named(operation: str) -> Any:
+    """An operator as a method."""
+    return lambda self, other: getattr(self, f"__{operation}__")(other)
+
+
 class Column(Labelled):
     """
     Attributes:
@@ -231,6 +236,15 @@ class Column(Labelled):
 
     def notna(self) -> Any:
         return self.like(~np.isnan(self.cell))
+
+    isnull, notnull = isna, notna
+    add, sub, mul, truediv, pow = map(_named, ("add", "sub", "mul", "truediv", "pow"))
+    subtract, multiply, div, divide = sub, mul, truediv, truediv
+
+    def rename(self, name: Any) -> Any:
+        if callable(name) or isinstance(name, dict):
+            refuse("renaming the labels of a Series")
+        return series(self.cell.copy(), self.labels, name)
 
     def _doubles(self, method: str) -> Any:
         """For the methods whose dtype otherwise depends on the values."""
