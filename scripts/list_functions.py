@@ -1,8 +1,8 @@
 """Try the public functions of NumPy and SciPy, and list in the manual which are traced.
 
-Each gets the first few of some arguments that suit it. Its traced value is compared with its own, and
-its gradient with finite differences. This takes some minutes. With names, it reports on those alone
-and writes nothing.
+Each gets the first few of some arguments that suit it. Its traced value is compared with its own,
+and its gradient with finite differences. This takes some minutes. With names, it reports on those
+alone and writes nothing.
 """
 
 import argparse

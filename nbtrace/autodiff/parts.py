@@ -105,8 +105,9 @@ class Total:
     """A cotangent and its mask, in memory that belongs to the sweep."""
 
     def __init__(self, start: Masked | None, type: Type) -> None:
-        self._value = np.array(start.value) if start else np.zeros(type.shape, type.dtype)
-        self._mask = np.array(start.mask_array()) if start else np.zeros(type.shape, BOOL)
+        shape: Any = type.shape
+        self._value = np.array(start.value) if start else np.zeros(shape, type.dtype)
+        self._mask = np.array(start.mask_array()) if start else np.zeros(shape, BOOL)
 
     def add(self, part: Part, amount: Masked) -> None:
         part.view(self._value)[...] += amount.value

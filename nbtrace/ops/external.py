@@ -57,10 +57,11 @@ class _Reversal:
         return [operands[0][..., ::-1]]
 
     def pullback(self, needed: Any, operands: Any, results: Any, cotangents: Any) -> Sequence[Any]:
-        value, types = cotangents[0].value, ((np.dtype(float), shape_of(results[0])),)
-        return [
-            cotangents[0]._make([external(value, routine=self, types=types)[0], None, True, None])
-        ]
+        value, types = (
+            getattr(cotangents[0], "value", cotangents[0]),
+            ((np.dtype(float), shape_of(results[0])),),
+        )
+        return external(value, routine=self, types=types)[:1]
 
     def mapped(self) -> Routine:
         return self

@@ -73,7 +73,7 @@ def _complete_slope(s: Any, m: Term) -> Term:
 
 
 def _elliptic_gap(s: Any, phi: Term, m: Term) -> Term:
-    """`(F - E) / m`, whose terms cancel for a small `m`. There it is a sum of integrals of sines."""
+    """`(F - E) / m`, whose terms cancel for a small `m`. There it is a series of integrals."""
     sine, cosine = sin(phi), cos(phi)
     integral, odd_power, weight, series = phi, sine, 1 + 0 * m, 0 * m
     for k in range(1, 8):

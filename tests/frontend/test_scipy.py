@@ -1,4 +1,4 @@
-"""SciPy and NumPy's own Python: values against theirs, and slopes against differences and mpmath."""
+"""SciPy and NumPy's own Python: values against theirs, slopes against differences and mpmath."""
 
 import mpmath
 import numpy as np

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtrace.backends.cpu.arithmetic import cast
 from nbtrace.backends.cpu.assembler import I32, VOID, Register, Type
 from nbtrace.backends.cpu.frame import Frame
@@ -44,7 +46,7 @@ def call_special(special: Special, *operands: Register) -> Register:
 
     def call(*lane: Register) -> Register:
         pairs = zip(lane, special.kinds, strict=True)
-        own = (cast(x, x.type.dtype, INDEX) if kind == "l" else x for x, kind in pairs)
+        own = (cast(x, np.dtype(float), INDEX) if kind == "l" else x for x, kind in pairs)
         return function.call(lane[0].type, name, *own, function.constant(I32, 0))
 
     return for_each_lane(call, *operands)

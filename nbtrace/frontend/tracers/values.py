@@ -204,7 +204,7 @@ def shown(shape: Iterable[Dim]) -> str:
 
 
 def _likely_size(size: Dim) -> Dim:
-    """That of `x[:1]` is 1, unless `x` turns out to be empty. A mask's count has no likely value."""
+    """That of `x[:1]` is 1, unless `x` turns out to be empty. A mask's count may be either."""
     is_clipped = guards.is_late(size) and not dims.is_symbol(size) and guards.surely(1 - size)
     is_one = is_clipped and guards.equal(size, 1)
     return 1 if is_one else guards.simplest(size)

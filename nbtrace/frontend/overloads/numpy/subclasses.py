@@ -231,7 +231,7 @@ def _ufunc(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
             zip(("axis", "dtype", "out", "keepdims", "initial", "where"), args[1:], strict=False)
         )
         options["out"] = out if (out := options.get("out")) is None else (out,)
-        given = {k: v for k, v in (options | kwargs).items() if v is not np._NoValue}  # type: ignore[attr-defined]
+        given = {k: v for k, v in (options | kwargs).items() if v is not np._NoValue}
         args, kwargs = args[:1], {k: v for k, v in given.items() if k != "out" or v is not None}
     overriding = _overrides([*args, *(kwargs.get("out") or ())], "__array_ufunc__")
     for x in overriding:
@@ -363,7 +363,7 @@ def _find(function: Any) -> Overload | None:
 def _built(kind: type, names: tuple[str, ...], children: list[Any]) -> Any:
     array, *values = children
     is_traced = any(isinstance(x, Tracer) for x in children)
-    new = Subclassed(kind, as_array(array)) if is_traced else np.asarray(array).view(kind)
+    new: Any = Subclassed(kind, as_array(array)) if is_traced else np.asarray(array).view(kind)
     getattr(new, "__dict__", {}).update(zip(names[1:], values, strict=True))
     return new
 

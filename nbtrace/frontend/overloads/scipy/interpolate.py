@@ -207,7 +207,7 @@ def _surface(is_grid: bool, tx: Any, ty: Any, c: Any, kx: int, ky: int, *rest: A
         np.where(own < t[k], t[k], np.where(own > t[-k - 1], t[-k - 1], own))
         for own, t, k in [(as_array(x), tx, kx), (as_array(y), ty, ky)]
     ]
-    points = np.meshgrid(*points, indexing="ij") if is_grid else points
+    points = [*np.meshgrid(*points, indexing="ij")] if is_grid else points
     c = as_array(c).reshape(len(tx) - kx - 1, len(ty) - ky - 1, 1)
     return splines.evaluated([tx, ty], [kx, ky], c, points, orders or [0, 0])[..., 0], 0
 

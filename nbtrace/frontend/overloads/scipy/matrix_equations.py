@@ -70,7 +70,7 @@ def _riccati(
         )
 
     def adjoint(a: Any, b: Any, q: Any, r: Any, s: Any, x: Any, bar: Any) -> list[Any]:
-        """A change of the data moves the solution as a Lyapunov equation of the closed loop says."""
+        """A change of the data moves the solution by a Lyapunov equation of the closed loop."""
         bar, is_discrete = (bar + _h(bar)) / 2, "discrete" in name
         weight, pull = (r + _h(b) @ x @ b, x @ a) if is_discrete else (r, x)
         gain = np.linalg.solve(weight, _h(b) @ pull + _h(s))
@@ -113,19 +113,20 @@ def _logarithm(a: Any) -> list[Any]:
     return _function("logm", a, adjoint)
 
 
-def _real_if_scipys_is(result: Any, is_real: Any, a: Any) -> Any:
+def _real_if_scipys_is(results: list[Any], a: Any) -> Any:
+    result, is_real = results
     way_out = "Convert the matrix with `.astype(complex)`."
     return result.real.copy() if not a.type.is_complex and decided(is_real[()], way_out) else result
 
 
 @register_name("scipy.linalg.sqrtm")
 def sqrtm(A: Any) -> Any:
-    return _real_if_scipys_is(*_root(a := _square(A)), a)
+    return _real_if_scipys_is(_root(a := _square(A)), a)
 
 
 @register_name("scipy.linalg.logm")
 def logm(A: Any) -> Any:
-    return _real_if_scipys_is(*_logarithm(a := doubles(_square(A))), a)
+    return _real_if_scipys_is(_logarithm(a := doubles(_square(A))), a)
 
 
 @register_name("scipy.linalg.fractional_matrix_power")

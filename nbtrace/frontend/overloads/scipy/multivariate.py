@@ -49,7 +49,7 @@ class _Elliptical:
 
     @functools.cached_property
     def _factors(self) -> tuple[Any, Any, Any]:
-        """The rank, half the logarithm of the determinant, and the Cholesky factor or the inverse."""
+        """The rank, half the log-determinant, and the Cholesky factor or the pseudo-inverse."""
         if not self._may_be_singular:
             root = cholesky(self._matrix, lower=True)
             return self.dim, np.log(np.diag(root)).sum(), root

@@ -35,7 +35,7 @@ def _doubles(x: Any) -> Any:
 def _padded(image: Any, sizes: Sequence[int], origins: Sequence[int], mode: int, cval: Any) -> Any:
     widths = [(n // 2 + at, n - 1 - n // 2 - at) for n, at in zip(sizes, origins, strict=True)]
     options = {"constant_values": cval} if _PADDING[mode] == "constant" else {}
-    return np.pad(_doubles(image), widths, _PADDING[mode], **options)
+    return np.pad(_doubles(image), widths, _PADDING[mode], **options)  # type: ignore[call-overload]
 
 
 def _along(image: Any, axis: int, own: int, others: int) -> list[int]:
@@ -66,7 +66,7 @@ def _of_windows(
 
 _compiled("uniform_filter1d")(functools.partial(_of_windows, how=np.mean))
 _compiled("min_or_max_filter1d")(
-    lambda *args: _of_windows(*args[:-1], np.min if args[-1] else np.max)
+    lambda *args: functools.partial(_of_windows, how=np.min if args[-1] else np.max)(*args[:-1])
 )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtrace.autodiff.batching import all_batched, map_over
 from nbtrace.autodiff.masks import Lazy, Masked
+from nbtrace.autodiff.masks import masked as as_masked
 from nbtrace.autodiff.reverse import or_zeros, spread
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.overloads.numpy.composite import forbid
@@ -58,6 +59,7 @@ class _Routine:
         return [np.array(column) for column in zip(*each, strict=True)]
 
     def pullback(self, needed: Any, operands: Any, results: Any, cotangents: Any) -> Sequence[Any]:
+        cotangents = [*map(as_masked, cotangents)]
         values = [*operands, *results, *map(or_zeros, cotangents, results)]
         mask = cotangents[0].mask if self.is_elementwise and cotangents[0] else None
 

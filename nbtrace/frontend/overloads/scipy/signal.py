@@ -110,7 +110,7 @@ def _convolve2d(x: Any, weights: Any, flips: int, mode: int, boundary: int, fill
         if not boundary
         else {"mode": {4: "symmetric", 8: "wrap"}[boundary]}
     )
-    padded = np.pad(as_array(x).astype(dtype), widths, **how)
+    padded = np.pad(as_array(x).astype(dtype), widths, **how)  # type: ignore[call-overload]
     return correlated(padded, weights[::-1, ::-1] if flips else weights).astype(dtype)
 
 

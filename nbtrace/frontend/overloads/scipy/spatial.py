@@ -8,6 +8,7 @@ import numpy as np
 from nbtrace.core.errors import located, unsupported
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.overloads.numpy.linalg import vector_norm
+from nbtrace.frontend.tracers.context import name_of
 from nbtrace.frontend.tracers.registry import Overload, finder, register_name
 from nbtrace.frontend.tracers.values import as_array
 
@@ -67,8 +68,8 @@ def _from_square(square: Any, distances: Any) -> None:
 @finder
 def _find_rotation(function: Any) -> Overload | None:
     """Beside its compiled rotations, SciPy has the same in Python for other kinds of array."""
-    name, prefix = getattr(function, "__name__", None), "scipy.spatial.transform."
-    for kind in ("_rotation", "_rigid_transform") if isinstance(name, str) else ():
+    name, prefix = name_of(function), "scipy.spatial.transform."
+    for kind in ("_rotation", "_rigid_transform"):
         if getattr(function, "__module__", None) == f"{prefix}{kind}_cy" and hasattr(
             sys.modules[f"{prefix}{kind}_xp"], name
         ):

@@ -1,4 +1,4 @@
-"""Piecewise polynomials and B-splines, over tracers. `interpolate.py` puts them in SciPy's place."""
+"""Piecewise polynomials and B-splines. `interpolate.py` puts them in the place of SciPy's."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nbtrace.frontend.tracers.values import as_array
 
 
 def interval_of(breaks: Any, x: Any) -> Any:
-    """Among ascending points. Each interval has its start, and the first and last reach outwards."""
+    """Among ascending points. An interval has its start, and the outer two reach outwards."""
     breaks = as_array(breaks)
     return as_array(np.searchsorted(breaks[1:-1], x, side="right"))
 
@@ -55,7 +55,7 @@ def evaluated(
     points: Sequence[Any],
     orders: Sequence[int],
 ) -> Any:
-    """A tensor-product spline at points of one shape. `c` has one more axis than there are knots."""
+    """A tensor-product spline at points of one shape. The last axis of `c` is the output's."""
     places, weights = [], 1.0
     for axis, (t, k, x, order) in enumerate(zip(knots, degrees, points, orders, strict=True)):
         interval = knot_interval(t, k, x := as_array(x))

@@ -94,7 +94,7 @@ def from_raw_moments(m1: Any, m2: Any, m3: Any, m4: Any) -> tuple[Any, ...]:
 
 
 def _skew_cdf(x: Any, a: Any) -> Any:
-    """In the far tail its terms cancel, and SciPy integrates. So does this, by Gauss and Laguerre."""
+    """In the far tail its terms cancel, so there it is an integral, by Gauss and Laguerre."""
     near = ndtr(x) - 2 * scipy("special.owens_t")(x, a)
     is_far = (near < 1e-6) & (x < 0) & (a > 0)
     x, a = np.where(is_far, x, -5), np.where(is_far, a, 1)

@@ -90,7 +90,7 @@ def _riemann_zeta(ufunc: np.ufunc, s: Any) -> Any:
     return with_slopes_of(_value(ufunc.__name__, stop_gradient(s)), model)
 
 
-# Carlson's elliptic integrals. Their slopes are those of his duplication, which is smooth throughout.
+# Carlson's elliptic integrals. Their slopes are those of his duplication, which is smooth.
 
 _DUPLICATIONS = 16
 
