@@ -12,6 +12,7 @@ from nbtrace.frontend.transforms.branches import cond
 from nbtrace.frontend.transforms.custom import Function, debug_print
 from nbtrace.frontend.transforms.derivatives import grad, jvp, stop_gradient, value_and_grad, vjp
 from nbtrace.frontend.transforms.gradient_check import check_grads
+from nbtrace.frontend.transforms.implicit import implicit
 from nbtrace.frontend.transforms.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.transforms.loops import fori_loop, scan, while_loop
 from nbtrace.frontend.transforms.manager import GradManager, no_grad
@@ -44,6 +45,7 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "implicit",
     "inspect",
     "ir",
     "jacobian",

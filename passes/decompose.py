@@ -30,12 +30,22 @@ from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sources import iota
+from nbtrace.ops.sparse import by_gathers, sparse_product
 from nbtrace.passes import compaction, complex_runs, fft_plans, lapack_calls, tiny_matrices
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.target import Target
 
 _MASKING = (compress, expand, nonzero)
-_WHOLE = (argsort, lapack, fft, external, scipy_special, *_MASKING, *linalg.LINEAR_ALGEBRA)
+_WHOLE = (
+    argsort,
+    lapack,
+    fft,
+    external,
+    scipy_special,
+    sparse_product,
+    *_MASKING,
+    *linalg.LINEAR_ALGEBRA,
+)
 
 
 def _is_whole(node: Node) -> bool:
@@ -86,6 +96,8 @@ def _replacement(
     on_host = functools.partial(host_op, op=primitive_of(node.op), attrs=tuple(attrs.items()))
     if node.op is external:
         return on_host
+    if node.op is sparse_product:
+        return functools.partial(by_gathers, **attrs)
     if node.op is scipy_special:
         is_exported = not node.result.type.is_complex and attrs["function"].address
         return None if target.calls_scipy and is_exported else on_host

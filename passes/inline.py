@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from nbtrace.control.checkpoint import checkpoint
 from nbtrace.control.custom import custom
+from nbtrace.control.implicit import implicit
 from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ir.rewriting import with_fresh_sizes
@@ -41,4 +42,4 @@ def _inline(builder: Builder, node: Node) -> Sequence[Value] | None:
         return [builder.emit(equal if code == TIED else less, x, y)]
     if node.op in _PLAIN:
         return [builder.emit(_PLAIN[node.op], *node.operands)]
-    return node.operands[:1] if node.op in (ew.stop_gradient, ew.derived_as) else None
+    return node.operands[:1] if node.op in (ew.stop_gradient, ew.derived_as, implicit) else None

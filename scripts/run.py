@@ -34,6 +34,8 @@ TASKS = {
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
     "benchmark-python": ("bench", ["python benchmarks/python.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
+    "benchmark-solvers": ("bench", ["python benchmarks/solvers.py"]),
+    "benchmark-sparse": ("bench", ["python benchmarks/sparse.py"]),
     "benchmark-transforms": ("bench", ["python benchmarks/transforms.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
 }

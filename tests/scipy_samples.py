@@ -228,6 +228,11 @@ np.polynomial.Chebyshev([1.0, 2, 3], domain=[0, 2])(p); np.polynomial.Legendre(x
 np.polynomial.legendre.legvander(x, 3); np.polynomial.polynomial.polyfit(knots, p, 2)
 np.polynomial.Chebyshev.fit(knots, p, 3)(at); np.polynomial.hermite.hermval2d(x, y, a)
 np.poly1d(x)(y)
+(np.polynomial.Polynomial(x - POINT[:4]) * np.polynomial.Polynomial([1, 2]))(z)
+np.poly1d(x - POINT[:4])(y); np.polyval(np.polymul(x - POINT[:4], y), z)
+np.exp(x[:3] * np.matrix(b)).A1
+stats.yeojohnson(x - 0.5, y[0] - POINT[4]); special.hyp1f1(-1, -1, p)
+interpolate.make_lsq_spline(knots, p, np.r_[[0] * 3, 4, [11] * 3], 2)(at)
 np.poly(x); np.polymul(x, y); np.polyint(x); np.polydiv(p, x + 1)[0]
 np.polyfit(knots, p, 2, cov=True)
 np.piecewise(p, [p < 0.5, p > 0.7], [np.sin, lambda t: t * t, 1.0]); np.geomspace(x[0], 9 * y[0], 5)

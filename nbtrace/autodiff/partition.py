@@ -29,6 +29,7 @@ from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.chain import seed
 from nbtrace.ops.chain_matmul import chain_matmul
 from nbtrace.ops.elementwise import add
+from nbtrace.ops.external import external
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.linalg import LINEAR_ALGEBRA
@@ -38,6 +39,7 @@ from nbtrace.ops.shapes import barrier, transpose
 from nbtrace.ops.sizes import rooms_for, stow, stowing, unstow
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import full
+from nbtrace.ops.sparse import sparse_product
 
 # Saving a value that fusion would never store costs a store too: this much more, in percent.
 STORE_PENALTY = 25
@@ -87,7 +89,7 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return REGION
     if node.op is matmul and _is_outer_product(node):
         return None
-    if node.op in (matmul, chain_matmul, fft, *LINEAR_ALGEBRA):
+    if node.op in (matmul, chain_matmul, sparse_product, fft, external, *LINEAR_ALGEBRA):
         return PRODUCT
     is_mask = (
         node.location

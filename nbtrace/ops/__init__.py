@@ -24,6 +24,7 @@ from nbtrace.ops import (
     slicing,
     sorting,
     sources,
+    sparse,
     special,
     windows,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "slicing",
     "sorting",
     "sources",
+    "sparse",
     "special",
     "windows",
 ]

@@ -109,7 +109,7 @@ def _linearize_host_call(operands: Sequence[Array], needed: Any, **attrs: Any) -
 
 def _push_host_call(operands: Sequence[Array], tangents: Any, **attrs: Any) -> Pushed:
     results = host_call(*operands, **attrs)
-    return results, [partial(_refuse_derivative, attrs["name"])] * len(results)
+    return results, [partial(_refuse_derivative, attrs["name"], attrs["function"])] * len(results)
 
 
 def _batch_host_call(

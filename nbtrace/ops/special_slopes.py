@@ -158,7 +158,11 @@ _HOLOMORPHIC: dict[str, Rule] = {
     "erfi": lambda s, x, y: 2 / _ROOT_PI * s.exp(x * x),
     "dawsn": lambda s, x, y: 1 - 2 * x * y,
     "hyp0f1": lambda s, b, x, y: s.hyp0f1(b + 1, x) / b,
-    "hyp1f1": lambda s, a, b, x, y: a / b * s.hyp1f1(a + 1, b + 1, x),
+    "hyp1f1": lambda s, a, b, x, y: (
+        a / b * where(equal(a, -1), 1, s.hyp1f1(a + 1, b + 1, x))
+        if not s.is_complex
+        else a / b * s.hyp1f1(a + 1, b + 1, x)
+    ),
     "hyp2f1": lambda s, a, b, c, x, y: a * b / c * s.hyp2f1(a + 1, b + 1, c + 1, x),
 }
 

@@ -4,7 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 from scipy import linalg, ndimage, signal, special, stats
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicSpline, interp1d, make_interp_spline
 from scipy_samples import POINT, SAMPLES
 from support import assert_same, normal
 
@@ -214,3 +214,28 @@ def test_draws_with_a_location_and_a_scale_follow_the_generator():
         value, gradient = compiled(POINT[:2], own)
         np.testing.assert_allclose(value, noisy(POINT[:2], plain))
         np.testing.assert_allclose(gradient, [3, (value - 3 * POINT[0]) / POINT[1]])
+
+
+@pytest.mark.parametrize("transform", [nt.value_and_grad, lambda f: nt.trace(nt.value_and_grad(f))])
+def test_outside_matrices_tables_and_distributions_keep_their_meaning(transform):
+    matrix, table = np.matrix(normal(3, 3)), interp1d(np.arange(5.0), normal(5))
+    shifted, spline = (
+        type(stats.expon)(a=0.4, name="expon"),
+        make_interp_spline(*[np.arange(5.0)] * 2),
+    )
+    for loss in [
+        lambda p: (np.exp(p * matrix) * matrix).sum(),
+        lambda p: table(p).sum(),
+        lambda p: shifted.pdf(p).sum(),
+        lambda p: ndimage.correlate(np.r_[p, np.nan, p], [1, 0, p[0]])[3],
+    ]:
+        value, gradient = transform(loss)(x := POINT[:3])
+        slopes = [(loss(x + h) - loss(x - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
+        np.testing.assert_allclose([value, *gradient], [loss(x), *slopes], 1e-6, 1e-8, False)
+
+    def writes(p):
+        spline.c[:3] = p
+        return spline(0.5)
+
+    with pytest.raises(nt.TraceError):
+        transform(writes)(POINT[:3])

@@ -39,7 +39,7 @@ from nbtrace.frontend.guards.objects import is_ours, is_plain_object
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import Trace, current_trace, is_unconverted, name_of
 from nbtrace.frontend.tracers.deferred import deferred, unwrapped
-from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, tracers_among
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, plugin_of, tracers_among
 from nbtrace.frontend.tracers.grown_lists import table_of, with_arrays
 from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.registry import full_name
@@ -74,10 +74,10 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
         return function(args[0], args[1] if is_grown(args[1]) else available(args[1]))
     refuse_outer_iterators(args)
     refuse_unavailable(args)
-    if type(function) is type(np.sum) and any(
-        isinstance(x, LibraryTracer) for x in tracers_among((args, kwargs))
-    ):
-        return function(*args, **kwargs)  # which asks that library's plug-in
+    if type(function) in (type(np.sum), np.ufunc):
+        args, kwargs = mapped(_as_operand, (args, kwargs))
+        if any(isinstance(x, LibraryTracer) for x in tracers_among((args, kwargs))):
+            return function(*args, **kwargs)  # which asks that library's plug-in
     if python_of(function) and needs_conversion(function, args, kwargs):
         call = functools.partial(converted_call, hooks, function, args, kwargs)
         return _or_on_plain_values(call, function, args, kwargs)
@@ -140,6 +140,12 @@ def _through_hooks(hooks: Hooks, is_generic: bool, calls_back: bool, x: Any) -> 
     if not calls_back and issubclass(type(x), dict):
         return x  # a method of `dict` reads its entries alone
     return hooked(hooks, x) if is_generic or is_plain_object(type(x)) else x
+
+
+def _as_operand(x: Any) -> Any:
+    """An instance of a subclass of ndarray has methods for NumPy to call, which need converting."""
+    plugin = plugin_of(x) if issubclass(type(x), np.ndarray) else None
+    return plugin.operand(x) if plugin else x
 
 
 def _is_mirror(x: Any) -> bool:

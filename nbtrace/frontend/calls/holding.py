@@ -26,6 +26,15 @@ def hides_gradient(x: Any) -> bool:
     return any(hasattr(type(own), "carries_gradient") and own.carries_gradient for own in found)
 
 
+def arrays_inside(x: Any, depth: int = 3) -> Iterator[np.ndarray]:
+    """The plain arrays that an object holds, of which its methods may give one away."""
+    if type(x) is np.ndarray:
+        yield x
+    elif depth:
+        for part in _parts(x):
+            yield from arrays_inside(part, depth - 1)
+
+
 def _hidden(x: Any, depth: int, seen: set[int], is_inside: bool = False) -> Iterator[Any]:
     """An outside object stands for whatever the trace has stored in it."""
     if hasattr(type(x := unwrapped(x)), "is_settled"):

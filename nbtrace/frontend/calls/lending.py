@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import TraceError, unsupported
+from nbtrace.frontend.calls.holding import arrays_inside
 from nbtrace.frontend.calls.refusals import FOR_GRADIENTS, refusal_of
 from nbtrace.frontend.flow import copies
 from nbtrace.frontend.flow.raising import note_escape
 from nbtrace.frontend.guards.sources import same_contents
 from nbtrace.frontend.tracers import constants
 from nbtrace.frontend.tracers.constants import mapped
-from nbtrace.frontend.tracers.context import is_unconverted
+from nbtrace.frontend.tracers.context import current_trace, is_unconverted
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, tracers_among
 from nbtrace.frontend.tracers.registry import full_name
 from nbtrace.frontend.tracers.tracer import NeedsPlainValue
@@ -30,7 +31,11 @@ def on_plain_arrays(function: Any, args: Any, kwargs: Any, adopts: bool, named: 
     name = full_name(named) if hasattr(named, "__name__") else "a library"
     # A library would treat such a tracer differently from the real thing.
     for x in (x for x in tracers_among((args, kwargs)) if isinstance(x, LibraryTracer)):
+        if trace := current_trace():
+            trace.inputs.freeze(x.freezable())
         cause = f"giving a {x.__class__.__name__} to {name} cannot be traced."
+        if x.freezable():  # the program can make the real thing, and the call
+            raise unsupported(cause, FOR_GRADIENTS, TakesNoTracer)
         raise unsupported(cause, "Work on `.to_numpy()` of it, or do this outside the function.")
     try:
         result, loans = _lending(function, args, kwargs, adopts)
@@ -58,8 +63,7 @@ def _lending(function: Any, args: Any, kwargs: Any, adopts: bool) -> tuple[Any, 
     given: list[np.ndarray] = []
 
     def plain(x: Any) -> Any:
-        if type(x) is np.ndarray:
-            given.append(x)
+        given.extend(arrays_inside(x) if adopts else ())
         if constants.is_constant_array(x) and id(x) not in lent:
             lent[id(x)] = x, constants.released(x)
         return lent[id(x)][1] if id(x) in lent else x

@@ -15,8 +15,8 @@ from nbtrace.frontend.calls.refusals import retold
 from nbtrace.frontend.calls.resolver import is_library_class, is_library_python, module_of
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.tracers.context import current_trace
-from nbtrace.frontend.tracers.dispatch import tracers_among
-from nbtrace.frontend.tracers.tracer import NeedsPlainValue, Tracer
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, tracers_among
+from nbtrace.frontend.tracers.tracer import NeedsPlainValue
 
 # The derivative of a solver's steps is not that of its solution, so these need overloads.
 _SOLVERS = ("scipy.optimize.", "scipy.integrate._ivp.", "scipy.sparse.linalg.")
@@ -39,8 +39,12 @@ def needs_conversion(function: Any, args: Any, kwargs: Any) -> bool:
     if module_of(function).endswith(".array_api_extra._lib._at"):
         return any(True for _ in tracers_among(given))  # `at` keeps an array, to write to it later
     tracers = [x for x in tracers_among(given) if not x.is_constant]
-    if trace and tracers and all(isinstance(x, Tracer) and x.source is None for x in tracers):
-        trace.inputs.freeze([x.value for x in tracers], only_steady=True)  # then the call folds
+    values = [
+        x.freezable() if isinstance(x, LibraryTracer) else [x.value] * (x.source is None)
+        for x in tracers
+    ]
+    if trace and tracers and all(values):  # then the call folds
+        trace.inputs.freeze([x for own in values for x in own], only_steady=True)
     return bool(tracers)
 
 

@@ -137,8 +137,10 @@ def is_journalled(x: Any) -> bool:
 def has_hidden_code(x: Any) -> bool:
     """Whether Python might, in using this object, run code or read state that a trace must see."""
     kind = type(x)
-    if kind in PLAIN or issubclass(kind, (Proxy, *CODE)):
+    if kind in PLAIN or kind is tuple or issubclass(kind, (Proxy, *CODE)):
         return False
+    if kind is np.matrix:
+        return True
     is_written_in_python = is_users(kind.__module__) or (
         is_library_class(kind) and not is_singleton(x)
     )

@@ -91,7 +91,8 @@ def contents_of(holder: Any) -> Any:
     if isinstance(holder, io.StringIO | io.BytesIO):
         return [] if holder.closed else [holder.getvalue(), holder.tell()]
     if isinstance(holder, np.ndarray | bytearray | array.array):
-        return [holder.tobytes() if isinstance(holder, np.ndarray) else bytes(holder)]
+        is_array = issubclass(type(holder), np.ndarray)  # whose class may have its own `tobytes`
+        return [np.ndarray.tobytes(holder) if is_array else bytes(holder)]  # type: ignore[arg-type]
     if isinstance(holder, list | set | deque):
         return list(holder)
     slots = {name: getattr(holder, name, MISSING) for name in slot_names(type(holder))}

@@ -9,5 +9,7 @@ from nbtrace.frontend.overloads import (  # noqa: F401
     random,
     reflection,
     scipy,
+    solvers,
+    sparse,
     standard,
 )

@@ -396,7 +396,9 @@ class ArrayTracer(Tracer):
     def clip(self, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
         return dispatch(np.clip, (self, min, max), kwargs)
 
-    def astype(self, dtype: Any, **kwargs: Any) -> Any:
+    def astype(self, dtype: Any, *, casting: Any = "unsafe", **kwargs: Any) -> Any:
+        if casting != "unsafe" and not np.can_cast(self.dtype, dtype, casting):
+            raise TypeError(located(f"cannot cast {self.dtype} to {dtype} by the rule {casting!r}"))
         return dispatch(np.astype, (self, dtype), kwargs)
 
     def flatten(self, order: str = "C") -> Any:

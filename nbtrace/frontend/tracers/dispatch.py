@@ -73,6 +73,10 @@ class LibraryTracer:
     is_settled = is_constant = False
     numbers: Any = None
 
+    def freezable(self) -> list[Any]:
+        """The values without which it would be the real thing, which any library can take."""
+        return []
+
     def as_outside(self) -> None:
         """Say that it stands for an outside object, which a write to its parts may not reach."""
 

@@ -3,7 +3,9 @@
 import enum
 import functools
 import inspect
+import re
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -55,13 +57,13 @@ def register_name(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any
     module, _, own = name.rpartition(".")
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _BY_NAME.setdefault(own, {})[module] = functools.partial(_if_it_fits, name, function)
+        _BY_NAME.setdefault(own, {})[module] = functools.partial(if_it_fits, name, function)
         return function
 
     return register
 
 
-def _if_it_fits(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def if_it_fits(name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A library may have more options than its overload."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
@@ -131,6 +133,8 @@ def full_name(function: Any) -> str:
         kind = member.__objclass__
         is_array = issubclass(kind, np.ndarray | np.generic)
         return f"the attribute `{name}` of an array" if is_array else f"{kind.__name__}.{name}"
+    if type(function) is types.FunctionType and re.fullmatch(r"\w+\.\w+", function.__qualname__):
+        return function.__qualname__  # a method
     module = getattr(function, "__module__", None) or ""
     for public in ("scipy.special", "scipy.fft", module.partition("._")[0]):
         own = getattr(sys.modules.get(public), "__dict__", {}).get(name)

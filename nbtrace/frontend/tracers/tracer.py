@@ -86,7 +86,7 @@ def _takes_the_operator(x: Any) -> bool:
     if not hasattr(kind, "__array_ufunc__"):
         priority = getattr(kind, "__array_priority__", 0)
         return isinstance(priority, int | float) and priority > 0
-    if issubclass(kind, Proxy):
+    if issubclass(kind, Proxy | np.matrix):
         return True
     return issubclass(kind, LibraryTracer) and isinstance(x, np.ndarray)
 

@@ -125,7 +125,7 @@ class Function:
         return returned.rebuild(results[: use.outputs])
 
 
-def _on_the_host(name: str, function: Callable[..., Any], args: Any, reach: list[Any]) -> Any:
+def on_the_host(name: str, function: Callable[..., Any], args: Any, reach: list[Any]) -> Any:
     """Stage `function(*args)`, with ndarrays and numbers in place of the tracers among `args`.
 
     It also runs once now, to show the types of its results. That leaves no draws or stores behind.
@@ -198,7 +198,7 @@ class _Use(Definition):
 
         if not self._on_host:
             return run(attributes, args)
-        return _on_the_host(
+        return on_the_host(
             f"{kind.__name__}.{method}", run, (attributes, args), [getattr(kind, method), shared]
         )
 

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtrace.autodiff.batching import all_batched, map_over
 from nbtrace.autodiff.forward import push_forward
 from nbtrace.autodiff.masks import seeded
@@ -11,9 +13,11 @@ from nbtrace.autodiff.reverse import linearize, or_zeros, transposed
 from nbtrace.core import pytree
 from nbtrace.core.errors import NotDifferentiable, TraceError, located, surfacing_refusals
 from nbtrace.core.primitive import Array, shape_of, type_of
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.leftovers import leaving_no_tracers
 from nbtrace.frontend.tracers.tracer import Form
-from nbtrace.frontend.tracers.values import Packing, wrap
+from nbtrace.frontend.tracers.values import Packing, as_array, wrap
+from nbtrace.frontend.transforms.colouring import sparse_jacobian
 from nbtrace.frontend.transforms.derivatives import (
     DIFFERENTIATED,
     beside,
@@ -42,20 +46,29 @@ _BY_COMPLEX = (
 
 
 @with_recipe
-def jacobian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def jacobian(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, sparse: bool = False
+) -> Callable[..., Any]:
     """A function that returns the derivatives of all of `fn`'s results by the argument `argnums`.
 
     They have the result's structure, with the argument's at each leaf. There an array has the axes
     of the result and then those of the argument. It takes one pass for each element of whichever is
     smaller, all at once, and `fn` runs once.
+
+    With `sparse`, the result and the argument are each one array, and the derivatives are a
+    `scipy.sparse.csr_array`. That takes one pass for each group of columns that share no row.
     """
-    return _whole(fn, argnums, _in_cheaper_mode)
+    return _sparse(fn, argnums) if sparse else _whole(fn, argnums, _in_cheaper_mode)
 
 
 @with_recipe
-def hessian(fn: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def hessian(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, sparse: bool = False
+) -> Callable[..., Any]:
     """The Jacobian of the Jacobian, in forward mode over reverse mode."""
-    return _whole(jacobian(fn, argnums), argnums, _in_forward_mode)
+    if sparse:
+        return _sparse(grad(fn, argnums), argnums)
+    return _whole(jacobian(fn, argnums), argnums, by_columns)
 
 
 @with_recipe
@@ -66,6 +79,30 @@ def hvp(fn: Callable[..., Any]) -> Callable[..., Any]:
         return jvp(lambda x: grad(fn)(x, *args, **kwargs), (x,), (v,))[1]
 
     return product
+
+
+def _sparse(fn: Callable[..., Any], argnums: int | Sequence[int]) -> Callable[..., Any]:
+    def one_array(x: Any, what: str) -> Array:
+        values, _ = differentiable([as_array(x) if type(x) in (list, tuple) else x])
+        if len(values) != 1 or type_of(values[0]).is_complex:
+            raise TypeError(located(f"for a sparse Jacobian, the {what} must be one real array."))
+        return values[0]
+
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        function, arguments = chosen_arguments(fn, argnums, args, kwargs)
+        x = one_array(arguments[0] if len(arguments) == 1 else {}, "argument")
+
+        def run(x: Array) -> list[Array]:
+            argument = ArrayTracer(x)
+            argument.protected_as = DIFFERENTIATED
+            return [one_array(function(argument), "result")]
+
+        with leaving_no_tracers():
+            pattern, entries = sparse_jacobian(run, x)
+        like = pattern.csr(np.ones(len(pattern)))
+        return pytree.tree_map(lambda _: wrap(entries, Form.ARRAY), like)
+
+    return differentiated
 
 
 def _whole(
@@ -127,18 +164,20 @@ def _in_cheaper_mode(function: Callable[..., list[Array]], values: list[Array]) 
         try:
             with surfacing_refusals():
                 push = transposed(pullback, [*map(type_of, outputs)], *flags)
-                return _by_columns(_on_identity(push, values, outputs), values)
+                return _with_columns_last(_on_identity(push, values, outputs), values)
         except TraceError:
             pass  # a backward of foreign code cannot be transposed
     return [list(row) for row in zip(*_on_identity(pullback, outputs, values), strict=True)]
 
 
-def _in_forward_mode(function: Callable[..., list[Array]], values: list[Array]) -> Blocks:
+def by_columns(function: Callable[..., list[Array]], values: list[Array]) -> Blocks:
+    """In forward mode."""
+
     def push(tangents: Sequence[Array]) -> list[Array]:
         outputs, pushed = push_forward(function, values, tangents)
         return [*map(or_zeros, pushed, outputs)]
 
-    return _by_columns(_on_identity(push, values, ()), values)
+    return _with_columns_last(_on_identity(push, values, ()), values)
 
 
 def _on_identity(linear: Linear, sources: Sequence[Array], targets: Sequence[Array]) -> Blocks:
@@ -171,7 +210,7 @@ def _on_identity(linear: Linear, sources: Sequence[Array], targets: Sequence[Arr
     ]
 
 
-def _by_columns(blocks: Blocks, sources: Sequence[Array]) -> Blocks:
+def _with_columns_last(blocks: Blocks, sources: Sequence[Array]) -> Blocks:
     """With each source's axes last."""
 
     def moved(block: Array, source: Array) -> Array:

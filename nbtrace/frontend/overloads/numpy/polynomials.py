@@ -1,12 +1,14 @@
 """Polynomials as arrays of coefficients, the highest power first."""
 
+import traceback
 from typing import Any
 
 import numpy as np
 
 from nbtrace.control.scan import scan_over
-from nbtrace.core.errors import located
+from nbtrace.core.errors import library_location, located
 from nbtrace.core.primitive import is_staging
+from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.overloads.numpy.composite import (
     Arr,
     Itself,
@@ -17,6 +19,7 @@ from nbtrace.frontend.overloads.numpy.composite import (
 )
 from nbtrace.frontend.overloads.numpy.table import Fixed
 from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.registry import overload, register_name
 from nbtrace.frontend.tracers.values import as_array, lift, wrap
 from nbtrace.frontend.transforms.derivatives import stop_gradient
 from nbtrace.ir import bounds, dims
@@ -132,3 +135,41 @@ def roots(p: Arr) -> Any:
         model = model - polyval(p, model) / polyval(polyder(p), model)
     model = model if found.dtype.kind == "c" else model.real
     return wrap(derived_as(lift(found), lift(model.astype(found.dtype))))
+
+
+# NumPy drops a polynomial's highest coefficients if they are zero, and their slopes with them.
+
+_NEEDING_THE_DEGREE = ("roots", "companion", "div", "trim")
+
+
+def _trimmed(coefficients: Any, count: int) -> Any:
+    """The first so many. If the others turn out to have derivatives, those are NaN."""
+    kept, dropped = coefficients[:count], coefficients[count:]
+    if not len(dropped) or kept.dtype.kind not in "fc":
+        return kept
+    return wrap(derived_as(lift(kept), lift(kept + dropped.sum() * np.nan)))
+
+
+def _keeps_zeros(coefficients: Any) -> bool:
+    """Under a derivative they stay, unless a caller divides by the highest."""
+    callers = (frame for frame, _ in traceback.walk_stack(None))
+    names = (x.f_code.co_name for x in callers if "polynomial" in x.f_globals.get("__name__", ""))
+    own = (name for name in names if not name.startswith("_trim"))
+    return coefficients.carries_gradient and not any(
+        x in name for name in own for x in _NEEDING_THE_DEGREE
+    )
+
+
+@register_name("numpy.polynomial.polyutils.trimseq")
+def _trim_series(seq: Any) -> Any:
+    if _keeps_zeros(seq := as_array(seq)) or not len(seq) or seq[-1] != 0:
+        return seq
+    return _trimmed(seq, int(np.max(np.arange(len(seq)) * (seq != 0))) + 1)
+
+
+@overload(np.trim_zeros)
+def _trim_zeros(filt: Any, *args: Any, **kwargs: Any) -> Any:
+    inner = library_location()[1]
+    if not (inner and inner.file.endswith("_polynomial_impl.py")):
+        return hooks.without_overload(np.trim_zeros)(filt, *args, **kwargs)
+    return _trim_series(filt[::-1])[::-1]

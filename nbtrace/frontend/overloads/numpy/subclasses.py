@@ -298,7 +298,7 @@ _OWN_METHODS: dict[str, Any] = {
     "__array_wrap__": lambda x, array, *_, **__: viewed(_plain(array), x._kind, x),
     "__array_ufunc__": _plain_ufunc,
     "__array_function__": _plain_function,
-    "__array__": lambda x, *args, **kwargs: x._array.__array__(*args, **kwargs),
+    "__array__": lambda x, *args, **kwargs: hooks.callee(np.asarray)(x._array, *args, **kwargs),
     "__iter__": lambda x: (x[i] for i in range(len(x._array))),
     "cumsum": lambda x, axis=None, dtype=None, out=None: _ufunc(
         np.add.accumulate, (x.ravel() if axis is None else x, axis or 0, dtype, out), {}

@@ -210,11 +210,7 @@ def clip(
 
 
 @implements(np.astype)
-def astype(
-    x: Any, dtype: Any, *, copy: bool = True, order: Fixed = "K", casting: Any = "unsafe"
-) -> Any:
-    if not np.can_cast(x.dtype, dtype, casting):
-        raise TypeError(located(f"cannot cast from {x.dtype} to {dtype} by the rule {casting!r}"))
+def astype(x: Any, dtype: Any, *, copy: bool = True, order: Fixed = "K") -> Any:
     dtype = supported_dtype(dtype)
     if not copy and dtype == x.dtype:
         return x

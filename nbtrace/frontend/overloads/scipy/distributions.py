@@ -24,7 +24,7 @@ from nbtrace.frontend.overloads.scipy.families import FAMILIES, logarithms
 from nbtrace.frontend.overloads.scipy.routines import routine, scipy
 from nbtrace.frontend.overloads.scipy.standard_forms import STANDARD_FORMS, from_raw_moments
 from nbtrace.frontend.tracers.deferred import deferred
-from nbtrace.frontend.tracers.registry import Overload, finder
+from nbtrace.frontend.tracers.registry import Overload, finder, register_name
 from nbtrace.frontend.tracers.values import as_array
 
 
@@ -46,7 +46,8 @@ class Frozen:
     def __init__(self, dist: Any, /, *args: Any, **kwds: Any) -> None:
         self.dist, self.args, self.kwds = dist, args, kwds
         self._is_discrete = isinstance(dist, scipy("stats.rv_discrete"))
-        is_scipys = type(dist) is type(getattr(sys.modules["scipy.stats"], dist.name or "", None))
+        own: Any = getattr(sys.modules["scipy.stats"], dist.name or "", None)
+        is_scipys = type(dist) is type(own) and (dist.a, dist.b) == (own.a, own.b)
         self._family = FAMILIES.get(dist.name) if is_scipys else None
         self._forms = STANDARD_FORMS.get(dist.name, {}) if is_scipys else {}
         names = (dist.shapes or "").replace(",", " ").split()
@@ -307,3 +308,10 @@ def _unfrozen(dist: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     options = {key: kwargs.pop(key) for key in _OPTIONS if key in kwargs}
     count = dist.numargs + (1 if isinstance(dist, scipy("stats.rv_discrete")) else 2)
     return getattr(Frozen(dist, *args[:count], **kwargs), name)(*first, *args[count:], **options)
+
+
+@register_name("scipy.stats._morestats._yeojohnson_transform")
+def _yeojohnson(x: Any, lmbda: Any, xp: Any = None) -> Any:
+    """SciPy has formulas of their own for the exponents 0 and 2, which have no slope by it."""
+    box_cox = scipy("special.boxcox1p")
+    return np.where(x >= 0, box_cox(x, lmbda), -box_cox(-x, 2 - lmbda))

@@ -137,13 +137,27 @@ def _make_tensor_spline(points: Any, values: Any, k: Any = 3, **solver: Any) -> 
     return hooks.callee(scipy("interpolate.NdBSpline"))(tuple(knots), c, degrees)
 
 
+@_compiled("make_lsq_spline")
+def _fit_spline(
+    x: Any, y: Any, t: Any, k: int = 3, w: Any = None, axis: int = 0, check_finite: bool = True
+) -> Any:
+    x, t, y = as_array(x), as_array(t), as_array(np.moveaxis(as_array(y), axis, 0))
+    design = splines.evaluated([t], [k], np.eye(len(t) - k - 1), [x], [0])
+    weights = np.ones((len(x), 1)) if w is None else as_array(w)[:, None]
+    q, r = np.linalg.qr(design * weights)
+    c = np.linalg.solve(r, q.T @ (y.reshape(len(x), -1) * weights)).reshape(-1, *y.shape[1:])
+    return hooks.callee(scipy("interpolate.BSpline"))(t, np.moveaxis(c, 0, axis), k, axis=axis)
+
+
 # FITPACK
 
 
 def _only_interpolating(smoothing: Any, *ends: Any) -> None:
     if smoothing is None or smoothing != 0 or any(x is not None for x in ends):
-        cause = "a smoothing spline chooses its knots by a search, which cannot be traced."
-        raise unsupported(cause, "Interpolate, with s=0 and without a bounding box.")
+        cause = "of FITPACK's fits, only plain interpolation can be traced."
+        raise unsupported(
+            cause, "Use s=0 alone; or CubicSpline, make_interp_spline or make_lsq_spline."
+        )
 
 
 @_compiled("_fitpack_impl.splev")

@@ -24,7 +24,8 @@ def given(x: Any, check_finite: bool = False) -> Any:
 
 def matrix(x: Any) -> Any:
     if x.ndim > 2:
-        raise unsupported("this function cannot be traced on a stack.", "Map it with nt.vmap.")
+        cause = "this function of scipy.linalg cannot be traced on a stack."
+        raise unsupported(cause, "Loop over the matrices.")
     if x.ndim < 2:
         raise ValueError(located("expected a matrix"))
     return x

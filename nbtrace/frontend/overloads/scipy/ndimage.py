@@ -44,7 +44,11 @@ def _along(image: Any, axis: int, own: int, others: int) -> list[int]:
 
 @_compiled("correlate")
 def _correlate(image: Any, weights: Any, output: Any, mode: int, cval: Any, origins: Any) -> None:
-    output[...] = correlated(_padded(image, weights.shape, origins, mode, cval), weights)
+    """Unlike the filter along one axis, it skips whatever has no weight, a NaN too."""
+    padded = _padded(image, weights.shape, origins, mode, cval)
+    windows = np.lib.stride_tricks.sliding_window_view(as_array(padded), weights.shape)
+    counted = np.where((weights == 0) & ~np.isfinite(windows), 0, windows)
+    output[...] = (counted * weights).sum(tuple(range(-weights.ndim, 0)))
 
 
 @_compiled("correlate1d")
@@ -52,7 +56,8 @@ def _correlate1d(
     image: Any, weights: Any, axis: int, output: Any, mode: int, cval: Any, origin: int
 ) -> None:
     weights = weights.reshape(_along(image, axis, len(weights), 1))
-    _correlate(image, weights, output, mode, cval, _along(image, axis, origin, 0))
+    padded = _padded(image, weights.shape, _along(image, axis, origin, 0), mode, cval)
+    output[...] = correlated(padded, weights)
 
 
 def _of_windows(
