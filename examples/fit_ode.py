@@ -1,6 +1,7 @@
-"""Fit a predator and prey model to noisy counts with `scipy.optimize.least_squares`.
+"""Fit a predator and prey model to noisy counts, and give each parameter's standard error.
 
-The integrator is a Python loop. SciPy gets the compiled residuals and their exact Jacobian.
+The model calls `solve_ivp` as it would without nbtrace. `least_squares` gets the compiled residuals
+and their exact Jacobian.
 """
 
 import argparse
@@ -15,29 +16,20 @@ import nbtrace as nt
 NAMES = ["birth", "predation", "death", "growth", "first prey", "first predators"]
 TRUTH = np.array([0.55, 0.028, 0.8, 0.024, 33, 6])
 GUESS = np.array([0.5, 0.02, 0.9, 0.03, 30, 5])
-YEARS, STEPS_A_YEAR = 20, 20
+YEARS = np.arange(21)
 
 
-def change(counts, p):
+def change(t, counts, birth, predation, death, growth):
     prey, predators = counts
-    return np.array([prey * (p[0] - p[1] * predators), predators * (p[3] * prey - p[2])])
+    return [prey * (birth - predation * predators), predators * (growth * prey - death)]
 
 
-def simulate(p):
-    """The classical Runge-Kutta method."""
-    path, h = np.zeros((YEARS * STEPS_A_YEAR + 1, 2)), 1 / STEPS_A_YEAR
-    path[0] = p[4:]
-    for i in range(len(path) - 1):
-        a = change(path[i], p)
-        b = change(path[i] + h / 2 * a, p)
-        c = change(path[i] + h / 2 * b, p)
-        d = change(path[i] + h * c, p)
-        path[i + 1] = path[i] + h / 6 * (a + 2 * b + 2 * c + d)
-    return path
+def simulate(p, times):
+    return solve_ivp(change, times[[0, -1]], p[4:], t_eval=times, args=p[:4], rtol=1e-8).y
 
 
 def residuals(log_p, observed):
-    return np.log(simulate(np.exp(log_p))[::STEPS_A_YEAR] / observed).ravel()
+    return np.log(simulate(np.exp(log_p), YEARS) / observed).ravel()
 
 
 def main():
@@ -46,19 +38,24 @@ def main():
     parser.add_argument("--plot", default="ode_fit.png", metavar="FILE")
     args = parser.parse_args()
 
-    years = np.arange(YEARS + 1)
-    exact = solve_ivp(lambda t, y: change(y, TRUTH), (0, YEARS), TRUTH[4:], t_eval=years, rtol=1e-9)
-    observed = exact.y.T * np.random.default_rng(0).lognormal(0, args.noise, (YEARS + 1, 2))
+    noise = np.random.default_rng(0).lognormal(0, args.noise, (2, len(YEARS)))
+    observed = simulate(TRUTH, YEARS) * noise
 
     compiled, jacobian = nt.trace(residuals), nt.trace(nt.jacobian(residuals))
     fit = least_squares(compiled, np.log(GUESS), jacobian, args=(observed,))
-    for name, found, truth in zip(NAMES, np.exp(fit.x), TRUTH, strict=True):
-        print(f"{name:16} {found:8.5g}, truly {truth:g}")
 
-    path = simulate(np.exp(fit.x))
-    for column, label in enumerate(["prey", "predators"]):
-        (line,) = plt.plot(np.linspace(0, YEARS, len(path)), path[:, column], label=label)
-        plt.plot(years, observed[:, column], "o", color=line.get_color())
+    # The covariance of the logarithms gives each parameter's relative error.
+    variance = fit.fun @ fit.fun / (len(fit.fun) - len(fit.x))
+    found = np.exp(fit.x)
+    errors = found * np.sqrt(variance * np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
+    for name, value, error, truth in zip(NAMES, found, errors, TRUTH, strict=True):
+        print(f"{name:16} {value:8.5g} +- {error:.3g}, truly {truth:g}")
+
+    times = np.linspace(0, YEARS[-1], 400)
+    curves = zip(["prey", "predators"], simulate(found, times), observed, strict=True)
+    for label, curve, counts in curves:
+        (line,) = plt.plot(times, curve, label=label)
+        plt.plot(YEARS, counts, "o", color=line.get_color())
     plt.xlabel("year")
     plt.legend()
     plt.savefig(args.plot)

@@ -67,9 +67,34 @@ def test_the_sampler_agrees_with_the_laplace_approximation(tmp_path):
 
 
 def test_the_ode_fit_recovers_the_parameters_from_exact_counts(tmp_path):
-    found, truth = figures("#, truly #", run_example("fit_ode.py", "--noise=0", cwd=tmp_path)).T
+    output = run_example("fit_ode.py", "--noise=0", cwd=tmp_path)
+    found, _, truth = figures(r"# \+- #, truly #", output).T
     assert len(found) == 6
     np.testing.assert_allclose(found, truth, rtol=1e-4)
+
+
+def test_the_ode_fit_has_the_standard_errors_of_curve_fit(tmp_path):
+    from scipy.optimize import curve_fit
+
+    own = runpy.run_path(str(EXAMPLES / "fit_ode.py"))
+
+    def model(years, *p):
+        return np.log(own["simulate"](p, years)).ravel()
+
+    observed = model(own["YEARS"], *own["TRUTH"]) + np.random.default_rng(0).normal(0, 0.1, 42)
+    best, covariance = curve_fit(model, own["YEARS"], observed, own["TRUTH"])
+    found, errors = figures(r"# \+- #", run_example("fit_ode.py", cwd=tmp_path)).T
+    np.testing.assert_allclose(found, best, rtol=1e-3)
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(covariance)), rtol=1e-2)
+
+
+def test_the_topology_grows_stiffer_at_one_volume(tmp_path):
+    output = run_example("topology.py", "--height=16", "--steps=30", cwd=tmp_path)
+    compliances, volumes = figures("compliance #, volume #", output).T
+    assert compliances[-1] < compliances[0] / 3 and (volumes == 0.4).all()
+    # A solid beam bends by 4 (L / h) ** 3, and by a quarter more for its shear.
+    assert compliances[0] * 0.4**3 == pytest.approx(1.25 * 4 * 2**3, rel=0.05)
+    assert (tmp_path / "topology.png").exists()
 
 
 def test_the_wave_inversion_finds_the_body_within_its_budget(tmp_path):

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse.linalg
 import scipy.special
 from support import CONFIGURATIONS, assert_same, check, normal
 
@@ -206,3 +207,74 @@ def test_a_foreign_forward_under_vmap_in_a_trace():
     rows = np.arange(6.0).reshape(2, 3)
     slopes = nt.trace(nt.vmap(nt.grad(lambda x: Bessel()(x).sum())), backend="numpy")(rows)
     np.testing.assert_allclose(slopes, -scipy.special.j1(rows))
+
+
+class Factorised(nt.Function):
+    """Solves with `MATRIX + diag(d)`, and keeps an object that holds no array of its own."""
+
+    factors = None
+
+    def __init__(self):
+        self.runs = []
+
+    def forward(self, d):
+        self.runs.append(None)
+        self.factors = scipy.sparse.linalg.splu(scipy.sparse.csc_array(MATRIX + np.diag(d)))
+        self.x = self.factors.solve(np.ones(3))
+        return self.x
+
+    def backward(self, dy):
+        return -self.x * (0 if self.factors is None else self.factors.solve(dy, "T"))
+
+
+MATRIX = np.array([[4.0, 1, 0], [2, 5, 1], [0, 3, 6]])
+
+
+def solved(d):
+    return np.linalg.solve(MATRIX + np.diag(d), np.ones(3))
+
+
+def thrice(solve):
+    def loss(d):
+        for _ in range(3):
+            d = d + solve(d)
+        return np.sum(d**2)
+
+    return loss
+
+
+@pytest.mark.parametrize("options", CONFIGURATIONS)
+def test_a_forward_keeps_any_object_for_its_backward(options):
+    op = Factorised()
+    gradient = nt.trace(nt.grad(thrice(op)), **options)
+    for d in normal(2, 3):
+        op.runs.clear()
+        np.testing.assert_allclose(gradient(d), nt.grad(thrice(solved))(d))
+        assert len(op.runs) == 3
+
+
+def test_kept_objects_reach_a_backward_that_is_called_later():
+    op, points = Factorised(), normal(2, 3)
+    compiled = nt.trace(thrice(op))
+    pullbacks = [nt.vjp(compiled, d)[1] for d in points]
+    for d, pullback in zip(points, pullbacks, strict=True):
+        np.testing.assert_allclose(pullback(1.0)[0], nt.grad(thrice(solved))(d))
+    assert len(op.runs) == 6
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nt.trace])
+def test_kept_objects_under_vmap(wrap):
+    points = normal(4, 3)
+    expected = [nt.grad(thrice(solved))(d) for d in points]
+    np.testing.assert_allclose(wrap(nt.vmap(nt.grad(thrice(Factorised()))))(points), expected)
+
+
+def test_a_forward_that_cannot_be_repeated_gives_no_wrong_gradient():
+    class Noisy(Factorised):
+        def forward(self, d):
+            return Factorised.forward(self, d + np.random.default_rng().random())
+
+    compiled = nt.trace(Noisy())
+    (_, pullback), _ = nt.vjp(compiled, np.ones(3)), nt.vjp(compiled, np.ones(3))
+    with pytest.raises(RuntimeError, match="gave another result"):
+        pullback(np.ones(3))

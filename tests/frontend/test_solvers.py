@@ -1,4 +1,4 @@
-"""Derivatives through SciPy's solvers, against closed forms and differences of SciPy's own results."""
+"""Derivatives through SciPy's solvers, against closed forms and SciPy's differences."""
 
 import math
 

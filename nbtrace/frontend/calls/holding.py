@@ -15,6 +15,8 @@ from nbtrace.frontend.tracers.deferred import unwrapped
 # How far into objects, and the functions that they hold, to look for a tracer.
 DEPTH = 6
 
+_OVERLOADS = ("nbtrace.frontend.overloads.sparse.solving", "nbtrace.frontend.overloads.solvers")
+
 
 def hides_tracer(x: Any) -> bool:
     """Even a constant counts there, since a folded call could not get a plain array for it."""
@@ -61,5 +63,11 @@ def _parts(x: Any) -> Iterator[Any]:
         yield x.__self__
     elif kind.__name__ == "partial":
         yield from (x.func, x.args, x.keywords)
-    elif (is_plain_object(kind) or is_library_class(kind)) and type(own := contents_of(x)) is dict:
+    elif _has_attributes(kind) and type(own := contents_of(x)) is dict:
         yield from own.values()
+
+
+def _has_attributes(kind: type) -> bool:
+    """An overload's object, such as a matrix's factors, stands for one of its library's."""
+    is_overloads = kind.__module__.startswith(_OVERLOADS)
+    return is_plain_object(kind) or is_library_class(kind) or is_overloads

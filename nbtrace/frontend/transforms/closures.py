@@ -5,8 +5,8 @@ can run it without derivatives, push a tangent through it, or hand it to SciPy a
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +29,8 @@ def tracer_of(value: Array) -> Any:
     return ArrayTracer(value, Form.ARRAY if shape_of(value) else Form.SCALAR)
 
 
-class Closure(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Closure:
     graph: Graph
     captured: Sequence[Array]
 
@@ -45,9 +46,12 @@ class Closure(NamedTuple):
         mapped = map_over(lambda *xs: [lift(self(*map(tracer_of, xs)))], values, [True] * len(args))
         return tracer_of(all_batched(*mapped, shape_of(values[0])[0])[0])
 
+    def over(self, captured: Sequence[Array]) -> "Closure":
+        return Closure(self.graph, captured)
+
     def stopped(self) -> "Closure":
         """The same without a derivative by what it has captured."""
-        return self._replace(captured=[*map(without_derivative, self.captured)])
+        return self.over([*map(without_derivative, self.captured)])
 
     def program(self) -> Program:
         """For SciPy to call. In eager code nothing is compiled."""

@@ -1,7 +1,8 @@
 """`Function`, an op with the user's own derivative; and `debug_print`."""
 
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import compress, starmap
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import is_rehearsal
 from nbtrace.frontend.calls.examples import plausible
+from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.journal import Run, running
@@ -43,11 +45,15 @@ from nbtrace.frontend.tracers.values import (
     same_shape,
     unpack,
 )
+from nbtrace.frontend.transforms.shelf import Shelf, fits_a_program
 from nbtrace.ir import Graph, Value
 from nbtrace.ir.scopes import setting
 from nbtrace.ops.effects import host_call
 from nbtrace.ops.elementwise import as_dtype
 from nbtrace.runtime.transfers import moved
+
+# Among the attributes that a forward has set, the token of those that are on the shelf.
+_TOKEN = "objects' token"
 
 
 def _is_tracer(leaf: Any) -> bool:
@@ -125,10 +131,21 @@ class Function:
         return returned.rebuild(results[: use.outputs])
 
 
+@contextmanager
+def _rehearsal(reach: list[Any]) -> Iterator[None]:
+    """What runs in it leaves no draws or stores behind."""
+    with eagerly(), np.errstate(all="ignore"), setting(is_rehearsal, True), setting(running, Run()):
+        snapshot = Snapshot(reach)
+        try:
+            yield
+        finally:
+            snapshot.restore()
+
+
 def on_the_host(name: str, function: Callable[..., Any], args: Any, reach: list[Any]) -> Any:
     """Stage `function(*args)`, with ndarrays and numbers in place of the tracers among `args`.
 
-    It also runs once now, to show the types of its results. That leaves no draws or stores behind.
+    It also runs once now, to show the types of its results.
     """
     operands, given = unpack(args, _is_tracer)
     packings: list[Packing] = []
@@ -142,12 +159,8 @@ def on_the_host(name: str, function: Callable[..., Any], args: Any, reach: list[
         return results
 
     examples = [np.array(plausible(operand)) for operand in operands]
-    with eagerly(), np.errstate(all="ignore"), setting(is_rehearsal, True), setting(running, Run()):
-        snapshot = Snapshot(reach)
-        try:
-            results = run(*examples)
-        finally:
-            snapshot.restore()
+    with _rehearsal(reach):
+        results = run(*examples)
     (packing,) = packings
     for slot in packing.slots:
         if slot is not None and type(slot) is not Form and not is_numeric(slot):
@@ -165,6 +178,10 @@ class _Use(Definition):
 
     def __init__(self, kind: type, attributes: dict[str, Any], args: tuple[Any, ...]) -> None:
         self._kind, self._on_host = kind, False
+        self._shelf: Shelf | None = None
+        self._needs_backward = any(
+            _is_tracer(x) and x.carries_gradient for x in pytree.flatten(args)[0]
+        )
         self.has_jvp = kind.jvp is not Function.jvp  # type: ignore[attr-defined]
         # The tangents of the arguments that are no operands.
         self._still = [
@@ -183,14 +200,20 @@ class _Use(Definition):
         self._places = [sum(counts[:i]) if _is_tracer(arg) else None for i, arg in enumerate(args)]
         self.strays = [i for i in range(len(self.operands)) if i not in self._places]
 
-    def _invoke(self, method: str, attributes: dict[str, Any], args: Sequence[Any]) -> Any:
-        """The method's result, and the attributes that it has set."""
-        kind, shared, trace = self._kind, self._shared, current_trace()
-        if self._on_host and trace:
-            shared = {name: trace.inputs.original(value) for name, value in shared.items()}
-            args = [arg if _count_tracers(arg) else trace.inputs.original(arg) for arg in args]
+    def _invoke(
+        self, method: str, attributes: dict[str, Any], args: Any, values: Sequence[Array] = ()
+    ) -> Any:
+        """The method's result, and the attributes that it has set.
 
-        def run(attributes: dict[str, Any], args: Sequence[Any]) -> Any:
+        `values` start with the forward's operands and results.
+        """
+        kind, shared, trace = self._kind, self._shared, current_trace()
+        reach = [getattr(kind, method), kind.forward, shared]  # type: ignore[attr-defined]
+
+        def originals(args: Sequence[Any]) -> Sequence[Any]:
+            return [x if _count_tracers(x) or not trace else trace.inputs.original(x) for x in args]
+
+        def run(attributes: dict[str, Any], args: Sequence[Any], method: str = method) -> Any:
             instance: Any = object.__new__(kind)
             vars(instance).update(before := shared | attributes)
             result = convert(getattr(instance, method))(*args)
@@ -198,9 +221,35 @@ class _Use(Definition):
 
         if not self._on_host:
             return run(attributes, args)
-        return on_the_host(
-            f"{kind.__name__}.{method}", run, (attributes, args), [getattr(kind, method), shared]
-        )
+        shared = reach[-1] = dict(zip(shared, originals([*shared.values()]), strict=True))
+        shelf = self._shelf or Shelf(self._needs_backward)
+
+        def shelving(attributes: dict[str, Any], args: Sequence[Any]) -> Any:
+            result, kept = run(attributes, args)
+            objects = {k: v for k, v in kept.items() if not fits_a_program(v)}
+            if objects and method == "forward":
+                self._shelf, kept[_TOKEN] = shelf, np.int64(shelf.put(objects))
+            return result, {k: v for k, v in kept.items() if k not in objects}
+
+        def with_objects(attributes: dict[str, Any], args: Any, given: Any, results: Any) -> Any:
+            """Where they are gone, the forward runs again, and must give what it gave."""
+            if not (objects := shelf.get(int(attributes.pop(_TOKEN)))):
+                with _rehearsal(reach):
+                    again, objects = run(given[0], given[1], "forward")
+                pairs = zip(unpack(again)[0], unpack(results)[0], strict=True)
+                if not is_rehearsal.get() and not all(starmap(same_contents, pairs)):
+                    message = f"{kind.__name__}.forward was repeated, and gave another result."
+                    raise RuntimeError(f"{message}\nLet it keep only arrays and numbers on self.")
+            shelf.keeps_all |= not is_rehearsal.get()
+            return shelving(objects | attributes, args)
+
+        name, passed = f"{kind.__name__}.{method}", (attributes, originals(args))
+        if _TOKEN not in attributes:
+            return on_the_host(name, shelving, passed, reach)
+        own_args, own_attributes = self._given.rebuild(values[: (count := len(self.operands))])
+        results = self.returned.rebuild(values[count : count + self.outputs])
+        given = own_attributes, originals(own_args)
+        return on_the_host(name, with_objects, (*passed, given, results), reach)
 
     def forward(self, operands: Sequence[Array]) -> list[Array]:
         return self._run(self._forward, operands)
@@ -251,6 +300,8 @@ class _Use(Definition):
     def _keep(self, kept: dict[str, Any], known: list[Any]) -> list[Array]:
         """The kept values, but for operands and results, which have their own derivatives."""
         leaves, structure = pytree.flatten(kept)
+        if is_staging() and any(not _is_tracer(x) and hides_tracer(x) for x in leaves):
+            raise unsupported("a kept object holds traced values.", "Run the forward as Python.")
         places = {id(leaf): place for place, leaf in enumerate(known)}
         values = [leaf for leaf in leaves if _is_kept_value(leaf)]
         new = {id(leaf): leaf for leaf in values if id(leaf) not in places}
@@ -272,7 +323,7 @@ class _Use(Definition):
             x if _count_tracers(x) or still is None else still
             for x, still in zip(given, self._still, strict=True)
         ]
-        result, _ = self._invoke("jvp", self._attributes(values), dxs)
+        result, _ = self._invoke("jvp", self._attributes(values), dxs, values)
         tangents = [*map(lift, result if isinstance(result, tuple | list) else [result])]
         outputs = values[count : count + self.outputs]
         if [*map(shape_of, tangents)] != [*map(shape_of, outputs)]:
@@ -284,7 +335,7 @@ class _Use(Definition):
         name, count = f"{self._kind.__name__}.backward", len(self.operands)
         attributes = self._attributes(values)
         dys = pytree.flatten(self.returned.rebuild(values[len(values) - self.outputs :]))[0]
-        result, _ = self._invoke("backward", attributes, dys)
+        result, _ = self._invoke("backward", attributes, dys, values)
         listed = list(result) if isinstance(result, tuple | list) else [result]
         if len(listed) != len(self._places):
             message = f"{name} returned {len(listed)} gradients for {len(self._places)} arguments."
@@ -363,11 +414,10 @@ class _Use(Definition):
             note_origins(inputs, operands)
             return stage(name, lambda *values: method(values), inputs)
 
-        try:
-            with surfacing_refusals():
+        if not self._shelf:
+            with suppress(Exception), surfacing_refusals():
                 return attempt()
-        except Exception:
-            self._on_host = True
+        self._on_host = True
         try:
             return attempt()
         finally:

@@ -96,8 +96,9 @@ def at_solution(x: Any, residual: Closure, tolerance: Any = CONVERGED) -> Any:
     def solve(x: Array, operands: Sequence[Array], v: Array, is_adjoint: bool) -> Array:
         *captured, tolerance = operands
         with np.errstate(all="ignore"):
-            own = residual._replace(captured=captured)
-            return lift(_by_jacobian(own, *map(tracer_of, (x, v, tolerance)), is_adjoint))
+            own = residual.over(captured)
+            point, given, most = map(tracer_of, (x, v, tolerance))
+            return lift(_by_jacobian(own, point, given, most, is_adjoint))
 
     return _bound(x, residual, tolerance, op.Inverse("jacobian", solve))
 
@@ -112,7 +113,7 @@ def at_each_solution(x: Any, residual: Closure, has_converged: Any) -> Any:
 
     def solve(x: Array, operands: Sequence[Array], v: Array, is_adjoint: bool) -> Array:
         *captured, has_converged = operands
-        own = residual._replace(captured=captured)
+        own = residual.over(captured)
 
         def with_slope(x: Any) -> list[Any]:
             ones = [lift(np.ones_like(x))]

@@ -185,15 +185,16 @@ def _moved(op: Primitive, node: Node, operands: list[Known], linked: Callable[..
 
     if op is gather and len(operands) > 1 and not node.operands[1].type.shape:
         shape: Any = node.operands[0].type.shape  # one element or row, as a loop's step reads it
-        first = np.ravel_multi_index([x.value for x in operands[1:]], shape[: len(operands) - 1])  # type: ignore[arg-type]
+        index: Any = [x.value for x in operands[1:]]
+        first = np.ravel_multi_index(index, shape[: len(index)])
         return operands[0].sources[first * _size(node.result) : (first + 1) * _size(node.result)]
     return _union(*(of_operand(at) for at, x in enumerate(operands) if x.sources is not None))
 
 
 def _of_product(node: Node, operands: list[Known], linked: Callable[..., Any]) -> Any:
     """The zeros of a constant factor link nothing."""
-    shapes = (x.type.shape for x in node.operands)
-    groups: Any = axis_groups(*shapes, node.attrs["batch"], node.attrs["depth"])  # type: ignore[call-arg]
+    left, right = (x.type.shape for x in node.operands)
+    groups: Any = axis_groups(left, right, node.attrs["batch"], node.attrs["depth"])
     b, m, n, k = map(math.prod, groups)
     rows = np.arange(b * m * n).reshape(b, m, n, 1)
     places = (

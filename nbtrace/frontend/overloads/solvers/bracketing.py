@@ -78,7 +78,7 @@ def _bracketed(f: Closure, a: Any, b: Any, xtol: Any, rtol: Any, most: Any, bise
         )
         steps = (np.where(has_passed, x - own.x, size) for size in (step, step_before))
         return settled(
-            _Bracket(True, x, level, own.x, own.f, *across, *steps, own.count + 1, False)
+            _Bracket._make([True, x, level, own.x, own.f, *across, *steps, own.count + 1, False])
         )
 
     low, high = f(a), f(b)

@@ -38,12 +38,12 @@ from nbtrace.frontend.overloads.solvers.stepping import (
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.sizes import as_size
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
-from nbtrace.frontend.transforms.closures import tracer_of
+from nbtrace.frontend.transforms.closures import Closure, tracer_of
 from nbtrace.frontend.transforms.derivatives import jvp
 from nbtrace.ops.effects import check
 
-# An event's time takes so many bisections. Each of Newton's steps from there doubles the order up to
-# which its derivatives are right.
+# An event's time takes so many bisections. Each of Newton's steps from there doubles the order up
+# to which its derivatives are right.
 BISECTIONS, NEWTON_STEPS = 60, 3
 
 # These only help SciPy's stiff methods to find a Jacobian, or to choose an order.
@@ -81,7 +81,7 @@ def _problem(method: Any, slope: Any, span: Sequence[Any], y: Any, **options: An
         raise ValueError(located("`atol` has wrong shape."))
     forbid(atol < 0, ValueError, "`atol` must be positive.")
     forbid(~np.isfinite(y), ValueError, "All components of the initial state `y0` must be finite.")
-    sizes = {name: x if x is None else fixed(doubles(x)) for name, x in options.items()}
+    sizes: Any = {name: x if x is None else fixed(doubles(x)) for name, x in options.items()}
     forbid(sizes["max_step"] <= 0, ValueError, "`max_step` must be positive.")
     if (first := sizes["first_step"]) is not None:
         forbid(first <= 0, ValueError, "`first_step` must be positive.")
@@ -91,16 +91,16 @@ def _problem(method: Any, slope: Any, span: Sequence[Any], y: Any, **options: An
 
 
 def _for_derivatives(problem: Problem) -> Path:
-    """The first integration has made the checks of the right-hand side, and would keep this alive."""
+    """Without the right-hand side's checks: the first has made them, and they are never dead."""
     graph = problem.slope.graph
     unchecked = graph.replace(nodes=[node for node in graph.nodes if node.op is not check])
     return integrated(
-        problem._replace(slope=problem.slope._replace(graph=unchecked), events=()), True
+        problem._replace(slope=Closure(unchecked, problem.slope.captured), events=()), True
     )
 
 
 def _paths(problem: Problem) -> tuple[Path, Path | None]:
-    """A stiff method has no steps of SciPy's to follow, so under a derivative one run serves both."""
+    """A stiff method need not follow SciPy's steps, so under a derivative one run serves both."""
     given = (problem.y, problem.start, *map(tracer_of, problem.slope.captured))
     if problem.method.is_stiff and any(x.carries_gradient for x in given):
         return (path := integrated(problem, True)), path
@@ -139,7 +139,7 @@ def solve_ivp(
     listed = [_event(x, [start, y], args) for x in ([events] if callable(events) else events or ())]
     require_traced(slope, t_span, y0, t_eval, *(x.function for x in listed))
     settings = {"rtol": 1e-3, "atol": 1e-6, "max_step": np.inf, "first_step": None}
-    unknown = dict.fromkeys(options.keys() - {*settings, *_HINTS}, True)
+    unknown: dict[str, Any] = dict.fromkeys(options.keys() - {*settings, *_HINTS}, True)
     refuse_options("solve_ivp", method=own is None, **unknown)
     settings = {name: options.get(name, default) for name, default in settings.items()}
     problem = _problem(own, slope, (start, end), y, **settings)._replace(events=listed)

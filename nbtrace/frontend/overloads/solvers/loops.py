@@ -1,4 +1,4 @@
-"""The loops of the solvers that are compiled. A state is a namedtuple whose first field is `goes`."""
+"""The loops of the compiled solvers. A state is a namedtuple whose first field is `goes`."""
 
 from collections.abc import Callable
 from typing import Any

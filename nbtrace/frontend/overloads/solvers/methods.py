@@ -153,7 +153,7 @@ class Rodas4(Method):
 
     def step(self, slope: Slope, t: Any, y: Any, f: Any, h: Any) -> Step:
         jacobian = by_columns(lambda y: [lift(slope(t, tracer_of(y)))], [lift(y)])[0][0]
-        pushed = push_forward(lambda t: [lift(slope(tracer_of(t), y))], [lift(t)], [np.array(1.0)])
+        pushed = push_forward(lambda t: [lift(slope(tracer_of(t), y))], [lift(t)], [lift(1.0)])
         by_time, identity = pushed[1][0], np.eye(len(y), dtype=y.dtype)
         # A slope that is not finite, as that of a root at 0, would stop the first step.
         matrix = identity - self.GAMMA * h * _finite(tracer_of(jacobian))

@@ -20,7 +20,7 @@ from nbtrace.ir import guards
 
 
 def directions(values: Sequence[Array]) -> list[Array | None]:
-    """In proportion to each value. Where a derivative is being taken, only for those that have one."""
+    """In proportion to each value. Under a derivative, only for those that have one."""
     floats = [type_of(x).is_inexact and not tracer_of(x).is_constant for x in values]
     followed = [tracer_of(x).carries_gradient for x in values]
     rng = np.random.default_rng(0)

@@ -28,7 +28,7 @@ from nbtrace.frontend.overloads.solvers.probes import directions, with_probe
 from nbtrace.frontend.overloads.solvers.stepping import fixed, taken
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
 from nbtrace.frontend.transforms.closures import Closure, closure, tracer_of
-from nbtrace.ir import Graph
+from nbtrace.ir import Graph, guards
 from nbtrace.ops.indexing import scatter
 
 TOLERANCE = 1.49e-8
@@ -37,10 +37,10 @@ TOLERANCE = 1.49e-8
 _FINE, _COARSE, _EDGE = (np.polynomial.legendre.leggauss(n) for n in (21, 10, 4))
 _NODES = (np.concatenate([_FINE[0], _COARSE[0]]) + 1) / 2
 
-# SciPy extrapolates at a singularity, where this subdivides. So it gets so many times the intervals.
+# SciPy extrapolates at a singularity, where this subdivides. So `limit` is multiplied.
 MORE_INTERVALS = 4
 
-# An interval narrower than this, in which the integrand changes by this share of its mean, has a jump.
+# An interval this narrow, in which the integrand changes by this share of its mean, has a jump.
 NARROW, JUMP = 1e-5, 1e-2
 
 
@@ -100,7 +100,7 @@ def _subdivided(
 
     def measured(own: _Intervals, number: Any, start: Any, width: Any) -> _Intervals:
         def sampled(*values: Array) -> list[Any]:
-            return [_samples(f._replace(captured=values), ends, start, width, _NODES)]
+            return [_samples(f.over(values), ends, start, width, _NODES)]
 
         (samples,), (probe,) = with_probe(sampled, f.captured, tangents)
         (value, error), (slope, slope_error) = _estimates(samples), _estimates(probe)
@@ -109,7 +109,7 @@ def _subdivided(
         row = start, width, np.stack([error.max(), slope_error.max()]), jumps, value, slope
         pairs = zip(own[2:-1], row, strict=True)
         arrays = (tracer_of(scatter(lift(x), lift(entry), lift(number))) for x, entry in pairs)
-        return _Intervals(own.goes, own.count, *arrays, own.worst)
+        return _Intervals._make([own.goes, own.count, *arrays, own.worst])
 
     def halve(own: _Intervals) -> _Intervals:
         start, width = taken(own.starts, own.worst), taken(own.widths, own.worst) / 2
@@ -119,7 +119,7 @@ def _subdivided(
         goes = (shares.sum(0) > 1).any() & (own.count + 1 < most)
         return own._replace(goes=goes, count=own.count + 1, worst=shares.max(1).argmax())
 
-    values = np.zeros((most, *shape), f.graph.outputs[0].type.dtype)
+    values = np.zeros((most, *map(guards.concrete, shape)), f.graph.outputs[0].type.dtype)
     first = _Intervals(
         True, 1, zeros, 1.0 * (numbers == 0), np.zeros((most, 2)), zeros, values, values, 0
     )
@@ -179,7 +179,7 @@ def _piece(
 
 
 def _beyond(f: Closure, limit: Any) -> Any:
-    """The integral from a limit's value to the limit itself. That is 0, but its derivatives are not."""
+    """The integral from a limit's value to the limit itself: 0, but with derivatives."""
     if limit.is_constant:
         return 0.0
     is_finite = np.isfinite(limit)
@@ -260,7 +260,7 @@ def quad_vec(
 
 
 def _nested(function: Any, limits: Sequence[Any], args: Any, tolerances: Sequence[Any]) -> Any:
-    """The limits are pairs, the outermost first. Each may be a function of the variables outside it."""
+    """The limits are pairs, outermost first. Each may be a function of the outer variables."""
 
     def over(outer: tuple[Any, ...]) -> Any:
         if len(outer) == len(limits):

@@ -32,7 +32,7 @@ def with_slopes(function: Any, slopes: Any, x: Any, args: Any, shaped: Any) -> l
         return [own, closure(jacobian(own), [x])]
     if slopes is True:
         return [
-            users(function, [x], args, lambda y, at=at, own=own: own(y[at]))
+            users(function, [x], args, lambda y, at=at, own=own: own(y[at]))  # type: ignore[misc]
             for at, own in enumerate((shaped, doubles))
         ]
     return [

@@ -157,7 +157,7 @@ def integrated(problem: Problem, is_probed: bool) -> Path:
     tangents: list[Any] = []
 
     def slope_with(values: Sequence[Array]) -> Closure:
-        return problem.slope._replace(captured=values)
+        return problem.slope.over(values)
 
     def tried(state: State, h: Any) -> tuple[Step, Any, list[Any]]:
         """The step, the norm of its error, and the new probe."""

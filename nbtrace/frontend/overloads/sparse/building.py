@@ -71,5 +71,5 @@ def kron(A: Any, B: Any, format: Any = None) -> Any:
         a.rows[:, None] * b.shape[0] + b.rows,
         a.columns[:, None] * b.shape[1] + b.columns,
     )
-    pattern = Pattern(np.multiply(a.shape, b.shape), rows.ravel(), columns.ravel())
+    pattern = Pattern(np.multiply(a.shape, b.shape).tolist(), rows.ravel(), columns.ravel())
     return Sparse(kind, pattern, (of_a[:, None] * of_b).ravel()).asformat(format)

@@ -1,4 +1,4 @@
-"""Where SciPy's own matrices meet what is traced, and how NumPy and `pytree` see the traced ones."""
+"""Where SciPy's own matrices meet what is traced, and how NumPy and `pytree` see traced ones."""
 
 import functools
 import types

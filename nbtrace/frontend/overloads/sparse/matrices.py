@@ -106,7 +106,7 @@ class Sparse(Stored):
     def _compared(self, other: Any) -> Any:
         self.refuse("a comparison of a sparse matrix")
 
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _compared  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _compared
     __hash__ = None  # type: ignore[assignment]
 
     # What it holds
@@ -145,7 +145,7 @@ class Sparse(Stored):
         return self.like(self.pattern, self.entries.copy(), format)
 
     tocsr, tocsc, tocoo, todia, tolil, todok = (
-        lambda self, copy=False, format=format: self.asformat(format, copy)  # type: ignore[misc]
+        lambda self, copy=False, format=format: self.asformat(format, copy)
         for format in FORMATS[:6]
     )
 
@@ -168,9 +168,9 @@ class Sparse(Stored):
     conj = conjugate = _on_entries(np.conjugate)
     real, imag = (
         property(_on_entries(lambda x, part=part: part(x).copy())) for part in (np.real, np.imag)
-    )  # type: ignore[misc]
+    )
     __abs__, sqrt, sin, tanh, expm1, log1p = map(
-        _on_sums, (abs, np.sqrt, np.sin, np.tanh, np.expm1, np.log1p)
+        _on_sums, (np.abs, np.sqrt, np.sin, np.tanh, np.expm1, np.log1p)
     )
     power = _on_sums(operator.pow)
     reshape, diagonal, getrow, getcol = map(_moving, ("reshape", "diagonal", "getrow", "getcol"))

@@ -1,4 +1,4 @@
-"""Linear systems and eigenvalues of sparse matrices. SciPy solves, and `implicit` differentiates."""
+"""Sparse linear systems and eigenvalues. SciPy solves, and `implicit` differentiates."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -144,11 +144,11 @@ def _iterative(name: str, is_symmetric: bool) -> None:
         count = len(product.captured)
 
         def residual(x: Any, *operands: Any) -> Any:
-            return product._replace(captured=[*map(lift, operands[:count])])(x) - operands[count]
+            return product.over([*map(lift, operands[:count])])(x) - operands[count]
 
         def inverse(x: Array, operands: Sequence[Array], v: Array, is_adjoint: bool) -> Array:
-            functions = [product._replace(captured=operands[:count])]
-            functions += [own._replace(captured=operands[count + 2 :]) for own in helpers]
+            functions = [product.over(operands[:count])]
+            functions += [own.over(operands[count + 2 :]) for own in helpers]
             if is_adjoint and not is_symmetric:
                 functions = [
                     closure(lambda y, f=f: vjp(f, y)[1](y)[0], [tracer_of(v)])

@@ -112,7 +112,8 @@ class Stored(LibraryTracer):
     def _take_assigned(self) -> None:
         if assigned := self.assigned:
             self.assigned = {}
-            self.overwrite(*np.array([*assigned]).T, np.stack([*map(as_array, assigned.values())]))
+            rows, columns = np.array([*assigned]).T
+            self.overwrite(rows, columns, np.stack([*map(as_array, assigned.values())]))
 
     def overwrite(self, rows: np.ndarray, columns: np.ndarray, values: Any) -> None:
         """Of values for one place, the last wins."""
@@ -129,7 +130,7 @@ class Stored(LibraryTracer):
 
     @classmethod
     def of_kind(cls, kind: type, pattern: Pattern, entries: Any) -> Any:
-        """With the entries in the order of that format. Those in one place add up, except in COO."""
+        """With the entries in that format's order. Those in one place add up, except in COO."""
         if kind.__name__.startswith("coo"):
             return cls(kind, pattern, entries)
         is_by_columns = kind.__name__.startswith("csc")
@@ -148,7 +149,7 @@ class Stored(LibraryTracer):
         return type(self).of_kind(self.in_format(format or self.format), pattern, entries)
 
     def empty(self) -> Any:
-        """A real matrix of its class and shape, on which SciPy shows a result's class or its error."""
+        """SciPy's matrix of this class and shape, to show a result's class or its error."""
         return self.kind(self.shape, dtype=self.dtype)
 
 
