@@ -17,6 +17,7 @@ from nbtrace.frontend.transforms.jacobians import hessian, hvp, jacobian
 from nbtrace.frontend.transforms.loops import fori_loop, scan, while_loop
 from nbtrace.frontend.transforms.manager import GradManager, no_grad
 from nbtrace.frontend.transforms.mapping import vmap
+from nbtrace.runtime.devices import synchronize
 from nbtrace.runtime.memory import release_memory
 from nbtrace.runtime.threads import set_num_threads
 from nbtrace.tools.bridges.numba import to_numba
@@ -61,6 +62,7 @@ __all__ = [
     "scan",
     "set_num_threads",
     "stop_gradient",
+    "synchronize",
     "tensor",
     "to_numba",
     "to_torch",

@@ -4,19 +4,18 @@
                                   large:   %lu = lapack dgetrf ...;  %x = lapack dgetrs ...
                                   else:    %x = host_call ...
 
-The last is NumPy's own function. It serves long sorts, and large matrices that are complex, on a
-GPU or without SciPy.
+The last is NumPy's own function. It serves long sorts on a CPU, and large matrices that are
+complex, on a GPU or without SciPy. A GPU also gets parallel forms of running sums and scatters.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 
-from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
+from nbtrace.core.primitive import Array, primitive_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, literal
 from nbtrace.ir.rewriting import map_regions, rewrite_level
-from nbtrace.ir.types import INDEX
-from nbtrace.ops import elementwise as ew
 from nbtrace.ops import linalg
 from nbtrace.ops.cumulative import recurrence
 from nbtrace.ops.effects import host_op
@@ -24,14 +23,22 @@ from nbtrace.ops.external import external
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.lapack import has_lapack, lapack
 from nbtrace.ops.masking import compress, expand, nonzero
-from nbtrace.ops.matrices import Matrix, apply
-from nbtrace.ops.reductions import broadcast, prod, sum_
+from nbtrace.ops.reductions import broadcast, prod
 from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.sorting import SHORT_SORT, argsort
-from nbtrace.ops.sources import iota
 from nbtrace.ops.sparse import by_gathers, sparse_product
-from nbtrace.passes import compaction, complex_runs, fft_plans, lapack_calls, tiny_matrices
+from nbtrace.passes import (
+    compaction,
+    complex_runs,
+    elimination,
+    fft_plans,
+    lapack_calls,
+    prefix_sums,
+    scatters,
+    sorts,
+    tiny_matrices,
+)
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.target import Target
 
@@ -48,20 +55,39 @@ _WHOLE = (
 )
 
 
-def _is_whole(node: Node) -> bool:
-    return node.op in _WHOLE or (node.op in (prod, recurrence) and node.result.type.is_complex)
+# With this many rows, each may have a thread of its own.
+MANY_ROWS = 16384
+
+# One thread scatters an element in about the time in which all sweep so many.
+SWEPT_PER_UPDATE = 1000
+
+
+def _is_too_serial(node: Node, target: Target) -> bool:
+    if node.op is recurrence and literal(node.operands[0]) == 1:
+        steps, size = node.result.type.shape[node.attrs["axis"]], node.result.type.size
+        is_worth = dims.estimate(size) < MANY_ROWS * dims.estimate(steps)
+    elif node.op in scatters.SCATTERS and not scatters.is_atomic(node.op, node.result.type.dtype):
+        (base, updates, index, *_) = (x.type.size for x in node.operands)
+        steps, is_worth = index, dims.estimate(base) <= SWEPT_PER_UPDATE * dims.estimate(updates)
+    else:
+        return False
+    return is_worth and (steps if isinstance(steps, int) else sys.maxsize) > target.most_serial
 
 
 def decompose(graph: Graph, target: Target) -> Graph:
-    if not any(map(_is_whole, graph.walk())):
+    def is_whole(node: Node) -> bool:
+        is_complex_run = node.op in (prod, recurrence) and node.result.type.is_complex
+        return node.op in _WHOLE or is_complex_run or _is_too_serial(node, target)
+
+    if not any(map(is_whole, graph.walk())):
         return graph
     graph = prune(rewrite_level(graph, _with_known_triangle), [True] * len(graph.outputs))[0]
     graph = map_regions(graph, lambda body: decompose(body, target))
     uses = graph.use_counts()
-    pending = iter([[v in uses for v in n.results] for n in graph.nodes if _is_whole(n)])
+    pending = iter([[v in uses for v in n.results] for n in graph.nodes if is_whole(n)])
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
-        if not _is_whole(node):
+        if not is_whole(node):
             return None
         own = Builder()  # so that the rule is not offered its own nodes
         own.location, function = node.location, _replacement(node, next(pending), target)
@@ -105,6 +131,10 @@ def _replacement(
         return functools.partial(getattr(compaction, name), target, **attrs)
     if node.op is fft:
         return functools.partial(fft_plans.planned, target, **attrs)
+    if node.op in scatters.SCATTERS:
+        return functools.partial(scatters.in_parallel, primitive_of(node.op))
+    if _is_too_serial(node, target):
+        return functools.partial(prefix_sums.running_sum, **attrs)
     if node.op is recurrence and literal(node.operands[0]) == 1:
         return functools.partial(complex_runs.running_sum, **attrs)
     if node.op in (prod, recurrence):
@@ -113,32 +143,19 @@ def _replacement(
     is_real = not any(x.type.is_complex for x in (*node.operands, *node.results))
     is_native = target.calls_scipy and has_lapack() and is_real
     if node.op is argsort and is_real and attrs["stable"] is not False and 0 < size <= SHORT_SORT:
-        return _by_all_pairs
+        return sorts.by_all_pairs
+    if node.op is argsort and is_real and target.spreads_rows and 0 not in shape:
+        return sorts.by_merging
     if node.op is lapack and is_native:
         return None
-    if (
-        node.op in (linalg.solve, linalg.slogdet, linalg.cholesky)
-        and 0 < size <= tiny_matrices.LARGEST
-    ):
-        return functools.partial(getattr(tiny_matrices, name), **attrs)
+    if node.op in (linalg.solve, linalg.slogdet, linalg.cholesky):
+        if 0 < size <= tiny_matrices.LARGEST:
+            return functools.partial(getattr(tiny_matrices, name), **attrs)
+        if target.spreads_rows and 0 < size <= elimination.LARGEST and is_real:
+            return functools.partial(getattr(elimination, name), **attrs)
     has_elements = all(dims.is_nonnegative(size - 1) for size in shape[-2:])
     if node.op in linalg.LINEAR_ALGEBRA and is_native and has_elements:
         if attrs.pop("rounding", None):  # of `eigh` and `svd`
             attrs["used"] = used
         return functools.partial(getattr(lapack_calls, name), **attrs)
     return on_host
-
-
-def _by_all_pairs(x: Array) -> list[Array]:
-    """An element's rank is the number of those that come before it."""
-    other, last = Matrix.row(x), (len(shape_of(x)),)
-    own, numbers = other.T, Matrix.row(iota(shape=shape_of(x)[-1:]))
-    is_less, is_tied = apply(ew.less, other, own), apply(ew.equal, other, own)
-    if type_of(x).is_float:
-        is_last, has_nan = apply(ew.isnan, own), apply(ew.isnan, other)
-        is_less = apply(ew.bitwise_or, is_less, apply(ew.less, has_nan, is_last))
-        is_tied = apply(ew.bitwise_or, is_tied, apply(ew.bitwise_and, has_nan, is_last))
-    is_earlier = apply(ew.bitwise_and, is_tied, apply(ew.less, numbers, numbers.T))
-    ranks = sum_(ew.as_dtype(apply(ew.bitwise_or, is_less, is_earlier).value, INDEX), axes=last)
-    chosen = apply(ew.where, apply(ew.equal, Matrix.row(ranks), numbers.T), numbers, 0)
-    return [sum_(chosen.value, axes=last)]

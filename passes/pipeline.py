@@ -13,6 +13,7 @@ from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.correlations import correlations
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.decompose import decompose
+from nbtrace.passes.deferred_sums import deferred_sums
 from nbtrace.passes.explicit_copies import explicit_copies
 from nbtrace.passes.forwarding import forwarding
 from nbtrace.passes.fusion import fusion
@@ -74,7 +75,8 @@ def array_passes(
     chosen = optional if custom is None else custom
     guards = speculation if speculates else zero_guards
     real = [inline, guards, given(decompose, target=target), split_complex]
-    return [*real, *chosen, *[winners] * speculates, explicit_copies, *fusing]
+    last = [winners] * speculates + [deferred_sums] * (target.spreads_rows and opt_level > 0)
+    return [*real, *chosen, *last, explicit_copies, *fusing]
 
 
 def loop_passes(target: Target, scheduling: Sequence[Pass]) -> list[Pass]:

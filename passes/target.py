@@ -1,5 +1,6 @@
 """What fusion and lowering need to know of a back end."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -18,6 +19,7 @@ class Target:
         transforms_lines: Whether it has Fourier transforms of its own.
         calls_cufft: Whether it has those of cuFFT.
         spreads_rows: Whether the elements of one row go to different threads.
+        most_serial: A running sum or a scatter of more steps than this takes a parallel form.
         stack_bytes: A buffer of fewer bytes than this goes on the stack.
         small_carry: A loop's carry of at most so many elements is copied, and keeps its address.
         fewest_rows: A kernel is split if its shared loops have fewer iterations than this ...
@@ -34,6 +36,7 @@ class Target:
     transforms_lines: bool = True
     calls_cufft: bool = False
     spreads_rows: bool = False
+    most_serial: float = math.inf
     stack_bytes: int = 257
     small_carry: int = 12
     fewest_rows: int = 0

@@ -41,12 +41,12 @@ def _any(flags: Iterable[Matrix]) -> Array:
     return _numbers(functools.reduce(functools.partial(apply, ew.bitwise_or), flags))
 
 
-def _size(x: Matrix) -> Matrix:
+def pivot_size(x: Matrix) -> Matrix:
     """As LAPACK measures a pivot."""
     return abs(x.real) + abs(x.imag) if x.is_complex else abs(x)
 
 
-def _sign(x: Matrix) -> Matrix:
+def unit(x: Matrix) -> Matrix:
     return (
         x / apply(ew.where, apply(ew.equal, x, 0), 1, abs(x)) if x.is_complex else apply(ew.sign, x)
     )
@@ -57,7 +57,7 @@ def _eliminate(rows: list[list[Matrix]]) -> list[Matrix]:
     swaps = []
     for k in range(len(rows)):
         for i in range(k + 1, len(rows)):
-            sizes = (_size(rows[row][k]) for row in (k, i))
+            sizes = (pivot_size(rows[row][k]) for row in (k, i))
             swaps.append(swap := apply(ew.less, *sizes))
             for j in range(k, len(rows[k])):
                 pair = rows[k][j], rows[i][j]
@@ -89,9 +89,9 @@ def solve(a: Array, b: Array, *, lower: bool, transposed: bool) -> list[Array]:
 def slogdet(a: Array) -> list[Array]:
     rows = _entries(Matrix(a))
     swaps, pivots = _eliminate(rows), [row[i] for i, row in enumerate(rows)]
-    sign, size = _sign(pivots[0]), apply(ew.log, abs(pivots[0]))
+    sign, size = unit(pivots[0]), apply(ew.log, abs(pivots[0]))
     for pivot in pivots[1:]:
-        sign *= _sign(pivot)
+        sign *= unit(pivot)
         size += apply(ew.log, abs(pivot))
     for swap in swaps:
         sign = apply(ew.where, swap, -sign, sign)

@@ -132,6 +132,30 @@ scatter_add: Primitive = Primitive(
 )
 
 
+def _scattered_extreme(name: str, ufunc: np.ufunc) -> Primitive:
+    def evaluate(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        ufunc.at(result := base.copy(), indices, updates)
+        return result
+
+    own: Primitive = Primitive(
+        name,
+        infer=_scatter_type,
+        evaluate=evaluate,
+        lowering=_scattering(ufunc.__name__),
+        batching=Batching(lambda *operands: _batch_scatter(own, *operands)),
+        samples=lambda rng: [
+            ([draw(rng, 6, 3, dtype=x), draw(rng, 21, 3, dtype=x), rng.integers(0, 6, 21)], {})
+            for x in ("i8", "i2")
+        ],
+    )
+    return own
+
+
+# As `scatter_add`, for np.maximum.at and np.minimum.at. The caller supplies their derivatives.
+scatter_max = _scattered_extreme("scatter_max", np.maximum)
+scatter_min = _scattered_extreme("scatter_min", np.minimum)
+
+
 def _scatter(base: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     result = base.copy()
     result[tuple(np.ravel(index) for index in indices)] = updates.reshape(

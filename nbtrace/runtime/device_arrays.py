@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Memory
 from nbtrace.backends.cuda.executable import Executable, Runner, downloaded, uploaded
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.backends.timings import Recorder
 from nbtrace.core.primitive import CUDA, Primitive, Resident, on_host
 from nbtrace.core.rules import View
@@ -113,7 +113,8 @@ def _run(op: _Op, operands: Sequence[DeviceArray | np.ndarray]) -> list[DeviceAr
         (stored, tuple(_anywhere(view, starts) for view in views)) for _, (stored, views) in states
     )
     executable, used, types = _eager_program(_anywhere(op, starts), forms)
-    return _results(_runner(executable, *starts.items()), [states[p][0] for p in used], types)
+    runner = _runner(executable, *starts.items())
+    return _results(runner, [states[p][0] for p in used], _result_types(runner, types))
 
 
 @functools.cache
@@ -155,19 +156,18 @@ def _eager_program(op: _Op, forms: tuple[_Form, ...]) -> tuple[Executable, list[
     return Executable(loops, len(used), gpu(), as_graph=False), used, [x.type for x in results]
 
 
-def _results(
-    runner: Runner, inputs: Sequence[Memory | np.ndarray], declared: Sequence[Type]
-) -> list[DeviceArray]:
+def _result_types(runner: Runner, declared: Sequence[Type]) -> list[Type]:
     """The runner knows the sizes, and sees pairs where a result is `declared` complex."""
-    types = (
-        Type(like.dtype, own.shape[: len(like.shape)])
-        for own, like in zip(runner.results, declared, strict=True)
-    )
+    pairs = zip(runner.results, declared, strict=True)
+    return [Type(like.dtype, own.shape[: len(like.shape)]) for own, like in pairs]
+
+
+def _results(runner: Runner, inputs: Sequence[Any], types: Sequence[Type]) -> list[DeviceArray]:
     try:
         return [*map(DeviceArray, types, runner(inputs))]
     finally:
         for x in inputs:
-            if isinstance(x, Memory) and x.owner is not None:
+            if type(x) is Memory and x.owner is not None:
                 with runner.device as device:
                     device.give_back(x)
 
@@ -188,11 +188,11 @@ class OnDevice:
         self.is_from_disk = self._executable.is_from_disk
 
     def with_sizes(self, sizes: Mapping[Variable, int]) -> Callable[..., Sequence[DeviceArray]]:
-        runner = self._executable.with_sizes(sizes)
+        runner, used = self._executable.with_sizes(sizes), self._used
+        types = _result_types(runner, self._results)
 
         def run(*arrays: DeviceArray | np.ndarray) -> list[DeviceArray]:
-            used = (arrays[position] for position in self._used)
-            inputs = [x.memory if isinstance(x, DeviceArray) else x for x in used]
-            return _results(runner, inputs, self._results)
+            inputs = [x.memory if type(x := arrays[at]) is DeviceArray else x for at in used]
+            return _results(runner, inputs, types)
 
         return run

@@ -26,6 +26,13 @@ def open_gpu() -> Device | None:
     return _device
 
 
+def synchronize() -> None:
+    """Wait for the work that is queued on the GPU. Without one it does nothing."""
+    if _device is not None:
+        with _device:
+            _device.wait()
+
+
 def gpu_machine() -> Machine:
     """What programs are scheduled for. That is known without a GPU."""
     if _device is not None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Device, Memory
+from nbtrace.backends.cuda.device import Device
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.core.errors import unsupported
 from nbtrace.core.packages import package_of
 from nbtrace.core.primitive import EVALUATE, interpreting

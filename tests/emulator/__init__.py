@@ -1,5 +1,5 @@
 """A GPU for tests, under the name of NVIDIA's driver.
 
-`driver.py` answers the calls that NVIDIA's own bindings make. `kernels.py` compiles numba-cuda's
-NVVM IR for the host, and `threads.c` runs it with barriers and shuffles, and watches for races.
+`driver.py` answers the calls that NVIDIA's own bindings make. `ptx.py` translates a kernel to C,
+and `threads.c` runs that with barriers and shuffles, and watches for races.
 """

@@ -15,7 +15,7 @@ from collections import Counter
 
 import numpy as np
 
-from emulator.kernels import HostKernel, record_nvvm_ir, shared_library
+from emulator.kernels import HostKernel, shared_library
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, UNKNOWN = 1, 2, 100, 201, 999
 
@@ -50,13 +50,12 @@ class Driver:
         self.room, self.last_blocks, self._has_gpu = 1 << 36, None, has_gpu
         self._queue, self._captured, self._objects, self._blocks = [], {}, {}, {}
         self._handles, self._contexts = itertools.count(16), Counter()
-        self._lock, self._callbacks = threading.RLock(), []
+        self._lock, self._callbacks, self._markers, self._pinned = threading.RLock(), [], {}, {}
         self._dispatch = _Dispatch(lambda name, words: self._call(name.decode(), *words[:18]))
         for soname in ("libcuda.so.1", "libcublasLt.so.13", "libcublas.so.13", "libcufft.so.12"):
-            library = shared_library("exports.c", soname)
+            library = shared_library('#include "exports.c"', soname)
             dispatch = ctypes.c_void_p.in_dll(library, "dispatch")
             dispatch.value = ctypes.cast(self._dispatch, ctypes.c_void_p).value
-        record_nvvm_ir()
 
     def _call(self, name, *words):
         method = getattr(self, name)
@@ -144,6 +143,15 @@ class Driver:
 
     def cuEventRecord(self, event, stream):
         self._objects[event] = stream
+        self._queue.append(marker := lambda: None)
+        self._markers[event] = marker
+
+    def cuEventDestroy(self, event):
+        del self._objects[event]
+
+    def cuEventSynchronize(self, event):
+        while self._markers.get(event) in self._queue:
+            self._queue.pop(0)()
 
     def cuStreamWaitEvent(self, stream, event):
         self.orders.append((self._objects[event], stream))
@@ -155,7 +163,7 @@ class Driver:
         block = mmap.mmap(-1, pages + mmap.PAGESIZE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         end = np.frombuffer(block, np.uint8).ctypes.data + pages
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), mmap.PAGESIZE, 0) == 0
-        address = end - -(-size // 8) * 8
+        address = end - -(-size // 16) * 16
         self._blocks[address] = block, size
         if poisoned:
             at(address, np.uint8, size)[:] = 0xFF
@@ -171,6 +179,15 @@ class Driver:
         assert not self._queue, "queued work may still use this memory"
         self.room += self._blocks.pop(address)[1]
 
+    def cuMemHostAlloc(self, out, size):
+        block = np.empty(size, np.uint8)
+        at(out, np.uint64)[0] = block.ctypes.data
+        self._pinned[block.ctypes.data] = block
+
+    def cuMemFreeHost(self, address):
+        assert not self._queue, "queued work may still use this memory"
+        del self._pinned[address]
+
     def cuPointerGetAttribute(self, out, attribute, address):
         assert _int(attribute) == 9  # the device's ordinal
         at(out, np.int32)[0] = 0
@@ -180,8 +197,10 @@ class Driver:
         self._enqueue(stream, lambda: np.copyto(destination, source))
 
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
+        """From other memory than the pinned, the driver may wait for the stream."""
+        assert any(a <= source <= a + len(x) - size for a, x in self._pinned.items())
         self.counts["uploaded"] += size
-        self._copy(stream, self._device(destination, size), at(source, np.uint8, size).copy())
+        self._copy(stream, self._device(destination, size), at(source, np.uint8, size))
 
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
         self.counts["downloaded"] += size
@@ -201,7 +220,7 @@ class Driver:
     def cuModuleGetFunction(self, out, module, name):
         name, ptx = ctypes.string_at(name).decode(), self._objects[module]
         assert f".entry {name}(" in ptx
-        self._new(out, (HostKernel(name), int(re.search(r"\.maxntid (\d+)", ptx)[1])))
+        self._new(out, (HostKernel(ptx), int(re.search(r"\.maxntid (\d+)", ptx)[1])))
 
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, pointers, extra):
         (kernel, most), blocks, threads = self._objects[function], _int(gx), _int(bx)

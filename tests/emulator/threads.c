@@ -19,8 +19,9 @@ static struct {
 static char stacks[MOST_THREADS][STACK_BYTES];
 static jmp_buf scheduler;
 static void (*kernel)(const int64_t *);
-static const int64_t *arguments, *shared;  // `shared` has pairs of an address and a size
-static int32_t thread, block, started, shared_count;
+static const int64_t *arguments;
+static char *shared;
+static int32_t thread, block, started, shared_bytes;
 static int64_t now, launch_start, block_start, phase_start;  // a phase ends at each barrier
 static char fault[200];
 
@@ -42,6 +43,11 @@ int32_t emulated_thread(void) { return thread; }
 int32_t emulated_block(void) { return block; }
 void emulated_barrier(int32_t place) { yield(AT_BARRIER, place); }
 
+void emulated_fault(const char *text) {
+    snprintf(fault, sizeof fault, "%s", text);
+    yield(DONE, 0);
+}
+
 int32_t emulated_shuffle(int32_t place, int32_t value, int32_t lanes) {
     fibres[thread].value = value, fibres[thread].lanes = lanes;
     yield(AT_SHUFFLE, place);
@@ -57,10 +63,8 @@ static struct Shadow {
 
 void emulated_access(const char *address, int32_t access) {
     if (address >= stacks[0] && address < stacks[0] + sizeof stacks) return;
-    int64_t since = launch_start;
-    for (int i = 0; i < shared_count; i++)
-        if ((uint64_t)((int64_t)address - shared[2 * i]) < (uint64_t)shared[2 * i + 1])
-            since = block_start;
+    int is_shared = address >= shared && address < shared + shared_bytes;
+    int64_t since = is_shared ? block_start : launch_start;
     struct Shadow *shadow = &shadows[((uint64_t)address * 0x9E3779B97F4A7C15u) >> 43];
     if (shadow->address != address) *shadow = (struct Shadow){address};
     for (int other = READ; other <= ATOMIC; other++) {
@@ -87,12 +91,13 @@ static int all_wait_alike(int first, int count) {
 
 static void run_block(int threads) {
     block_start = phase_start = ++now;
-    for (int i = 0; i < shared_count; i++) memset((void *)shared[2 * i], 0xFF, shared[2 * i + 1]);
+    memset(shared, 0xFF, shared_bytes);
     for (int i = 0; i < threads; i++) fibres[i].state = READY;
     while (!fault[0]) {
         for (thread = 0; thread < threads; thread++)
             if (fibres[thread].state == READY && !_setjmp(scheduler))
                 _longjmp(fibres[thread].context, 1);
+        if (fault[0]) return;
         int shuffled = 0;
         for (int first = 0; first + WARP <= threads; first += WARP) {
             if (fibres[first].state != AT_SHUFFLE || !all_wait_alike(first, WARP)) continue;
@@ -115,7 +120,7 @@ static void run_block(int threads) {
 
 // Returns what went wrong, which is empty if nothing did.
 const char *emulated_launch(void (*entry)(const int64_t *), const int64_t *words, int first_block,
-                            int blocks, int threads, const int64_t *arrays, int count) {
+                            int blocks, int threads, char *memory, int bytes) {
     for (; started < threads; started++) {
         static ucontext_t context;
         getcontext(&context);
@@ -124,7 +129,7 @@ const char *emulated_launch(void (*entry)(const int64_t *), const int64_t *words
         thread = started;
         if (!_setjmp(scheduler)) setcontext(&context);
     }
-    kernel = entry, arguments = words, shared = arrays, shared_count = count;
+    kernel = entry, arguments = words, shared = memory, shared_bytes = bytes;
     fault[0] = 0, launch_start = ++now;
     for (block = first_block; block < blocks && !fault[0]; block++) run_block(threads);
     if (fault[0]) started = 0;  // some fibres are in the middle of the kernel

@@ -1,41 +1,17 @@
-"""What the runtime needs of a device, and the pool from which it takes the device's memory.
-
-All work goes to one stream. So memory may be handed out again as soon as nothing in Python refers
-to it: whatever still uses it was queued earlier.
-"""
+"""What the runtime needs of a device."""
 
 import gc
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtrace.backends.cuda.machine import Machine
+from nbtrace.backends.cuda.pool import Memory, Pool, Pooled, block_size
 from nbtrace.backends.cuda.printer import Source
 from nbtrace.core.errors import located
 from nbtrace.ir import Node
-
-# Blocks come in this many sizes between two powers of two, so that similar requests share them.
-SIZES_PER_DOUBLING = 8
-SMALLEST_BLOCK = 256
-
-
-class Memory:
-    """Memory of another library, which `owner` keeps alive and whose work is on `stream`."""
-
-    def __init__(self, address: int, owner: Any = None, stream: int | None = None) -> None:
-        self.address, self.owner, self.stream = address, owner, stream
-
-
-class _Pooled(Memory):
-    def __init__(self, address: int, idle: list[int]) -> None:
-        super().__init__(address)
-        self._idle = idle
-
-    def __del__(self) -> None:
-        self._idle.append(self.address)
 
 
 class Loaded(NamedTuple):
@@ -88,7 +64,7 @@ class Device(ABC):
     ordinal = 0
 
     def __init__(self) -> None:
-        self._idle: dict[int, list[int]] = defaultdict(list)
+        self.pool = Pool(self._reserve, self._release)
         self._returned: list[Memory] = []
 
     def __enter__(self) -> "Device":
@@ -98,21 +74,29 @@ class Device(ABC):
         return None
 
     def allocate(self, size: int) -> Memory:
-        unit = max((1 << size.bit_length()) // (2 * SIZES_PER_DOUBLING), SMALLEST_BLOCK)
-        rounded = -(-max(size, 1) // unit) * unit
-        idle = self._idle[rounded]
-        if not idle:
-            self._reclaim()
-        try:
-            return _Pooled(idle.pop(), idle)
-        except IndexError:
-            address = self._reserve(rounded)
-        if address is None:
+        if memory := self.pool.reused(rounded := block_size(size)):
+            return memory
+        self._reclaim()
+        if not (memory := self.pool.reused(rounded) or self.pool.new(rounded)):
             self.release_idle()
-            address = self._reserve(rounded)
-        if address is None:
+        if not (memory := memory or self.pool.new(rounded)):
             raise MemoryError(located(f"the GPU has no room for another {size:,} bytes."))
-        return _Pooled(address, idle)
+        return memory
+
+    def allocator(self, sizes: Sequence[int]) -> Callable[[], list[Memory]]:
+        """A function that allocates these sizes, and is quick where their blocks are idle."""
+        requests = [(self.pool.idle[block_size(size)], size) for size in sizes]
+
+        def allocate() -> list[Memory]:
+            blocks: list[Memory] = []
+            for idle, size in requests:
+                try:
+                    blocks.append(Pooled(idle.pop(), idle))
+                except IndexError:
+                    blocks.append(self.allocate(size))
+            return blocks
+
+        return allocate
 
     def take_back(self, memory: Memory) -> None:
         """Keep memory that another library has dropped, until `_reclaim` finds it safe to reuse.
@@ -133,12 +117,10 @@ class Device(ABC):
     def release_idle(self) -> None:
         gc.collect()
         self._reclaim()
-        for idle in list(self._idle.values()):
-            try:
-                while True:  # another thread may be taking from it too
-                    self._release(idle.pop())
-            except IndexError:
-                pass
+        self.pool.release_idle()
+
+    def wait(self) -> None:  # noqa: B027
+        """Until the queued work is done."""
 
     @abstractmethod
     def _reserve(self, size: int) -> int | None:

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from nbtrace.backends.cuda import adapter
-from nbtrace.backends.cuda.device import Device, Launch, Loaded, Memory, Multiply, Step, Transform
+from nbtrace.backends.cuda.device import Device, Launch, Loaded, Multiply, Step, Transform
 from nbtrace.backends.cuda.libraries import Blas, Fft, bindings
 from nbtrace.backends.cuda.machine import Machine
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.backends.cuda.printer import Source
+from nbtrace.backends.cuda.uploads import Uploads
 from nbtrace.core.errors import DeviceError, located
 
 # The legacy default stream, as `__cuda_array_interface__` names it.
 _LEGACY_STREAM = 1
-
-# An upload of up to this size is from a copy, and so need not be waited for.
-_COPIED_BYTES = 256 * 1024
 
 _OLDEST_CAPABILITY = (7, 5)
 
@@ -82,14 +81,16 @@ class Gpu(Device):
             self._capturing = _checked(*cu.cuStreamCreate(flags.CU_STREAM_NON_BLOCKING))
             self._event = _checked(*cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self.stream = int(self._stream)
-        self._lock = threading.RLock()  # for the event, the libraries and the capturing stream
-        self._blas, self._fft = Blas(self), Fft(self, self._wait)
+        self._lock = threading.RLock()  # for the event, uploads, libraries and captures
+        self._blas, self._fft = Blas(self), Fft(self, self.wait)
         self._loaded: dict[Source, Loaded] = {}
         self._retired: list[Any] = []
         self._held: list[Memory] = []
+        self._uploads = Uploads(cu, _checked, self._stream)
 
     def __enter__(self) -> Device:
-        _checked(*self._cu.cuCtxPushCurrent(self._context))
+        if (result := self._cu.cuCtxPushCurrent(self._context))[0]:
+            _checked(*result)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -99,7 +100,7 @@ class Gpu(Device):
         finally:
             self._cu.cuCtxPopCurrent()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         held, self._held = self._held, []
         _checked(*self._cu.cuStreamSynchronize(self._stream))
         held.clear()
@@ -119,24 +120,23 @@ class Gpu(Device):
     def release_idle(self) -> None:
         with self._lock:
             self._fft.release_idle()
+            self.wait()
+            self._uploads.release()
         super().release_idle()
 
     def _release(self, address: int) -> None:
-        self._wait()
+        self.wait()
         _checked(*self._cu.cuMemFree(address))
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        """The driver takes what is pageable at once, but the user's array could be pinned."""
-        own = array.copy() if array.nbytes <= _COPIED_BYTES else array
-        _checked(*self._cu.cuMemcpyHtoDAsync(address, own.ctypes.data, own.nbytes, self._stream))
-        if own is array:
-            self._wait()
+        with self._lock:
+            self._uploads.send(address, array.ctypes.data, array.nbytes)
 
     def download(self, array: np.ndarray, address: int) -> None:
         _checked(
             *self._cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self._stream)
         )
-        self._wait()
+        self.wait()
 
     def copy(self, destination: int, source: int, size: int) -> None:
         _checked(*self._cu.cuMemcpyDtoDAsync(destination, source, size, self._stream))
@@ -157,7 +157,7 @@ class Gpu(Device):
         if memory.stream is None and memory.owner is not None:
             self._held.append(memory)
             if len(self._held) > _MOST_HELD:
-                self._wait()
+                self.wait()
 
     def _order(self, first: int | None, then: int | None) -> None:
         if first != then and {first, then}.isdisjoint((None, 0, _LEGACY_STREAM)):
@@ -176,15 +176,14 @@ class Gpu(Device):
             self._loaded[source] = Loaded(function, source.threads, is_from_disk)
         return self._loaded[source]
 
-    def run(self, steps: Sequence[Step]) -> None:
-        self._enqueue(steps, self._stream)
-
-    def _enqueue(self, steps: Sequence[Step], stream: Any) -> None:
-        launch = self._cu.cuLaunchKernel
+    def run(self, steps: Sequence[Step], stream: Any = None) -> None:
+        launch, stream = self._cu.cuLaunchKernel, stream or self._stream
         for step in steps:
             if isinstance(step, Launch):
                 _, (function, threads, _), blocks, _, pointers = step
-                _checked(*launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0))
+                result = launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
+                if result[0]:
+                    _checked(*result)
                 continue
             with self._lock:
                 if isinstance(step, Multiply):
@@ -202,7 +201,7 @@ class Gpu(Device):
             mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
             _checked(*cu.cuStreamBeginCapture(self._capturing, mode))
             try:
-                self._enqueue(steps, self._capturing)
+                self.run(steps, self._capturing)
             finally:
                 ended = cu.cuStreamEndCapture(self._capturing)
         graph = _checked(*ended)

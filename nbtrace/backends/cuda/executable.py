@@ -3,19 +3,22 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtrace.backends.cuda.accumulators import accumulators
 from nbtrace.backends.cuda.barriers import barriers
-from nbtrace.backends.cuda.device import Device, Memory
+from nbtrace.backends.cuda.device import Device
 from nbtrace.backends.cuda.distribute import distribute
+from nbtrace.backends.cuda.graphs import Graphs
+from nbtrace.backends.cuda.interchange import interchange
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.cuda.merge import merge
 from nbtrace.backends.cuda.per_thread import per_thread
 from nbtrace.backends.cuda.plan import STATUS, Arguments, HostCall, Kernel, Plan
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.backends.cuda.printer import print_kernel
 from nbtrace.backends.cuda.products import products
 from nbtrace.backends.cuda.storage import storage
@@ -35,6 +38,7 @@ def scheduling_passes(machine: Machine) -> list[Pass]:
     with_machine = functools.partial(given, machine=machine)
     return [
         with_machine(products),
+        with_machine(interchange),
         with_machine(distribute),
         merge,
         with_machine(accumulators),
@@ -108,61 +112,79 @@ class Runner:
         self.executable, self.device, self._plan = executable, executable.device, plan
         self.inputs, self.results = plan.types[: executable.count], plan.types[executable.count :]
         small = [i for i, type in enumerate(self.inputs) if nbytes(type) <= SMALL_BYTES]
-        self.small = {position: number * SMALL_BYTES for number, position in enumerate(small)}
+        self._small = {position: number * SMALL_BYTES for number, position in enumerate(small)}
+        self._new_results = self.device.allocator([*map(nbytes, self.results)])
+        self._new_arena = self.device.allocator([plan.arena_bytes])
+        self._tables = [table.address for table in executable.tables]
+        self._is_stepwise = not plan.is_fixed or bool(executable.record)
         self._idle: list[Arguments] = []
         self._is_warm = False
-        self._graph: _Graph | None = None
+        self._graphs: Graphs | None = None
         self._graph_lock = threading.Lock()
 
-    def __call__(self, inputs: Sequence[Input]) -> list[Memory]:
+    def __call__(self, inputs: Sequence[Any]) -> list[Memory]:
         with self.device:
-            # A graph has one set of buffers. A call that finds them in use does without.
+            try:
+                addresses = [x.address for x in inputs]
+            except AttributeError:
+                inputs = self._uploaded(inputs)
+                addresses = [x.address for x in inputs]
+            results = self._new_results()
+            addresses += [x.address for x in results]
+            # The graphs have one arena. A call that finds it in use does without them.
             if self._is_warm and self._graph_lock.acquire(blocking=False):
                 try:
-                    self._graph = self._graph or _Graph(self, self._plan.arguments())
-                    return self._graph.replay(self, inputs)
+                    self._replay(addresses)
                 finally:
                     self._graph_lock.release()
-            results = self._launch(inputs)
-        self._is_warm = self.executable.as_graph and self._plan.is_fixed
+            elif self._is_stepwise:
+                self._run_step_by_step(addresses + self._tables)
+            else:
+                self._launch(addresses + self._tables)
         return results
 
-    def _launch(self, inputs: Sequence[Input]) -> list[Memory]:
-        packed = self.packed(inputs)
-        small = None if packed is None else uploaded(self.device, packed)
-        memories = [
-            x
-            if isinstance(x, Memory)
-            else Memory(small.address + self.small[i], small)
-            if small and i in self.small
-            else uploaded(self.device, x)
+    def _uploaded(self, inputs: Sequence[Input]) -> list[Memory]:
+        found = {i: x for i in self._small if isinstance(x := inputs[i], np.ndarray)}
+        small: dict[int, Memory] = {}
+        if found:
+            packed = np.zeros(len(self._small) * SMALL_BYTES, np.uint8)
+            for i, x in found.items():
+                np.ndarray(x.shape, x.dtype.newbyteorder("="), packed, self._small[i])[...] = x
+            whole = uploaded(self.device, packed)
+            small = {i: Memory(whole.address + self._small[i], whole) for i in found}
+        return [
+            x if isinstance(x, Memory) else small.get(i) or uploaded(self.device, x)
             for i, x in enumerate(inputs)
         ]
-        results = self.allocate(self.results)
-        if not self._plan.is_fixed or self.executable.record:
-            self._run_step_by_step([*memories, *results])
-            return results
+
+    def _launch(self, addresses: Sequence[int]) -> None:
         try:
             arguments = self._idle.pop()
         except IndexError:
             arguments = self._plan.arguments()
-        arena = self.bind(arguments, [*memories, *results])
-        self.run(arguments.stages, arena)
+        (arena,) = self._new_arena()
+        arguments.bind(arena.address, addresses)
+        self._run(arguments.stages, arena)
         self._idle.append(arguments)
-        return results
+        self._is_warm = self.executable.as_graph
 
-    def _run_step_by_step(self, buffers: Sequence[Memory]) -> None:
-        arena = self._arena()
+    def _replay(self, addresses: Sequence[int]) -> None:
+        if not (graphs := self._graphs):
+            sizes, count = [*map(nbytes, self._plan.types)], len(self.inputs)
+            graphs = self._graphs = Graphs(self.device, self._plan, sizes, count, self._tables)
+        self._run(graphs.stages(addresses), graphs.arena)
+        graphs.copy_out(addresses)
+
+    def _run_step_by_step(self, addresses: Sequence[int]) -> None:
+        (arena,) = self._new_arena()
 
         def fetch(address: int, type: Type) -> int:
             self._raise_if_failed(arena.address + self._plan.status_offset)
             return int(downloaded(self.device, address, type))
 
-        stages = self._plan.stages(
-            arena.address, self._addresses(buffers), fetch, self.device.allocate
-        )
+        stages = self._plan.stages(arena.address, addresses, fetch, self.device.allocate)
         record = self.executable.record
-        self.run(self._timed(stages, arena, record) if record else stages, arena)
+        self._run(self._timed(stages, arena, record) if record else stages, arena)
 
     def _timed(self, stages: Iterable[Any], arena: Memory, record: Recorder) -> Iterator[Any]:
         def when_idle() -> float:
@@ -174,39 +196,17 @@ class Runner:
             yield stage
             record([Timing(step.node, 1, when_idle() - start)])
 
-    def _arena(self) -> Memory:
-        return self.device.allocate(self._plan.status_offset + nbytes(STATUS))
-
-    def _addresses(self, buffers: Sequence[Memory]) -> list[int]:
-        return [memory.address for memory in (*buffers, *self.executable.tables)]
-
-    def packed(self, inputs: Sequence[Input]) -> np.ndarray | None:
-        """The small inputs that are on the host, each at its offset, if there are any."""
-        found = [(x, at) for i, at in self.small.items() if isinstance(x := inputs[i], np.ndarray)]
-        packed = np.zeros(len(self.small) * SMALL_BYTES, np.uint8) if found else None
-        for x, offset in found:
-            np.ndarray(x.shape, x.dtype.newbyteorder("="), packed, offset)[...] = x
-        return packed
-
-    def allocate(self, types: Sequence[Type]) -> list[Memory]:
-        return [self.device.allocate(nbytes(type)) for type in types]
-
-    def bind(self, arguments: Arguments, buffers: Sequence[Memory]) -> Memory:
-        """Returns the arena."""
-        arguments.bind((arena := self._arena()).address, self._addresses(buffers))
-        return arena
-
-    def run(self, stages: Iterable[Any], arena: Memory) -> None:
+    def _run(self, stages: Iterable[Any], arena: Memory) -> None:
         """A stage is a list of steps, a captured graph or a call to the host."""
         status = arena.address + self._plan.status_offset
         if self.executable.needs_status:
             self.device.clear(status, nbytes(STATUS))
         for stage in stages:
-            if isinstance(stage, HostCall):
+            if type(stage) is list:
+                self.device.run(stage)
+            elif type(stage) is HostCall:
                 self._raise_if_failed(status)
                 self._call_host(stage)
-            elif isinstance(stage, list):
-                self.device.run(stage)
             else:
                 stage()
         self._raise_if_failed(status)
@@ -224,40 +224,3 @@ class Runner:
         results = call.node.attrs["function"](call.sizes, *arrays)
         for address, result in zip(addresses[count:], results, strict=True):
             send(self.device, address, result)
-
-
-class _Graph:
-    """A graph's addresses are fixed. So inputs are copied in, and results out to new memory."""
-
-    def __init__(self, runner: Runner, arguments: Arguments) -> None:
-        device, self._arguments = runner.device, arguments
-        self._small = small = device.allocate(len(runner.small) * SMALL_BYTES)
-        self._inputs = [
-            Memory(small.address + runner.small[i]) if i in runner.small else device.allocate(size)
-            for i, size in enumerate(map(nbytes, runner.inputs))
-        ]
-        self._results = runner.allocate(runner.results)
-        self._arena = runner.bind(arguments, [*self._inputs, *self._results])
-        self._stages: list[Callable[[], None] | HostCall] = [
-            device.capture(stage) if isinstance(stage, list) else stage
-            for stage in arguments.stages
-        ]
-
-    def replay(self, runner: Runner, inputs: Sequence[Input]) -> list[Memory]:
-        device, results = runner.device, runner.allocate(runner.results)
-        if (packed := runner.packed(inputs)) is not None:
-            device.upload(self._small.address, packed)
-        for position, (x, fixed) in enumerate(zip(inputs, self._inputs, strict=True)):
-            if isinstance(x, Memory):
-                _copy(device, fixed, x, runner.inputs[position])
-            elif position not in runner.small:
-                send(device, fixed.address, x)
-        runner.run(self._stages, self._arena)
-        for result, fixed, type in zip(results, self._results, runner.results, strict=True):
-            _copy(device, result, fixed, type)
-        return results
-
-
-def _copy(device: Device, destination: Memory, source: Memory, type: Type) -> None:
-    if size := nbytes(type):
-        device.copy(destination.address, source.address, size)

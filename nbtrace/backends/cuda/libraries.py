@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Device, Memory, Multiply, Transform
+from nbtrace.backends.cuda.device import Device, Multiply, Transform
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.core.errors import DeviceError, located
 
 # What NVIDIA recommends for its latest GPUs. With its own, cuBLAS would allocate during a capture.

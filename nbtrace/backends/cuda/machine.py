@@ -37,6 +37,7 @@ class Machine:
             transforms_lines=False,
             calls_cufft=self.has_fft,
             spreads_rows=True,
+            most_serial=2 * self.most_threads,
             stack_bytes=0,
             small_carry=8 * self.most_threads,
             fewest_rows=self.wanted_threads // self.most_threads // 4,

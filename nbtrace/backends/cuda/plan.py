@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.backends.cuda.device import Launch, Loaded, Memory, Multiply, Step, Transform
+from nbtrace.backends.cuda.device import Launch, Loaded, Multiply, Step, Transform
+from nbtrace.backends.cuda.pool import Memory
 from nbtrace.backends.cuda.printer import ARRAY, Source, kernel_checks, kernel_symbols, needs_status
 from nbtrace.backends.cuda.products import for_blas
 from nbtrace.backends.failures import failure
@@ -61,6 +62,7 @@ class Arguments:
 
     def __init__(self, bases: np.ndarray, constants: np.ndarray, steps: Sequence[Any]) -> None:
         self._bases, self._constants = bases, constants
+        self._addresses: list[int] = []
         self._words = np.zeros(len(bases), np.int64)
         self._pointers = self._words.ctypes.data + 8 * np.arange(len(bases), dtype=np.int64)
         self.stages: list[list[Step] | HostCall] = []
@@ -77,8 +79,9 @@ class Arguments:
                 self.stages.append([step])
 
     def bind(self, arena: int, buffers: Sequence[int]) -> None:
-        addresses = np.array([0, arena, *buffers], np.int64)
-        np.add(addresses[self._bases], self._constants, out=self._words)
+        if (addresses := [0, arena, *buffers]) != self._addresses:
+            self._addresses = addresses
+            np.add(np.array(addresses, np.int64)[self._bases], self._constants, self._words)
 
 
 class Plan:
@@ -98,6 +101,7 @@ class Plan:
         self._kernels, self._sizes = kernels, dict(sizes)
         self.types = [self._type(value) for value in program.inputs]
         self.status_offset = self._size(bytes_needed(program, ARENA))
+        self.arena_bytes = self.status_offset + dims.estimate(STATUS.nbytes)
         buffers = [*program.inputs, *(node.result for node in tables)]
         self._places = {value: (base, 0) for base, value in enumerate(buffers, _FIRST_BUFFER)}
         self._program, self.is_fixed = program, not late_symbols(program)

@@ -19,6 +19,7 @@ import numpy as np
 from nbtrace.backends.cuda.code import SHARED, inside, is_private
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.cuda.scalars import (
+    ATOMICS,
     REINTERPRETING,
     TYPES,
     Lines,
@@ -356,7 +357,8 @@ class _Printer:
         out, dtype = self._out, node.operands[0].type.dtype
         with self._element(node) as (element, at):
             if self._is_atomic(node):
-                out.add(f"cuda.atomic.add({self._names[node.operands[0]]}, {at}, {value})")
+                function, buffer = ATOMICS[node.attrs["combine"]], self._names[node.operands[0]]
+                out.add(f"cuda.atomic.{function}({buffer}, {at}, {value})")
                 return
             if node.op is loops.accumulate:
                 old = out.named(f"{element}{' != 0' * (dtype == BOOL)}")

@@ -54,8 +54,12 @@ def type_name(dtype: DType) -> str:
 TYPES = {type_name(dtype): dtype.type for dtype in DTYPE_NAMES if dtype.kind != "c"}
 
 
+ATOMICS = {"add": "add", "maximum": "max", "minimum": "min"}
+
+
 def has_atomic(combine: str, dtype: DType) -> bool:
-    return combine == "add" and dtype.itemsize >= 4
+    """numba's extremes of floats would drop a NaN."""
+    return combine in ATOMICS and dtype.itemsize >= 4 and (combine == "add" or dtype.kind != "f")
 
 
 def literal(value: Any, dtype: DType) -> str:

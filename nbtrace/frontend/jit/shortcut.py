@@ -1,4 +1,4 @@
-"""A repeated call on plain arrays and numbers, as one straight line of Python.
+"""A repeated call on plain arrays, numbers and tensors on the GPU, as one straight line of Python.
 
 It does what `Traced` does in general: take the arguments apart, test the guards, run the program,
 build the result and commit the stores. At the first thing that differs it gives `MISS`.
@@ -17,6 +17,7 @@ from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.objects import BY_VALUE
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.guards.stores import IfPresent, Listed, Recalled, Repeated, Stowed, overwrite
+from nbtrace.frontend.tracers.tensor import Tensor, resident_value
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.runtime.call import Runner, Stats
 from nbtrace.runtime.watching import is_logging, watchers
@@ -44,16 +45,16 @@ def shortcut(
 
     `recover` gets the error and the arguments of a failed call that has stores or handlers.
     """
-    inputs = captured.operands(arguments, values)
+    inputs, on_gpu = captured.operands(arguments, values), captured.options.backend == CUDA
+    has_tensors = any(part is Form.TENSOR for part in captured.results.slots)
     if (
         captured.captured
-        or captured.options.backend == CUDA
         or captured.calls_python
         or captured.locks
-        or any(part is Form.TENSOR or _needs_python(part) for part in captured.results.slots)
-        or not all(
-            type(x) is np.ndarray or isinstance(x, float | complex | np.generic) for x in inputs
-        )
+        or (has_tensors and captured.device != CUDA)
+        or any(_needs_python(part, on_gpu) for part in captured.results.slots)
+        or (on_gpu and not all(write.is_private for write in captured.writes))
+        or not all(_is_plain(x) or (on_gpu and resident_value(x)) for x in inputs)
     ):
         return no_shortcut
     code = CodeWriter("args", "kwargs")
@@ -74,10 +75,7 @@ def shortcut(
     named = captured.guards.write(code, as_tuple(roots), f"[{', '.join(leaves)}]", miss)
 
     names = [*(leaves[p] for p in arguments.positions), *(named[s] for s in captured.inputs)]
-    arrays = (
-        name if type(x) is np.ndarray else code.call(np.asarray, name)
-        for name, x in zip(names, inputs, strict=True)
-    )
+    arrays = [_as_array(code, name, x, miss) for name, x in zip(names, inputs, strict=True)]
     outputs = [code.variable() for _ in captured.graph.outputs]
     code.add(f"{code.constant(stats)}.calls += 1")
     code.add("try:", f"    {as_tuple(outputs)} = {code.call(run, *arrays)}")
@@ -89,9 +87,13 @@ def shortcut(
 
     structure, parts = captured.results
     remaining, results = iter(outputs), []
-    stored = {outputs[write.output] for write in captured.writes}
+    stored = {outputs[write.output] for write in captured.writes if not on_gpu}
     for part in parts:
-        if type(part) is Form:
+        if part is Form.TENSOR:
+            results.append(code.variable(code.call(Tensor, next(remaining), "True")))
+        elif type(part) is Form and on_gpu:
+            results.append(code.variable(_FORMS[part].format(f"{next(remaining)}.numpy()")))
+        elif type(part) is Form:
             name = next(remaining)
             results.append(name if name in stored else code.variable(_FORMS[part].format(name)))
         elif type(part) is Stowed:
@@ -116,8 +118,22 @@ def shortcut(
     return code.function()
 
 
-def _needs_python(part: Any) -> bool:
-    return type(part) in (IfPresent, Listed) or (type(part) is Stowed and part.form is Form.TENSOR)
+def _is_plain(x: Any) -> bool:
+    return type(x) is np.ndarray or isinstance(x, float | complex | np.generic)
+
+
+def _needs_python(part: Any, on_gpu: bool) -> bool:
+    if type(part) is Stowed:
+        return on_gpu or part.form is Form.TENSOR
+    return type(part) in (IfPresent, Listed)
+
+
+def _as_array(code: CodeWriter, name: str, like: Any, miss: str) -> str:
+    if type(like) is not Tensor:
+        return name if type(like) is np.ndarray else code.call(np.asarray, name)
+    value = code.variable(code.call(resident_value, name))
+    code.add(f"if {value} is None or {value}.type != {code.constant(like.type)}: {miss}")
+    return value
 
 
 def _take_apart(code: CodeWriter, name: str, structure: pytree.Structure, miss: str) -> list[str]:

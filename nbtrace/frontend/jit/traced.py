@@ -149,7 +149,8 @@ class Traced(Wrapping, Generic[P, R]):
                 )
                 return call.recovered(error, captured.has_handlers)
 
-            runner = variant.program.writing(captured.writes).runner(variant.sizes)
+            writes = () if captured.options.backend == CUDA else captured.writes
+            runner = variant.program.writing(writes).runner(variant.sizes)
             variant.shortcut = shortcut(captured, arguments, values, runner, self.stats, recovered)
         if variant.shortcut is not self._shortcut:
             self._shortcut = variant.shortcut

@@ -28,10 +28,11 @@ from nbtrace.frontend.guards.objects import slot_names
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Attribute, Stateful, current_trace, eagerly
 from nbtrace.frontend.tracers.numbers import PYTHON_TYPES, Number
-from nbtrace.frontend.tracers.tracer import Form
+from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.ops.elementwise import as_dtype, stop_gradient
 from nbtrace.ops.shapes import reshaped
 from nbtrace.runtime import exchange
+from nbtrace.runtime.device_arrays import DeviceArray
 from nbtrace.runtime.devices import gpu
 from nbtrace.runtime.transfers import moved
 from nbtrace.runtime.writes import dense_copy
@@ -58,7 +59,7 @@ class Tensor(ArrayTracer, Stateful):
     """
 
     __module__ = "nbtrace"
-    is_tensor = is_contiguous = True
+    form, is_tensor, is_contiguous = Form.TENSOR, True, True
     grad, name = Attribute(), Attribute()
     _stored_grad = _stored_name = None
     recordings: tuple[Any, ...] = ()  # those that it is attached to
@@ -67,7 +68,7 @@ class Tensor(ArrayTracer, Stateful):
     presence: Array | None = None
 
     def __init__(self, value: Array, is_scalar: bool = False) -> None:
-        ArrayTracer.__init__(self, value, Form.TENSOR)
+        Tracer.__init__(self, value)
         self._is_scalar = is_scalar and not shape_of(value)
         Stateful.__init__(self)
 
@@ -220,6 +221,13 @@ def private_value(tensor: Tensor, held: int) -> np.ndarray:
     value: Any = tensor.value
     is_usable = is_alone and owns_its_memory(value) and value.flags.carray
     return value if is_usable else dense_copy(value)
+
+
+def resident_value(thing: Any) -> Any:
+    """A tensor's value if that is on the GPU, and nothing follows or views it. Otherwise None."""
+    if type(thing) is not Tensor or type(value := thing._value) is not DeviceArray:
+        return None
+    return None if thing.viewing or thing._is_in_doubt or thing.interpreter.stage else value
 
 
 def _references(holder: Any) -> int:

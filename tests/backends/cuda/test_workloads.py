@@ -7,7 +7,6 @@ import gpu as gpu_benchmark
 import numpy as np
 import pytest
 from applications import APPLICATIONS
-from emulator.kernels import nvvm_ir, record_nvvm_ir
 from small_sizes import SMALL
 from support import assert_same
 from systems import plain_numpy
@@ -81,14 +80,16 @@ def assembled(ptx, capability):
     return log.decode()
 
 
-DOUBLE_ARITHMETIC = re.compile(r"= (fpext|(fadd|fsub|fmul|fdiv|frem|fneg|fcmp \w+|call) double)")
+# libdevice's sine of a huge float32 multiplies by this double, which is pi / 2 ** 63.
+DOUBLE_ARITHMETIC = re.compile(
+    r"(add|sub|mul|div|fma|sqrt|setp)[.\w]*\.f64(?!.*0d3BF921FB54442D19)"
+)
 
 
 @pytest.mark.sampled(one_in=3, with_all=3)
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, monkeypatch, name):
     monkeypatch.setattr("nbtrace.runtime.devices._device.machine", Machine())
-    record_nvvm_ir()
     loss, params, data = WORKLOADS[name][1](plain_numpy(nt.scan))
     program = nt.inspect(nt.value_and_grad(loss), backend="cuda")(params, *data).stages[-1].graph
     sources = {print_kernel(node, Machine()) for node in program.walk() if node.op is loops.kernel}
@@ -99,8 +100,7 @@ def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, mo
             ptx = to_ptx(source, capability).text
             log = assembled(ptx, capability)
             assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, source.text
-        ir = nvvm_ir[re.search(r"\.entry (\w+)", ptx)[1]]
-        has_doubles |= bool(DOUBLE_ARITHMETIC.search(ir))
+        has_doubles |= bool(DOUBLE_ARITHMETIC.search(ptx))
     assert has_doubles == (params[0].dtype == np.float64)
 
 

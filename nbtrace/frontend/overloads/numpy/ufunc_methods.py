@@ -6,12 +6,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, Primitive, type_of
 from nbtrace.frontend.overloads.numpy.composite import Arr, arange, as_rows, composite
 from nbtrace.frontend.overloads.numpy.writes import scattered
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.values import as_array
 from nbtrace.frontend.transforms.loops import scan
-from nbtrace.ops.indexing import scatter_add
+from nbtrace.ops import elementwise as ew
+from nbtrace.ops.elementwise import derived_as
+from nbtrace.ops.indexing import gather, scatter_add, scatter_max, scatter_min
+from nbtrace.ops.sources import filled
 
 _REDUCTIONS: dict[np.ufunc, Any] = {
     np.add: np.sum,
@@ -100,6 +104,11 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
         terms = b.astype(a.dtype) if ufunc is np.add else -b.astype(a.dtype)
         a.write(scattered(a, indices, terms, lambda *operands, key: scatter_add(*operands)))
         return
+    is_same_type = b is not None and np.can_cast(b.dtype, a.dtype) and a.dtype.kind != "c"
+    if ufunc in (np.maximum, np.minimum) and is_same_type:
+        own = scatter_max if ufunc is np.maximum else scatter_min
+        a.write(scattered(a, indices, b, lambda *operands, key: _extremes_at(own, *operands)))
+        return
     places = as_array(arange(a.size).reshape(a.shape))[indices]
     others = () if b is None else (np.broadcast_to(b, places.shape).ravel(),)
 
@@ -109,3 +118,17 @@ def at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
         return flat, None
 
     a[...] = scan(step, a.flatten(), (places.ravel(), *others))[0].reshape(a.shape)
+
+
+def _extremes_at(extreme: Primitive, base: Array, updates: Array, *indices: Array) -> Array:
+    """The candidates that tie for a place share its gradient."""
+    best = extreme(ew.stop_gradient(base), ew.stop_gradient(updates), *indices)
+    if not type_of(base).is_float:
+        return best
+    pairs = (base, best), (updates, gather(best, *indices))
+    wins = [ew.bitwise_or(ew.equal(x, own), ew.isnan(x)) for x, own in pairs]
+    counts = scatter_add(*(ew.as_dtype(x, type_of(base).dtype) for x in wins), *indices)
+    winners = (
+        ew.where(y, x, filled(type_of(x), 0)) for x, y in zip((base, updates), wins, strict=True)
+    )
+    return derived_as(best, ew.divide(scatter_add(*winners, *indices), counts))
