@@ -31,6 +31,7 @@ TASKS = {
     "benchmark-products": ("bench", ["python benchmarks/products.py"]),
     "benchmark-gpt2": ("bench", ["python benchmarks/gpt2.py"]),
     "benchmark-gpu": ("bench,cublas,cufft", ["python benchmarks/gpu.py"]),
+    "benchmark-gpu-calls": ("cuda", ["python benchmarks/gpu_calls.py"]),
     "benchmark-plot": ("bench", ["python benchmarks/plot.py"]),
     "benchmark-python": ("bench", ["python benchmarks/python.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),

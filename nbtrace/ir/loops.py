@@ -103,13 +103,20 @@ def identity(combine: str, dtype: DType) -> Any:
 # Memory.
 
 
-def _load(buffer: Type, *, index: Shape) -> Type:
+def _load(buffer: Type, *, index: Shape, lanes: int = 1) -> Type:
+    """On a GPU, so many `lanes` of neighbouring accesses, from this one on, may be one vector."""
     require(buffer.is_buffer and len(index) == len(buffer.shape), "the index must fit a buffer")
     return Type(buffer.dtype)
 
 
 def _store(
-    buffer: Type, value: Type, *, index: Shape, combine: str = "", scatters: bool = False
+    buffer: Type,
+    value: Type,
+    *,
+    index: Shape,
+    combine: str = "",
+    scatters: bool = False,
+    lanes: int = 1,
 ) -> tuple[()]:
     """Scheduling may note that an accumulation `scatters`: any two iterations may meet in it."""
     require(value == _load(buffer, index=index), "the value's type is not the buffer's")

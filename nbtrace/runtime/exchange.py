@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtrace.backends.cuda.device import Device
 from nbtrace.backends.cuda.pool import Memory
+from nbtrace.backends.cuda.vectors import VECTOR_BYTES
 from nbtrace.core.errors import unsupported
 from nbtrace.core.packages import package_of
 from nbtrace.core.primitive import EVALUATE, interpreting
@@ -54,7 +55,7 @@ def _stream(thing: Any, interface: dict[str, Any]) -> int | None:
 def borrowed(thing: Any) -> DeviceArray:
     """A foreign array as a value, for as long as its owner leaves it alone.
 
-    Only one that is not in row-major order is copied.
+    It is copied only if it is not in row-major order, or not aligned for a load of vectors.
     """
     interface, type = getattr(thing, _INTERFACE), foreign_type(thing)
     shape: Any = type.shape
@@ -72,7 +73,8 @@ def borrowed(thing: Any) -> DeviceArray:
     memory = Memory(address + first * itemsize, thing, _stream(thing, interface))
     with gpu() as device:
         device.borrow(memory)
-    if all(size == 1 or a == b for size, a, b in zip(shape, steps, dense, strict=True)):
+    is_dense = all(size == 1 or a == b for size, a, b in zip(shape, steps, dense, strict=True))
+    if is_dense and address % VECTOR_BYTES == 0:
         return DeviceArray(type, memory)
     with interpreting(EVALUATE):
         index = to_device(np.broadcast_to(np.int64(-first), shape))

@@ -50,7 +50,7 @@ def shuffled(rng, x):
         lambda own: own.sampler.random(1)[0],
         lambda own: scipy.stats.norm.rvs(),
         lambda own: scipy.stats.gamma(2.0).rvs(2, random_state=own.rng),
-        lambda own: scipy.sparse.random(2, 2, 1, rng=own.rng).sum(),
+        lambda own: scipy.sparse.random(2, 2, 1, "csr", rng=own.rng).sum(),
         lambda own: np.random.default_rng(own.seeds.spawn(1)[0]).random(),
         lambda own: own.rng.random() + copy.deepcopy(own.rng).random(),
         lambda own: own.rng.integers(9) + own.rng.bit_generator.state["uinteger"] % 100,

@@ -26,6 +26,7 @@ import numba
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.linalg import blas
 from support import assert_same, check_story
 
 import nbtrace as nt
@@ -490,14 +491,19 @@ def test_a_copy_of_an_outside_object():
         model.inner.k[0] += 1
 
 
-@pytest.mark.parametrize("transform", [nt.trace, nt.partial_trace])
-def test_a_write_that_changes_nothing_still_refuses_a_gradient(transform):
+@pytest.mark.parametrize(
+    ("transform", "copy"),
+    [
+        (nt.trace, ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(np.copyto)),
+        (nt.partial_trace, lambda buffer, values: blas.dcopy(values, buffer)),
+    ],
+)
+def test_a_write_that_changes_nothing_still_refuses_a_gradient(transform, copy):
     """After a plain call, the buffer already holds what the foreign code writes into it."""
     buffer = np.zeros(3)
-    fill = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(np.copyto)
 
     def loss(w):
-        fill(buffer, np.sin(w))
+        copy(buffer, np.sin(w))
         return np.sum(buffer * w)
 
     loss(X)

@@ -64,7 +64,11 @@ def a_distribution():
     return fn
 
 
-@pytest.mark.parametrize("make", [a_matrix, a_table, a_spline_in_a_loop, a_distribution])
+def test_a_sparse_matrix_reads_what_was_stored_in_it():
+    check_story(lambda: (a_matrix(), lambda: ()), CALLS)
+
+
+@pytest.mark.parametrize("make", [a_table, a_spline_in_a_loop, a_distribution])
 def test_a_library_does_not_read_what_a_store_has_outdated(make):
     with pytest.raises(nt.TraceError, match=r"test_sharing\.py:\d+: foreign code may read"):
         nt.trace(make())(X)

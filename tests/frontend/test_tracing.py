@@ -197,7 +197,6 @@ def test_checks_fail_in_program_order_and_name_their_line():
     "argument",
     [
         np.ma.ones(2),
-        np.eye(2).view(np.matrix),
         np.ones(2, np.clongdouble),
         np.ones(2, "f2"),
         np.array(["a"]),

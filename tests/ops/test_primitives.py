@@ -14,6 +14,7 @@ from support import CONFIGURATIONS, assert_same
 
 import nbtrace as nt
 from nbtrace.autodiff.batching import all_batched, bind_batched
+from nbtrace.control.implicit import implicit
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import type_of
 from nbtrace.ops.effects import host_call, host_op
@@ -25,7 +26,8 @@ from nbtrace.ops.masking import place
 from nbtrace.ops.memory import strided, write_back
 
 MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft, strided, write_back)
-NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call)
+# `implicit` gives back a solution that was found elsewhere, so differences say nothing of it.
+NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call, implicit)
 
 
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)

@@ -19,6 +19,10 @@ REGISTERS, THREAD_SCRATCH = "registers", "thread_scratch"
 SHARED, BLOCK_SCRATCH = "shared", "block_scratch"
 
 
+VIEWS = (loops.subview, loops.choose)
+DECLARATIONS = (loops.alloc, loops.table, *VIEWS)
+
+
 class Code(Builder):
     """A builder with blocks."""
 
@@ -128,6 +132,19 @@ def variable(loop: Node) -> Variable:
 
 def is_spread(node: Node) -> bool:
     return node.attrs.get("across") == THREADS
+
+
+def at_address(buffer: Value, address: Dim) -> Shape:
+    """An index may pass the end of its axis: only its place in the whole buffer has a meaning."""
+    rank = len(buffer.type.shape)
+    return (*[0] * (rank - 1), address)[:rank]
+
+
+def roots(buffer: Value) -> frozenset[Value]:
+    """The buffers that it is, or may be a view of."""
+    if not buffer.node or buffer.node.op not in VIEWS:
+        return frozenset([buffer])
+    return frozenset().union(*map(roots, buffer.node.operands))
 
 
 def is_private(buffer: Value) -> bool:

@@ -22,6 +22,7 @@ from nbtrace.backends.cuda.pool import Memory
 from nbtrace.backends.cuda.printer import print_kernel
 from nbtrace.backends.cuda.products import products
 from nbtrace.backends.cuda.storage import storage
+from nbtrace.backends.cuda.vectors import vectors
 from nbtrace.backends.failures import failure
 from nbtrace.backends.timings import Recorder, Timing
 from nbtrace.ir import Graph, dims, loops
@@ -39,6 +40,7 @@ def scheduling_passes(machine: Machine) -> list[Pass]:
     return [
         with_machine(products),
         with_machine(interchange),
+        with_machine(vectors),
         with_machine(distribute),
         merge,
         with_machine(accumulators),

@@ -11,15 +11,22 @@ repeated by each thread on copies of its own. A loop of those alone follows, for
 
 from collections.abc import Iterable, Sequence
 
-from nbtrace.backends.cuda.code import Code, as_kernel, inside, opened, replaced, sites, variable
+from nbtrace.backends.cuda.code import (
+    VIEWS,
+    Code,
+    as_kernel,
+    inside,
+    opened,
+    replaced,
+    sites,
+    variable,
+)
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.cuda.spreading import work
 from nbtrace.backends.cuda.storage import MOST_REPEATED
 from nbtrace.backends.nests import ACCESSES, rebuilt, with_body, with_symbols, within
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
-
-_VIEWS = (loops.subview, loops.choose)
 
 # A kernel that each thread repeats costs at most this, in the units of `loops.COSTS`.
 MOST_REPEATED_WORK = 500
@@ -40,7 +47,7 @@ def _interchanged(loop: Node, machine: Machine) -> list[Node] | None:
     steps = inside(loop)
     kernels = [x for x in steps if x.op is loops.kernel and "thread" not in x.attrs]
     declared = [x for x in steps if x.op in (loops.alloc, loops.table)]
-    if len(kernels) + len(declared) + sum(x.op in _VIEWS for x in steps) < len(steps) or any(
+    if len(kernels) + len(declared) + sum(x.op in VIEWS for x in steps) < len(steps) or any(
         variable(loop) in dims.symbols(x.result.type.size) for x in declared
     ):
         return None
@@ -74,14 +81,14 @@ def _interchanged(loop: Node, machine: Machine) -> list[Node] | None:
         unread = {x.node: [] for x in sites(step) if x.buffer in _written(small) - repeated}
         code.add(with_body(loop, rebuilt(replaced(step, unread), copies, lambda node: node)))
     own = [x for x, y in zip(kernels, is_small, strict=True) if y]
-    after = [with_body(loop, [x for x in steps if x.op in _VIEWS or x in own])] if own else []
+    after = [with_body(loop, [x for x in steps if x.op in VIEWS or x in own])] if own else []
     return [*declared, as_kernel("loop", code.nodes, loop.location), *after]
 
 
 def _without_views(node: Node) -> Node:
     """An access to the buffer that a view stands for. `rebuilt` goes on with a choice's sides."""
     view = node.operands[0].node if node.op in ACCESSES else None
-    if not view or view.op not in _VIEWS:
+    if not view or view.op not in VIEWS:
         return node
 
     def on(buffer: Value, *first: Dim) -> Node:

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbtrace.backends.cuda.code import Code, as_kernel, inside, opened
+from nbtrace.backends.cuda.code import DECLARATIONS, Code, as_kernel, inside, opened
 from nbtrace.backends.nests import ACCESSES, rebuilt, with_body, within
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Shape
@@ -23,8 +23,6 @@ from nbtrace.passes.buffer_planning import late_symbols
 
 # Compile time grows faster than a kernel's size, so no more nodes are joined than these.
 MOST_NODES = 1000
-
-_DECLARATIONS = (loops.alloc, loops.table, loops.subview, loops.choose)
 
 
 class _Run(NamedTuple):
@@ -39,7 +37,7 @@ def merge(graph: Graph) -> Graph:
     size = 0
     for node in graph.nodes:
         is_open = bool(items) and isinstance(items[-1], _Run)
-        if node.op in _DECLARATIONS:
+        if node.op in DECLARATIONS:
             items.insert(len(items) - is_open, node)
         elif _fits_one_block(node):
             nodes = _in_one_block([node])
@@ -72,7 +70,7 @@ def _fits_one_block(node: Node, is_inside: bool = False) -> bool:
     if node.op is loops.for_:
         sizes = (n.result.type.size for n in within([node]) if n.op is loops.alloc)
         return late_symbols(node.attrs["body"]).isdisjoint(dims.symbols(*sizes)) and all(
-            n.op in (*_DECLARATIONS, loops.leave) or _fits_one_block(n, is_inside=True)
+            n.op in (*DECLARATIONS, loops.leave) or _fits_one_block(n, is_inside=True)
             for n in inside(node)
         )
     roots = (_root(operand)[0].node for operand in node.operands)
@@ -111,7 +109,7 @@ def _closed(items: Sequence[Node | _Run]) -> list[Node]:
     for item in reversed(items):
         if isinstance(item, _Run):
             users.update(_operands(item.nodes))
-        elif item.op not in _DECLARATIONS or item.result in users:
+        elif item.op not in DECLARATIONS or item.result in users:
             users.update(_operands([item]))
         else:
             continue

@@ -83,8 +83,8 @@ class Pool:
             self._peak = self._held
 
     def _shrink(self, most: int) -> None:
-        """The oldest sizes go first."""
-        for size, idle in self.idle.copy().items():
+        """The largest go first, since each takes a wait."""
+        for size, idle in sorted(self.idle.copy().items(), reverse=True):
             with contextlib.suppress(IndexError):
                 while self._held > most:
                     self._free(idle.pop())

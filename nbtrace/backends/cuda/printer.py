@@ -9,7 +9,7 @@ other. So each access at a computed index has a guard of its own.
 """
 
 import re
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -42,6 +42,8 @@ from math import inf, nan
 from numba import cuda
 from numba.cuda import libdevice, shfl_xor_sync
 from numpy import {", ".join(TYPES)}
+
+from nbtrace.backends.cuda.intrinsics import load_2, load_4, store_vector
 """
 
 POINTER, ARRAY, SIZE = "pointer", "array", "size"
@@ -222,10 +224,13 @@ class _Printer:
     # Nodes
 
     def _nodes(self, nodes: Iterable[Node]) -> None:
-        out = self._out
-        for node in nodes:
+        out, pending = self._out, deque(nodes)
+        while pending:
+            node = pending.popleft()
             attrs, operands = node.attrs, [self._names[v] for v in node.operands]
-            if node.op is loops.for_:
+            if node.op in ACCESSES and self._starts_vector(node, pending):
+                self._vector([node, *(pending.popleft() for _ in range(attrs["lanes"] - 1))])
+            elif node.op is loops.for_:
                 bounds = attrs.get("start", 0), attrs["extent"], attrs.get("step", 1)
                 listed = ", ".join(map(self._dim, bounds if "step" in attrs else bounds[1:2]))
                 index = out.fresh(dims.variable(attrs["index"]).name)
@@ -327,6 +332,26 @@ class _Printer:
             if (node.result, address) not in self._stored_first:  # numba wants it defined anyway
                 self._out.add(f"{name} = {literal(0, _stored(type.dtype))}")
         return ""
+
+    def _starts_vector(self, node: Node, later: deque[Node]) -> bool:
+        """Unless later passes have parted the lanes."""
+        buffer, others = node.operands[0], node.attrs.get("lanes", 1) - 1
+        if not 0 < others <= len(later) or buffer in self._atomic:
+            return False
+        return all(later[i].op is node.op and later[i].operands[0] is buffer for i in range(others))
+
+    def _vector(self, lanes: list[Node]) -> None:
+        buffer, out = lanes[0].operands[0], self._out
+        place = f"{self._names[buffer]}, {self._dim(loops.address(lanes[0]))}"
+        if lanes[0].op is loops.store:
+            stored = _stored(buffer.type.dtype).name
+            values = ", ".join(f"{stored}({self._names[x.operands[1]]})" for x in lanes)
+            out.add(f"store_vector({place}, ({values}))")
+            return
+        vector = out.named(f"load_{len(lanes)}({place})")
+        for number, node in enumerate(lanes):
+            element = f"{vector}[{number}]{' != 0' * (buffer.type.dtype == BOOL)}"
+            self._names[node.result] = out.named(element)
 
     def _is_guarded(self, node: Node) -> bool:
         return not self._computed.isdisjoint(dims.symbols(loops.address(node)))

@@ -6,15 +6,17 @@ to the few rows by few columns that it holds in registers.
 """
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
-from nbtrace.backends.cuda.code import REGISTERS, SHARED, Code, as_kernel
+from nbtrace.backends.cuda.code import DECLARATIONS, REGISTERS, SHARED, Code, as_kernel, at_address
 from nbtrace.backends.cuda.distribute import combined
+from nbtrace.backends.cuda.epilogues import Epilogue, taken_by
 from nbtrace.backends.cuda.machine import Machine
 from nbtrace.backends.layouts import LEFT, RIGHT, Axis, Layout, layout_of, offset
-from nbtrace.backends.nests import map_steps
+from nbtrace.backends.nests import with_body
 from nbtrace.ir import Graph, Node, Value, dims, loops
-from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.dims import Dim
 
 # What one term of a plain nest costs, in the units of `loops.COSTS`.
 TERM_COST = 7
@@ -39,16 +41,36 @@ class Gemm(NamedTuple):
 
 
 def products(graph: Graph, machine: Machine) -> Graph:
-    def rule(product: Node) -> list[Node]:
-        layout = layout_of(product)
-        terms = dims.product(layout.sizes)
-        if isinstance(terms, int) and terms * TERM_COST <= machine.small_work:
-            return [_nest(product, layout)]
-        if machine.has_blas and dims.estimate(terms) >= FEWEST_BLAS_TERMS and for_blas(product):
-            return [product]
-        return _Tiled(product, layout, machine).nodes()
+    users = Counter(x for node in graph.walk() for x in {*node.operands})
+    allocated = {node.result for node in graph.nodes if node.op is loops.alloc}
+    nodes: list[Node] = []
+    pending = list(reversed(graph.nodes))
+    while pending:
+        node = pending.pop()
+        if node.op is loops.for_:
+            nodes.append(with_body(node, products(node.attrs["body"], machine).nodes))
+        elif node.op is loops.product:
+            while pending and pending[-1].op in DECLARATIONS:
+                nodes.append(pending.pop())
+            out = node.operands[2]
+            is_own = out in allocated and users[out] == 2
+            nodes += _generated(node, machine, pending, is_stored=not is_own)
+        else:
+            nodes.append(node)
+    return graph.replace(nodes=nodes)
 
-    return map_steps(graph, {loops.product: rule})
+
+def _generated(product: Node, machine: Machine, pending: list[Node], is_stored: bool) -> list[Node]:
+    """The last of the `pending` steps comes next, and is taken off if it joins the product."""
+    layout = layout_of(product)
+    terms = dims.product(layout.sizes)
+    if isinstance(terms, int) and terms * TERM_COST <= machine.small_work:
+        return [_nest(product, layout)]
+    if machine.has_blas and dims.estimate(terms) >= FEWEST_BLAS_TERMS and for_blas(product):
+        return [product]
+    if epilogue := taken_by(product, pending[-1], is_stored) if pending else None:
+        pending.pop()
+    return _Tiled(product, layout, machine).nodes(epilogue or Epilogue(product.operands[2]))
 
 
 def for_blas(product: Node) -> tuple[Gemm, Gemm] | None:
@@ -71,12 +93,6 @@ def for_blas(product: Node) -> tuple[Gemm, Gemm] | None:
     return (left, right) if left and right else None
 
 
-def _at(buffer: Value, address: Dim) -> Shape:
-    """An index may pass the end of its axis: only its place in the whole buffer has a meaning."""
-    rank = len(buffer.type.shape)
-    return (*[0] * (rank - 1), address)[:rank]
-
-
 def _element(code: Code, product: Node, layout: Layout, side: int, *position: Dim) -> Value:
     """Of an operand, at a position in the batch, in its rows or columns, and along the depth."""
     buffer, start, lines = (
@@ -86,7 +102,7 @@ def _element(code: Code, product: Node, layout: Layout, side: int, *position: Di
     )
     groups = zip((layout.batch, lines, layout.depth), position, strict=True)
     address = start + dims.total(offset(axes, side, at) for axes, at in groups)
-    return code.load(buffer, _at(buffer, address))
+    return code.load(buffer, at_address(buffer, address))
 
 
 def _nest(product: Node, layout: Layout) -> Node:
@@ -123,18 +139,18 @@ class _Tiled:
         self._cuts = min(most_cuts, -(-wanted // tiles())) if 4 * tiles() <= wanted else 1
         self._block, self._thread = dims.symbol("block"), dims.symbol("thread")
 
-    def nodes(self) -> list[Node]:
-        out, location = self._product.operands[2], self._product.location
+    def nodes(self, epilogue: Epilogue) -> list[Node]:
+        size, location = epilogue.out.type.size, self._product.location
         if self._cuts == 1:
-            return [self._kernel(out)]
+            return [self._kernel(epilogue)]
         steps, code = Code(location), Code(location)
-        partials = steps.alloc(self._dtype, (self._cuts, out.type.size))
-        with code.loop(out.type.size) as position:
-            total = combined(code, partials, (position,), "add")
-            code.store(out, total, dims.unravel(position, out.type.shape))
-        return [*steps.nodes, self._kernel(partials), as_kernel("combine", code.nodes, location)]
+        partials = steps.alloc(self._dtype, (self._cuts, size))
+        with code.loop(size) as position:
+            epilogue.emit(code, combined(code, partials, (position,), "add"), (position,), (size,))
+        combining = as_kernel("combine", code.nodes, location)
+        return [*steps.nodes, self._kernel(Epilogue(partials)), combining]
 
-    def _kernel(self, out: Value) -> Node:
+    def _kernel(self, epilogue: Epilogue) -> Node:
         code, side, (rows, columns) = self._code, self._side, self._held
         batches, m, n, k = self._layout.sizes
         grid = (self._cuts, batches, *map(dims.ceil_divide, (m, n), (side * rows, side * columns)))
@@ -165,9 +181,9 @@ class _Tiled:
 
         with code.loop(rows) as r, code.loop(columns) as c:
             row, column = (i * rows + r) * side + down, (j * columns + c) * side + across
-            address = dims.flat_index((cut, batch, row, column), (self._cuts, batches, m, n))
+            position, sizes = (cut, batch, row, column), (self._cuts, batches, m, n)
             with code.when(self._room(m, rows, row), self._room(n, columns, column)):
-                code.store(out, code.load(sums, (r, c)), _at(out, address))
+                epilogue.emit(code, code.load(sums, (r, c)), position, sizes)
         attrs = {"task": self._block, "tasks": dims.product(grid), "thread": self._thread}
         return as_kernel("product", code.nodes, code.location, **attrs, threads=side * side)
 

@@ -31,6 +31,8 @@ def _erf(x: np.floating[Any]) -> np.floating[Any]:
 # Python's `math` raises where a GPU gives NaN or infinity, and knows nothing of float32.
 _NAMES = {
     **TYPES,
+    **{f"load_{n}": lambda x, at, n=n: tuple(x[at : at + n]) for n in (2, 4)},
+    "store_vector": lambda x, at, values: operator.setitem(x, slice(at, at + len(values)), values),
     "inf": math.inf,
     "nan": math.nan,
     "math": SimpleNamespace(**{own: getattr(np, name, _erf) for name, own in MATH.items()}),

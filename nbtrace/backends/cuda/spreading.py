@@ -66,7 +66,7 @@ def work(nodes: Iterable[Node], along: Node | None = None) -> float:
     return total
 
 
-def _perfect_nest(nodes: Sequence[Node]) -> list[Node]:
+def perfect_nest(nodes: Sequence[Node]) -> list[Node]:
     nest = []
     while len(nodes) == 1 and nodes[0].op is loops.for_:
         nest.append(nodes[0])
@@ -79,7 +79,7 @@ def _runs(nodes: Sequence[Node]) -> tuple[list[list[Node]], Sequence[Node]]:
 
     A recurrence's own loop goes innermost, since the others do not depend on it.
     """
-    nest = _perfect_nest(nodes)
+    nest = perfect_nest(nodes)
     nodes = inside(nest[-1]) if nest else nodes
     for loop in reversed(nest):
         if loop.attrs["kind"] == loops.SEQUENTIAL:

@@ -50,6 +50,7 @@ def shortcut(
     if (
         captured.captured
         or captured.calls_python
+        or captured.needs_run
         or captured.locks
         or (has_tensors and captured.device != CUDA)
         or any(_needs_python(part, on_gpu) for part in captured.results.slots)

@@ -86,6 +86,59 @@ def test_a_graph_is_warmed_up_captured_and_replayed_in_both_directions(emulator)
     assert seen == [[3, 0, 0], [3, 2, 2], [0, 0, 2]]
 
 
+def test_a_graph_copies_only_what_keeps_moving(emulator):
+    f = nt.trace(lambda w, x: np.tanh(w) * x, cuda_graph=True)
+    w, batches = cuda(normal(100)), [cuda(normal(100, seed=i)) for i in range(30)]
+    for _ in range(6):
+        emulator.counts.clear()
+        w = f(w, batches[0])
+    assert [*emulator.counts] == ["cuCtxPushCurrent", "cuGraphLaunch", "cuCtxPopCurrent"]
+    for seed, x in enumerate(batches):
+        emulator.counts.clear()
+        assert_same(f(w, x).numpy(), np.tanh(w.numpy()) * normal(100, seed=seed))
+    assert (emulator.counts["cuMemcpyDtoDAsync"], emulator.counts["cuGraphLaunch"]) == (1, 1)
+
+
+def test_the_pool_holds_at_most_twice_what_was_in_use(emulator):
+    nt.release_memory()
+    room, sizes = emulator.room, [int(2**20 * 1.1**i) for i in range(30)]
+    with devices.gpu() as device:
+        for size in sizes:
+            device.allocate(size)
+        assert room - emulator.room < 2.3 * sizes[-1]
+        for _ in range(4):
+            emulator.counts.clear()
+            for size in sizes[::-1]:
+                device.allocate(size)
+    assert emulator.counts["cuMemAlloc"] == 0
+
+
+def test_an_upload_does_not_wait_and_may_be_overwritten_at_once(emulator):
+    x, f = np.ones(1 << 20), nt.trace(lambda w, x: w + x[:: 1 << 18].sum() + x[-1])
+    w = cuda(0.0)
+    for step in range(12):  # more than the pinned memory holds
+        x[...] = step
+        w = f(w, x)
+    assert emulator.counts["cuStreamSynchronize"] == 0
+    nt.synchronize()
+    assert emulator.counts["cuStreamSynchronize"] == 1 and w.item() == 5 * sum(range(12))
+
+
+def test_a_repeated_call_notices_what_has_changed(emulator):
+    w, scale = cuda(np.ones(3)), cuda(2.0)
+    f = nt.trace(lambda x: x * w * scale)
+    for _ in range(4):
+        assert_same(f(cuda(np.ones(3))).numpy(), np.full(3, 2.0))
+    scale += 1
+    assert_same(f(cuda(np.ones((2, 3)))[0]).numpy(), np.full(3, 3.0))
+    assert_same(f(cuda(np.ones((2, 3), "f4"))).numpy(), np.full((2, 3), 3.0))
+    x = cuda(np.ones(3))
+    f(x), f(x)
+    with nt.GradManager().attach(w) as gm:
+        gm.backward(f(x).sum())
+    assert_same(w.grad.numpy(), np.full(3, 3.0))
+
+
 def test_idle_memory_is_given_back_before_giving_up(emulator, monkeypatch):
     monkeypatch.setattr(emulator, "room", 3 << 20)
     for megabytes in (2, 2.5, 2.25):
@@ -134,7 +187,9 @@ def test_foreign_arrays_go_in_and_out_without_copies(emulator):
     assert y.device == "cuda" and not hasattr(y.to("cpu"), "__cuda_array_interface__")
 
 
-@pytest.mark.parametrize("view", [np.transpose, lambda x: x[::-2, 1:], lambda x: x[2, 3, ...]])
+@pytest.mark.parametrize(
+    "view", [np.transpose, lambda x: x[::-2, 1:], lambda x: x[2, 3, ...], lambda x: x[1:]]
+)
 def test_foreign_arrays_in_any_layout(emulator, view):
     x = Foreign(emulator, (5, 7), view=view)
     x.array[...] = values = normal(*x.array.shape)
@@ -212,7 +267,7 @@ def test_a_map_past_two_to_the_31(emulator, monkeypatch):
     emulator.finish()
     written = at(y.__cuda_array_interface__["data"][0], np.int8, HUGE)[(1 << 32) - (1 << 23) :]
     places = np.flatnonzero(written)
-    assert len(places) == 512 and np.array_equal(written[places], places % 8 + 1)
+    assert len(places) == 1024 and np.array_equal(written[places], places % 8 + 1)
 
 
 def test_exported_memory_outlives_a_write(emulator):

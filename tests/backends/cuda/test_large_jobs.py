@@ -161,3 +161,45 @@ def test_steps_that_read_a_neighbour_wait_for_each_other(tiny):
         return x
 
     check(smoothed, normal(30, 40))
+
+
+def ptx_of(fn, *args):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nbtrace.runtime.compiler.gpu_machine", Machine)
+        return [kernel.ptx for kernel in nt.inspect(fn, backend="cuda")(*args).kernels]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "vector"), [("f4", "v4.f32"), ("f8", "v2.f64")])
+def test_a_sweep_loads_and_stores_vectors(dtype, vector):
+    x = like(4096, 1024, dtype=dtype)
+    (ptx,) = ptx_of(lambda x, row: np.tanh(x + row) * x, x, x[0])
+    assert ptx.count(f"ld.global.{vector}") >= 2 and f"st.global.{vector}" in ptx
+    assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1"])
+def test_sweeps_in_vectors(tiny, dtype):
+    def sweeps(x, row):
+        x[:, 4:] += row[:-4]
+        return x[:, 1:-3] * x[:, 4:], x[::-1] > row, (x * row).sum(dtype=x.dtype)
+
+    check(sweeps, *(np.round(3 * normal(*shape)).astype(dtype) for shape in [(9, 40), (40,)]))
+
+
+def layer(x, w, b):
+    return np.tanh(x @ w + b)
+
+
+@pytest.mark.slow
+def test_a_product_takes_the_kernel_that_follows_it():
+    x = like(2048, 2048, dtype="f4")
+    (ptx,) = ptx_of(layer, x, x, x[0])
+    assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("shape", [(70, 9), (2, 35, 9), (3, 300)])
+def test_a_product_with_what_follows_it(tiny, shape):
+    args = normal(*shape), normal(shape[-1], 21), normal(21)
+    check(lambda x, w, b: (layer(x, w, b), x @ w), *args)
+    check(nt.grad(lambda *args: layer(*args).sum(), (0, 1, 2)), *args)

@@ -26,10 +26,11 @@ def outcome(function, *args):
 
 @pytest.mark.parametrize("function", [f for f in ON_TRACED if f is not math.dist], ids=repr)
 def test_math_and_builtins_with_their_errors(function):
-    is_binary = function.__name__ in ("atan2", "copysign", "fmod", "pow", "hypot", "isclose")
+    binary = ("atan2", "copysign", "fmod", "pow", "hypot", "isclose", "remainder", "nextafter")
+    rest = [0.7] * (function.__name__ in binary) + [3] * (function is math.ldexp)
 
     def f(x):
-        return function(x, 0.7) if is_binary else function(x)
+        return function(x, *rest)
 
     compiled = nt.trace(f)
     for x in np.array([-2.5, -1, -0.3, 0, 0.4, 1, 3.5, 900]):

@@ -20,6 +20,7 @@ from nbtrace.frontend.overloads.numpy.composite import (
 from nbtrace.frontend.overloads.numpy.table import Fixed
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.registry import overload, register_name
+from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import as_array, lift, wrap
 from nbtrace.frontend.transforms.derivatives import stop_gradient
 from nbtrace.ir import bounds, dims
@@ -171,5 +172,7 @@ def _trim_series(seq: Any) -> Any:
 def _trim_zeros(filt: Any, *args: Any, **kwargs: Any) -> Any:
     inner = library_location()[1]
     if not (inner and inner.file.endswith("_polynomial_impl.py")):
-        return hooks.without_overload(np.trim_zeros)(filt, *args, **kwargs)
+        return (
+            np.trim_zeros if isinstance(filt, Tracer) else hooks.without_overload(np.trim_zeros)
+        )(filt, *args, **kwargs)
     return _trim_series(filt[::-1])[::-1]
