@@ -232,7 +232,8 @@ def _cheapest_cut(
         elif not inexact.isdisjoint(node.operands) and (not ban or node.op in (max_, min_)):
             inexact.update(node.results)
             ban = None
-        is_kept = node.has_effect or is_count or (keeps_parts and ban == PART)
+        is_token = node.op is external and not node.results[0].type.shape  # as of sparse factors
+        is_kept = node.has_effect or is_count or is_token or (keeps_parts and ban == PART)
         for result in (x for x in node.results if (operands or is_kept) and x not in inputs):
             percents[result] = 100 if ban or result in outputs else 100 + penalty
             if is_count or (ban and ban not in lifted):

@@ -1,6 +1,7 @@
 """`Function` and `checkpoint`."""
 
 import re
+import types
 
 import numba
 import numpy as np
@@ -278,3 +279,15 @@ def test_a_forward_that_cannot_be_repeated_gives_no_wrong_gradient():
     (_, pullback), _ = nt.vjp(compiled, np.ones(3)), nt.vjp(compiled, np.ones(3))
     with pytest.raises(RuntimeError, match="gave another result"):
         pullback(np.ones(3))
+
+
+def test_a_second_derivative_reaches_into_a_kept_object():
+    class Cube(nt.Function):
+        def forward(self, x):
+            self.kept = types.SimpleNamespace(square=x * x)
+            return x**3
+
+        def backward(self, dy):
+            return 3 * self.kept.square * dy
+
+    assert nt.grad(nt.grad(Cube()))(2.0) == 12

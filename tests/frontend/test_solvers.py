@@ -236,7 +236,6 @@ def test_a_failure_is_reported_as_scipy_reports_it():
             lambda x: np.cosh(x - 5 - p).sum(), [0.0], options={"maxiter": 1}
         ).x[0],
         lambda p: nt.implicit(lambda p: 1.0, lambda x, p: x - p)(p),
-        lambda p: quad(lambda x: 1.0 * (x < 0.3 + p), 0, 1)[0],
     ],
 )
 def test_no_finite_gradient_without_a_simple_solution(loss):

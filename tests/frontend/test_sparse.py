@@ -124,6 +124,51 @@ def test_second_order_and_vmap(name):
     np.testing.assert_allclose(mapped, [*map(gradient, points)], 1e-6, 1e-9)
 
 
+def assembled(p):
+    matrix = sparse.lil_array((2, 2))
+    matrix[0, 1] = p[0] ** 2
+    return matrix.tocsr().sum()
+
+
+def twice(p):
+    return sparse.csr_array((p[:2], [0, 0], [0, 2]), shape=(1, 1))
+
+
+FACTORS = linalg.splu(sparse.csc_array(FIXED))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        assembled,
+        lambda p: twice(p).power(2).sum() + twice(p).multiply(twice(p)).sum(),
+        lambda p: LOAD @ (OLD @ OLD) @ p[:4],
+        lambda p: FACTORS.solve(p[:4]) @ FACTORS.solve(p[2:], "T"),
+        lambda p: linalg.norm(chain(p)),
+        lambda p: linalg.spsolve_triangular(sparse.tril(chain(p)).tocsr(), p).sum(),
+    ],
+)
+def test_less_usual_matrices(loss):
+    value, gradient = nt.trace(nt.value_and_grad(loss), backend="numpy")(P)
+    np.testing.assert_allclose(value, loss(P))
+    np.testing.assert_allclose(gradient, differences(loss, P), 1e-5, 1e-8)
+
+
+def test_entries_that_scipy_would_drop_are_not_shown():
+    mean = nt.trace(lambda x: sparse.csr_array(x).data.mean())
+    assert mean(np.full((2, 2), 3.0)) == 3
+    with pytest.raises(nt.TraceError, match="dropped"):
+        mean(np.eye(2))
+
+
+def test_an_adjoint_system_without_a_solution_gives_nan():
+    def potential(w):
+        laplacian = sparse.diags([-w, np.r_[w, 0] + np.r_[0, w], -w], [-1, 0, 1])
+        return linalg.cg(laplacian, np.array([1.0, 0, 0, -1]), rtol=1e-12)[0][0]
+
+    assert np.isnan(nt.grad(potential)(np.array([1.1, 0.6, 2.1]))).all()
+
+
 def test_a_gradient_by_a_matrix_has_its_pattern():
     gradient = nt.trace(nt.grad(lambda a, x: np.sum((a @ x) ** 2)))
     for matrix in (FIXED, 2 * FIXED, FIXED.T, sparse.coo_matrix(OLD)):

@@ -101,7 +101,8 @@ def note_failure(label: str, error: Exception, args: Sequence[Any]) -> None:
     if trace := current_trace():
         trace.effects.failed_library, trace.effects.library_error = label, error
         is_new = (is_plain_object(type(x)) and not trace.inputs.is_outside(x) for x in args)
-        trace.effects.library_is_needed = has_gradient(args) or any(is_new)
+        is_followed = has_gradient(args) or any(map(hides_gradient, args))
+        trace.effects.library_is_needed = is_followed or any(is_new)
 
 
 def wraps_users_function(thing: Any) -> bool:

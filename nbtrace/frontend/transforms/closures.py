@@ -13,13 +13,15 @@ import numpy as np
 from nbtrace.autodiff.batching import all_batched, map_over
 from nbtrace.control.implicit import without_derivative
 from nbtrace.core.primitive import CPU, Array, shape_of, type_of
+from nbtrace.core.rooms import Room
 from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.flow.snapshots import traced_once
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace, without_stores
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import lift
-from nbtrace.ir import Graph, Value, guards
+from nbtrace.ir import Graph, Value, dims, guards
+from nbtrace.ir.dims import Dim
 from nbtrace.runtime.call import Program, Stats
 from nbtrace.runtime.compiler import Options
 
@@ -27,6 +29,18 @@ from nbtrace.runtime.compiler import Options
 def tracer_of(value: Array) -> Any:
     """Even for a value that nothing follows. Without dimensions it is a scalar."""
     return ArrayTracer(value, Form.ARRAY if shape_of(value) else Form.SCALAR)
+
+
+def has_room(*sizes: Dim) -> bool:
+    """As the stacks of a dense output have. Such a size is fixed only when the program runs."""
+    return any(type(symbol) is Room for symbol in dims.symbols(*sizes))
+
+
+def for_each(function: Callable[..., Any], *args: Any) -> Any:
+    """Along the first axis of each argument."""
+    values = [*map(lift, args)]
+    mapped = map_over(lambda *xs: [lift(function(*map(tracer_of, xs)))], values, [True] * len(args))
+    return tracer_of(all_batched(*mapped, shape_of(values[0])[0])[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +55,7 @@ class Closure:
         return self.results(*args)[0]
 
     def for_each(self, *args: Any) -> Any:
-        """Along the first axis of each argument."""
-        values = [*map(lift, args)]
-        mapped = map_over(lambda *xs: [lift(self(*map(tracer_of, xs)))], values, [True] * len(args))
-        return tracer_of(all_batched(*mapped, shape_of(values[0])[0])[0])
+        return for_each(self, *args)
 
     def over(self, captured: Sequence[Array]) -> "Closure":
         return Closure(self.graph, captured)
@@ -74,5 +85,6 @@ def closure(function: Callable[..., Any], like: Sequence[Any], *users: Any) -> C
     graph, captured = stage(name, run, [Value(type_of(lift(x))) for x in like])
     # A derivative's rule, or SciPy, runs it when no size can be asked about any more.
     for size in (size for x in graph.inputs for size in x.type.shape):
-        guards.concrete(size)
+        if not has_room(size):
+            guards.concrete(size)
     return Closure(graph, captured)

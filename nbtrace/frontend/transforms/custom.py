@@ -30,6 +30,7 @@ from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.journal import Run, running
+from nbtrace.frontend.guards.objects import BY_VALUE
 from nbtrace.frontend.guards.sources import same_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace, eagerly, without_stores
@@ -302,6 +303,7 @@ class _Use(Definition):
         leaves, structure = pytree.flatten(kept)
         if is_staging() and any(not _is_tracer(x) and hides_tracer(x) for x in leaves):
             raise unsupported("a kept object holds traced values.", "Run the forward as Python.")
+        self._keeps_objects = not all(fits_a_program(x) or isinstance(x, BY_VALUE) for x in leaves)
         places = {id(leaf): place for place, leaf in enumerate(known)}
         values = [leaf for leaf in leaves if _is_kept_value(leaf)]
         new = {id(leaf): leaf for leaf in values if id(leaf) not in places}
@@ -312,8 +314,10 @@ class _Use(Definition):
         return [lift(leaf) for leaf in new.values()]
 
     def _attributes(self, values: Sequence[Array]) -> dict[str, Any]:
-        """As the forward has left them."""
-        _, attributes = self._given.rebuild(values[: len(self.operands)])
+        """As the forward has left them. Only its own code can give a kept object a derivative."""
+        args, attributes = self._given.rebuild(operands := values[: len(self.operands)])
+        if self._keeps_objects and not is_staging() and not all(map(is_concrete, operands)):
+            return attributes | self._invoke("forward", attributes, args)[1]
         return attributes | self._kept.rebuild(values[position] for position in self._kept_at)
 
     def _jvp(self, values: Sequence[Array]) -> Sequence[Array]:

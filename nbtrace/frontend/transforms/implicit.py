@@ -18,8 +18,10 @@ from nbtrace.frontend.transforms.colouring import sparse_jacobian
 from nbtrace.frontend.transforms.factors import Factors
 from nbtrace.frontend.transforms.jacobians import by_columns
 from nbtrace.frontend.transforms.opaque import without_gradient
+from nbtrace.frontend.transforms.switches import has_jumps
 from nbtrace.ir import Value
 from nbtrace.ops import linalg
+from nbtrace.ops.elementwise import derived_as
 
 # With more unknowns, the Jacobian is sparse.
 MOST_DENSE = 1500
@@ -27,6 +29,9 @@ MOST_DENSE = 1500
 # A solution counts as one if Newton's method would move it by no more than this share. Entries
 # below `SMALL` count as that large.
 CONVERGED, SMALL = 1e-3, 1e-3
+
+# After a step of at most this share, the residual may be all rounding, and need not shrink.
+ROUNDING = 1e-6
 
 # A Jacobian is singular if a solve with it magnifies so much.
 MOST_CONDITION = 1e14
@@ -122,7 +127,9 @@ def at_each_solution(x: Any, residual: Closure, has_converged: Any) -> Any:
 
         with np.errstate(all="ignore"):
             error, slope = with_slope(point := tracer_of(x))
-            is_simple = abs(with_slope(point - error / slope)[1] - slope) <= abs(slope) / 4
+            new_error, new_slope = with_slope(point - (step := error / slope))
+            is_simple = abs(new_slope - slope) <= abs(slope) / 4
+            is_simple &= (abs(new_error) <= abs(error) / 2) | _is_within(step, point, ROUNDING)
             return lift(
                 np.where(is_simple & tracer_of(has_converged), tracer_of(v) / slope, np.nan)
             )
@@ -134,7 +141,20 @@ def _bound(x: Any, residual: Closure, verdict: Any, inverse: op.Inverse) -> Any:
     """The inverse gets the captured values, and then the `verdict`."""
     verdict = lift(verdict)
     graph = residual.graph.replace(inputs=[*residual.graph.inputs, Value(type_of(verdict))])
-    return with_inverse(lift(x), Closure(graph, [*residual.captured, verdict]), inverse)
+    solution = with_inverse(lift(x), Closure(graph, [*residual.captured, verdict]), inverse)
+    if not has_jumps(graph):
+        return solution
+    # A solution at a jump moves with values that the residual's derivative knows nothing of.
+    operands = [*map(op.without_derivative, residual.captured), verdict]
+    tried = inverse.solve(op.without_derivative(lift(x)), operands, lift(np.ones_like(x)), False)
+    is_lost, floats = (
+        np.isnan(tracer_of(tried)),
+        [x for x in map(tracer_of, residual.captured) if x.type.is_float],
+    )
+    lost = np.where(is_lost, sum((own.sum() for own in floats), 0.0), 0) * np.where(
+        is_lost, np.nan, 0
+    )
+    return tracer_of(derived_as(lift(solution), lift((solution + lost).astype(solution.dtype))))
 
 
 def with_inverse(x: Array, residual: Closure, inverse: op.Inverse) -> Any:
@@ -146,17 +166,22 @@ def with_inverse(x: Array, residual: Closure, inverse: op.Inverse) -> Any:
 def _by_jacobian(residual: Closure, x: Any, v: Any, tolerance: Any, is_adjoint: bool) -> Any:
     """NaN unless `x` is a simple root.
 
-    Near one, the Jacobian is the same after a step of Newton's method. Near a multiple root, where
-    rounding hides that it is singular, it falls by half or more.
+    Near one, a step of Newton's method leaves the Jacobian as it is, and shrinks the residual. Near
+    a multiple root the Jacobian falls by half or more. At a jump the residual stays large.
     """
     function = lambda x: [lift(residual(tracer_of(x)))]  # noqa: E731
     divided, largest = (_dense if x.size <= MOST_DENSE else _sparse)(function, x)
     y, step = divided(v, is_adjoint), divided(error := residual(x), False)
-    (change,) = push_forward(function, [lift(x - step)], [lift(step)])[1]
+    (new_error,), (change,) = push_forward(function, [lift(x - step)], [lift(step)])
     is_simple = abs(tracer_of(or_zeros(change, lift(x))) - error).max() <= abs(error).max() / 4
-    is_near = (abs(step) <= tolerance * np.maximum(abs(x), SMALL)).all()
+    shrinks = abs(tracer_of(new_error)).max() <= abs(error).max() / 2
+    is_near = _is_within(step, x, np.where(shrinks, tolerance, ROUNDING)).all()
     is_regular = (largest[is_adjoint] * abs(y)).max() <= MOST_CONDITION * abs(v).max()
     return np.where(is_simple & is_near & is_regular, y, np.nan)
+
+
+def _is_within(step: Any, x: Any, share: Any) -> Any:
+    return abs(step) <= share * np.maximum(abs(x), SMALL)
 
 
 def _dense(function: Callable[[Array], list[Array]], x: Any) -> tuple[Any, Any]:

@@ -19,11 +19,11 @@ from nbtrace.frontend.overloads.solvers.calls import (
     warn_if,
 )
 from nbtrace.frontend.overloads.solvers.loops import repeated
-from nbtrace.frontend.overloads.solvers.stepping import fixed
 from nbtrace.frontend.tracers.values import python_number
 from nbtrace.frontend.transforms.closures import Closure
 from nbtrace.frontend.transforms.derivatives import jvp
 from nbtrace.frontend.transforms.implicit import at_each_solution
+from nbtrace.frontend.transforms.probes import fixed
 
 XTOL, RTOL = 2e-12, 4 * float(np.finfo(float).eps)
 
@@ -167,7 +167,8 @@ def newton(
         users(x, [start], args, shaped) for x in (func, fprime, fprime and fprime2) if x
     )
     require_traced(own, x0)
-    refuse_options("newton", x0=start.type.is_complex, full_output=full_output and start.size > 1)
+    refuse_options("newton", "Give it real numbers.", x0=start.type.is_complex)
+    refuse_options("newton", full_output=full_output and start.size > 1)
     f, slopes = own.stopped(), [x.stopped() for x in slopes]
 
     def advance(own: _Iterate) -> _Iterate:

@@ -31,7 +31,6 @@ from nbtrace.frontend.overloads.solvers.stepping import (
     Event,
     Path,
     Problem,
-    fixed,
     integrated,
     taken,
 )
@@ -40,6 +39,7 @@ from nbtrace.frontend.tracers.sizes import as_size
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
 from nbtrace.frontend.transforms.closures import Closure, tracer_of
 from nbtrace.frontend.transforms.derivatives import jvp
+from nbtrace.frontend.transforms.probes import fixed
 from nbtrace.ops.effects import check
 
 # An event's time takes so many bisections. Each of Newton's steps from there doubles the order up
@@ -159,10 +159,14 @@ def solve_ivp(
         found = _with_slopes(event, model, found)
         last = np.where(counts[0], found[0], last)[()] if event.is_terminal else last
         event_times.append(_selected(found, counts))
+    # When an integration fails depends on the parameters, in a way that no step shows.
+    lost = np.where(final.has_failed, model.final.y.real.sum(), 0)
+    lost = lost * np.where(final.has_failed, np.nan, 0)
     solution = Solution(path, model, last)
     if times is None:
         times = _times_of_steps(path, start, last)
         states = solution.at(times)
+        times = with_slopes_of(times, times + np.where(times == last, lost, 0))
     else:
         is_reached = (sign * fixed(times) <= sign * fixed(stop)) & (final.last >= 0)
         times, states = _leading(is_reached, bool(listed), times, solution.at(times))

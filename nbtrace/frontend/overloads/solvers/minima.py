@@ -21,12 +21,12 @@ from nbtrace.frontend.overloads.solvers.calls import (
     users,
 )
 from nbtrace.frontend.overloads.solvers.roots import flat, with_slopes
-from nbtrace.frontend.overloads.solvers.stepping import fixed
 from nbtrace.frontend.tracers.values import python_number
 from nbtrace.frontend.transforms.closures import Closure, closure
 from nbtrace.frontend.transforms.derivatives import grad
 from nbtrace.frontend.transforms.implicit import at_solution, tolerance_if
 from nbtrace.frontend.transforms.jacobians import jacobian
+from nbtrace.frontend.transforms.probes import fixed
 
 # A bound is active if the point is within this share of it, and the gradient pushes against it.
 NEAR_BOUND = 1e-4
@@ -224,7 +224,12 @@ def _fitted(functions: list[Closure], start: Any, ends: Any, scale: Any, options
     )
     x = _at_minimum(x, cost, ends, success)
     arrays = {"x": x, "cost": cost(x), "fun": functions[0](x), "grad": grad(cost)(x)}
-    arrays |= {"jac": jacobian(functions[0])(x)} if options["loss"] == "linear" else {}
+    arrays["jac"] = jacobian(functions[0])(x)
+    if options["loss"] != "linear":  # SciPy scales each row as its robust step does
+        z = np.square(arrays["fun"] / scale)
+        slope = grad(lambda z: _LOSSES[options["loss"]](z).sum())
+        weights = slope(z) + 2 * z * grad(lambda z: slope(z).sum())(z)
+        arrays["jac"] = arrays["jac"] * np.sqrt(np.maximum(weights, np.finfo(float).eps))[:, None]
     numbers = {"success": success, "status": status, "nfev": calls}
     return _result(message, numbers, active_mask=active, **arrays)
 

@@ -1,7 +1,7 @@
 """`quad` and its kin: an adaptive Gauss rule, compiled around the integrand.
 
-A loop without derivatives finds the intervals. The rule on those then gives the derivatives by the
-parameters, and Leibniz's rule gives those by the limits.
+A loop without derivatives finds the intervals, as shares of the range. The rule on those then gives
+the derivatives. Its nodes move with the limits, so a singularity at a limit keeps its place.
 """
 
 import functools
@@ -12,7 +12,6 @@ import numpy as np
 
 from nbtrace.core.primitive import Array
 from nbtrace.frontend.calls import hooks
-from nbtrace.frontend.overloads.numpy.composite import known
 from nbtrace.frontend.overloads.scipy.routines import scipy, with_slopes_of
 from nbtrace.frontend.overloads.solvers.calls import (
     as_tuple,
@@ -24,32 +23,38 @@ from nbtrace.frontend.overloads.solvers.calls import (
     warn_if,
 )
 from nbtrace.frontend.overloads.solvers.loops import recorded, repeated
-from nbtrace.frontend.overloads.solvers.probes import directions, with_probe
-from nbtrace.frontend.overloads.solvers.stepping import fixed, taken
+from nbtrace.frontend.overloads.solvers.stepping import taken
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
-from nbtrace.frontend.transforms.closures import Closure, closure, tracer_of
-from nbtrace.ir import Graph, guards
+from nbtrace.frontend.transforms.closures import Closure, closure, for_each, tracer_of
+from nbtrace.frontend.transforms.probes import directions, fixed, with_probe
+from nbtrace.frontend.transforms.switches import Switches
+from nbtrace.ir import guards
 from nbtrace.ops.indexing import scatter
 
 TOLERANCE = 1.49e-8
 
-# The finer rule gives the value, and the coarser its error. `_EDGE` is for an interval of width 0.
-_FINE, _COARSE, _EDGE = (np.polynomial.legendre.leggauss(n) for n in (21, 10, 4))
+# The finer rule gives the value, and the coarser its error.
+_FINE, _COARSE = (np.polynomial.legendre.leggauss(n) for n in (21, 10))
 _NODES = (np.concatenate([_FINE[0], _COARSE[0]]) + 1) / 2
 
 # SciPy extrapolates at a singularity, where this subdivides. So `limit` is multiplied.
 MORE_INTERVALS = 4
 
-# An interval this narrow, in which the integrand changes by this share of its mean, has a jump.
-NARROW, JUMP = 1e-5, 1e-2
+# A probe moves a limit and a parameter apart, though they may be one. So beside a limit that moves
+# its integral may not exist, and it asks for no narrower interval than this.
+NARROW = 1 / 256
+
+# Within this share of a limit, rounding may put a node on a singularity.
+AT_THE_END = 1e-5
 
 
 def _point(u: Any, low: Any, high: Any) -> tuple[Any, Any]:
     """From [0, 1] to the range, with the slope. It is flat at both ends, to tame singularities."""
     share, rest = (v * v * (3 - 2 * v) for v in (u, 1 - u))
+    has_low, has_high = np.isfinite(low), np.isfinite(high)
+    low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
     width = high - low
     between = np.where(u < 0.5, low + width * share, high - width * rest)
-    has_low, has_high = np.isfinite(low), np.isfinite(high)
 
     def chosen(both: Any, only_low: Any, only_high: Any, neither: Any) -> Any:
         return np.where(
@@ -62,9 +67,10 @@ def _point(u: Any, low: Any, high: Any) -> tuple[Any, Any]:
 
 def _samples(f: Closure, ends: Sequence[Any], start: Any, width: Any, nodes: np.ndarray) -> Any:
     """The integrand over `u`, times the width, with the nodes along a last axis."""
-    x, slope = _point(start + width * nodes, *ends)
+    x, slope = _point(u := start + width * nodes, *ends)
     values = np.moveaxis(f.for_each(x), 0, -1)
-    return np.where((x == ends[0]) | (x == ends[1]), 0, values * (slope * width))
+    is_lost = (np.minimum(u, 1 - u) < AT_THE_END) & ~np.isfinite(values)
+    return np.where(is_lost, 0, values) * (slope * width)
 
 
 def _estimates(samples: Any) -> tuple[Any, Any]:
@@ -85,7 +91,6 @@ class _Intervals(NamedTuple):
     starts: Any
     widths: Any
     errors: Any
-    jumps: Any
     values: Any
     probes: Any
     worst: Any
@@ -95,18 +100,20 @@ def _subdivided(
     f: Closure, ends: Sequence[Any], tolerances: Sequence[Any], most: int
 ) -> _Intervals:
     """Halve the interval whose error is the largest, until their sum is small."""
-    tangents, f, numbers = directions(f.captured), f.stopped(), np.arange(most)
+    given, numbers = [*map(lift, ends), *f.captured], np.arange(most)
+    tangents, given = directions(given), [lift(fixed(tracer_of(x))) for x in given]
+    moves = [x is not None for x in tangents[:2]]
     zeros, shape = np.zeros(most), f.graph.outputs[0].type.shape
 
     def measured(own: _Intervals, number: Any, start: Any, width: Any) -> _Intervals:
-        def sampled(*values: Array) -> list[Any]:
-            return [_samples(f.over(values), ends, start, width, _NODES)]
+        def sampled(low: Array, high: Array, *values: Array) -> list[Any]:
+            return [_samples(f.over(values), [*map(tracer_of, (low, high))], start, width, _NODES)]
 
-        (samples,), (probe,) = with_probe(sampled, f.captured, tangents)
+        (samples,), (probe,) = with_probe(sampled, given, tangents)
         (value, error), (slope, slope_error) = _estimates(samples), _estimates(probe)
-        is_inside = (start > 0) & (start + width < 1) & (width < NARROW)
-        jumps = np.where(is_inside, abs(samples - samples[..., :1]).max() / width, 0)
-        row = start, width, np.stack([error.max(), slope_error.max()]), jumps, value, slope
+        is_beside = ((start == 0) & moves[0]) | ((start + width == 1) & moves[1])
+        slope_error = np.where(is_beside & (width <= NARROW), 0, slope_error)
+        row = start, width, np.stack([error.max(), slope_error.max()]), value, slope
         pairs = zip(own[2:-1], row, strict=True)
         arrays = (tracer_of(scatter(lift(x), lift(entry), lift(number))) for x, entry in pairs)
         return _Intervals._make([own.goes, own.count, *arrays, own.worst])
@@ -120,9 +127,7 @@ def _subdivided(
         return own._replace(goes=goes, count=own.count + 1, worst=shares.max(1).argmax())
 
     values = np.zeros((most, *map(guards.concrete, shape)), f.graph.outputs[0].type.dtype)
-    first = _Intervals(
-        True, 1, zeros, 1.0 * (numbers == 0), np.zeros((most, 2)), zeros, values, values, 0
-    )
+    first = _Intervals(True, 1, zeros, 1.0 * (numbers == 0), np.zeros((most, 2)), values, values, 0)
     return repeated(halve, first)
 
 
@@ -132,61 +137,53 @@ class _Sum(NamedTuple):
     total: Any
 
 
-def _moves_a_jump(graph: Graph) -> bool:
-    """Whether something that has no derivative depends on the variable and on a parameter."""
-    of_variable, of_parameters = (
-        {graph.inputs[0]},
-        {x for x in graph.inputs[1:] if x.type.is_inexact},
-    )
-    for node in graph.nodes:
-        sides = [own for own in (of_variable, of_parameters) if not own.isdisjoint(node.operands)]
-        if len(sides) == 2 and (node.regions or getattr(node.op, "derivative", None) is None):
-            return True
-        for own in sides:
-            own.update(node.results)
-    return False
+def _across_switches(f: Closure, ends: Sequence[Any], start: Any, width: Any) -> Any:
+    """What the jumps in an interval add to the derivatives."""
+    if not (switches := Switches(f)):
+        return 0.0
+    u = start + width * np.r_[0, _NODES[: len(_FINE[0])], 1]
+    tangents = directions([*map(lift, ends), *f.captured])
+
+    def points(*own: Array) -> list[Any]:
+        inner = _point(np.clip(u, 1e-100, 1 - 1e-16), *map(tracer_of, own))[0]
+        for share, end in enumerate(map(tracer_of, own)):
+            inner = np.where((u == share) & np.isfinite(end), end, inner)
+        return [inner]
+
+    (x,), (moved,) = with_probe(points, [*map(lift, ends)], tangents[:2])
+    # A kink at a limit is taken to move with it.
+    bends = ((u[:-1] > 0) | (tangents[0] is None)) & ((u[1:] < 1) | (tangents[1] is None))
+
+    def term(a: Any, b: Any, moved: Any, bends: Any) -> Any:
+        return switches.crossing([a], [b], [moved, *tangents[2:]], bends).term
+
+    return for_each(term, x[:-1], x[1:], moved[1:], bends).sum(0)
 
 
 def _piece(
     f: Closure, a: Any, b: Any, tolerances: Sequence[Any], limit: int
 ) -> tuple[Any, Any, Any]:
     """The integral, its error, and whether that is within the tolerances."""
-    ends, sign = (
-        (np.minimum(fixed(a), fixed(b)), np.maximum(fixed(a), fixed(b))),
-        np.where(fixed(a) > fixed(b), -1, 1),
+    sign = np.where(is_reversed := a > b, -1, 1)
+    ends = (
+        [a, b]
+        if a.is_constant and b.is_constant and not is_reversed
+        else [doubles(np.where(is_reversed, *x)) for x in [(b, a), (a, b)]]
     )
     found = _subdivided(f, ends, tolerances, max(MORE_INTERVALS * limit, 2))
     value, error = sign * found.values.sum(0), found.errors[:, 0].sum()
     is_met = error <= np.maximum(tolerances[0], tolerances[1] * abs(value).max())
 
     def add(own: _Sum) -> tuple[_Sum, tuple[()]]:
-        interval = (taken(x, own.number) for x in (found.starts, found.widths))
-        samples = _samples(f, ends, *interval, _NODES[: len(_FINE[0])])  # type: ignore[call-arg]
+        start, width = (taken(x, own.number) for x in (found.starts, found.widths))
+        samples = _samples(f, ends, start, width, _NODES[: len(_FINE[0])])
         total = own.total + (samples * _FINE[1]).sum(-1) / 2
+        total = total + _across_switches(f, ends, start, width)
         return _Sum(own.number + 1 < found.count, own.number + 1, total), ()
 
-    model = (
-        sign * recorded(add, _Sum(True, 0, np.zeros_like(value)))[0].total
-        if f.captured
-        else fixed(value)
-    )
-    model = model * np.where(is_met, 1, np.nan) + _beyond(f, b) - _beyond(f, a)
-    if _moves_a_jump(f.graph):  # no sample shows what that adds to the derivative
-        has_jump = found.jumps.max() > JUMP * abs(found.values).sum(0).max()
-        parameters = (x for x in map(tracer_of, f.captured) if x.type.is_float)
-        model = model + np.where(has_jump, np.nan, 0) * sum(x.sum() for x in parameters)
+    model = recorded(add, _Sum(True, 0, np.zeros_like(value)))[0].total
+    model = model * np.where(is_met, sign, np.nan)
     return with_slopes_of(as_array(value), model)[()], error, is_met
-
-
-def _beyond(f: Closure, limit: Any) -> Any:
-    """The integral from a limit's value to the limit itself: 0, but with derivatives."""
-    if limit.is_constant:
-        return 0.0
-    is_finite = np.isfinite(limit)
-    start = np.where(is_finite, fixed(limit), 0)
-    width = np.where(is_finite, limit - start, 0)
-    values = np.moveaxis(f.for_each(start + width * (_EDGE[0] + 1) / 2), 0, -1)
-    return np.where(is_finite, width * (values * _EDGE[1]).sum(-1) / 2, 0)
 
 
 def _integral(
@@ -194,7 +191,7 @@ def _integral(
 ) -> tuple[Any, Any]:
     a, b = (doubles(x).reshape(()) for x in limits)
     a, b = map(doubles, (a, b))
-    inner = np.sort(known([] if points is None else [*points], "a break point"))
+    inner = [*np.sort(doubles([*points]))] if points is not None and len(points) else []
     cuts = [
         np.clip(np.where(a > b, *pair), np.minimum(a, b), np.maximum(a, b))
         for pair in zip(inner[::-1], inner, strict=True)
@@ -272,6 +269,22 @@ def _nested(function: Any, limits: Sequence[Any], args: Any, tolerances: Sequenc
         return _integral(f, ends, None, tolerances, 50)
 
     return tuple(map(python_number, over(())))
+
+
+@solver("integrate.tplquad")
+def tplquad(
+    func: Any,
+    a: Any,
+    b: Any,
+    gfun: Any,
+    hfun: Any,
+    qfun: Any,
+    rfun: Any,
+    args: Any = (),
+    epsabs: Any = TOLERANCE,
+    epsrel: Any = TOLERANCE,
+) -> Any:
+    return _nested(func, [(a, b), (gfun, hfun), (qfun, rfun)], args, (epsabs, epsrel))
 
 
 @solver("integrate.dblquad")

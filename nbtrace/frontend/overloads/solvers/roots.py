@@ -55,7 +55,8 @@ def root(
     start = flat(x0) if method.lower() in ("hybr", "lm") else doubles(x0)
     functions = with_slopes(fun, jac, start, as_tuple(args), doubles)
     require_traced(*functions, x0)
-    refuse_options("root", callback=callback, x0=start.type.is_complex)
+    refuse_options("root", callback=callback)
+    refuse_options("root", "Give it real numbers.", x0=start.type.is_complex)
     (level,) = functions[0].graph.outputs
     refuse_options("root", "Use least_squares.", fun=level.type.size != start.type.size)
 
@@ -110,7 +111,7 @@ def fixed_point(
     start = doubles(x0)
     own = users(func, [start], args, lambda y: np.broadcast_to(doubles(y), start.shape))
     require_traced(own, x0)
-    refuse_options("fixed_point", x0=start.type.is_complex)
+    refuse_options("fixed_point", "Give it real numbers.", x0=start.type.is_complex)
 
     def solve(f: Any, start: Any) -> list[Any]:
         return [scipy("optimize.fixed_point")(f, start, (), xtol, maxiter, method)]

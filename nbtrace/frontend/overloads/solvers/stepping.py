@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.control.implicit import without_derivative
 from nbtrace.core.primitive import Array
 from nbtrace.frontend.overloads.solvers.loops import recorded, repeated
 from nbtrace.frontend.overloads.solvers.methods import Method, Step, rms
-from nbtrace.frontend.overloads.solvers.probes import directions, with_probe
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.frontend.transforms.closures import Closure, tracer_of
+from nbtrace.frontend.transforms.probes import directions, fixed, with_probe
+from nbtrace.frontend.transforms.switches import Switches
 from nbtrace.ops.indexing import gather
 
 SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.9, 0.2, 10.0
 
-
-def fixed(x: Any) -> Any:
-    return tracer_of(without_derivative(lift(x)))
+# Switches that are crossed within this share of the whole span count as crossed at once.
+INSTANT = 1e-9
 
 
 class Event(NamedTuple):
@@ -155,6 +154,9 @@ def integrated(problem: Problem, is_probed: bool) -> Path:
     method, sign, end = problem.method, problem.sign, fixed(problem.end)
     captured = [*problem.slope.captured]
     tangents: list[Any] = []
+    switches = is_probed and Switches(problem.slope)
+    if is_probed:  # even an empty span has a derivative by its end
+        end = np.where(end == fixed(problem.start), end + 1e-8 * (1 + abs(end)), end)[()]
 
     def slope_with(values: Sequence[Array]) -> Closure:
         return problem.slope.over(values)
@@ -184,6 +186,17 @@ def integrated(problem: Problem, is_probed: bool) -> Path:
             norm(state.probe[0], probe[0], probe[2 : 2 + count]),
         )
         worst = np.where(errors[1] > errors[0], errors[1], errors[0])
+        if switches:  # a step across a jump must be short, and cross only one
+            ends = (state.t, state.y), (state.t + h, y)
+            aim = state.t + h, state.y + h * state.f
+            term, jump, is_ambiguous = switches.crossing(
+                *ends, [None, state.probe[0], *tangents], aim=aim
+            )
+            is_long = abs(h) > INSTANT * abs(end - fixed(problem.start))
+            worst = np.maximum(
+                worst, norm(state.y, y, [h * jump] * count) + 1e3 * (is_ambiguous & is_long)
+            )
+            y = y + term
         return Step(y, f, rest[:count], rest[count:]), worst, probe[:2]
 
     def step(state: State) -> tuple[State, Row]:
@@ -226,7 +239,11 @@ def integrated(problem: Problem, is_probed: bool) -> Path:
             [lift(problem.y), *captured],
             [of_y, *tangents],
         )[1]
-    size = _first_size(problem, f) if problem.first_step is None else problem.first_step
+    size = (
+        _first_size(problem._replace(end=end), f)
+        if problem.first_step is None
+        else problem.first_step
+    )
     levels = [x.function.stopped()(fixed(problem.start), fixed(problem.y)) for x in problem.events]
     first = State(True, problem.start, problem.y, f, size, 0, -1, False, probe, levels)
     return Path(problem, *recorded(step, first))

@@ -24,7 +24,7 @@ def _constructed(
         is_same = own.format == name[:3] and not copy
         made = (Sparse if is_same else Sparse.of_kind)(
             kind, own.pattern, own.entries if is_same else own.entries.copy()
-        )
+        ).dropping(own.may_drop or own.format not in FORMATS[:3])
     elif type(arg1) is not tuple:
         made = as_sparse(arg1, kind)
     elif name.startswith(("dia", "bsr")) and not (len(arg1) == 2 and type(arg1[1]) is tuple):

@@ -26,8 +26,25 @@ _made: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def _noted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = hooks.without_overload(function)(*args, **kwargs)
     if is_real(result) and result is not getattr(function, "__self__", None):
+        result = _changeable(result) if type(result).__name__ == "lil_array" else result
         _made.setdefault(current_interpreter(), weakref.WeakValueDictionary())[id(result)] = result
     return result
+
+
+class _Plain:
+    """Python lets an object change its class only to one whose first base is laid out alike."""
+
+
+@functools.cache
+def _changeable_class(kind: Any) -> type:
+    members = {"stands_for": kind, "__reduce_ex__": lambda self, _: (kind, (self.tocsr(),))}
+    return type(kind)(kind.__name__, (_Plain, kind), {**members, "__module__": kind.__module__})
+
+
+def _changeable(matrix: Any) -> Any:
+    own: Any = object.__new__(_changeable_class(getattr(matrix, "stands_for", type(matrix))))
+    vars(own).update(vars(matrix))
+    return own
 
 
 def _become_traced(matrix: Any) -> None:

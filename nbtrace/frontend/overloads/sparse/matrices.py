@@ -1,7 +1,7 @@
 """The methods and operators of a traced sparse matrix.
 
 SciPy drops some entries that turn out to be zero. A pattern here does not depend on values, so
-those stay as explicit zeros.
+those stay as explicit zeros. Where that would show, in `data` or `nnz`, a call raises.
 """
 
 import operator
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import located, unsupported
-from nbtrace.frontend.overloads.numpy.composite import known
+from nbtrace.core.errors import TraceError, located, unsupported
+from nbtrace.frontend.overloads.numpy.composite import forbid, known
 from nbtrace.frontend.overloads.sparse.storage import (
     FORMATS,
     Stored,
@@ -46,7 +46,8 @@ def as_sparse(x: Any, kind: Any = None) -> "Sparse":
         return Sparse(type(x), *parts_of(x))
     if is_constant_array(x := as_array(np.atleast_2d(as_array(x)))):
         return as_sparse(kind(released(x)))
-    return Sparse.of_kind(kind, Pattern(x.shape, *np.indices(x.shape).reshape(2, -1)), x.flatten())
+    everywhere = Pattern(x.shape, *np.indices(x.shape).reshape(2, -1))
+    return Sparse.of_kind(kind, everywhere, x.flatten()).dropping()
 
 
 def indices(key: Any) -> Any:
@@ -66,15 +67,18 @@ def _moving(name: str) -> Callable[..., Any]:
 
 
 def _on_entries(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args: Sparse(self.kind, self.pattern, function(self.entries, *args))
+    def method(self: "Sparse", *args: Any, **kwargs: Any) -> Any:
+        return self.with_entries(function(self.entries, *args, **kwargs))
+
+    return method
 
 
 def _on_sums(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that is not linear, and gives 0 for 0."""
 
     def method(self: "Sparse", *args: Any) -> Any:
-        own = self.tocsr().asformat(self.format)
-        return Sparse(own.kind, own.pattern, function(own.entries, *args))
+        own = self.summed().asformat(self.format)
+        return own.with_entries(function(own.entries, *args))
 
     return method
 
@@ -111,10 +115,20 @@ class Sparse(Stored):
 
     # What it holds
 
-    nnz = size = property(lambda self: len(self.pattern))
+    def _shown(self) -> Pattern:
+        if self.may_drop:
+            message = (
+                "SciPy would have dropped this matrix's zeros, so its stored entries differ.\n"
+                "Use its sums and products, or build it from triplets."
+            )
+            forbid(self.entries == 0, TraceError, message)
+        return self.pattern
+
+    nnz = size = property(lambda self: len(self._shown()))
 
     @property
     def data(self) -> Any:
+        self._shown()
         return (
             self.entries if self.format in FORMATS[:3] else self.refuse(f"`data` of {self.format}")
         )
@@ -149,6 +163,10 @@ class Sparse(Stored):
         for format in FORMATS[:6]
     )
 
+    def summed(self) -> "Sparse":
+        """With each place once."""
+        return self.like(self.pattern, self.entries, "csr")
+
     def toarray(self) -> Any:
         zeros = np.zeros((), self.dtype)
         places = self.pattern.rows, self.pattern.columns
@@ -163,7 +181,7 @@ class Sparse(Stored):
         return dense_like(np.zeros((1, 1)).view(np.matrix) if self.is_matrix else None, x)
 
     copy = __copy__ = _on_entries(lambda x: x.copy())
-    astype = _on_entries(lambda x, dtype: x.astype(dtype))
+    astype = _on_entries(lambda x, dtype, casting="unsafe", copy=True: x.astype(dtype))
     __neg__ = _on_entries(operator.neg)
     conj = conjugate = _on_entries(np.conjugate)
     real, imag = (
@@ -183,9 +201,8 @@ class Sparse(Stored):
         format = {"csr": "csc", "csc": "csr", "coo": "coo"}.get(self.format)
         if format is None:
             return self.like(self.pattern.T, self.entries)
-        return Sparse(
-            self.in_format(format), self.pattern.T, self.entries.copy() if copy else self.entries
-        )
+        entries = self.entries.copy() if copy else self.entries
+        return Sparse(self.in_format(format), self.pattern.T, entries).dropping(self.may_drop)
 
     T = mT = property(transpose)
 
@@ -197,7 +214,7 @@ class Sparse(Stored):
     sort_indices = sum_duplicates
 
     def eliminate_zeros(self) -> None:
-        pass
+        self.dropping()
 
     # Sums
 
@@ -223,9 +240,8 @@ class Sparse(Stored):
         own, other = self.pattern, as_sparse(other)
         places = np.r_[own.rows, other.pattern.rows], np.r_[own.columns, other.pattern.columns]
         entries = np.concatenate([self.entries, other.entries])
-        return Sparse.of_kind(
-            type(self.empty() + other.empty()), Pattern(self.shape, *places), entries
-        )
+        kind = type(self.empty() + other.empty())
+        return Sparse.of_kind(kind, Pattern(self.shape, *places), entries).dropping()
 
     def __radd__(self, other: Any) -> Any:
         return as_sparse(other) + self if is_sparse(other) else self + other
@@ -240,13 +256,14 @@ class Sparse(Stored):
 
     def multiply(self, other: Any) -> Any:
         if is_sparse(other) and (other := as_sparse(other)).shape == self.shape:
-            a, b = self.tocsr(), other.tocsr()
+            a, b = self.summed(), other.summed()
             _, own, theirs = np.intersect1d(a.pattern.keys, b.pattern.keys, True, True)
             pattern = Pattern(self.shape, a.pattern.rows[own], a.pattern.columns[own])
             kind = type(self.empty().multiply(other.empty()))
-            return Sparse.of_kind(kind, pattern, picked(a.entries, own) * picked(b.entries, theirs))
+            entries = picked(a.entries, own) * picked(b.entries, theirs)
+            return Sparse.of_kind(kind, pattern, entries).dropping()
         if np.ndim(other := other.toarray() if type(other) is Sparse else unwrapped(other)) == 0:
-            return Sparse(self.kind, self.pattern, self.entries * other)
+            return self.with_entries(self.entries * other)
         if np.broadcast_shapes(np.shape(other), self.shape) != self.shape:
             self.refuse("a product that broadcasts a sparse matrix")
         factors = as_array(np.broadcast_to(as_array(other), self.shape))
@@ -315,9 +332,8 @@ class Sparse(Stored):
         pattern = Pattern(
             (self.shape[0], other.shape[1]), own.rows[left], other.pattern.columns[right]
         )
-        return Sparse.of_kind(
-            kind, pattern, picked(self.entries, left) * picked(other.entries, right)
-        )
+        entries = picked(self.entries, left) * picked(other.entries, right)
+        return Sparse.of_kind(kind, pattern, entries).dropping()
 
     def __imul__(self, other: Any) -> Any:
         if is_sparse(other) or np.ndim(unwrapped(other)):

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nbtrace.control.implicit import Inverse
-from nbtrace.core.errors import located
-from nbtrace.core.primitive import Array
+from nbtrace.core.errors import located, unsupported
+from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.overloads.numpy.composite import floats, forbid
 from nbtrace.frontend.overloads.scipy.routines import scipy
@@ -22,12 +23,15 @@ from nbtrace.frontend.overloads.solvers.calls import (
 )
 from nbtrace.frontend.overloads.sparse.matrices import Sparse, as_sparse, is_sparse
 from nbtrace.frontend.overloads.sparse.storage import scipy_sparse
+from nbtrace.frontend.tracers.context import name_of
 from nbtrace.frontend.tracers.deferred import unwrapped
+from nbtrace.frontend.tracers.registry import Overload, finder
 from nbtrace.frontend.tracers.values import as_array, lift, python_number
 from nbtrace.frontend.transforms.closures import Closure, closure, tracer_of
 from nbtrace.frontend.transforms.derivatives import vjp
 from nbtrace.frontend.transforms.factors import Factors
 from nbtrace.frontend.transforms.implicit import with_inverse
+from nbtrace.ops.external import external
 from nbtrace.ops.sparse import Pattern
 
 
@@ -40,6 +44,11 @@ def _square(A: Any) -> Sparse:
 
 class Factorised:
     """What `splu` gives. Its adjoint solves reuse the factors."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("L", "U", "perm_r", "perm_c", "nnz"):
+            raise AttributeError(f"'SuperLU' object has no attribute {name!r}")
+        raise unsupported(f"`{name}` of sparse factors cannot be traced.", "Use their `solve`.")
 
     def __init__(self, matrix: Sparse, dtype: Any, **options: Any) -> None:
         self.shape, self._pattern = matrix.shape, matrix.pattern
@@ -91,6 +100,70 @@ def splu(A: Any, permc_spec: Any = None, **options: Any) -> Factorised:
     factors = Factorised(matrix := _square(A), matrix.dtype, permc_spec=permc_spec, **options)
     forbid(factors.is_singular, RuntimeError, "Factor is exactly singular")
     return factors
+
+
+@dataclass(frozen=True)
+class _Dividing:
+    """A routine for `external`: to solve with factors that SciPy has already."""
+
+    factors: Any
+    trans: str
+
+    def evaluate(self, *operands: np.ndarray) -> Sequence[Any]:
+        (b,), size = operands, self.factors.shape[0]
+        return [self.factors.solve(b.reshape(-1, size).T, self.trans).T.reshape(b.shape)]
+
+    def pullback(self, needed: Any, operands: Any, results: Any, cotangents: Any) -> Sequence[Any]:
+        adjoint = _Dividing(self.factors, "H" if self.trans == "N" else "N")
+        return [adjoint.applied(cotangents[0].value)]
+
+    def mapped(self) -> "_Dividing":
+        return self
+
+    def applied(self, b: Array) -> Array:
+        return external(b, routine=self, types=((type_of(b).dtype, shape_of(b)),))[0]
+
+
+@finder
+def _find_solve(function: Any) -> Overload | None:
+    factors = unwrapped(getattr(function, "__self__", None))
+    if type(factors).__name__ != "SuperLU" or name_of(function) != "solve":
+        return None
+
+    def solve(rhs: Any, trans: str = "N") -> Any:
+        dtype = factors.solve(np.zeros(np.shape(rhs), np.float32), trans).dtype
+        b, flip = (
+            as_array(rhs).astype(dtype, casting="same_kind").T,
+            np.conj if trans == "T" else np.positive,
+        )
+        return flip(
+            tracer_of(_Dividing(factors, "N" if trans == "N" else "H").applied(lift(flip(b))))
+        ).T
+
+    return Overload(solve)
+
+
+@solver("sparse.linalg.norm")
+def norm(x: Any, ord: Any = None, axis: Any = None) -> Any:
+    require_traced(x)
+    refuse_options(
+        "norm", "Sum its `abs` or its `power`.", ord=ord not in (None, "fro"), axis=axis is not None
+    )
+    return np.linalg.norm(as_sparse(x).summed().entries)
+
+
+@solver("sparse.linalg.spsolve_triangular")
+def spsolve_triangular(A: Any, b: Any, lower: bool = True, *, unit_diagonal: bool = False) -> Any:
+    require_traced(A, b)
+    own = scipy_sparse().tril if lower else scipy_sparse().triu
+    matrix = as_sparse(hooks.callee(own)(A, (-1 if lower else 1) * unit_diagonal))
+    matrix = matrix + scipy_sparse().eye_array(matrix.shape[0]) if unit_diagonal else matrix
+    b = as_array(unwrapped(b))
+    factors = Factorised(
+        _square(matrix), np.result_type(matrix.dtype, b.dtype), permc_spec="NATURAL"
+    )
+    forbid(factors.is_singular, np.linalg.LinAlgError, "A is singular: zero entry on diagonal.")
+    return factors.solve(b)
 
 
 @solver("sparse.linalg.factorized")
@@ -157,7 +230,13 @@ def _iterative(name: str, is_symmetric: bool) -> None:
             y, failure = run(
                 functions, tracer_of(v), np.zeros_like(tracer_of(v)), **_relative(options)
             )
-            return lift(np.where((failure == 0) & (tracer_of(operands[count + 1]) == 0), y, np.nan))
+            # The solver's own residual drifts from the true one where the matrix is singular.
+            error, most = (
+                functions[0](y) - tracer_of(v),
+                max(100 * _relative(options)["rtol"], 1e-4),
+            )
+            is_solved = (failure == 0) & (abs(error).max() <= most * abs(tracer_of(v)).sum())
+            return lift(np.where(is_solved & (tracer_of(operands[count + 1]) == 0), y, np.nan))
 
         operands = [
             *product.captured,

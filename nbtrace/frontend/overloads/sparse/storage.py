@@ -35,7 +35,7 @@ def scipy_sparse() -> Any:
 
 def is_real(x: Any) -> bool:
     """Whether it is one of SciPy's own matrices, with two axes."""
-    kind = type(x)
+    kind = getattr(type(x), "stands_for", type(x))
     is_scipys = getattr(sys.modules.get("scipy.sparse"), kind.__name__, None) is kind
     return is_scipys and kind.__name__[:3] in FORMATS and x.ndim == 2
 
@@ -52,7 +52,10 @@ class Stored(LibraryTracer):
     Attributes:
         kind: The class that it stands for.
         assigned: The entries that have been assigned one by one, by their places.
+        may_drop: Whether SciPy would have dropped the entries that turn out to be zero.
     """
+
+    may_drop = False
 
     def __init__(self, kind: type, pattern: Pattern, entries: Any) -> None:
         self.kind, self._pattern, self._entries = kind, pattern, as_array(entries)
@@ -100,6 +103,7 @@ class Stored(LibraryTracer):
     def replace(self, other: "Stored") -> None:
         self.require_changeable()
         self._pattern, self._entries, self.assigned = other.pattern, other.entries, {}
+        self.may_drop |= other.may_drop
 
     def stored_at(self, row: int, column: int) -> Any:
         if (row, column) in self.assigned:
@@ -146,10 +150,20 @@ class Stored(LibraryTracer):
         return getattr(scipy_sparse(), format + self.kind.__name__[3:])
 
     def like(self, pattern: Pattern, entries: Any, format: str = "") -> Any:
-        return type(self).of_kind(self.in_format(format or self.format), pattern, entries)
+        made = type(self).of_kind(self.in_format(format or self.format), pattern, entries)
+        return made.dropping(self.may_drop or self.format not in _WITH_DATA)
+
+    def with_entries(self, entries: Any) -> Any:
+        return type(self)(self.kind, self.pattern, entries).dropping(self.may_drop)
+
+    def dropping(self, may_drop: bool = True) -> Any:
+        self.may_drop = may_drop
+        return self
 
     def empty(self) -> Any:
         """SciPy's matrix of this class and shape, to show a result's class or its error."""
+        if self.format == "dia":  # SciPy's product of two without a diagonal fails
+            return self.kind((np.zeros((1, 1), self.dtype), [0]), self.shape)
         return self.kind(self.shape, dtype=self.dtype)
 
 
@@ -178,6 +192,7 @@ def real_matrix(kind: Any, pattern: Pattern, entries: np.ndarray) -> Any:
 def rearranged(traced: type[Stored], function: Callable[..., Any], *parts: Any) -> Any:
     """What a function gives that only moves the numbers in its arguments about."""
     pieces: list[Any] = [np.zeros(1, bool)]
+    sources: list[Stored] = []
 
     def numbered(entries: Any) -> np.ndarray:
         first = sum(map(len, pieces))
@@ -189,6 +204,7 @@ def rearranged(traced: type[Stored], function: Callable[..., Any], *parts: Any) 
             x = traced(type(x), *parts_of(x))
         if type(x) is not traced:
             return x if x is None else numbered(x)
+        sources.append(x)
         has_repeats = len(np.unique(x.pattern.keys)) < len(x.pattern)
         own = x.like(x.pattern, x.entries, "csr") if has_repeats else x
         return x.kind(real_matrix(own.kind, own.pattern, numbered(own.entries)))
@@ -201,7 +217,8 @@ def rearranged(traced: type[Stored], function: Callable[..., Any], *parts: Any) 
             result, picked(entries, np.asarray(dense, int).ravel()).reshape(np.shape(dense))[()]
         )
     pattern, numbers = parts_of(result)
-    return traced(type(result), pattern, picked(entries, numbers.astype(int)))
+    made = traced(type(result), pattern, picked(entries, numbers.astype(int)))
+    return made.dropping(any(x.may_drop for x in sources))
 
 
 def dense_like(example: Any, x: Any) -> Any:

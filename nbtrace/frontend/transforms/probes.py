@@ -15,8 +15,12 @@ from nbtrace.autodiff.reverse import or_zeros
 from nbtrace.control.implicit import without_derivative
 from nbtrace.core.primitive import Array, type_of
 from nbtrace.frontend.tracers.values import lift
-from nbtrace.frontend.transforms.closures import tracer_of
+from nbtrace.frontend.transforms.closures import has_room, tracer_of
 from nbtrace.ir import guards
+
+
+def fixed(x: Any) -> Any:
+    return tracer_of(without_derivative(lift(x)))
 
 
 def directions(values: Sequence[Array]) -> list[Array | None]:
@@ -26,7 +30,8 @@ def directions(values: Sequence[Array]) -> list[Array | None]:
     rng = np.random.default_rng(0)
 
     def direction(x: Any) -> Array:
-        weights = rng.uniform(0.5, 1, [*map(guards.concrete, x.type.shape)])
+        shape = [1 if has_room(size) else guards.concrete(size) for size in x.type.shape]
+        weights = rng.uniform(0.5, 1, shape)
         signed = weights * rng.choice([-1, 1], weights.shape)
         return lift((np.where(x == 0, 1, x) * signed).astype(x.dtype))
 
@@ -37,7 +42,7 @@ def directions(values: Sequence[Array]) -> list[Array | None]:
 
 
 def with_probe(
-    function: Callable[..., Sequence[Any]], values: Sequence[Array], tangents: Sequence[Array]
+    function: Callable[..., Sequence[Any]], values: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
     """The results, and their tangents. Those have no derivatives, and are 0 where not finite."""
 
