@@ -26,6 +26,7 @@ from nbtrace.ops.masking import compress, expand, nonzero
 from nbtrace.ops.reductions import broadcast, prod
 from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.shapes import transpose
+from nbtrace.ops.slicing import roll, slice_
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sparse import by_gathers, sparse_product
 from nbtrace.passes import (
@@ -62,8 +63,16 @@ MANY_ROWS = 16384
 SWEPT_PER_UPDATE = 1000
 
 
+def _is_running_sum(node: Node) -> bool:
+    """That of a gradient has its factors of 1 reversed and shifted."""
+    factors = node.operands[0] if node.op is recurrence else None
+    while factors and factors.node and factors.node.op in (roll, slice_):
+        factors = factors.node.operands[0]
+    return bool(factors and literal(factors) == 1)
+
+
 def _is_too_serial(node: Node, target: Target) -> bool:
-    if node.op is recurrence and literal(node.operands[0]) == 1:
+    if _is_running_sum(node):
         steps, size = node.result.type.shape[node.attrs["axis"]], node.result.type.size
         is_worth = dims.estimate(size) < MANY_ROWS * dims.estimate(steps)
     elif node.op in scatters.SCATTERS and not scatters.is_atomic(node.op, node.result.type.dtype):
@@ -135,7 +144,7 @@ def _replacement(
         return functools.partial(scatters.in_parallel, primitive_of(node.op))
     if _is_too_serial(node, target):
         return functools.partial(prefix_sums.running_sum, **attrs)
-    if node.op is recurrence and literal(node.operands[0]) == 1:
+    if _is_running_sum(node):
         return functools.partial(complex_runs.running_sum, **attrs)
     if node.op in (prod, recurrence):
         return functools.partial(getattr(complex_runs, name), **attrs)

@@ -23,6 +23,8 @@ TASKS = {
     "fuzz": ("test-all", ["python tests/fuzz.py"]),
     "test-gpu": ("test-all,bench,cublas,cufft", ["python scripts/check_gpu.py"]),
     "lint": ("lint", ["ruff check .", "ruff format --check .", "mypy", "lint-imports"]),
+    "test-aarch64": ("lint", ["python scripts/check_platform.py aarch64"]),
+    "test-windows": ("lint", ["python scripts/check_platform.py windows"]),
     "install-check": ("lint", ["python scripts/check_install.py"]),
     "benchmark": ("bench", ["python benchmarks/compare.py"]),
     "benchmark-both-forms": ("bench", ["python benchmarks/both_forms.py"]),

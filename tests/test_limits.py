@@ -1,12 +1,13 @@
 """Past a limit comes a refusal with the user's line, or a fallback. Names stay text."""
 
 import logging
+import os
 import sys
 
 import numpy as np
 import pytest
 from fuzzing.generator import defined
-from support import assert_same, normal, run_script
+from support import assert_same, normal, run_python, run_script
 
 import nbtrace as nt
 from nbtrace.core import limits
@@ -149,3 +150,28 @@ def test_names_and_keys_stay_text(text, tmp_path, monkeypatch, caplog):
     assert files and all(path.parent.parent == dump and path.name.isascii() for path in files)
     for kernel in nt.inspect(fn, backend="cuda")({text: x}, text).kernels:
         assert text not in kernel.source and compile(kernel.source, "", "exec")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_compile_near_a_cap_on_memory_raises(is_warm):
+    source = f"""
+        import resource, numba, numpy as np, nbtrace as nt
+        x = np.ones((50, 50))
+        {is_warm} and nt.trace(np.sin)(x)
+        step = nt.trace(nt.grad(lambda x: np.tanh(x @ x).var()))
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        for megabytes in range(4, 1000, 4):
+            resource.setrlimit(resource.RLIMIT_AS, (size + (megabytes << 20), -1))
+            try:
+                print(megabytes > 4, step(x).shape)
+                break
+            except MemoryError:
+                pass
+    """
+    assert run_python(source) == "True (50, 50)"
+
+
+def test_numbas_switch_for_debugging_leaves_nbtrace_compiled():
+    source = "import numpy as np, nbtrace as nt; print(nt.trace(nt.grad(np.sin))(0.0))"
+    assert run_python(source, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}) == "1.0"

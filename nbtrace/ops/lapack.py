@@ -22,8 +22,16 @@ from nbtrace.ops.sampling import Generator, draw
 INTEGER = np.dtype(np.int32)
 
 
+@functools.cache
 def has_lapack() -> bool:
-    return importlib.util.find_spec("scipy") is not None
+    """Whether SciPy has one with integers of 32 bits. Its version shows how many bytes it writes."""
+    if importlib.util.find_spec("scipy") is None:
+        return False
+    version = np.full((3, 2), -1, INTEGER)
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address_of("ilaver"))(
+        *(row.ctypes.data for row in version)
+    )
+    return bool((version[:, 1] == -1).all())
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Linear algebra: where it runs, how accurate it is, and how it fails."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from numpy.linalg import LinAlgError
 from support import CONFIGURATIONS, assert_same, check, check_gradient, normal, run_python
 
 import nbtrace as nt
+from nbtrace.ops import lapack
 
 
 def positive(size):
@@ -110,3 +113,16 @@ def test_a_symmetric_product_is_computed_in_strips(function):
     assert_same(product, function(x))
     np.testing.assert_array_equal(product, product.T)
     assert str(nt.inspect(function)(x)["symmetric_products"]).count("matmul") == 4
+
+
+def test_a_lapack_with_wide_integers_is_not_called(monkeypatch):
+    @ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_int64)] * 3)
+    def version(major, minor, patch):
+        major[0], minor[0], patch[0] = 3, 12, 0
+
+    assert lapack.has_lapack()
+    addresses = {"ilaver": ctypes.cast(version, ctypes.c_void_p).value}
+    monkeypatch.setattr(lapack, "address_of", addresses.__getitem__)
+    monkeypatch.setattr("nbtrace.passes.decompose.has_lapack", lapack.has_lapack.__wrapped__)
+    a = normal(9, 9)
+    assert_same(nt.trace(np.linalg.inv)(a), np.linalg.inv(a))

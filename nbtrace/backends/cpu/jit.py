@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib
 import itertools
+import mmap
 import sys
 import weakref
 from collections import deque
@@ -34,9 +35,23 @@ def _numba() -> Any:
     return numba
 
 
+# More than LLVM takes for one part of a module, or numba for its start.
+HEADROOM_BYTES = 128 << 20
+
+
+def _require_headroom() -> None:
+    """LLVM aborts the process if an allocation fails."""
+    try:
+        mmap.mmap(-1, HEADROOM_BYTES).close()
+    except OSError:
+        raise MemoryError(f"compiling needs {HEADROOM_BYTES >> 20} MB of free memory") from None
+
+
 @contextlib.contextmanager
 def _compiler_lock() -> Iterator[None]:
+    _require_headroom()
     with forking.compiling, _numba().core.compiler_lock.global_compiler_lock:
+        _require_headroom()
         yield
 
 
@@ -169,6 +184,7 @@ def load(module: Module) -> Loaded:
             library, is_from_disk = llvm.JITLibraryBuilder().add_current_process(), True
             for part, text in parts.items():
                 if (code := disk_cache.read(part)) is None:
+                    _require_headroom()
                     code = _target_machine(host()).emit_object(_optimise(text, host()))
                     disk_cache.write(part, code)
                     is_from_disk = False
@@ -203,6 +219,7 @@ def entry() -> Callable[[int, int, int], int]:
 
     with _compiler_lock():
         call_address = _numba().extending.intrinsic(_call_address)
-        jitted = _numba().njit("int64(int64, int64, int64)", nogil=True, no_cfunc_wrapper=True)
-        (compiled,) = jitted(enter).overloads.values()
-    return compiled.entry_point
+        # `njit` would give back the plain function under NUMBA_DISABLE_JIT.
+        options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
+        dispatcher = _numba().core.registry.CPUDispatcher(enter, targetoptions=options)
+        return dispatcher.compile("int64(int64, int64, int64)")

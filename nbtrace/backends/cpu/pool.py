@@ -5,6 +5,10 @@ the front and the workers from the back, so from kernel to kernel each tends to 
 its cache. The caller never waits for a worker to start, only for one to finish a task; so a busy
 machine, or a pool that another caller holds, costs speed and nothing else.
 
+Every word that threads exchange is read and written with sequential consistency, so this also holds
+on CPUs that order memory weakly. A job's other words are published by the write of its range, and a
+task's results by the count of those finished.
+
 Workers are Python threads that stay inside one native call. They spin briefly between kernels, and
 then sleep on a lock of Python's C interface, which needs no GIL and exists on every platform.
 """
@@ -70,7 +74,6 @@ class Pool:
 
     def stop(self) -> None:
         """Let the workers end. Calls that still use the pool then do all their own tasks."""
-        self._words[_STOPPED] = 1
         jit.entry()(self._work, self.address, 0)
 
 
@@ -193,11 +196,12 @@ def _emit_launch(module: Module) -> None:
 
 
 def _emit_work(module: Module) -> None:
-    """A worker's whole life. As worker 0, it wakes the others and returns."""
+    """A worker's whole life. As worker 0, it stops the others and returns."""
     function = Function(module, "work", I64, [POINTER, I64], exported=True)
     pool, worker = function.parameters
     zero = function.integer(0)
     with function.when(worker.eq(0)):
+        _change("xchg", word(pool, _STOPPED), 1)
         function.call(VOID, "wake", pool)
         function.finish(zero)
     idle = Variable(zero)

@@ -78,7 +78,9 @@ def _interchanged(loop: Node, machine: Machine) -> list[Node] | None:
     step = [n for x, y in zip(bodies, is_small, strict=True) for n in (x if y else next(rest))]
     with code.like(nest):
         copies = {x: _copied(code, x) for x in sorted(repeated, key=_order(bodies).index)}
-        unread = {x.node: [] for x in sites(step) if x.buffer in _written(small) - repeated}
+        unread: dict[Node, Body] = {
+            x.node: [] for x in sites(step) if x.buffer in _written(small) - repeated
+        }
         code.add(with_body(loop, rebuilt(replaced(step, unread), copies, lambda node: node)))
     own = [x for x, y in zip(kernels, is_small, strict=True) if y]
     after = [with_body(loop, [x for x in steps if x.op in VIEWS or x in own])] if own else []

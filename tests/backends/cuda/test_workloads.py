@@ -7,9 +7,11 @@ import gpu as gpu_benchmark
 import numpy as np
 import pytest
 from applications import APPLICATIONS
+from schedules import schedule
 from small_sizes import SMALL
 from support import assert_same
 from systems import plain_numpy
+from waves import WAVES
 from workloads import WORKLOADS
 
 import nbtrace as nt
@@ -102,6 +104,25 @@ def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, mo
             assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, source.text
         has_doubles |= bool(DOUBLE_ARITHMETIC.search(ptx))
     assert has_doubles == (params[0].dtype == np.float64)
+
+
+# The most launches, where a program has more than 25: its steps wait for each other, or its
+# complex solves are unrolled.
+LAUNCHES = {"heat": 51, "lstm": 330, "transformer": 41, "sinkhorn": 55, "gru": 101}
+LAUNCHES |= {"split_step": 1403, "coating": 196, "circuit": 273, "spectral_flow": 219}
+
+# The longest work of a thread, where that is more than 6,000 steps. Two are recurrences.
+STEPS = {"garch": 11_000, "hmm": 44_000, "transformer": 23_000}
+
+PROGRAMS = WORKLOADS | APPLICATIONS | WAVES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_program_has_a_serial_kernel_a_copy_to_the_host_or_needless_launches(name):
+    loss, params, data = PROGRAMS[name][1](plain_numpy(nt.scan))
+    launches, hosted, longest = schedule(nt.value_and_grad(loss), params, *data)
+    assert not hosted and launches <= LAUNCHES.get(name, 25) and longest <= STEPS.get(name, 6000)
 
 
 def test_the_gpu_benchmark_times_and_checks_each_kind_of_system(emulator, monkeypatch):

@@ -11,7 +11,7 @@ from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.overloads.sparse.matrices import Sparse, as_sparse
-from nbtrace.frontend.overloads.sparse.storage import FORMATS, is_real, splitter
+from nbtrace.frontend.overloads.sparse.storage import FORMATS, is_real, scipy_sparse, splitter
 from nbtrace.frontend.tracers.context import name_of
 from nbtrace.frontend.tracers.deferred import unwrapped
 from nbtrace.frontend.tracers.dispatch import PLUGINS, Plugin, tracers_among
@@ -42,7 +42,7 @@ def _changeable_class(kind: Any) -> type:
 
 
 def _changeable(matrix: Any) -> Any:
-    own: Any = object.__new__(_changeable_class(getattr(matrix, "stands_for", type(matrix))))
+    own: Any = object.__new__(_changeable_class(scipy_sparse().lil_array))
     vars(own).update(vars(matrix))
     return own
 
