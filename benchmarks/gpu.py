@@ -1,8 +1,8 @@
 """Time each workload's value and gradient on a GPU, beside JAX and PyTorch, as a Markdown table.
 
-All arrays are on the device beforehand. Each result is checked against PyTorch in float64.
-Compiling takes most of the time, so each workload has a process, and they compile side by side.
-Once all are ready, they are timed one at a time.
+Arrays are on the device beforehand, and times are between events there. Each result is checked
+against PyTorch in float64. Compiling takes most of the time, so each workload has a process, and
+they compile side by side. Once all are ready, they are timed one at a time.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 
-from compare import results_of, seconds, true_results, verify
+from compare import results_of, true_results, verify
 from systems import jax_step, plain_numpy, to_torch, torch_problem
 from workloads import UNSUPPORTED, WORKLOADS
 
@@ -25,6 +25,34 @@ STEPS = 10
 
 # A system is timed for so long, and the median counts.
 TIMED_SECONDS = 0.25
+
+
+# Sizes that fill a GPU, and outgrow its cache. The small workloads stay as they are.
+SIZES = {
+    "bias_gelu": {"rows": 16_384, "width": 2048},
+    "layernorm": {"rows": 32_768},
+    "softmax_xent": {"rows": 32_768},
+    "black_scholes": {"n": 8_000_000},
+    "nbody": {"n": 4096},
+    "heat": {"n": 2048},
+    "gmm": {"n": 200_000},
+    "mlp": {"batch": 4096},
+    "lstm": {"batch": 512},
+    "transformer": {"batch": 64},
+    "convnet": {"batch": 512},
+}
+
+
+def between_events(work):
+    """The seconds that the device takes. nbtrace's stream is ordered with PyTorch's default one."""
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
 
 
 # A system turns a workload into `at`, and `at(params)` is the call to time.
@@ -77,20 +105,16 @@ PEERS = {
 }
 
 
-def prepare(system, build, wait):
-    """Compile and check a system. Returns a function that gives the seconds of one of its steps.
-
-    `wait` returns once the device is idle.
-    """
+def prepare(system, build, seconds=between_events):
+    """Compile and check a system. Returns a function that gives the seconds of one of its steps."""
     at, params = system(build), build(plain_numpy())[1]
     call = at(params)
 
     def steps():
         for _ in range(STEPS):
             value = call()[0]
-        if hasattr(value, "block_until_ready"):  # JAX may not have queued its work yet
+        if hasattr(value, "block_until_ready"):  # JAX has a stream of its own
             value.block_until_ready()
-        wait()
 
     def fetching(point):
         value, gradients = at(point)()
@@ -111,14 +135,13 @@ def prepare(system, build, wait):
 def serve(name, peers, cores, pipe):
     """A workload's process: it says that it is ready, awaits its turn, and sends its figures."""
     with cores:
-        import torch
-
+        build = functools.partial(WORKLOADS[name][1], **SIZES.get(name, {}))
         systems = OWN | {label: PEERS[label] for label in peers}
         ready = {}
         for label, system in systems.items():
             if label.partition(",")[0] not in UNSUPPORTED.get(name, ()):
                 start = time.perf_counter()
-                ready[label] = prepare(system, WORKLOADS[name][1], torch.cuda.synchronize)
+                ready[label] = prepare(system, build)
                 print(
                     f"{name}, {label}: checked in {time.perf_counter() - start:.0f} s", flush=True
                 )

@@ -7,6 +7,7 @@ import gpu as gpu_benchmark
 import numpy as np
 import pytest
 from applications import APPLICATIONS
+from compare import seconds
 from schedules import schedule
 from small_sizes import SMALL
 from support import assert_same
@@ -131,5 +132,5 @@ def test_the_gpu_benchmark_times_and_checks_each_kind_of_system(emulator, monkey
     build = functools.partial(WORKLOADS["softmax_xent"][1], **SMALL["softmax_xent"])
     peer = functools.partial(gpu_benchmark.on_torch, device="cpu")
     for system in (*gpu_benchmark.OWN.values(), peer):
-        assert gpu_benchmark.prepare(system, build, emulator.finish)() > 0
+        assert gpu_benchmark.prepare(system, build, seconds)() > 0
     assert emulator.counts["cuGraphLaunch"]
