@@ -68,6 +68,7 @@ distributed.broadcast(tensors, comm=None)
 set_num_threads(n)
 get_num_threads()
 release_memory()
+synchronize()
 """
 PINNED = dict(re.findall(r"^([\w.]+)(\(.*\))$", SIGNATURES.replace("\n   ", ""), re.MULTILINE))
 

@@ -22,12 +22,14 @@ class Location(NamedTuple):
     """A line of the user's source, for its own work or for that of its gradient.
 
     If it is in an installed package, `caller` is the line of the user's own that has led to it.
+    `inspect` follows an op through the passes by a number, its `origin`.
     """
 
     file: str
     line: int
     is_backward: bool = False
     caller: str = ""
+    origin: int = 0
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

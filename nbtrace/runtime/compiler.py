@@ -142,20 +142,18 @@ def optimise(
 def derive(
     graph: Graph, needed: Sequence[bool], options: Options, observe: Observer | None = None
 ) -> tuple[Joint, Split]:
-    """The forward and the backward graph. A user's passes need not keep derivatives, so wait."""
-    last: list[tuple[str, str, Graph, float]] = []  # of the attempt that fits the budget
+    """The forward and the backward graph. A user's passes need not keep derivatives, so wait.
+
+    Under a budget, `observe` sees each attempt in turn, from its "differentiate" on.
+    """
 
     def optimise_joint(joint: Graph) -> Graph:
-        last.clear()
-        hooks = _Hooks(joint, "joint", lambda *stage: last.append(stage))
+        hooks = _Hooks(joint, "joint", observe)
         hooks.arrays("differentiate", joint, 0.0)
         passes = pipeline.simplifying_passes() if options.opt_level else []
         return pipeline.run(passes, joint, hooks.arrays)
 
-    result = backward_opt(graph, needed, optimise_joint, options.memory_budget)
-    for stage in last if observe else ():
-        observe(*stage)  # type: ignore[misc]
-    return result
+    return backward_opt(graph, needed, optimise_joint, options.memory_budget)
 
 
 _dumps = itertools.count()

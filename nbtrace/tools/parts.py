@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cpu.driver import step_module
 from nbtrace.backends.cuda.adapter import to_ptx
 from nbtrace.backends.cuda.printer import IMPORTS, print_kernel
-from nbtrace.ir import Graph, Node
+from nbtrace.ir import Graph, Node, Value
 from nbtrace.ir.printer import format_graph, format_node
 from nbtrace.ir.types import DType
 from nbtrace.runtime.devices import gpu_machine
+from nbtrace.tools.decisions import Decision
 from nbtrace.tools.diffs import unified_diff
+from nbtrace.tools.lineage import Lineage
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,6 +91,7 @@ class SavedValue:
     bytes: int
     source: str
     reason: str
+    _value: Value | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         what = f"{self.name}: {self.dtype}{list(self.shape)}, {self.bytes} bytes"
@@ -97,10 +100,15 @@ class SavedValue:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Parts:
+    """`_sources` has the lines of the user's files, as they were when the function was traced."""
+
     stages: list[Stage]
     kernels: list[Kernel | CudaKernel]
     saved: list[SavedValue]
-    _through_host: Sequence[str] = ()
+    _through_host: Sequence[str]
+    _decisions: Sequence[Decision]
+    _lineage: Lineage
+    _sources: Mapping[str, list[str]]
 
     @property
     def saved_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """`inspect`: the IR after each pass, and the kernels that come of it."""
 
+import linecache
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -19,12 +20,17 @@ from nbtrace.frontend.jit.traced import Traced, trace
 from nbtrace.frontend.jit.variants import Family
 from nbtrace.frontend.tracers.long_lists import looks_long
 from nbtrace.frontend.tracers.tensor import Tensor
-from nbtrace.ir import Graph, dims, loops
+from nbtrace.ir import Graph, Value, dims, loops
 from nbtrace.ir.dims import Variable
 from nbtrace.ir.scopes import setting
 from nbtrace.runtime.compiler import derive, optimise
+from nbtrace.tools.decisions import decisions
+from nbtrace.tools.lineage import Lineage
 from nbtrace.tools.page import document
 from nbtrace.tools.parts import CudaKernel, Kernel, Parts, SavedValue, Stage
+
+# Enough for the listings of some hundreds of different kernels on the CPU, and some dozens on CUDA.
+SECONDS = 10
 
 
 class Report(Parts):
@@ -57,16 +63,16 @@ class Report(Parts):
             sections.append("== through the host: " + ", ".join(self._through_host))
         return "\n\n".join(sections)
 
-    def save_html(self, path: str | os.PathLike[str]) -> None:
+    def save_html(self, path: str | os.PathLike[str], seconds: float | None = SECONDS) -> None:
         """Write the report as one page that needs no network.
 
-        Kernels are compiled for their listings until ten seconds are spent. The rest show only
-        what needs no compiler.
+        Kernels are compiled for their listings until so many `seconds` are spent, and the page
+        marks those that are missing. With None it has them all.
         """
-        Path(path).write_bytes(document.page(self).encode())
+        Path(path).write_bytes(document.page(self, seconds).encode())
 
     def _repr_html_(self) -> str:
-        return document.framed(document.page(self))
+        return document.framed(document.page(self, SECONDS))
 
 
 def inspect(
@@ -101,8 +107,12 @@ def inspect(
         except (Refused, OnlyPlainly) as refused:
             raise refused.error from None
         stages: list[Stage] = []
+        lineage = Lineage()
 
         def observe(program: str, name: str, graph: Graph, seconds: float) -> None:
+            lineage.number(graph)
+            if name == "differentiate":  # an earlier attempt has not fitted the budget
+                del stages[1:]
             # A program's first stage follows the last of the program that it was made from.
             earlier = (s for s in reversed(stages) if s.program in (program, "joint", "main"))
             stages.append(Stage(name, program, graph, seconds, next(earlier, None)))
@@ -113,19 +123,26 @@ def inspect(
             needed = _needed(captured, arguments, wrt if isinstance(wrt, Sequence) else [wrt])
             joint, split = derive(captured.graph, needed, captured.options, observe)
             graphs = {"forward": split.forward, "backward": unmasked(joint, split.backward)}
+            crossing = [*split.forward.inputs, *split.forward.outputs]
             sizes = captured.sizes_for(arguments.shapes) or {}
             saved = [
-                _saved_value(entry, split.backward, position, sizes)
+                _saved_value(entry, crossing[position], split.backward, position, sizes)
                 for position, entry in split.saved.items()
             ]
         kernel = CudaKernel if captured.options.backend == CUDA else Kernel
         kernels, hosted, writes = [], [], captured.writes if wrt is None else ()
+        programs = []
         for role, graph in graphs.items():
-            if program := optimise(graph, captured.options, role, observe, writes=writes).loops:
+            arrays, program, *_ = optimise(graph, captured.options, role, observe, writes=writes)
+            programs.append(arrays)
+            if program:
                 kernels += [kernel(name, n) for n, name in kernel_names(program, role).items()]
                 calls = (node for node in program.walk() if node.op is loops.host)
                 hosted += [f"{node.attrs['name']} ({node.location})" for node in calls]
-        return Report(stages, kernels, saved, hosted)
+        decided = decisions(captured, programs)
+        places = [x.location for x in (*captured.graph.walk(), *decided) if x.location]
+        sources = {file: linecache.getlines(file) for file in {x.file for x in places}}
+        return Report(stages, kernels, saved, hosted, decided, lineage, sources)
 
     return report
 
@@ -156,7 +173,7 @@ def _needed(captured: Capture, arguments: Arguments, wrt: Sequence[int]) -> list
 
 
 def _saved_value(
-    saved: Saved, backward: Graph, position: int, sizes: Mapping[Variable, int]
+    saved: Saved, in_forward: Value, backward: Graph, position: int, sizes: Mapping[Variable, int]
 ) -> SavedValue:
     """An input has no line of its own, so it gets that of the first op that reads it."""
     value, parameter = saved.value, backward.inputs[position]
@@ -167,4 +184,4 @@ def _saved_value(
     name = value.node.op.name if value.node else value.name
     source = str(node.location) if node and node.location else ""
     size = dims.estimate(value.type.with_shape(shape).nbytes)
-    return SavedValue(name, shape, value.type.dtype, size, source, reason)
+    return SavedValue(name, shape, value.type.dtype, size, source, reason, in_forward)

@@ -1,28 +1,18 @@
 """The inspector's page, in a real browser."""
 
 import importlib.util
-import os
 import re
 import runpy
-import shutil
 
 import numpy as np
 import pytest
+from pages import READY, click, texts, view
 
 import nbtrace as nt
 from nbtrace.backends.cpu import jit
 from nbtrace.backends.cuda import adapter
-from nbtrace.tools.page import document
 
-FLAGS = [
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 ARGS = np.ones((30, 20)), np.ones((50, 30)), np.ones((50, 20))
-READY = "body[aria-busy=false]"
 
 
 def loss(w, x, y):
@@ -32,66 +22,8 @@ def loss(w, x, y):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium or not importlib.util.find_spec("playwright"):
-        stop = pytest.fail if "CI" in os.environ else pytest.skip
-        stop("the page's tests need Playwright, and `chromium` on PATH")
-    with importlib.import_module("playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    return browser.new_page(viewport={"width": 1400, "height": 1300})
-
-
-@pytest.fixture
-def show(tab, tmp_path, monkeypatch):
-    """Opens a report, or markup. No test may cause a message, an error or a request."""
-    path, trouble = tmp_path / "report.html", []
-    listeners = {
-        "console": lambda message: trouble.append(message.text),
-        "pageerror": lambda error: trouble.append(error.stack),
-        "request": lambda request: request.url == path.as_uri() or trouble.append(request.url),
-    }
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-
-    def show(report, compile_seconds=document.COMPILE_SECONDS):
-        if isinstance(report, str):
-            path.write_text(report, encoding="utf-8")
-        else:
-            monkeypatch.setattr(document, "COMPILE_SECONDS", compile_seconds)
-            report.save_html(path)
-        tab.goto(path.as_uri())
-        if not isinstance(report, str):
-            tab.wait_for_selector(READY)
-        return tab
-
-    yield show
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert trouble == []
-
-
-@pytest.fixture(scope="module")
 def report():
     return nt.inspect(loss)(*ARGS)
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def click(page, selector, text):
-    page.locator(selector, has_text=text).first.click()
-
-
-def view(page, name):
-    click(page, "#tabs button", name)
 
 
 def without_comments(ir):
@@ -105,7 +37,7 @@ def test_passes_are_listed_and_each_shows_its_ir(show, report):
     assert texts(page, ".pass .nodes") == [str(len(list(s.graph.walk()))) for s in stages]
     assert all(float(time) >= 0 for time in texts(page, ".pass .time")[1:])
     assert texts(page, ".unchanged .name") == [s.name for s in stages if not s.diff()]
-    assert texts(page, "#tabs button") == ["IR", "Diff", "Graph", "Kernels"]
+    assert texts(page, "#tabs button") == ["IR", "Diff", "Graph", "Kernels", "Decisions"]
     click(page, ".pass", "fusion")
     assert texts(page, "#code .text") == without_comments(str(report["fusion"]))
 
@@ -143,7 +75,7 @@ def test_source_and_ir_are_linked_both_ways(show, report):
     assert "matmul" in first and "tanh" in second
     click(page, "#source .line", "np.tanh")
     assert texts(page, "#code [aria-selected=true] .text") == [second]
-    assert "def browser" not in page.inner_text("#source")
+    assert "def report" not in page.inner_text("#source")
 
 
 def test_several_files_and_a_function_without_source(show, tmp_path):
@@ -158,7 +90,7 @@ def test_several_files_and_a_function_without_source(show, tmp_path):
     for op, line in (("exp", "np.exp(x)"), ("cos", "np.cos(x)"), ("sin", "(no source)")):
         click(page, "#code .line", f"= {op}")
         assert line in page.inner_text("#source .linked")
-    assert texts(page, "#tabs button") == ["IR", "Diff", "Graph"]
+    assert texts(page, "#tabs button") == ["IR", "Diff", "Graph", "Decisions"]
 
 
 def is_inside(inner, outer):
@@ -194,7 +126,7 @@ def branching(x):
 @pytest.mark.parametrize("fn", [branching, lambda x: x, lambda x: None])
 def test_every_view_of_every_stage_opens(show, fn):
     report = nt.inspect(fn, passes=[])(np.ones(9))
-    page = show(report, compile_seconds=0)
+    page = show(report, seconds=0)
     page.evaluate(
         "keys => [...keys].forEach(key => dispatchEvent(new KeyboardEvent('keydown', {key})))",
         "n2n3nj1" * len(report.stages) + "4jn3",
@@ -208,9 +140,9 @@ def test_programs_and_saved_values(show):
     page = show(report)
     assert texts(page, "#passes .heading") == ["main", "joint", "forward", "backward"]
     view(page, "Saved")
-    assert texts(page, ".saved .value") == [value.name for value in report.saved]
-    assert texts(page, ".saved .reason") == [value.reason for value in report.saved]
-    click(page, ".saved", "matmul")
+    assert texts(page, "td.op") == [value.name for value in report.saved]
+    assert texts(page, "td.reason") == [value.reason for value in report.saved]
+    click(page, "td.op", "matmul")
     assert "x @ w" in page.inner_text("#source .linked")
 
 
@@ -235,7 +167,7 @@ def test_equal_kernels_are_compiled_once_and_none_after_the_time_is_spent(show, 
     compiled, listings = [], jit.listings
     monkeypatch.setattr(jit, "listings", lambda *args: compiled.append(args) or listings(*args))
     report = nt.inspect(lambda a, b, c: (a + 1, b + 1, c + 2), opt_level=1)(*np.ones((3, 9)))
-    page = show(report, compile_seconds=0)
+    page = show(report, seconds=0)
     view(page, "Kernels")
     click(page, "#tools button", "LLVM")
     assert not compiled and "report.kernels[0].llvm" in page.inner_text("#note")
@@ -277,7 +209,7 @@ def test_keys_and_colour_schemes(show, report):
     assert page.locator("#code :is(.added, .removed)[aria-selected=true]").count() == 1
     page.keyboard.type("1")
     page.focus("#passes")
-    for key in ("Home", "Tab", "Home", "ArrowDown"):
+    for key in ("Home", "Tab", "Tab", "Home", "ArrowDown"):
         page.keyboard.press(key)
     assert page.inner_text("#title") == "traced" and "x @ w" in page.inner_text("#source .linked")
     backgrounds = set()
@@ -313,10 +245,10 @@ def test_hostile_names_stay_text(show, tmp_path, is_framed):
 
     assert plain("h1") == [f"{HOSTILE}."] and f"{HOSTILE}." in plain(".pass .name")
     assert plain("#source .file") == [file.name] and line in plain("#source .text")
-    for title in ("Diff", "Graph", "Kernels", "Saved"):
+    for title in ("Diff", "Graph", "Kernels", "Decisions", "Saved"):
         view(page, title)
         assert page.locator("img").count() == 0 and page.locator("script").count() == 2
-    assert plain(".saved .place") == [f"{file.name}:3"]
+    assert plain("td.where") == [f"{file.name}:3"]
     assert page.title().endswith("nbtrace")
 
 

@@ -125,6 +125,11 @@ class Lines:
         listed = ", ".join(operands)
         if name in LIBDEVICE:
             return f"libdevice.{LIBDEVICE[name][dtype.itemsize == 8]}({listed})"
+        if name == "hypot":  # beside the largest float, libdevice's last digit may overflow
+            a, b = (self.named(f"math.fabs({x})") for x in operands)
+            result, tiny = f"math.hypot({listed})", literal(np.finfo(dtype).eps, dtype)
+            result = select(dtype, f"{b} < {a} * {tiny}", a, result)
+            return select(dtype, f"{a} < {b} * {tiny}", b, result)
         if name in MATH:
             return f"math.{MATH[name]}({listed})"
         if name == "tanh_slope":

@@ -13,6 +13,7 @@ from nbtrace.frontend.guards.stores import Before, Store
 from nbtrace.frontend.tracers.values import Packing
 from nbtrace.ir import Graph, dims
 from nbtrace.ir.dims import Shape, Variable
+from nbtrace.ir.graph import Location
 from nbtrace.ir.guards import Condition
 from nbtrace.passes.donation import Write
 from nbtrace.runtime.compiler import Options
@@ -33,6 +34,7 @@ class Capture:
         needs_run: Whether those calls use outside objects or give results, which a `Run` holds.
         checks_results: Whether such a call may give what this variant has not foreseen.
         has_handlers: Whether the plain function may catch an error at which the program stops.
+        unrolled: Each loop that was, with the reason and its line.
         token: Tells this trace from any other.
         device: That of its tensors, if it has any. Tensors among the results are there too.
         options: With the back end that runs it in place of "auto".
@@ -52,6 +54,7 @@ class Capture:
     needs_run: bool
     checks_results: bool
     has_handlers: bool
+    unrolled: Collection[tuple[str, str, Location | None]]
     token: object
     device: str | None
     options: Options

@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import math
+import re
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
@@ -121,6 +122,7 @@ def _attempt(key: Hashable, run: Callable[[], Any], retreat: Callable[[], int | 
             # Inner loops may have failed only for this one's sake.
             kept = {k: v for k, v in trace.choices.loops.items() if key not in v[1]}
             trace.choices.loops = kept | {key: (treatment, _around.get())}
+            trace.choices.loop_errors[key] = (str(error) or _CHANGING).splitlines()[0]
             raise Retrace from None
         if not isinstance(error, guards.Undecided):
             note_escape(error)
@@ -139,7 +141,22 @@ def _finished(exit: Exit | None, otherwise: Block | None) -> Exit | None:
     return relabelled(proceed(exit, otherwise), LEFT, NEXT)
 
 
-def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) -> Exit | None:
+def _note_unrolled(steps: int, why: str) -> None:
+    """For a report. `steps` counts those that have staged something."""
+    if steps > 1 and why and (trace := current_trace()):
+        trace.effects.unrolled[f"a loop of {steps} steps", why, user_location()] = None
+
+
+def _why_not_staged(key: Hashable) -> str:
+    trace = current_trace()
+    if error := trace and trace.choices.loop_errors.get(key):
+        return f"It could not be compiled as a loop: {re.sub(r'^.*?:[0-9]+: ', '', error)}"
+    return "The function needs Python's own values, so all its loops unroll."
+
+
+def _unrolled(
+    items: Iterable[Any], step: Body, reach: Any, is_bounded: bool, why: str = ""
+) -> Exit | None:
     exit, steps = None, 0
     for item in items:
         before = _staged_nodes()
@@ -153,6 +170,7 @@ def _unrolled(items: Iterable[Any], step: Body, reach: Any, is_bounded: bool) ->
         if steps > MOST_UNROLLED and (exit or not is_bounded):
             cause = "this loop cannot be compiled as a loop, and is too long to unroll."
             raise unsupported(cause, "Loop over a range or an array, or use partial_trace.")
+    _note_unrolled(steps, why)
     return exit
 
 
@@ -191,7 +209,8 @@ def _for(items: Any, body: Body, source: _Source) -> Exit | None:
         iterated(items)
     own = iterables.counted(items) if is_staging() or type(items) is iterables.Range else None
     if own is None:
-        return _unrolled(items, step, source.reach, is_bounded=True)
+        why = "It runs over Python's objects, and not over a range or an array."
+        return _unrolled(items, step, source.reach, is_bounded=True, why=why)
     if type(items) is iterables.Wrapped:
         items.exhaust()
     run = _until if isinstance(own.count, Number) else _counted
@@ -255,12 +274,13 @@ def _counted(items: Counted, step: Body, source: _Source, may_swap: bool = True)
             raise Retrace
         return exit
 
-    def in_python(count: int, step: Body = step) -> Exit | None:
+    def in_python(count: int, step: Body = step, why: str = "") -> Exit | None:
         with setting(_copies, copies * count), setting(_around, (*_around.get(), key)):
-            return _unrolled(map(items.item, range(count)), step, source.reach, is_bounded=False)
+            return _unrolled(map(items.item, range(count)), step, source.reach, False, why)
 
     if is_short or (treatment == UNROLLED and may_unroll):
-        return in_python(guards.concrete(count), measured if may_be_large else step)
+        why = "It is short, and its steps can then fuse." if is_short else _why_not_staged(key)
+        return in_python(guards.concrete(count), measured if may_be_large else step, why)
     first = int(treatment == PEELED)
 
     def rest() -> Exit | None:
@@ -280,7 +300,8 @@ def _counted(items: Counted, step: Body, source: _Source, may_swap: bool = True)
         is_small = steps <= SMALL_LOOP and steps * loop.nodes <= FEW_NODES
         is_small |= steps <= MOST_UNROLLED and loop.multiplies_integers
         if is_small or (is_constant and steps <= MOST_CONSTANT_STEPS):
-            return in_python(guards.concrete(count))
+            why = "It makes few ops, or ones that need Python's exact integers."
+            return in_python(guards.concrete(count), why=why)
         return loop.run()
 
     def retreat() -> int | None:
@@ -318,6 +339,8 @@ def while_(test: Callable[[], Any], body: Block, otherwise: Block | None) -> Exi
                 )
             return _finished(exit, otherwise)
         allowed -= _staged_nodes() > before
+    if _treatment(key) != STAGED:
+        _note_unrolled(MOST_UNROLLED - allowed, _why_not_staged(key))
 
     def retreat() -> int | None:
         return UNROLLED if (goes is True or _takes_values()) and _treatment(key) == STAGED else None

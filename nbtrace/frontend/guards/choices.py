@@ -26,6 +26,7 @@ class Choices:
     converts_libraries: bool = True  # also where they are given nothing that is traced
     # How each loop that could not be staged is treated, beside the loops around it.
     loops: dict[Any, tuple[int, tuple[Any, ...]]] = field(default_factory=dict)
+    loop_errors: dict[Any, str] = field(default_factory=dict)  # why, for a report
     # The short loops whose bodies are too large to unroll; and whether they may be staged.
     large_loops: set[Any] = field(default_factory=set)
     stages_large_loops: bool = True

@@ -119,6 +119,7 @@ class Effects:
     handed_over: list[Source] = field(default_factory=list)  # containers that the program changes
     evaluated: int = 0  # the number of the graph's nodes whose effects have happened
     has_stopped: bool = False  # whether one of those has raised, as this call then will
+    unrolled: dict[tuple[str, str, Any], None] = field(default_factory=dict)  # what, why and where
     at_end: list[Callable[[], object]] = field(default_factory=list)
 
 

@@ -31,7 +31,10 @@ class Keyed:
         same: dict[Value, Value] = {}
         origins: dict[Value, Hashable] = {}
         for text, node, defines, operands in lines:
-            key = _NUMBERING.sub("", text.lstrip()), node and (node.op, node.location)
+            key = (
+                _NUMBERING.sub("", text.lstrip()),
+                node and (node.op, node.location and node.location[:3]),
+            )
             if node and node.op is fused:
                 (body,) = node.regions
                 same.update(zip(body.inputs, (same.get(v, v) for v in operands), strict=True))

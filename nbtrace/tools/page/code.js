@@ -55,7 +55,12 @@ function diffRows(before, after, { kept, rewired }) {
   }
   const renamed = (text) => text.replace(VALUE, (name) => heirs.get(name) ?? `${name}′`);
   const remove = (i) =>
-    rows.push({ text: renamed(before.lines[i]), place: before.places[i], change: "removed" });
+    rows.push({
+      text: renamed(before.lines[i]),
+      oldLine: i,
+      place: before.places[i],
+      change: "removed",
+    });
   const add = (line, change) =>
     rows.push({ text: after.lines[line], line, place: after.places[line], change });
   let [a, b] = [0, 0];

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+import math
 import string
 import zlib
 from importlib import resources
@@ -11,16 +12,15 @@ from importlib import resources
 from nbtrace.tools.page.contents import contents
 from nbtrace.tools.parts import Parts
 
-# Enough for some hundreds of different kernels on the CPU, and some dozens on CUDA.
-COMPILE_SECONDS = 10.0
-
-_SCRIPTS = ("list.js", "code.js", "layout.js", "drawing.js", "page.js")
+_SCRIPTS = ("list", "code", "layout", "drawing", "data", "following", "views", "panes", "page")
 
 
-def page(report: Parts) -> str:
+def page(report: Parts, seconds: float | None) -> str:
     """The user's text is only in the data, which as base64 cannot end its element."""
-    data = json.dumps(contents(report, COMPILE_SECONDS), separators=(",", ":"))
-    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
+    data = json.dumps(
+        contents(report, math.inf if seconds is None else seconds), separators=(",", ":")
+    )
+    style, script = _read("page.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     return string.Template(_read("page.html")).substitute(
         style=style,
         style_hash=_hash(style),

@@ -1,6 +1,7 @@
 // Draw the part of a laid-out graph that is in sight.
 
-const ZOOM = { least: 0.3, leastAtFirst: 0.85, most: 2 };
+// Below `leastWithText`, boxes are drawn as one plain path.
+const ZOOM = { leastWithText: 0.3, leastAtFirst: 0.85, most: 2 };
 const MOST_EDGES = 1500;
 
 function shape(tag, attributes, ...children) {
@@ -35,26 +36,65 @@ function stubsPath({ from, to }) {
   return `M${from.x + from.width - 6},${from.y + from.height}l12,14M${to.x + 6},${to.y}l-12,-14`;
 }
 
+const outline = (items) =>
+  items.map(({ x, y, width, height }) => `M${x},${y}h${width}v${height}h${-width}z`).join("");
+
 class Drawing {
-  // `choose(item)` is told of the box or group that is picked. `isLinked(item)` lights one up.
-  constructor(choose, isLinked) {
-    Object.assign(this, { choose, isLinked, root: byId("drawing"), canvas: byId("canvas") });
+  // `choose(item)` is told of the box or group that is picked. `marks(item)` gives its classes.
+  constructor(choose, marks) {
+    Object.assign(this, { choose, marks, root: byId("drawing"), canvas: byId("canvas") });
     this.root.addEventListener("scroll", () => this.draw());
     this.root.addEventListener("keydown", (event) => this.press(event));
     this.canvas.addEventListener("click", (event) => {
       const item = event.target.closest("g")?.item;
       if (item) this.pick(item);
     });
+    onDrag(this.canvas, (x, y) => this.root.scrollBy(-x, -y));
+    const zoom = (event) => {
+      if (!event.ctrlKey) return;
+      event.preventDefault();
+      this.zoomBy(Math.exp(-event.deltaY / 400));
+    };
+    this.root.addEventListener("wheel", zoom, { passive: false });
+    byId("overview").addEventListener("pointerdown", (event) => this.centre(event));
+    onDrag(byId("overview"), (x, y, event) => this.centre(event));
     new ResizeObserver(() => this.draw()).observe(this.root);
   }
 
+  // On the point of the overview that the pointer is at.
+  centre({ clientX, clientY }) {
+    const { root } = this;
+    const { x, y, width, height } = byId("map").getBoundingClientRect();
+    root.scrollTo(
+      ((clientX - x) / width) * root.scrollWidth - root.clientWidth / 2,
+      ((clientY - y) / height) * root.scrollHeight - root.clientHeight / 2,
+    );
+  }
+
+  fitting() {
+    const { width, height } = this.layout.root;
+    return Math.min((this.root.clientWidth - 20) / width, this.root.clientHeight / height, 1);
+  }
+
+  fit() {
+    this.zoomBy(this.fitting() / this.scale);
+  }
+
+  zoomBy(factor) {
+    this.isZoomed = true;
+    const least = Math.min(this.fitting(), ZOOM.leastWithText);
+    this.zoomTo(clamp(this.scale * factor, least, ZOOM.most));
+  }
+
+  // Once the user has zoomed, that holds for every pass.
   show(drawing) {
     const layout = (drawing.layout ??= layOut(drawing));
     if (layout === this.layout) return this.draw();
     Object.assign(this, { layout, chosen: null });
     const { width, height } = layout.root;
-    const fit = Math.min((this.root.clientWidth - 20) / width, this.root.clientHeight / height);
-    this.zoomTo(clamp(fit, ZOOM.leastAtFirst, 1));
+    byId("map").setAttribute("viewBox", `0 0 ${width} ${height}`);
+    byId("map").firstElementChild.setAttribute("d", outline(layout.boxes));
+    this.zoomTo(this.isZoomed ? this.scale : Math.max(this.fitting(), ZOOM.leastAtFirst));
     const top = layout.boxes.reduce((a, b) => (b.y < a.y ? b : a), layout.boxes[0]);
     this.root.scrollTo(top ? middle(top) * this.scale - this.root.clientWidth / 2 : 0, 0);
     this.reveal(top);
@@ -62,9 +102,9 @@ class Drawing {
 
   zoomTo(scale) {
     const { root } = this;
-    const factor = clamp(scale, ZOOM.least, ZOOM.most) / (this.scale ?? 1);
+    const factor = scale / (this.scale ?? 1);
     const [x, y] = [root.scrollLeft + root.clientWidth / 2, root.scrollTop + root.clientHeight / 2];
-    this.scale = (this.scale ?? 1) * factor;
+    this.scale = scale;
     const { style } = this.canvas.parentElement;
     style.width = `${Math.floor(this.layout.root.width * this.scale)}px`;
     style.height = `${Math.floor(this.layout.root.height * this.scale)}px`;
@@ -130,6 +170,17 @@ class Drawing {
     this.canvas.setAttribute("viewBox", `${x} ${y} ${width} ${height}`);
     this.canvas.setAttribute("width", this.root.clientWidth);
     this.canvas.setAttribute("height", this.root.clientHeight);
+    const whole = this.layout.root;
+    byId("map").lastElementChild.setAttribute("d", outline([{ x, y, width, height }]));
+    byId("overview").classList.toggle("needless", width >= whole.width && height + 2 >= whole.height);
+    if (this.scale < ZOOM.leastWithText) {
+      const lit = boxes.filter((box) => box === this.chosen || this.marks(box).some(Boolean));
+      return this.canvas.replaceChildren(
+        paths("near", shown.filter((edge) => !edge.isFar), edgePath),
+        shape("path", { class: "outline", d: outline(boxes.filter(isSeen)) }),
+        shape("path", { class: "outline lit", d: outline(lit) }),
+      );
+    }
     this.canvas.replaceChildren(
       ...groups.filter(isSeen).map((group) => this.figure(group, "group")),
       paths(
@@ -149,7 +200,7 @@ class Drawing {
 
   figure(item, role) {
     const { x, y, width, height, kind, label, type } = item;
-    const states = [role, kind, this.isLinked(item) && "linked", item === this.chosen && "chosen"];
+    const states = [role, kind, ...this.marks(item), item === this.chosen && "chosen"];
     const texts =
       role === "group"
         ? [shape("text", { x: GROUP.side, y: 16 }, label)]

@@ -14,30 +14,84 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// `move(x, y, event)` is told of each step. A press that stays within `SLIP` pixels is a click.
+const SLIP = 4;
+
+function onDrag(target, move) {
+  target.addEventListener("pointerdown", (start) => {
+    let last = start;
+    const follow = (event) => {
+      const [x, y] = [event.clientX - last.clientX, event.clientY - last.clientY];
+      if (!event.buttons) return target.removeEventListener("pointermove", follow);
+      if (last === start && Math.hypot(x, y) < SLIP && target.role !== "separator") return;
+      target.setPointerCapture(event.pointerId);
+      last = event;
+      move(x, y, event);
+    };
+    if (target.role === "separator") target.setPointerCapture(start.pointerId);
+    target.addEventListener("pointermove", follow);
+    addEventListener("pointerup", () => target.removeEventListener("pointermove", follow), {
+      once: true,
+    });
+  });
+}
+
 class List {
   // `choose(row, how)` is told of a click, of Enter, and of each move of the cursor.
   constructor(id, choose) {
     this.root = byId(id);
     this.sheet = element("div", "sheet");
-    Object.assign(this, { choose, rows: [], cursor: -1, first: 0 });
+    Object.assign(this, { choose, rows: [], cursor: -1 });
     Object.assign(this.root, { className: "list", role: "listbox", tabIndex: 0 });
     this.root.append(this.sheet);
     this.root.addEventListener("scroll", () => this.follow());
     this.root.addEventListener("keydown", (event) => this.press(event));
+    this.root.addEventListener("pointerdown", (event) => (this.pressed = event));
     this.root.addEventListener("click", (event) => {
       const row = event.target.closest(".row");
-      // A drag selects text for copying, which drawing the rows again would undo.
-      if (row && getSelection().isCollapsed) this.pick(Number(row.dataset.index), true);
+      const { clientX, clientY } = this.pressed ?? event;
+      // A drag or a double click selects text, which drawing the rows again would undo.
+      const hasMoved = Math.hypot(event.clientX - clientX, event.clientY - clientY) > SLIP;
+      const isSelecting = (hasMoved || event.detail > 1 || event.shiftKey) && this.selected();
+      if (row && !isSelecting) this.pick(Number(row.dataset.index), true);
     });
+    addEventListener("pointerdown", () => (this.isAllSelected = false));
+    addEventListener("copy", (event) => this.copy(event));
     new ResizeObserver(() => this.draw()).observe(this.root);
   }
 
   // `render(row)` gives a row's element. `columns` is the width of the widest, in characters.
   show(rows, render, columns = 0) {
-    Object.assign(this, { rows, render, columns, cursor: -1 });
+    Object.assign(this, { rows, render, columns, cursor: -1, isAllSelected: false });
     this.sheet.style.height = `${rows.length * ROW_HEIGHT}px`;
     this.sheet.style.width = `${columns}ch`;
     this.draw();
+  }
+
+  selectAll() {
+    getSelection().selectAllChildren(this.sheet);
+    this.isAllSelected = true;
+  }
+
+  // The rows in which the selection starts and ends, if it is in this list.
+  selected() {
+    const selection = getSelection();
+    if (selection.isCollapsed) return null;
+    const { startContainer, endContainer } = selection.getRangeAt(0);
+    const rows = [startContainer, endContainer].map((node) =>
+      [...this.sheet.children].find((row) => row.contains(node)),
+    );
+    return rows.every(Boolean) ? rows : null;
+  }
+
+  // The browser would copy only the rows that have elements. From several rows, it gets them whole.
+  copy(event) {
+    const [first, last] = this.selected()?.map((row) => Number(row.dataset.index)) ?? [];
+    if (this.root.hidden || (!this.isAllSelected && first === last)) return;
+    const rows = this.isAllSelected ? this.rows : this.rows.slice(first, last + 1);
+    const texts = rows.flatMap((row) => row.hidden ?? row).map((row) => row.text ?? row.name ?? "");
+    event.clipboardData.setData("text/plain", texts.join("\n"));
+    event.preventDefault();
   }
 
   range() {
@@ -60,20 +114,26 @@ class List {
   }
 
   draw() {
-    [this.first, this.end] = this.range();
-    this.sheet.replaceChildren(...this.made(this.first, this.end));
+    this.sheet.replaceChildren(...this.made(...this.range()));
     this.root.setAttribute("aria-activedescendant", `${this.root.id}-${this.cursor}`);
   }
 
-  // Scrolling keeps the rows that stay in sight, and with them any selected text.
+  // Scrolling keeps the rows that stay in sight, and those that hold the selection's ends.
   follow() {
     const [first, end] = this.range();
+    const ends = [getSelection().anchorNode, getSelection().focusNode];
+    const kept = new Map();
     for (const row of [...this.sheet.children]) {
-      if (row.dataset.index < first || row.dataset.index >= end) row.remove();
+      const index = Number(row.dataset.index);
+      const stays = (index >= first && index < end) || ends.some((node) => row.contains(node));
+      if (stays) kept.set(index, row);
+      else row.remove();
     }
-    this.sheet.prepend(...this.made(first, Math.min(end, this.first)));
-    this.sheet.append(...this.made(Math.max(first, this.end), end));
-    [this.first, this.end] = [first, end];
+    for (let index = first; index < end; index++) {
+      const next = [...kept].find(([own]) => own > index)?.[1] ?? null;
+      if (!kept.has(index)) this.sheet.insertBefore(this.made(index, index + 1)[0], next);
+    }
+    if (this.isAllSelected) this.selectAll();
   }
 
   // A row just out of sight comes in at the edge, and a far one in the upper part.

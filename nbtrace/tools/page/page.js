@@ -1,73 +1,30 @@
-// The page: which view is shown of which stage or kernel, and which line of the source is chosen.
-
-async function unpacked(base64) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Response(
-    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate")),
-  ).json();
-}
-
-const data = await unpacked(byId("data").textContent);
-
-const NOWHERE = -1;
-const FORMS = {
-  loops: { title: "Loop IR", language: "ir" },
-  llvm: { title: "LLVM", language: "llvm" },
-  asm: { title: "Assembly", language: "asm" },
-  source: { title: "numba Python", language: "python" },
-  ptx: { title: "PTX", language: "asm" },
-};
-const VIEWS = {
-  IR: showIr,
-  Diff: showDiff,
-  Graph: showGraph,
-  Kernels: showKernel,
-  Saved: showSaved,
-};
-const isOffered = (view) =>
-  ({ Kernels: data.kernels.length > 0, Saved: data.saved !== null })[view] ?? true;
+// The page: what is shown and chosen, how clicks and keys change that, and its address.
 
 const state = {
   view: "IR",
   stage: data.stages[0],
   kernel: data.kernels[0],
   form: "loops",
+  op: null, // the chosen op, in the stage where it was chosen
   place: NOWHERE, // the chosen line of the source
+  heirs: { stage: null, lines: new Set() }, // what the op has become in this view
   places: [], // that of each line in the view
   counts: new Map(), // how many of those each line of the source has
   marked: new Set(), // the values on the chosen line of code
+  query: null,
 };
 
-const grouped = (number) => number.toLocaleString("en");
-const counted = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
-const milliseconds = (seconds) => (seconds * 1e3).toFixed(seconds < 0.1 ? 1 : 0);
-const widest = (texts) => texts.reduce((most, text) => Math.max(most, text.length), 0);
-const isUnchanged = (stage) => stage.previous !== null && !stage.changes;
+const pane = () => VIEWS[state.view][1];
 const isLinked = (place) => place !== NOWHERE && place === state.place;
-const span = (className, ...children) => element("span", className, ...children);
-const savedBytes = () => data.saved.reduce((sum, value) => sum + value.bytes, 0);
-
-function size(bytes) {
-  const power = clamp(Math.floor(Math.log10(bytes) / 3), 0, 4);
-  return `${Number((bytes / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
-}
-
-function row(classes, ...children) {
-  return element("div", classes.filter(Boolean).join(" "), ...children);
-}
-
-function button(label, action, attributes = {}) {
-  return Object.assign(element("button", "", label), { onclick: action }, attributes);
-}
+const isHeir = (op) => op?.stage === state.heirs.stage && state.heirs.lines.has(op?.line);
+const isFound = (text) => Boolean(state.query?.test(text));
 
 // The side lists
 
 const passes = new List("passes", (stage) => {
-  if (!stage.isHeading) show({ stage, view: state.view === "Saved" ? "IR" : state.view });
+  if (!stage.isHeading) go({ stage, view: pane() === "table" ? "IR" : state.view });
 });
-const kernels = new List("kernels", (kernel) => show({ kernel }));
+const kernels = new List("kernels", (kernel) => go({ kernel }));
 
 function passRows() {
   return data.stages.flatMap((stage, position) => {
@@ -91,32 +48,24 @@ function passRow(stage) {
   return made;
 }
 
-function kernelRow({ name, listing }) {
-  const { lines, places } = data.listings[listing];
-  return row(
-    ["kernel", places.some(isLinked) && "linked"],
-    span("name", name),
-    span("nodes", lines.length),
+function kernelRow(kernel) {
+  const made = row(
+    ["kernel", placesOf(kernel).some(isLinked) && "linked"],
+    span("name", kernel.name),
+    span("missing", lacksListing(kernel) ? "incomplete" : ""),
+    span("nodes", linesOf(kernel).length),
   );
+  return Object.assign(made, { title: kernel.name });
 }
 
-// The source, and the links to it
-
-const sourceRows = data.files.flatMap(({ name, lines }) => [
-  { isHeading: true, name },
-  ...lines.flatMap(([number, text, place], position) => {
-    const line = { number, text, place, name: `${name}:${number}` };
-    return position && number > lines[position - 1][0] + 1 ? [{ isHeading: true }, line] : [line];
-  }),
-]);
-const rowOfPlace = new Map(sourceRows.map((line, index) => [line.place, index]));
-rowOfPlace.delete(NOWHERE);
-rowOfPlace.delete(undefined);
-const placeName = (place) => sourceRows[rowOfPlace.get(place)]?.name ?? "";
+// The source
 
 const source = new List("source", (line, { isRepeated }) => {
-  link(line.place ?? NOWHERE);
+  Object.assign(state, { op: null, place: line.place ?? NOWHERE });
+  if (state.view === "Kernels" && !state.counts.has(state.place)) return go(chosenKernel());
+  mark();
   goToLinked(isRepeated ? 1 : 0);
+  remember();
 });
 
 function sourceRow(line) {
@@ -129,54 +78,25 @@ function sourceRow(line) {
   );
 }
 
-function link(place) {
-  state.place = place;
-  const count = state.counts.get(place) ?? 0;
-  byId("uses").textContent =
-    place === NOWHERE ? "" : `${placeName(place)} · ${counted(count, "line")} here`;
-  for (const pane of [source, code, kernels, drawing]) pane.draw();
-}
-
-function linkFromView(place = NOWHERE) {
-  source.moveTo(rowOfPlace.get(place) ?? -1);
-  link(place);
-}
-
-// To the next or the previous thing that came from the chosen line; with no step, to the first.
-function goToLinked(step) {
-  if (state.view === "Graph") {
-    if (!step) drawing.chosen = null;
-    drawing.chosen = drawing.find((box) => isLinked(state.places[box.line]), step || 1);
-    return drawing.reveal(drawing.chosen);
-  }
-  if (state.view === "Kernels" && state.place !== NOWHERE && !state.counts.has(state.place)) {
-    const kernel = data.kernels.find(({ listing }) => data.listings[listing].places.some(isLinked));
-    if (kernel) return show({ kernel, form: "loops" });
-  }
-  if (!step) code.cursor = -1;
-  state.marked = new Set();
-  const holds = (line) => isLinked(line.place) || line.hidden?.some(holds);
-  const index = code.find(holds, step || 1);
-  if (!code.rows[index]?.hidden) return code.moveTo(index);
-  const { hidden } = code.rows[index];
-  unfold(index);
-  code.moveTo(index + (step < 0 ? hidden.findLastIndex(holds) : hidden.findIndex(holds)));
-}
-
-// The views
+// The main pane
 
 const code = new List("code", (line, { isPressed }) => {
   if (line.hidden) return isPressed && unfold(code.cursor);
-  state.marked = new Set(valuesIn(line.text ?? ""));
-  linkFromView(line.place);
+  state.marked = new Set(valuesIn(line.text));
+  if (line.op) choose(line.op, line.place);
 });
 
+const boxText = (item) => (item.kind === "input" ? item.label : linesOf(drawnStage())[item.line]);
+const opOfBox = ({ line }) => ({ stage: drawnStage().position, line });
 const drawing = new Drawing(
   (item) => {
-    byId("detail").textContent = data.listings[drawnStage().listing].lines[item.line].trim();
-    linkFromView(state.places[item.line]);
+    byId("detail").textContent = boxText(item).trim();
+    choose(opOfBox(item), state.places[item.line]);
   },
-  (item) => !item.members && isLinked(state.places[item.line]),
+  (item) => [
+    !item.members && isLinked(state.places[item.line]) && "linked",
+    !item.members && isFound(boxText(item)) && "found",
+  ],
 );
 
 function unfold(index) {
@@ -189,220 +109,259 @@ function unfold(index) {
   code.moveTo(index);
 }
 
-function showRows(rows, language, fold = (all) => all) {
-  const render = ({ text, line, place = NOWHERE, change, hidden }) => {
-    if (hidden) return row(["fold"], `⋯ ${counted(hidden.length, "unchanged line")}`);
-    return row(
-      ["line", change, isLinked(place) && "linked"],
-      span("gutter", line === undefined ? "" : line + 1),
-      span("sign", { added: "+", removed: "−" }[change] ?? ""),
-      coloured(text, language, state.marked),
-      span("place", placeName(place)),
-    );
-  };
-  state.places = rows.map((line) => line.place ?? NOWHERE);
-  code.show(fold(rows), render, widest(rows.map((line) => line.text)) + 24);
+function choose(op = null, place = NOWHERE) {
+  const isOp = op && shortText(op) !== undefined;
+  Object.assign(state, { op: isOp ? op : null, place });
+  source.moveTo(rowOfPlace.get(place) ?? -1);
+  mark();
+  remember();
 }
 
-function describe(title, detail, note = "", tools = []) {
-  byId("title").textContent = title;
-  byId("detail").textContent = detail;
-  byId("note").textContent = note;
-  const focused = [...byId("tools").children].indexOf(document.activeElement);
-  byId("tools").replaceChildren(...tools);
-  tools[focused]?.focus();
-}
-
-const stageTitle = ({ name, program }) => (program === "main" ? name : `${program} › ${name}`);
-
-function showIr() {
-  const { stage } = state;
-  const facts = [
-    counted(stage.nodes, "node"),
-    stage.seconds && `${milliseconds(stage.seconds)} ms`,
-    isUnchanged(stage) && "no change",
-  ];
-  const hosted = data.hosted.length ? `Through the host: ${data.hosted.join(", ")}` : "";
-  describe(stageTitle(stage), facts.filter(Boolean).join(" · "), hosted);
-  showRows(listingRows(data.listings[stage.listing]), "ir");
-}
-
-function showDiff() {
-  const { stage } = state;
-  const [previous, listing] = [data.stages[stage.previous], data.listings[stage.listing]];
-  if (!stage.changes) {
-    describe(
-      stageTitle(stage),
-      "",
-      previous ? "This pass changed nothing." : "This is the first stage.",
-    );
-    return showRows(listingRows(listing), "ir");
+// Light up what goes with the chosen op and line. Returns the line that is most like the op.
+function mark() {
+  const { op, place, view } = state;
+  const stage = { Graph: () => drawnStage().position, Kernels: () => state.kernel.stage }[view];
+  const target = stage?.() ?? state.stage.position;
+  const { lines = [], why } = op && pane() !== "table" ? follow(op, target) : {};
+  state.heirs = { stage: target, lines: new Set(lines) };
+  const what = op && `${shortText(op)}, of ${stageTitle(data.stages[op.stage])},`;
+  const isElsewhere = op && op.stage !== target && pane() !== "table";
+  const fate = why ?? `is ${counted(lines.length, "line")} here`;
+  byId("fate").textContent = isElsewhere ? `${what} ${fate}.` : "";
+  const count = counted(state.counts.get(place) ?? 0, "line");
+  byId("uses").textContent = place === NOWHERE ? "" : `${placeName(place)} · ${count} here`;
+  for (const made of pane() === "table" ? tableRows() : []) {
+    made.classList.toggle("linked", isLinked(made.entry.place));
+    made.classList.toggle("found", isFound(cellsOf(made)));
   }
-  const rows = diffRows(data.listings[previous.listing], listing, stage.changes);
-  const count = (change) => grouped(rows.filter((line) => line.change === change).length);
-  const note = rows.some((line) => line.change)
-    ? "Values go by their new names. A prime (′) marks one that is gone."
-    : "Only names, or the nesting, have changed.";
-  describe(
-    stageTitle(stage),
-    `+${count("added")} −${count("removed")} since ${stageTitle(previous)}`,
-    note,
-    [button("Previous", () => goToChange(-1)), button("Next", () => goToChange(1))],
-  );
-  showRows(rows, "ir", folded);
+  for (const own of [source, code, kernels, drawing]) own.draw();
+  return lines[0];
 }
+
+// To the next or the previous thing in the view that passes a test; with no step, to the first.
+// A thing has a text, a place and an op.
+function goTo(test, step) {
+  if (pane() === "drawing") {
+    if (!step) drawing.chosen = null;
+    const thing = (box) => ({ text: boxText(box), place: state.places[box.line], op: opOfBox(box) });
+    drawing.chosen = drawing.find((box) => test(thing(box)), step || 1);
+    drawing.reveal(drawing.chosen);
+    return drawing.chosen && thing(drawing.chosen);
+  }
+  if (pane() === "table") {
+    const rows = step < 0 ? tableRows().reverse() : tableRows();
+    const start = step ? rows.findIndex((made) => made.ariaSelected === "true") + 1 : 0;
+    const holds = (made) => test({ ...made.entry, text: cellsOf(made) });
+    const found = rows.slice(start).find(holds) ?? rows.find(holds);
+    for (const made of rows) made.ariaSelected = made === found;
+    found?.scrollIntoView({ block: "nearest" });
+    return found?.entry;
+  }
+  if (!step) code.cursor = -1;
+  state.marked = new Set();
+  const holds = (line) => (line.hidden ? line.hidden.some(test) : test(line));
+  let index = code.find(holds, step || 1);
+  const hidden = code.rows[index]?.hidden;
+  if (hidden) {
+    unfold(index);
+    index += step < 0 ? hidden.findLastIndex(test) : hidden.findIndex(test);
+  }
+  code.moveTo(index);
+  return code.rows[index];
+}
+
+const goToLinked = (step) => goTo(({ place }) => isLinked(place ?? NOWHERE), step);
 
 function goToChange(step) {
   const index = code.find((line, n) => line.change && !code.rows[n - 1]?.change, step);
   if (index >= 0) code.pick(index, false);
 }
 
-// The loop IR is not drawn: its kernels are the groups of the last array-level stage.
-function drawnStage() {
-  let { stage } = state;
-  while (!data.drawings[stage.listing]) stage = data.stages[stage.previous];
-  return stage;
+// Those of the chosen op come first, and then the others of its line.
+function linkedKernels() {
+  const ofLine = data.kernels.filter((kernel) => placesOf(kernel).some(isLinked));
+  return [...new Set([...(state.op ? kernelsOf(state.op) : []), ...ofLine])];
 }
 
-const zoom = (factor) => state.view === "Graph" && drawing.zoomTo(drawing.scale * factor);
+const chosenKernel = () => ({ kernel: linkedKernels()[0] ?? state.kernel });
 
-function showGraph() {
-  const stage = drawnStage();
-  const graph = data.drawings[stage.listing];
-  const fused = graph.groups.filter(([kind]) => kind === "kernel").length;
-  const detail =
-    counted(stage.nodes, "node") + (fused ? ` · ${counted(fused, "fused kernel")}` : "");
-  const note =
-    stage === state.stage
-      ? ""
-      : `${state.stage.name} is loop IR. This is the last array-level stage.`;
-  describe(stageTitle(stage), detail, note, [
-    button("−", () => zoom(0.8), { ariaLabel: "Zoom out" }),
-    button("+", () => zoom(1.25), { ariaLabel: "Zoom in" }),
-  ]);
-  state.places = data.listings[stage.listing].places;
-  drawing.show(graph);
-}
-
-function showKernel() {
-  const { kernel, form } = state;
-  const { forms, kernel: first } = data.codes[kernel.code];
-  const tools = ["loops", ...Object.keys(forms)].map((name) =>
-    button(FORMS[name].title, () => show({ form: name }), { ariaPressed: name === form }),
-  );
-  if (form === "loops") {
-    describe(kernel.name, "", "", tools);
-    return showRows(listingRows(data.listings[kernel.listing]), "ir");
+function goToNext(step) {
+  if (state.view === "Diff") return goToChange(step);
+  if (state.view === "Kernels") {
+    const own = linkedKernels().length ? linkedKernels() : data.kernels;
+    return go({ kernel: own.at((own.indexOf(state.kernel) + step) % own.length) });
   }
-  const { text, error } = forms[form];
-  const leftOut =
-    "The time for compiling listings ran out before this kernel. " +
-    `Print report.kernels[${data.kernels.indexOf(kernel)}].${form}.`;
-  const twin = data.kernels[first];
-  describe(
-    kernel.name,
-    text && twin !== kernel ? `the same code as ${twin.name}` : "",
-    text ? "" : (error ?? leftOut),
-    tools,
-  );
-  const lines = text ? text.trimEnd().split("\n") : [];
-  showRows(
-    lines.map((text, line) => ({ text, line })),
-    FORMS[form].language,
-  );
+  const found = goToLinked(step);
+  if (found) choose(found.op, found.place);
 }
 
-function showSaved() {
-  const { saved } = data;
-  const note = saved.length ? "" : "The backward needs nothing from the forward.";
-  describe(
-    "Saved for the backward",
-    `${counted(saved.length, "value")} · ${grouped(savedBytes())} bytes`,
-    note,
-  );
-  const widths = ["name", "type", "reason"].map(
-    (key) => widest(saved.map((value) => value[key])) + 2,
-  );
-  const cell = (className, text, width) => {
-    const made = span(className, text);
-    made.style.width = `${width}ch`;
-    return made;
-  };
-  const render = ({ name, type, bytes, reason, place }) =>
-    row(
-      ["line", "saved", isLinked(place) && "linked"],
-      cell("value", name, widths[0]),
-      cell("type", type, widths[1]),
-      span("bytes", size(bytes)),
-      cell("reason", reason, widths[2]),
-      span("place", placeName(place)),
-    );
-  state.places = saved.map((value) => value.place);
-  code.show(saved, render, widths[0] + widths[1] + widths[2] + 26);
-}
-
-function show(changes) {
-  const { view, stage } = state;
-  Object.assign(state, changes, { marked: new Set() });
+function show() {
   const isKernels = state.view === "Kernels";
-  const hidden = {
-    passes: isKernels,
-    kernels: !isKernels,
-    code: state.view === "Graph",
-    drawing: state.view !== "Graph",
-  };
+  const hidden = { passes: isKernels, kernels: !isKernels };
+  for (const id of ["code", "drawing", "table"]) hidden[id] = id !== pane();
   for (const [id, isHidden] of Object.entries(hidden)) {
-    byId(id).hidden = isHidden;
-    if (byId(`${id}-bar`)) byId(`${id}-bar`).hidden = isHidden;
+    for (const own of [byId(id), byId(`${id}-bar`)]) if (own) own.hidden = isHidden;
   }
+  byId("overview").hidden = hidden.drawing;
   for (const tab of byId("tabs").children) tab.ariaSelected = tab.textContent === state.view;
   passes.moveTo(passes.rows.indexOf(state.stage));
   kernels.moveTo(data.kernels.indexOf(state.kernel));
-  VIEWS[state.view]();
-  // From stage to stage the IR keeps its position, so that the eye can follow a change.
-  if (view !== "IR" || state.view !== "IR" || stage === state.stage) code.root.scrollTo(0, 0);
+  source.moveTo(rowOfPlace.get(state.place) ?? -1);
+  state.marked = new Set();
+  VIEWS[state.view][0]();
   state.counts = new Map();
   for (const place of state.places) state.counts.set(place, (state.counts.get(place) ?? 0) + 1);
-  link(state.place);
-  if (state.view !== "Diff" && state.place !== NOWHERE && state.counts.has(state.place))
-    goToLinked(0);
+  const best = mark();
+  const { op: chosen, heirs } = state;
+  const isAt = (stage, line) => (own) => own.op?.stage === stage && own.op.line === line;
+  if (pane() === "drawing") drawing.chosen = null;
+  if (chosen) {
+    const tests = [isAt(heirs.stage, best), ({ op }) => isHeir(op), isAt(chosen.stage, chosen.line)];
+    tests.some((test) => goTo(test, 0));
+  } else if (state.view !== "Diff" && state.counts.has(state.place)) goToLinked(0);
+  countFound();
+}
+
+function go(changes) {
+  const wasIr = state.view === "IR";
+  if (changes.view === "Kernels" && state.view !== "Kernels") Object.assign(changes, chosenKernel());
+  Object.assign(state, changes);
+  // From stage to stage the IR keeps its position, so that the eye can follow a change.
+  if (!wasIr || state.view !== "IR") code.root.scrollTo(0, 0);
+  show();
+  remember(true);
+}
+
+// Search
+
+function allTexts() {
+  if (pane() === "drawing") return drawing.layout.boxes.map(boxText);
+  if (pane() === "table") return tableRows().map(cellsOf);
+  return code.rows.flatMap((line) => line.hidden ?? line).map((line) => line.text);
+}
+
+function countFound() {
+  const count = state.query && allTexts().filter(isFound).length;
+  byId("found").textContent = state.query ? `${grouped(count)} found` : "";
+}
+
+// A value's name must end there, so that %15 is not %150.
+function setQuery(text) {
+  const escaped = text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  state.query = text ? new RegExp(escaped + (/^%[\w.]+$/.test(text) ? "(?![\\w.])" : ""), "i") : null;
+  byId("search").value = text;
+}
+
+function search(step) {
+  setQuery(byId("search").value);
+  const found = state.query && goTo(({ text }) => isFound(text), step);
+  countFound();
+  if (found?.op) choose(found.op, found.place);
+  else choose(state.op, state.place);
+}
+
+byId("search").addEventListener("input", () => search(0));
+byId("search").addEventListener("keydown", (event) => {
+  event.stopPropagation();
+  if (event.key === "Enter") search(event.shiftKey ? -1 : 1);
+  if (event.key !== "Escape") return;
+  event.preventDefault(); // the browser would clear it
+  byId(pane()).focus();
+});
+
+// The address. A frame in a notebook has none of its own.
+
+// Browsers refuse to change it more often than this, as a key that is held down would.
+const ADDRESS_MILLISECONDS = 60;
+const address = { timer: null, isStale: false, isNewEntry: false };
+
+function remember(isNewEntry = false) {
+  if (location.protocol === "about:") return;
+  Object.assign(address, { isStale: true, isNewEntry: address.isNewEntry || isNewEntry });
+  if (address.timer) return;
+  writeAddress(address.isNewEntry);
+  Object.assign(address, { isStale: false, isNewEntry: false });
+  address.timer = setTimeout(() => {
+    address.timer = null;
+    if (address.isStale) remember();
+  }, ADDRESS_MILLISECONDS);
+}
+
+function writeAddress(isNewEntry) {
+  const { view, stage, kernel, form, op, place } = state;
+  const parts = {
+    view,
+    pass: stage.position,
+    ...(view === "Kernels" && { kernel: data.kernels.indexOf(kernel), form }),
+    ...(op && { op: `${op.stage}.${op.line}` }),
+    ...(place !== NOWHERE && { line: placeName(place).toWellFormed() }),
+    ...(state.query && { find: byId("search").value }),
+  };
+  const hash = `#${new URLSearchParams(parts)}`;
+  if (hash !== location.hash) history[isNewEntry ? "pushState" : "replaceState"](null, "", hash);
+}
+
+function recall() {
+  const parts = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  const [stage, line] = (parts.op ?? "").split(".").map((own) => Number.parseInt(own));
+  const isOp = data.stages[stage] && linesOf(data.stages[stage])[line];
+  Object.assign(state, {
+    view: isOffered(parts.view) ? parts.view : "IR",
+    stage: data.stages[Number(parts.pass)] ?? data.stages[0],
+    kernel: data.kernels[Number(parts.kernel)] ?? data.kernels[0],
+    form: Object.hasOwn(FORMS, parts.form) ? parts.form : "loops",
+    op: isOp ? { stage, line } : null,
+    place: [...rowOfPlace.keys()].find((own) => placeName(own) === parts.line) ?? NOWHERE,
+  });
+  Object.assign(address, { isStale: false, isNewEntry: false });
+  setQuery(parts.find ?? "");
+  show();
 }
 
 // Keys, and the start
 
 const sideList = () => (state.view === "Kernels" ? kernels : passes);
-const goToNext = (step) => (state.view === "Diff" ? goToChange(step) : goToLinked(step));
+const hasChanged = (stage) => stage.changes !== null || stage.previous === null;
+const inGraph = (action) => () => pane() === "drawing" && action();
 const KEYS = {
   j: () => sideList().step(1),
   k: () => sideList().step(-1),
-  J: () => sideList().step(1, (stage) => stage.changes !== null || stage.previous === null),
-  K: () => sideList().step(-1, (stage) => stage.changes !== null || stage.previous === null),
+  J: () => sideList().step(1, hasChanged),
+  K: () => sideList().step(-1, hasChanged),
   n: () => goToNext(1),
   p: () => goToNext(-1),
-  "+": () => zoom(1.25),
-  "-": () => zoom(0.8),
-  Escape: () => linkFromView(NOWHERE),
+  f: inGraph(() => drawing.fit()),
+  "+": inGraph(() => drawing.zoomBy(1.25)),
+  "-": inGraph(() => drawing.zoomBy(0.8)),
+  "/": () => (byId("search").focus(), byId("search").select()),
+  Escape: () => choose(),
 };
 
 Object.keys(VIEWS).forEach((view, position) => {
   if (!isOffered(view)) return;
-  KEYS[position + 1] = () => show({ view });
+  KEYS[position + 1] = () => go({ view });
   byId("tabs").append(
     button(view, KEYS[position + 1], { role: "tab", title: `Key ${position + 1}` }),
   );
 });
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.altKey || !KEYS[event.key]) return;
+  const isCommand = event.ctrlKey || event.metaKey;
+  const list = source.root.contains(document.activeElement) ? source : pane() === "code" && code;
+  const action = isCommand ? event.key === "a" && list && (() => list.selectAll()) : KEYS[event.key];
+  if (event.altKey || !action) return;
   event.preventDefault();
-  KEYS[event.key]();
+  action();
 });
+addEventListener("popstate", recall);
 
+const incomplete = data.kernels.filter(lacksListing).length;
 document.title = `${data.name} · nbtrace`;
 byId("name").textContent = data.name;
 byId("summary").textContent = [
   `${counted(data.stages.length, "stage")} in ${milliseconds(data.stages.reduce((sum, s) => sum + s.seconds, 0))} ms`,
   data.kernels.length ? counted(data.kernels.length, "kernel") : "no kernels",
+  ...(incomplete ? [`${grouped(incomplete)} with listings missing`] : []),
   ...(data.saved ? [`${size(savedBytes())} saved`] : []),
 ].join(" · ");
 passes.show(passRows(), passRow);
@@ -412,5 +371,5 @@ source.show(
   sourceRow,
   widest(sourceRows.map((line) => line.text ?? line.name ?? "")) + 12,
 );
-show({});
+recall();
 document.body.ariaBusy = false;

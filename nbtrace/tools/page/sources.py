@@ -5,13 +5,12 @@ gets passed around, and should not take more with it.
 """
 
 import ast
-import linecache
 import os
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from nbtrace.ir import Node
+from nbtrace.ir.graph import Location
 
 _NOWHERE = -1
 
@@ -19,11 +18,11 @@ _NOWHERE = -1
 class Sources:
     """Numbers the lines that are asked for. Such a number is a *place*."""
 
-    def __init__(self) -> None:
+    def __init__(self, lines: Mapping[str, list[str]]) -> None:
+        self._lines = lines
         self._places: dict[tuple[str, int], int] = {}
 
-    def place(self, node: Node | None) -> int:
-        location = node and node.location
+    def place(self, location: Location | None) -> int:
         return self._number(location.file, location.line) if location else _NOWHERE
 
     def place_named(self, name: str) -> int:
@@ -40,8 +39,7 @@ class Sources:
             places.setdefault(file, {})[line] = place
         files = []
         for file, name in zip(places, _short_names(list(places)), strict=True):
-            linecache.checkcache(file)
-            lines = linecache.getlines(file)
+            lines = self._lines.get(file, [])
             texts = {number: text.rstrip() for number, text in enumerate(lines, 1)}
             shown = sorted(_with_context(places[file], lines))
             rows = [(n, texts.get(n), places[file].get(n, _NOWHERE)) for n in shown]
@@ -67,7 +65,7 @@ def _with_context(numbers: Collection[int], lines: list[str]) -> set[int]:
     try:
         with warnings.catch_warnings(action="ignore"):
             statements: list[ast.AST] = list(ast.parse("".join(lines)).body)
-    except (SyntaxError, ValueError):  # a notebook's cell with magics, or a file edited since
+    except (SyntaxError, ValueError):  # a notebook's cell with magics
         return shown
     while statements:
         statement = statements.pop()

@@ -140,8 +140,10 @@ def test_a_repeated_call_notices_what_has_changed(emulator):
 
 
 def test_idle_memory_is_given_back_before_giving_up(emulator, monkeypatch):
+    nt.release_memory()
+    emulator.counts.clear()
     monkeypatch.setattr(emulator, "room", 3 << 20)
-    for megabytes in (2, 2.5, 2.25):
+    for megabytes in (2, 2.25, 2.5):
         assert cuda(np.ones(int(megabytes * (1 << 20)), np.uint8))[-1].item() == 1
     assert emulator.counts["cuMemFree"] >= 2
 

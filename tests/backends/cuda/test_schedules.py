@@ -257,7 +257,7 @@ def test_the_report_says_what_goes_through_the_host(gpu):
 
     check(nt.value_and_grad(loss), normal(7, 7))
     report = nt.inspect(loss, backend="cuda")(normal(7, 7))
-    assert re.search(r"== through the host: eigh \(.+:\d+\), argsort \(.+:\d+\)$", str(report))
+    assert re.search(r"== through the host: eigh \(.+:\d+\)$", str(report))
 
 
 @pytest.mark.sampled(one_in=3, with_all=3)

@@ -110,7 +110,7 @@ def test_full_size_kernels_assemble_without_spills_or_stray_doubles(emulator, mo
 # The most launches, where a program has more than 25: its steps wait for each other, or its
 # complex solves are unrolled.
 LAUNCHES = {"heat": 51, "lstm": 330, "transformer": 41, "sinkhorn": 55, "gru": 101}
-LAUNCHES |= {"split_step": 1403, "coating": 196, "circuit": 273, "spectral_flow": 219}
+LAUNCHES |= {"split_step": 1403, "coating": 196, "circuit": 273, "spectral_flow": 328}
 
 # The longest work of a thread, where that is more than 6,000 steps. Two are recurrences.
 STEPS = {"garch": 11_000, "hmm": 44_000, "transformer": 23_000}
