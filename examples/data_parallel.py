@@ -32,6 +32,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=3000)
     args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
     world = MPI.COMM_WORLD
     if BATCH % world.size:
         parser.error(f"the number of ranks must divide {BATCH}")

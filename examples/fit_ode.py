@@ -5,6 +5,7 @@ and their exact Jacobian.
 """
 
 import argparse
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -37,6 +38,10 @@ def main():
     parser.add_argument("--noise", type=float, default=0.1, help="relative error of the counts")
     parser.add_argument("--plot", default="ode_fit.png", metavar="FILE")
     args = parser.parse_args()
+    if not 0 <= args.noise <= 1:
+        parser.error("--noise must be from 0 to 1")
+    if not Path(args.plot).parent.is_dir():
+        parser.error(f"there is no folder for --plot {args.plot}")
 
     noise = np.random.default_rng(0).lognormal(0, args.noise, (2, len(YEARS)))
     observed = simulate(TRUTH, YEARS) * noise

@@ -136,11 +136,20 @@ def main():
     parser.add_argument("--top", type=int, default=20, help="draw among so many likely tokens")
     args = parser.parse_args()
 
-    params, config, tokeniser = load(args.model)
+    if min(args.steps, args.batch, args.length, args.top) < 1:
+        parser.error("--steps, --batch, --length and --top must be at least 1")
+    try:
+        prose = args.train and args.train.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {args.train} as UTF-8 text: {error}")
+    try:
+        params, config, tokeniser = load(args.model)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot load the model {args.model}: {error}")
     params = {name: nt.tensor(params.pop(name), np.float32) for name in list(params)}
     rng = np.random.default_rng(0)
     if args.train:
-        text = np.array(tokeniser.encode(args.train.read_text(encoding="utf-8")).ids)
+        text = np.array(tokeniser.encode(prose).ids)
         if len(text) <= args.length:
             parser.error(f"{args.train} has only {len(text)} tokens: give a smaller --length")
         fine_tune(params, config, text, rng, args)

@@ -4,6 +4,8 @@ The penalty is a function of the critic's gradient by its input, as in a Wassers
 manager computes that gradient while an outer one records it.
 """
 
+import argparse
+
 import numpy as np
 
 import nbtrace as nt
@@ -24,6 +26,7 @@ def slopes(params, points):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     rng = np.random.default_rng(0)
     params = [nt.tensor(rng.normal(0, 0.1, shape)) for shape in [(2, 32), 32, 32]]
     gm, optimiser = nt.GradManager().attach(params), nt.optim.AdamW(params, lr=0.005)

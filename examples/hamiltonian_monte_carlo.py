@@ -6,6 +6,7 @@ so no step of the sampler passes through Python.
 
 import argparse
 import time
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numba
@@ -56,6 +57,10 @@ def main():
     parser.add_argument("--draws", type=int, default=20_000)
     parser.add_argument("--plot", default="posterior.png", metavar="FILE")
     args = parser.parse_args()
+    if args.draws < 10:
+        parser.error("--draws must be at least 10")
+    if not Path(args.plot).parent.is_dir():
+        parser.error(f"there is no folder for --plot {args.plot}")
 
     warm_up, _ = sample(np.zeros(4), 200, rng)
     start = time.perf_counter()

@@ -1,5 +1,7 @@
 """Follow one loss and its gradient through the compiler."""
 
+import argparse
+
 import numpy as np
 
 import nbtrace as nt
@@ -15,6 +17,7 @@ def show(title, text):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     gain, x = np.ones(256, np.float32), np.ones((4096, 256), np.float32)
     report = nt.inspect(nt.value_and_grad(loss))(gain, x)
 

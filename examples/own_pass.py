@@ -3,6 +3,8 @@
 No default pass does this, since it changes the result by more than rounding.
 """
 
+import argparse
+
 import numpy as np
 
 import nbtrace as nt
@@ -24,6 +26,7 @@ def growth(rates):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     rates = np.full(1000, 1e-20)
     passes = [use_log1p, *nt.passes.default_pipeline()]
     print(nt.inspect(growth, passes=passes)(rates)["use_log1p"].diff())

@@ -4,6 +4,8 @@ It is trained three times from the same start: eagerly, partly traced, and with 
 traced. The losses agree, dropout and all.
 """
 
+import argparse
+
 import numpy as np
 
 import nbtrace as nt
@@ -53,6 +55,7 @@ def train(mode):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     for mode in ("eager", "partly", "wholly"):
         model = train(mode)
     print("\nWhat predict keeps for its backward pass:")

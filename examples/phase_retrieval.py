@@ -5,6 +5,7 @@ the image, and L-BFGS fits the phase of every pixel of the pupil.
 """
 
 import argparse
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -31,6 +32,10 @@ def main():
     parser.add_argument("--size", type=int, default=128, help="pixels across the pupil")
     parser.add_argument("--plot", default="phase_retrieval.png", metavar="FILE")
     args = parser.parse_args()
+    if args.size < 24:
+        parser.error("--size must be at least 24")
+    if not Path(args.plot).parent.is_dir():
+        parser.error(f"there is no folder for --plot {args.plot}")
 
     y, x = np.mgrid[-1 : 1 : args.size * 1j, -1 : 1 : args.size * 1j]
     radius = np.hypot(x, y)

@@ -6,6 +6,7 @@ solve.
 """
 
 import argparse
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -72,6 +73,8 @@ def main():
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--plot", default="topology.png", metavar="FILE")
     args = parser.parse_args()
+    if not Path(args.plot).parent.is_dir():
+        parser.error(f"there is no folder for --plot {args.plot}")
     if not 0.01 <= args.volume <= 0.99 or min(args.height, args.steps) < 1:
         parser.error("--volume must be from 0.01 to 0.99, and --height and --steps at least 1")
 

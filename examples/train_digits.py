@@ -3,6 +3,7 @@
 The data are the UCI set "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak.
 """
 
+import argparse
 import statistics
 import time
 
@@ -45,6 +46,7 @@ def median_seconds(function, *args):
 
 
 def main():
+    argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args()
     images, labels = load_digits(return_X_y=True)
     split = train_test_split((images / 16).astype(np.float32), labels, random_state=0)
     train_images, test_images, train_labels, test_labels = split

@@ -5,6 +5,7 @@ at only a few, and simulates the steps between them again.
 """
 
 import argparse
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -44,6 +45,10 @@ def main():
     parser.add_argument("--iterations", type=int, default=100)
     parser.add_argument("--plot", default="wave_inversion.png", metavar="FILE")
     args = parser.parse_args()
+    if args.size < 16 or args.iterations < 1 or not args.budget > 0:
+        parser.error("--size must be at least 16, and --budget and --iterations positive")
+    if not Path(args.plot).parent.is_dir():
+        parser.error(f"there is no folder for --plot {args.plot}")
 
     y, x = np.mgrid[: args.size, : args.size] / args.size
     truth = BACKGROUND + 0.05 * np.exp(-((((x - 0.6) ** 2 + (y - 0.45) ** 2) * 50) ** 2))

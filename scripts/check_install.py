@@ -23,7 +23,8 @@ np.testing.assert_allclose(dw, x.T @ (2 * (h - y) * (1 - h * h)) / y.size, atol=
 
 
 def main() -> None:
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example = blocks[1]  # it needs no SciPy
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         # `build` makes the wheel from the sdist, which checks both.

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,40 @@ def run_example(name, *arguments, **options):
 
 def figures(pattern, output):
     return np.array(re.findall(pattern.replace("#", r"(-?[\d.]+(?:e-?\d+)?)"), output), float)
+
+
+def run_main(name, *arguments):
+    """How it exits."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit:
+        patch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return exit.value.code
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted({x.name for x in EXAMPLES.glob("*.py")} - {"data_parallel.py"})
+)
+def test_each_has_help_and_names_a_bad_flag(name, capsys):
+    assert run_main(name, "--help") == 0 and "usage:" in capsys.readouterr().out
+    assert run_main(name, "--bad") == 2 and "--bad" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flag", "value"),
+    [
+        ("gpt2.py", "--train", "no such file"),
+        ("gpt2.py", "--model", "."),
+        ("fit_ode.py", "--noise", "-1"),
+        ("fit_ode.py", "--plot", "no/such/folder.png"),
+        ("topology.py", "--volume", "2"),
+        ("wave_inversion.py", "--size", "0"),
+    ],
+)
+def test_a_bad_value_gets_a_message(name, flag, value, capsys):
+    assert run_main(name, flag, value) == 2
+    assert re.search(f"error: .*({flag}|{re.escape(value)})", capsys.readouterr().err)
 
 
 def test_the_digits_example_learns():

@@ -52,10 +52,10 @@ def _line(location: Location | None) -> Location | None:
 
 
 def _of_guard(guard: Guard) -> Decision | None:
-    """Functions, classes and modules are guarded too, but seldom change."""
+    """Functions, classes and modules are guarded too, as is what is absent. They seldom change."""
     label, test = guard.source.label, guard.test
     if isinstance(test, Is | Equals):
-        if callable(test.thing) or type(test.thing).__name__ in ("module", "code"):
+        if callable(test.thing) or type(test.thing).__name__ in ("module", "code", "object"):
             return None
         if isinstance(test, Equals):
             reason = f"It is compiled in as {_shown(test.thing)}. Another value is traced again."

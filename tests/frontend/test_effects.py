@@ -509,3 +509,34 @@ def test_a_write_that_changes_nothing_still_refuses_a_gradient(transform, copy):
     loss(X)
     with pytest.raises(nt.TraceError, match="gradient"), warnings.catch_warnings(action="ignore"):
         transform(nt.grad(loss))(X)
+
+
+def test_a_write_that_no_argument_shows_is_refused():
+    buffer = np.zeros(3)
+    address = buffer.ctypes.data
+
+    def fn(x):
+        ctypes.memset(address, 0x40, 24)
+        return buffer @ x
+
+    with pytest.raises(nt.TraceError, match=r"test_effects.py:\d+: .*changed `buffer`"):
+        nt.trace(fn)(X)
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_an_attribute_stays_the_classs_until_a_path_sets_it(check):
+    class Record:
+        best = np.float64(5)
+
+    def lowest(x):
+        for value in x:
+            if value < record.best:
+                record.best = value
+        return record.best
+
+    record, traced = Record(), nt.trace(lowest, check=check)
+    for _ in range(3):
+        assert traced(np.full(50, 9.0)) == 5 and not vars(record)
+    Record.best = np.float64(20)
+    assert traced(np.full(50, 9.0)) == 9 == record.best and Record.best == 20
+    assert traced(np.full(50, 12.0)) == 9

@@ -170,7 +170,7 @@ def test_value_and_gradient(name):
 
 
 @pytest.mark.sampled(one_in=6, with_all=2)
-@pytest.mark.parametrize("name", ["RK45", "terminal event", "brentq", "fsolve", "implicit", "quad"])
+@pytest.mark.parametrize("name", ["brentq", "terminal event", "RK45", "fsolve", "implicit", "quad"])
 def test_other_transforms(name):
     loss, points = LOSSES[name], np.stack([P, 1.05 * P])
     gradient = nt.trace(nt.grad(loss))

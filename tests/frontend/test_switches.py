@@ -98,6 +98,25 @@ def test_a_jump_that_stays_has_second_derivatives():
     assert nt.trace(curvature)(0.5) == pytest.approx(4 / np.e, 1e-5)
 
 
+def wrapped(t, period):
+    while t > period:
+        t = t - period
+    return t
+
+
+def newtons_root(square):
+    root = square + 1
+    while abs(root * root - square) > 1e-13:
+        root = (root + square / root) / 2
+    return root
+
+
+@pytest.mark.slow
+def test_a_loop_that_does_not_jump_leaves_the_slope_alone():
+    function = nt.grad(lambda k: last(lambda t, y: [newtons_root(k + t)], end=3))
+    assert nt.trace(function)(1.0) == pytest.approx(1, 1e-6)
+
+
 def deviation(scale):
     def cost(middle):
         return np.abs(scale * np.array([0.1, 0.5, 0.9, 1.7, 3]) - middle).sum() + 0.15 * middle**2
@@ -109,12 +128,14 @@ def deviation(scale):
     "function",
     [
         deviation,
+        lambda period: last(lambda t, y: [wrapped(t, period)], end=2.5),
+        lambda period: quad(wrapped, 0, 2.7, args=(period,))[0],
         lambda c: brentq(lambda x: np.where(x < c / 2, -1.0, 1.0) + 0.1 * x, 0, 1),
         lambda k: solve_ivp(lambda t, y: 0.3 - k * np.sign(y), (0, 0.73), [0.5]).y[0, -1],
         lambda k: solve_ivp(lambda t, y: k * y * y, (0, 3), [0.5]).t[-1],
         lambda k: last(lambda t, y: [1.0 * np.argmax(np.array([k, t]))]),
     ],
 )
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.sampled(one_in=7, with_all=2)
 def test_a_slope_that_cannot_be_found_is_nan(function):
     assert np.isnan(nt.trace(nt.grad(function))(1.0))

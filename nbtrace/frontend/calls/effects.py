@@ -201,6 +201,7 @@ def _staged(site: Site, example: Outcome, operands: Sequence[Array], name: str) 
 def _announce(trace: Trace, site: Site, template: Template, function: Any, args: Any) -> None:
     effects, manner = trace.effects, site.manner
     effects.calls += 1
+    effects.may_write |= manner.may_write
     effects.uses_results |= manner.is_used
     effects.checks_results |= (
         manner.may_write or manner.is_pure or (manner.is_used and not manner.rehearse)

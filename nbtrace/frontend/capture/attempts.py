@@ -291,6 +291,7 @@ class _Attempt:
             needs_run=effects.uses_results or effects.checks_results or bool(effects.recalled),
             checks_results=effects.checks_results,
             has_handlers=effects.has_handlers,
+            calls_unknown=effects.may_write,
             unrolled=effects.unrolled,
             token=trace.token,
         )

@@ -4,6 +4,7 @@ Stores go to an overlay. So a trace changes nothing outside, and at its end it k
 compiled call must store.
 """
 
+import functools
 import operator
 import types
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from nbtrace.frontend.guards.objects import (
     contents_of,
 )
 from nbtrace.frontend.guards.sources import Source, child_label
-from nbtrace.frontend.guards.stores import ATTRIBUTE, ITEM, Store
+from nbtrace.frontend.guards.stores import ATTRIBUTE, ITEM, OPTIONAL, Store, has_own
 from nbtrace.frontend.tracers.context import Trace, current_trace
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.values import is_numeric
@@ -38,6 +39,10 @@ def _own_attribute(owner: Any, name: str) -> Any:
         return object.__getattribute__(owner, name)
     except AttributeError:
         return MISSING
+
+
+# Before an attribute's name, for the flag that says whether this call has set it.
+_IS_SET = "whether it has set "
 
 
 class TraceObjects:
@@ -53,6 +58,7 @@ class TraceObjects:
         self._functions: dict[types.FunctionType, types.FunctionType] = {}
         self._own_classes: dict[int, type] = {}
         self._defaults_copied: set[str] = set()
+        self._pairs: dict[Any, tuple[Any, Any]] = {}  # stores are compared by their identity
 
     # Attributes
 
@@ -86,8 +92,22 @@ class TraceObjects:
             return type.__setattr__(owner, name, value)
         if isinstance(current_interpreter().scope, Region) and not is_cache:
             self.get(owner, name)  # which it keeps where the block does not run
+            if self._is_classes(owner, name):
+                self._first.setdefault((self._inputs.source_of(owner), _IS_SET + name), False)
         self.stored[key := (self._inputs.source_of(owner), name)] = value
+        if (flag := (key[0], _IS_SET + name)) in self._first:
+            self.stored[flag] = True
         (self._caches.add if is_cache else self._caches.discard)(key)
+
+    def _is_classes(self, owner: Any, name: str) -> bool:
+        """Whether the instance has only its class's default, as yet."""
+        source = self._inputs.source_of(owner)
+        if isinstance(owner, type) or class_member(type(owner), name) is MISSING:
+            return False
+        is_stored = (source, name) in self.stored and (source, _IS_SET + name) not in self._first
+        return not (
+            is_stored or self._recorder.guard_on(source, functools.partial(has_own, name=name))
+        )
 
     def has_stored(self, owner: Any, name: str) -> bool:
         return (
@@ -113,7 +133,7 @@ class TraceObjects:
             return contents_of(thing)
         source = self._inputs.source_of(thing)
         names = self._recorder.guard_on(source, _attribute_names)
-        stored = (name for owner, name in self.stored if owner is source)
+        stored = (name for owner, name in self.stored if owner is source and _IS_SET not in name)
         return {name: self.get(thing, name) for name in (*names, *stored)}
 
     def fields(self, thing: Any) -> dict[str, Any] | None:
@@ -199,8 +219,13 @@ class TraceObjects:
             is_kept = (source, name) not in self._caches or all(
                 map(_is_data, pytree.flatten(value)[0])
             )
-            if is_kept and self._first.get((source, name), MISSING) is not value:
+            if not is_kept or _IS_SET in name or self._first.get((source, name), MISSING) is value:
+                continue
+            if (flag := self.stored.get((source, _IS_SET + name), True)) is True:
                 yield Store(*ATTRIBUTE, source, name, _label(source, name)), value
+            else:
+                pair = self._pairs.setdefault((id(flag), id(value)), (flag, value))
+                yield Store(*OPTIONAL, source, name, _label(source, name)), pair
         for mirror in self.dicts():
             for key, value in mirror.stored():
                 if not (type(mirror) is Globals and key.startswith("__")):

@@ -31,6 +31,7 @@ class Capture:
         results: Builds the result, and then each store's value, from the graph's outputs.
         writes: The stores into arrays that the program can make itself.
         calls_python: Whether the program does.
+        calls_unknown: Whether one of those calls might write to any memory.
         needs_run: Whether those calls use outside objects or give results, which a `Run` holds.
         checks_results: Whether such a call may give what this variant has not foreseen.
         has_handlers: Whether the plain function may catch an error at which the program stops.
@@ -51,6 +52,7 @@ class Capture:
     guards: Guards
     locks: Sequence[Source]
     calls_python: bool
+    calls_unknown: bool
     needs_run: bool
     checks_results: bool
     has_handlers: bool

@@ -92,7 +92,18 @@ def unless_kept(store: Store, owner: Any, key: Any, value: Any) -> None:
         store.write(owner, key, value)
 
 
+def has_own(owner: Any, name: str) -> bool:
+    return name in getattr(owner, "__dict__", (name,))
+
+
+def _set_if_taken(owner: Any, name: str, pair: tuple[Any, Any]) -> None:
+    if pair[0]:
+        _set_attribute(owner, name, pair[1])
+
+
 _Access = tuple[Callable[..., None], Callable[..., Any]]
 ITEM: _Access = operator.setitem, operator.getitem
 ATTRIBUTE: _Access = _set_attribute, getattr
+# For an attribute that only some paths set, and that is otherwise the class's. It takes a flag too.
+OPTIONAL: _Access = _set_if_taken, lambda owner, name: (has_own(owner, name), getattr(owner, name))
 CONTENTS: _Access = overwrite, lambda array, _: array

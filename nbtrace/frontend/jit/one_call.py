@@ -4,10 +4,13 @@ It may take several runs: of variants that turn out not to fit, and at last of t
 They share one journal, so each call to Python is made once.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+import numpy as np
 
 from nbtrace.core.errors import Error, OverBudget, TraceError, unsupported
 from nbtrace.core.primitive import current_interpreter
@@ -15,6 +18,7 @@ from nbtrace.frontend.calls.results import Surprise
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
 from nbtrace.frontend.capture.late_values import OtherSize, OtherValue
+from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.journal import Run, is_repetition, running
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.jit.repeating import recover, repeated
@@ -104,6 +108,8 @@ class OneCall:
         run.journal.rewind()
         run.journal.is_complete &= may_repeat  # or else it need keep nothing
         run.token, run.values = captured.token, values
+        inputs = _unwritten_inputs(captured, arguments, values) if captured.calls_unknown else {}
+        before = [*map(_checksum, inputs.values())]
         try:
             with setting(is_repetition, is_again):
                 result, stored = self._run_variant(variant, arguments, values)
@@ -111,6 +117,10 @@ class OneCall:
             if isinstance(error, Error) or not may_recover:
                 raise
             raise _Stopped(error, captured.has_handlers) from None
+        for (label, array), checksum in zip(inputs.items(), before, strict=True):
+            if _checksum(array) != checksum:
+                cause = f"foreign code has changed {label}, though it was not given that array."
+                raise unsupported(cause, "Pass the array to that code, or let it return a new one.")
         for position, store in enumerate(captured.stores):
             store.commit(values, stored[position])
         return result
@@ -154,3 +164,16 @@ def _holding(locks: Sequence[Any]) -> Iterator[None]:
             else:
                 yield
                 return
+
+
+def _unwritten_inputs(captured: Capture, arguments: Arguments, values: Values) -> dict[str, Any]:
+    """The arrays that the program reads in no fixed order with its calls to Python."""
+    labels = [f"argument {number}" for number in range(len(arguments.positions))]
+    labels += [f"`{source.label}`" for source in captured.inputs]
+    written = {write.input for write in captured.writes}
+    pairs = enumerate(zip(labels, captured.operands(arguments, values), strict=True))
+    return {label: x for at, (label, x) in pairs if type(x) is np.ndarray and at not in written}
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array))

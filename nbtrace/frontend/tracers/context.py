@@ -97,6 +97,7 @@ class Effects:
     """What a trace knows of the calls to Python that it has staged."""
 
     calls: int = 0
+    may_write: bool = False  # whether nothing is known of one of them
     uses_results: bool = False
     checks_results: bool = False  # whether one of them may give what the trace has not foreseen
     has_handlers: bool = False  # whether the plain function may catch a run-time error

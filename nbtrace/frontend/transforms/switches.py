@@ -17,13 +17,13 @@ from nbtrace.control.cond import cond
 from nbtrace.control.repeat import while_
 from nbtrace.control.scan import scan
 from nbtrace.core.primitive import Array, shape_of, type_of
-from nbtrace.core.staging import staged_into
+from nbtrace.core.staging import replay, stage_like, staged_into
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.frontend.transforms.closures import Closure, tracer_of
 from nbtrace.frontend.transforms.probes import fixed, with_probe
 from nbtrace.ir import Builder, Graph, Node, Value
-from nbtrace.ir.types import Type
+from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.effects import check
 from nbtrace.ops.indexing import wrap_index
@@ -93,6 +93,13 @@ _KINDS: dict[Any, _Kind] = {
         (ew.absolute, ew.absolute_left, ew.absolute_right), _Kind(_itself, _is_negative)
     ),
 }
+
+
+# A `while` is one whose state is its number of steps. Its level is not known, nor can it be forced.
+_REPEATS = _Kind(_itself, _itself)
+
+# A change by this share of the function, between two points that are all but one, is a jump.
+SUDDEN = 1e-4
 
 
 def has_jumps(graph: Graph) -> bool:
@@ -165,6 +172,8 @@ class _Rewriting:
             if node.op is cond and not any(x.op is while_ for y in node.regions for x in y.walk()):
                 sides = (self._inlined(attrs[x], operands[1:]) for x in ("then", "otherwise"))
                 return [self._staged(_chosen, operands[0], *x) for x in zip(*sides, strict=True)]
+            if node.op is while_ and "room" not in attrs:
+                return self._repeating(node, operands)
             if node.op is scan and isinstance(attrs["length"], int):
                 return self._loop(node, operands)
         return self._builder.emit_all(node.op, operands, attrs)
@@ -177,6 +186,17 @@ class _Rewriting:
             return self._builder.emit_all(node.op, operands, node.attrs)
         self.forced.append(Value(state.type))
         return [self._staged(kind.result, self.forced[-1], *operands)]
+
+    def _repeating(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        def counted(*values: Array) -> list[Array]:
+            results, count = _counted(values, **node.attrs)
+            floats = (tracer_of(x).sum() for x in values if type_of(x).is_float)
+            return [*results, count, lift(sum(floats, 0.0))]
+
+        *results, count, level = staged_into(self._builder, counted, operands)
+        self.kinds.append(_REPEATS)
+        self.found += [count, level]
+        return results
 
     def _loop(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         """Each step has states of its own. They are sliced and stacked as any others are."""
@@ -193,6 +213,22 @@ class _Rewriting:
         return results[: len(node.results)]
 
 
+def _counted(
+    operands: Sequence[Array], *, body: Graph, carries: int, **loop: Any
+) -> tuple[list[Array], Array]:
+    """The results of a `while`, and the number of its steps."""
+
+    def step(*values: Array) -> list[Array]:
+        new = replay(body, [*values[:carries], *values[carries + 1 :]])
+        return [*new, ew.add(values[carries], filled(Type(INDEX), 1))]
+
+    values = [*operands[:carries], filled(Type(INDEX), 0), *operands[carries:]]
+    *results, count = while_(
+        *values, body=stage_like(body.name, step, values), carries=carries + 1, **loop
+    )
+    return results, count
+
+
 def _chosen(test: Array, a: Array, b: Array) -> Array:
     return ew.where(broadcast_to(test, shape_of(a)), a, b)
 
@@ -202,7 +238,8 @@ class Crossing(NamedTuple):
     Attributes:
         term: Zero, with the derivative that the crossing adds.
         jump: The function before, less the function after.
-        is_ambiguous: Whether several switches that move differently have changed.
+        is_ambiguous: Whether the points are too far apart to tell, as where several switches that
+            move differently have changed.
     """
 
     term: Any
@@ -212,6 +249,11 @@ class Crossing(NamedTuple):
 
 def _joined(parts: Sequence[Any]) -> Any:
     return np.concatenate([tracer_of(lift(x)).astype(DOUBLE).ravel() for x in parts])
+
+
+def _zero_like(x: Any) -> Any:
+    """With the derivatives of `x`."""
+    return tracer_of(ew.derived_as(filled(Type(DOUBLE), 0), lift(x)))
 
 
 def _unknown_curvature(levels: Any, counts: Any) -> Any:
@@ -243,21 +285,41 @@ class Switches:
         before: Sequence[Any],
         after: Sequence[Any],
         probe: Sequence[Any],
+        is_near: Any,
         bends: Any = True,
         aim: Sequence[Any] = (),
     ) -> Crossing:
         """Between two points that are near each other.
 
-        `probe` has tangents of the arguments and then of what is captured. Unless `bends`, a kink
-        does not count. A solution that slides along a switch may never cross it. That shows
+        `probe` has tangents of the arguments and then of what is captured. Only if it `is_near`
+        does the function's own change show a jump. Unless `bends`, a kink does not count.
+        A solution that slides along a switch may never cross it. That shows
         only on the way to the `aim`, at which its slope points.
         """
         (value, *first), (last_value, *last) = (self._natural.results(*x) for x in (before, after))
         levels = _joined(first[1::2])
         has_changed = (_joined(first[::2]) != _joined(last[::2])) & np.isfinite(levels)
-        term = _unknown_curvature(levels, has_changed & (levels != 0) & bends)
+        is_loop = (
+            _joined(
+                [
+                    np.full(x.shape, kind is _REPEATS)
+                    for x, kind in zip(first[::2], self._kinds, strict=True)
+                ]
+            )
+            > 0
+        )
+        term = _unknown_curvature(levels, has_changed & (levels != 0) & bends & ~is_loop)
+        repeats_otherwise = (has_changed & is_loop).any()
+        if _REPEATS in self._kinds:
+            is_sudden = (
+                abs(value - last_value).max() > SUDDEN * (abs(value) + abs(last_value)).max()
+            )
+            is_lost = has_changed & is_loop & is_near & is_sudden
+            term = term + _zero_like(
+                np.sum(np.where(is_lost, levels, 0) * np.where(is_lost, np.nan, 0))
+            )
         if not (kinds := self._of_jumps(self._kinds)):
-            return Crossing(term, np.zeros_like(value), np.False_)
+            return Crossing(term, np.zeros_like(value), repeats_otherwise)
         has_crossed: Any = np.True_
         if aim:
             has_crossed = (
@@ -309,6 +371,6 @@ class Switches:
             * -slowness
         )
         change = np.where(is_first | (has_changed & np.isnan(weights)), moving, 0)
-        lateness = lift(np.sum(change * np.where(has_changed, weights, 0)))
-        zero = tracer_of(ew.derived_as(filled(Type(DOUBLE), 0), lateness))
-        return Crossing(term + jump * zero, jump, is_ambiguous & has_crossed & (jump != 0).any())
+        lateness = _zero_like(np.sum(change * np.where(has_changed, weights, 0)))
+        is_ambiguous = (is_ambiguous & has_crossed & (jump != 0).any()) | repeats_otherwise
+        return Crossing(term + jump * lateness, jump, is_ambiguous)

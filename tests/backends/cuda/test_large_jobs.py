@@ -52,6 +52,7 @@ def test_a_large_job_is_spread_over_the_device(name):
     assert launches < 110 and not hosted and longest < 5000
 
 
+@pytest.mark.sampled(one_in=1, with_all=3)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("dtype", ["f4", "i2", "c16"])
 def test_running_sums(tiny, dtype, dynamic):
@@ -76,6 +77,7 @@ def test_scatters(tiny, fn, dtype):
     check(fn, x, np.random.default_rng(0).integers(-150, 150, 300), values)
 
 
+@pytest.mark.sampled(one_in=1, with_all=2)
 @pytest.mark.parametrize(
     ("shape", "dtype", "dynamic"),
     [((333,), "f4", False), ((3, 64), "i1", False), ((2, 37), "f8", True)],
@@ -87,6 +89,7 @@ def test_sorts(either_schedule, shape, dtype, dynamic):
     check(lambda x: np.argsort(x, stable=True), x, dynamic=dynamic)
 
 
+@pytest.mark.sampled(one_in=1, with_all=3)
 @pytest.mark.parametrize("batch", [(), (9,)])
 def test_small_matrices(either_schedule, batch):
     def algebra(a, b):
@@ -95,6 +98,7 @@ def test_small_matrices(either_schedule, batch):
     check(algebra, normal(*batch, 7, 7), normal(*batch, 7, 2))
 
 
+@pytest.mark.long
 def test_the_gradient_of_small_matrices(gpu):
     def loss(a, b):
         return np.linalg.solve(np.linalg.cholesky(a @ a.mT + np.eye(6)), b).sum()

@@ -47,6 +47,9 @@ NARROW = 1 / 256
 # Within this share of a limit, rounding may put a node on a singularity.
 AT_THE_END = 1e-5
 
+# Only a jump or a singularity makes an interval as narrow as this.
+AT_A_JUMP = 1e-5
+
 
 def _point(u: Any, low: Any, high: Any) -> tuple[Any, Any]:
     """From [0, 1] to the range, with the slope. It is flat at both ends, to tame singularities."""
@@ -155,7 +158,7 @@ def _across_switches(f: Closure, ends: Sequence[Any], start: Any, width: Any) ->
     bends = ((u[:-1] > 0) | (tangents[0] is None)) & ((u[1:] < 1) | (tangents[1] is None))
 
     def term(a: Any, b: Any, moved: Any, bends: Any) -> Any:
-        return switches.crossing([a], [b], [moved, *tangents[2:]], bends).term
+        return switches.crossing([a], [b], [moved, *tangents[2:]], width < AT_A_JUMP, bends).term
 
     return for_each(term, x[:-1], x[1:], moved[1:], bends).sum(0)
 

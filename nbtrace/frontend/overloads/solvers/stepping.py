@@ -188,11 +188,11 @@ def integrated(problem: Problem, is_probed: bool) -> Path:
         worst = np.where(errors[1] > errors[0], errors[1], errors[0])
         if switches:  # a step across a jump must be short, and cross only one
             ends = (state.t, state.y), (state.t + h, y)
+            is_long = abs(h) > INSTANT * abs(end - fixed(problem.start))
             aim = state.t + h, state.y + h * state.f
             term, jump, is_ambiguous = switches.crossing(
-                *ends, [None, state.probe[0], *tangents], aim=aim
+                *ends, [None, state.probe[0], *tangents], ~is_long, aim=aim
             )
-            is_long = abs(h) > INSTANT * abs(end - fixed(problem.start))
             worst = np.maximum(
                 worst, norm(state.y, y, [h * jump] * count) + 1e3 * (is_ambiguous & is_long)
             )
