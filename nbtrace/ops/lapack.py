@@ -24,7 +24,7 @@ INTEGER = np.dtype(np.int32)
 
 @functools.cache
 def has_lapack() -> bool:
-    """Whether SciPy has one with integers of 32 bits. Its version shows how many bytes it writes."""
+    """Whether SciPy has one with integers of 32 bits. That shows in how it writes its version."""
     if importlib.util.find_spec("scipy") is None:
         return False
     version = np.full((3, 2), -1, INTEGER)

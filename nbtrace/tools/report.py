@@ -140,8 +140,8 @@ def inspect(
                 calls = (node for node in program.walk() if node.op is loops.host)
                 hosted += [f"{node.attrs['name']} ({node.location})" for node in calls]
         decided = decisions(captured, programs)
-        places = [x.location for x in (*captured.graph.walk(), *decided) if x.location]
-        sources = {file: linecache.getlines(file) for file in {x.file for x in places}}
+        places = [x.location for x in captured.graph.walk()] + [x.location for x in decided]
+        sources = {file: linecache.getlines(file) for file in {x.file for x in places if x}}
         return Report(stages, kernels, saved, hosted, decided, lineage, sources)
 
     return report

@@ -275,8 +275,9 @@ COLOURS = """() => [...document.querySelectorAll("body *:not(script)")]
       const fill = getComputedStyle(own.parentNode.firstChild).fill;
       if (!fill.startsWith("rgba")) return [style.fill, fill];
     }
-    while (getComputedStyle(behind).backgroundColor.startsWith("rgba")) behind = behind.parentElement;
-    return [own.ownerSVGElement ? style.fill : style.color, getComputedStyle(behind).backgroundColor];
+    const background = () => getComputedStyle(behind).backgroundColor;
+    while (background().startsWith("rgba")) behind = behind.parentElement;
+    return [own.ownerSVGElement ? style.fill : style.color, background()];
   })"""
 
 

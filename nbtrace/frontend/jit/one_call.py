@@ -176,4 +176,4 @@ def _unwritten_inputs(captured: Capture, arguments: Arguments, values: Values) -
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array))
+    return zlib.crc32(np.ascontiguousarray(array).data)

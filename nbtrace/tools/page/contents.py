@@ -65,7 +65,7 @@ class _Listings:
     def number(self, printed: Listing) -> int:
         texts = tuple(line.text for line in printed.lines)
         places = tuple(
-            self._sources.place(line.node and line.node.location) for line in printed.lines
+            self._sources.place(line.node.location if line.node else None) for line in printed.lines
         )
         return self.numbers.setdefault((texts, places), len(self.numbers))
 

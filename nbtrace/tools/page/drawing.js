@@ -172,11 +172,18 @@ class Drawing {
     this.canvas.setAttribute("height", this.root.clientHeight);
     const whole = this.layout.root;
     byId("map").lastElementChild.setAttribute("d", outline([{ x, y, width, height }]));
-    byId("overview").classList.toggle("needless", width >= whole.width && height + 2 >= whole.height);
+    byId("overview").classList.toggle(
+      "needless",
+      width >= whole.width && height + 2 >= whole.height,
+    );
     if (this.scale < ZOOM.leastWithText) {
       const lit = boxes.filter((box) => box === this.chosen || this.marks(box).some(Boolean));
       return this.canvas.replaceChildren(
-        paths("near", shown.filter((edge) => !edge.isFar), edgePath),
+        paths(
+          "near",
+          shown.filter((edge) => !edge.isFar),
+          edgePath,
+        ),
         shape("path", { class: "outline", d: outline(boxes.filter(isSeen)) }),
         shape("path", { class: "outline lit", d: outline(lit) }),
       );

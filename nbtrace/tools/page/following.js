@@ -1,8 +1,16 @@
 // Follow an op from stage to stage. An op is a stage's position and a line of its listing.
 
-const opName = (text) => text.match(/(?:^ *|= )(\w+)/g)?.at(0).replace(/^[ =]*/, "");
+const opName = (text) =>
+  text
+    .match(/(?:^ *|= )(\w+)/g)
+    ?.at(0)
+    .replace(/^[ =]*/, "");
 const textOf = ({ stage, line }) => linesOf(data.stages[stage])[line];
-const shortText = (op) => textOf(op).trim().replace(/: [^ ]+/g, "").match(/^.*?= \w+|^\w+/)?.[0];
+const shortText = (op) =>
+  textOf(op)
+    .trim()
+    .replace(/: [^ ]+/g, "")
+    .match(/^.*?= \w+|^\w+/)?.[0];
 
 // From a stage back to the first.
 function ancestors(stage) {
@@ -41,7 +49,10 @@ function kernelsOf(op) {
   const inside = textOf(op).includes("= fused ") ? [op, { ...op, line: op.line + 1 }] : [op];
   for (const kernel of data.kernels) {
     if (!found.has(kernel.stage)) {
-      found.set(kernel.stage, inside.flatMap((own) => follow(own, kernel.stage).lines));
+      found.set(
+        kernel.stage,
+        inside.flatMap((own) => follow(own, kernel.stage).lines),
+      );
     }
   }
   const holding = (line, stage) =>

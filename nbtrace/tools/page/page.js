@@ -143,7 +143,11 @@ function mark() {
 function goTo(test, step) {
   if (pane() === "drawing") {
     if (!step) drawing.chosen = null;
-    const thing = (box) => ({ text: boxText(box), place: state.places[box.line], op: opOfBox(box) });
+    const thing = (box) => ({
+      text: boxText(box),
+      place: state.places[box.line],
+      op: opOfBox(box),
+    });
     drawing.chosen = drawing.find((box) => test(thing(box)), step || 1);
     drawing.reveal(drawing.chosen);
     return drawing.chosen && thing(drawing.chosen);
@@ -216,7 +220,11 @@ function show() {
   const isAt = (stage, line) => (own) => own.op?.stage === stage && own.op.line === line;
   if (pane() === "drawing") drawing.chosen = null;
   if (chosen) {
-    const tests = [isAt(heirs.stage, best), ({ op }) => isHeir(op), isAt(chosen.stage, chosen.line)];
+    const tests = [
+      isAt(heirs.stage, best),
+      ({ op }) => isHeir(op),
+      isAt(chosen.stage, chosen.line),
+    ];
     tests.some((test) => goTo(test, 0));
   } else if (state.view !== "Diff" && state.counts.has(state.place)) goToLinked(0);
   countFound();
@@ -224,7 +232,8 @@ function show() {
 
 function go(changes) {
   const wasIr = state.view === "IR";
-  if (changes.view === "Kernels" && state.view !== "Kernels") Object.assign(changes, chosenKernel());
+  if (changes.view === "Kernels" && state.view !== "Kernels")
+    Object.assign(changes, chosenKernel());
   Object.assign(state, changes);
   // From stage to stage the IR keeps its position, so that the eye can follow a change.
   if (!wasIr || state.view !== "IR") code.root.scrollTo(0, 0);
@@ -248,7 +257,9 @@ function countFound() {
 // A value's name must end there, so that %15 is not %150.
 function setQuery(text) {
   const escaped = text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  state.query = text ? new RegExp(escaped + (/^%[\w.]+$/.test(text) ? "(?![\\w.])" : ""), "i") : null;
+  state.query = text
+    ? new RegExp(escaped + (/^%[\w.]+$/.test(text) ? "(?![\\w.])" : ""), "i")
+    : null;
   byId("search").value = text;
 }
 
@@ -348,7 +359,9 @@ Object.keys(VIEWS).forEach((view, position) => {
 addEventListener("keydown", (event) => {
   const isCommand = event.ctrlKey || event.metaKey;
   const list = source.root.contains(document.activeElement) ? source : pane() === "code" && code;
-  const action = isCommand ? event.key === "a" && list && (() => list.selectAll()) : KEYS[event.key];
+  const action = isCommand
+    ? event.key === "a" && list && (() => list.selectAll())
+    : KEYS[event.key];
   if (event.altKey || !action) return;
   event.preventDefault();
   action();

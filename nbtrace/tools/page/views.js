@@ -37,7 +37,13 @@ function showRows(rows, language, first, fold = (all) => all) {
     const { text, line, place = NOWHERE, change, hidden } = own;
     if (hidden) return row(["fold"], `⋯ ${counted(hidden.length, "unchanged line")}`);
     return row(
-      ["line", change, isLinked(place) && "linked", isHeir(own.op) && "heir", isFound(text) && "found"],
+      [
+        "line",
+        change,
+        isLinked(place) && "linked",
+        isHeir(own.op) && "heir",
+        isFound(text) && "found",
+      ],
       span("gutter", line === undefined ? "" : line + 1),
       span("sign", { added: "+", removed: "−" }[change] ?? ""),
       coloured(text, language, state.marked),
