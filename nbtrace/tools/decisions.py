@@ -60,7 +60,7 @@ def _of_guard(guard: Guard) -> Decision | None:
         if isinstance(test, Equals):
             reason = f"It is compiled in as {_shown(test.thing)}. Another value is traced again."
             return Decision("specialised", label, reason)
-        return Decision("guard", label, "It must be the same object.")
+        return Decision("guard", label, "Each call tests that it is as it was.")
     if isinstance(test, Gives):
         name = getattr(test.function, "__name__", "form").strip("_").replace("_", " ")
         return Decision("guard", label, f"Each call tests its {name}.")

@@ -113,6 +113,15 @@ def test_the_page_names_the_pass_that_removed_an_op(show):
     assert texts(page, CURSOR) == []
 
 
+def test_a_backward_pass_leads_to_the_backwards_kernel(show):
+    page = show(nt.inspect(lambda x: np.tanh(x @ x), wrt=0)(np.ones((99, 99))), seconds=0)
+    click(page, "#code .line", "= tanh")
+    page.focus("#passes")
+    page.keyboard.press("End")
+    page.keyboard.press("4")
+    assert page.inner_text("#title").startswith("backward")
+
+
 def test_every_op_that_computes_reaches_a_kernel(transformer):
     """The page's answers rest on this."""
     nodes = transformer.stages[-1].graph.walk()

@@ -181,10 +181,13 @@ function goToChange(step) {
   if (index >= 0) code.pick(index, false);
 }
 
-// Those of the chosen op come first, and then the others of its line.
+// Those of the chosen op come first, and then the others of its line. Among each, those of
+// the chosen pass's program do.
 function linkedKernels() {
   const ofLine = data.kernels.filter((kernel) => placesOf(kernel).some(isLinked));
-  return [...new Set([...(state.op ? kernelsOf(state.op) : []), ...ofLine])];
+  const isOwn = (kernel) => data.stages[kernel.stage].program === state.stage.program;
+  const ownFirst = (some) => some.toSorted((a, b) => isOwn(b) - isOwn(a));
+  return [...new Set([state.op ? kernelsOf(state.op) : [], ofLine].flatMap(ownFirst))];
 }
 
 const chosenKernel = () => ({ kernel: linkedKernels()[0] ?? state.kernel });
