@@ -74,10 +74,13 @@ def outcome_and_casts(function, args):
 
 
 def in_single_precision(tree):
-    """With each dtype. A size that was rounded in single precision may go into a float64."""
+    """With each dtype. A size that was rounded in single precision may go into a double."""
 
     def leaf(x):
-        return (x.astype("f4"), "f8") if getattr(x, "dtype", None) == "f8" else x
+        for double, single in [("f8", "f4"), ("c16", "c8")]:
+            if getattr(x, "dtype", None) == double:
+                return x.astype(single), double
+        return x
 
     return pytree.tree_map(leaf, tree)
 
@@ -175,6 +178,9 @@ def has_derivatives(sample, variant="float64"):
 # The phase of a vector that completes a complex basis is LAPACK's own, and has no derivative.
 WITH_OPEN_PHASES = ('np.linalg.qr(x.T, "complete")', "np.linalg.svd(x)")
 
+# The manual lists these.
+WITHOUT_COMPLEX_SLOPES = r"special\.(ndtr|log_ndtr|gamma|psi|xlogy|xlog1py)\("
+
 DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
     (s, "complex128")
     for s in SAMPLES
@@ -189,6 +195,10 @@ DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
 def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):
     function, args = float_results(sample.function), arguments(sample, variant)
     function = traced(function)
+    if variant == "complex128" and re.search(WITHOUT_COMPLEX_SLOPES, repr(sample)):
+        with pytest.raises(nt.TraceError, match=r"the derivative of .* is not known"):
+            nt.check_grads(function, args, order=2)
+        return
     nt.check_grads(function, args, order=2)
     check_forward_mode(function, args)
 

@@ -10,6 +10,7 @@ import pytest
 from pages import READY
 
 FLAGS = [
+    "--disable-features=IsolateSandboxedIframes",  # Playwright may miss a frame in another process
     "--disable-quic",
     "--no-first-run",
     "--disable-background-networking",

@@ -56,6 +56,7 @@ class Pool:
         self._reserve, self._free = reserve, free
         self.idle: dict[int, list[int]] = defaultdict(list)
         self._held = self._peak = 0
+        self._sizes: dict[int, int] = {}  # of all blocks, by address, from the oldest on
         self._lock = threading.RLock()
 
     def reused(self, size: int) -> Memory | None:
@@ -75,6 +76,7 @@ class Pool:
             if (address := self._reserve(size)) is None:
                 return None
             self._held += size
+            self._sizes[address] = size
             return Pooled(address, self.idle[size])
 
     def release_idle(self) -> None:
@@ -83,9 +85,10 @@ class Pool:
             self._peak = self._held
 
     def _shrink(self, most: int) -> None:
-        """The largest go first, since each takes a wait."""
-        for size, idle in sorted(self.idle.copy().items(), reverse=True):
-            with contextlib.suppress(IndexError):
-                while self._held > most:
-                    self._free(idle.pop())
-                    self._held -= size
+        """The oldest go first, so blocks that are no longer wanted cannot crowd out new ones."""
+        for address, size in [*self._sizes.items()] if self._held > most else ():
+            if self._held > most and address in self.idle[size]:
+                with contextlib.suppress(ValueError):  # another thread has just taken it
+                    self.idle[size].remove(address)
+                    self._held -= self._sizes.pop(address)
+                    self._free(address)

@@ -35,6 +35,7 @@ def test_bias_gelu_takes_three_launches_and_no_copy(emulator):
 
 @pytest.mark.parametrize("is_whole", [False, True])
 def test_a_step_copies_no_array_and_reuses_its_memory(emulator, is_whole):
+    nt.release_memory()
     w, x = cuda(normal(40, 30)), cuda(normal(50, 40))
     optimiser, gm = nt.optim.AdamW([w]), nt.GradManager().attach(w)
     block = nt.partial_trace(lambda x: np.tanh(x @ w))
