@@ -365,10 +365,8 @@ def test_a_report_in_jupyter(browser, tmp_path):
             next(line for line in server.stderr if "is running at" in line)
             page = browser("chromium")
             page.goto(f"http://127.0.0.1:{port}/notebooks/report.ipynb?token={token}")
-            page.wait_for_selector(
-                ".jp-Notebook-ExecutionIndicator[data-status=idle]", state="attached"
-            )
-            page.click(".cm-content")
+            # A run is dropped until the kernel has answered, which gives the cell its language.
+            page.click(".cm-content[data-language=python]")
             page.keyboard.press("Shift+Enter")
             frame = page.frame_locator("iframe[title='nbtrace report']")
             click(frame, "#code .line", "= sin")
