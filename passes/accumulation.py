@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nbtrace.control.cond import cond
+from nbtrace.control.footprints import SPARSE
 from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
 from nbtrace.ir.rewriting import map_regions
@@ -19,10 +20,6 @@ from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.slicing import pad, slice_, update
 from nbtrace.passes.dead_data import prune
-
-# A term is sparse if it has this many places for each element. With more, many updates to one place
-# would each be rounded against the total.
-SPARSE = 8
 
 # A smaller array is as quickly added whole, which fuses.
 FEWEST_PLACES = 32
@@ -79,6 +76,7 @@ class _Sums:
         if node.op is add:
             return all(map(self.is_sparse, self.terms(value)))
         if node.op in (scatter_add, pad):
+            # With more updates, many to one place would each be rounded against the total.
             places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
             is_few = max(dims.estimate(part.type.size) * SPARSE, FEWEST_PLACES) <= places
             is_few |= node.op is pad and bool(

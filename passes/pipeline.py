@@ -26,6 +26,7 @@ from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
 from nbtrace.passes.split_complex import split_complex
+from nbtrace.passes.swaps import swaps
 from nbtrace.passes.symmetric_products import symmetric_products
 from nbtrace.passes.target import Target
 from nbtrace.passes.winners import winners
@@ -59,6 +60,7 @@ def default_pipeline() -> list[Pass]:
         common_subexpressions,
         dead_data,
         accumulation,
+        swaps,
         loop_batching,
         forwarding,
         symmetric_products,

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nbtrace.control.footprints import is_small
 from nbtrace.core.primitive import Array, primitive_of, shape_of
 from nbtrace.core.rules import View
 from nbtrace.core.staging import staged_into
@@ -30,9 +31,6 @@ from nbtrace.ops.terms import Term, compute, term
 
 _VIEWS, _WRITES = (slice_, reshape, transpose), (update, scatter, scatter_add)
 
-# An access to more than this share of an array may as well go through the view.
-SPARSE = 8
-
 
 def with_direct_access(body: Graph) -> Graph:
     return _without_dead_nodes(rewrite(body, _rule))
@@ -47,8 +45,7 @@ def _rule(builder: Builder, node: Node) -> Value | None:
     access = node if node.op in (slice_, gather) else _undone_write(node)
     if not access or not (view := access.operands[0].node) or view.op not in _VIEWS:
         return None
-    part = (access.result if access is node else access.operands[1]).type
-    if dims.estimate(part.size) * SPARSE > dims.estimate(view.result.type.size):
+    if not is_small(access.result if access is node else access.operands[1], view.result):
         return None
     function = functools.partial(
         _sliced if access.op in (slice_, update) else _indexed, access, view

@@ -23,6 +23,7 @@ from nbtrace.control.scan import (
     batch_region,
     batched_body,
     each_in_turn,
+    is_better_in_turn,
     push_loop,
     scan,
     split,
@@ -142,7 +143,7 @@ def _batch_while(
     """Entries that may stop at different steps run one after another."""
     size = batch_size(operands, flags)
     batched, wanted, has_axis = batched_body(body, carries, flags, size)
-    if has_axis[0]:
+    if has_axis[0] or is_better_in_turn(body, batched, wanted):
         return each_in_turn(while_, operands, flags, {"body": body, "carries": carries, **steps})
     values = all_batched(operands, flags, size, wanted)
     final, stacks = split(while_(*values, body=batched, carries=carries, **steps), carries)

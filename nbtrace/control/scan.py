@@ -10,6 +10,7 @@ the body may depend on that, but not those of its inputs and outputs.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from nbtrace.autodiff.forward import push_through
 from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs, influencing_inputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
+from nbtrace.control.footprints import footprint, is_large
 from nbtrace.control.undoing import CLEARLY, History, bytes_of, cost_of, histories
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
@@ -32,6 +34,7 @@ from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
 from nbtrace.ir.rewriting import Builder, at_step, substitute_sizes
+from nbtrace.ir.scopes import setting
 from nbtrace.ir.sizes import binders
 from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import add, multiply, sin
@@ -128,6 +131,10 @@ def _part(x: Array, shape: Shape) -> Array:
     return x if shape_of(x) == shape else slice_(x, **_corner(shape), shape=shape)
 
 
+# Set while the loops inside another must save what they read of their constants.
+_keeps_parts: ContextVar[bool] = ContextVar("keeps_parts", default=False)
+
+
 class LoopDerivative:
     """The forward loop also stacks what each step saves, for a backward loop to read.
 
@@ -149,12 +156,10 @@ class LoopDerivative:
         self._indexed: dict[str, Any] = {} if index is None else {"index": index}
         active, others = varying_carries(body, carries, needed), list(needed[carries:])
         self.varies = active + influenced_outputs(body, active + others)[carries:]
-        self._joint = differentiate(body, active + others, self.varies)
-        runs = FEW_STEPS if length is None else length
-        cut = functools.partial(
-            partition.split, self._joint, carries, slices, runs=runs, keeps_parts=length is None
-        )
-        step, self._undone = self._with_undoing(cut, length)
+        step = self._divide(active + others, length)
+        if not _keeps_parts.get() and self._saves_sparse_carry(step):
+            with setting(_keeps_parts, True):
+                step = self._divide(active + others, length)
         versions = [x for history in self._undone for x in history.versions]
         # Each saved value comes from the loop's constants, from its arrays, from undoing the writes
         # to a carry, or from a new stack.
@@ -173,6 +178,31 @@ class LoopDerivative:
             _at_largest(forward, index, length is not None),
             step.backward,
         )
+
+    def _divide(self, needed: Sequence[bool], length: Dim | None) -> partition.Split:
+        self._joint = differentiate(self._body, needed, self.varies)
+        cut = functools.partial(
+            partition.split,
+            self._joint,
+            self._carries,
+            self._slices,
+            runs=FEW_STEPS if length is None else length,
+            keeps_parts=length is None or _keeps_parts.get(),
+        )
+        step, self._undone = self._with_undoing(cut, length)
+        return step
+
+    def _saves_sparse_carry(self, step: partition.Split) -> bool:
+        """Whether it keeps all of an array of which an inner loop reads only a few elements."""
+        body, carries = self._body, self._carries
+        given = self._joint.graph.inputs[carries : len(body.inputs)]
+        free = {*given, *(x for history in self._undone for x in history.versions)}
+        types = {x.value.type for x in step.saved.values() if x.value not in free}
+        alike = {
+            at for at, x in enumerate(body.inputs[:carries]) if x.type in types and is_large(x)
+        }
+        has_loop = bool(alike) and any(node.op is scan for node in body.walk())
+        return has_loop and not alike <= footprint(body).swept
 
     def _with_undoing(
         self, cut: Callable[..., partition.Split], length: Dim | None
@@ -358,6 +388,15 @@ def batched_body(
         flags[:carries] = has_axis[:carries]
 
 
+def is_better_in_turn(body: Graph, batched: Graph, flags: Sequence[bool]) -> bool:
+    """Whether a step that touches a few elements of an array would go over it all for a batch.
+
+    That happens at a branch or an inner loop in which the entries go different ways.
+    """
+    large = {at for at, x in enumerate(body.inputs) if flags[at] and is_large(x)}
+    return bool(large and large & (footprint(batched).swept - footprint(body).swept))
+
+
 def swapped(x: Array, flag: bool) -> Array:
     return transposed(x, (1, 0, *range(2, len(shape_of(x))))) if flag else x
 
@@ -369,6 +408,9 @@ def _batch(
 
     size = batch_size(operands, flags)
     graph, wanted, has_axis = batched_body(body, carries, flags, size)
+    if is_better_in_turn(body, graph, wanted):
+        attrs = {"body": body, "carries": carries, "slices": slices, **steps}
+        return each_in_turn(scan, operands, flags, attrs)
     initial, arrays, constants = split(all_batched(operands, flags, size, wanted), carries, slices)
     values = [*initial, *map(swapped, arrays, flags[carries:]), *constants]
     final, stacks = split(

@@ -4,12 +4,14 @@ No clock is read. The elements that the optimised graph moves are counted at two
 """
 
 import random
+from unittest import mock
 
 import numpy as np
 
 import nbtrace as nt
 from fuzzing.generator import defined
 from fuzzing.statements import block
+from nbtrace.control import footprints
 from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import Fold
 from nbtrace.ir import bounds, dims
@@ -37,6 +39,7 @@ PLACES = [
 
 def source(seed):
     rng = random.Random(seed)
+    has_swaps = rng.random() < 0.4
 
     def place(indices):
         return rng.choice(PLACES).replace("@", rng.choice(indices))
@@ -51,7 +54,10 @@ def source(seed):
         return [statement(indices, depth) for _ in range(rng.choice([1, 1, 2]))]
 
     def statement(indices, depth):
-        kind = rng.choice(["write"] * 4 + ["scalar"] + ["if", "if", "for", "while"] * (depth < 2))
+        kinds = ["write"] * 4 + ["scalar"] + ["swap"] * has_swaps
+        kind = rng.choice(kinds + ["if", "if", "for", "while"] * (depth < 2))
+        if kind == "swap":
+            return "a, b = b, a"
         if kind == "write":
             return f"{place(indices)} {rng.choice(['=', '=', '+=', '*='])} {value(indices)}"
         if kind == "scalar":
@@ -69,7 +75,7 @@ def source(seed):
         return "\n".join([block(f"if {test}:", *statements(indices, depth + 1)), other])
 
     steps = statements(["i", "i", "i - 1", "i - 2", "order[i]", "3"], 0)
-    steps += ["a, b = b, a"] * (rng.random() < 0.15)
+
     return block(
         "def f(p, x, order):",
         "a, b, m, s = x * p[1], np.zeros(len(x)), np.outer(x, p).copy(), p[0]",
@@ -103,15 +109,24 @@ def elements_moved(graph, in_place=()):
     return total
 
 
+def for_a_batch(function):
+    return lambda p, x, order: nt.vmap(lambda own: function(p, own, order))(np.stack([x, -x]))
+
+
 def check_growth(text):
-    """The value and the gradient are right, and their cost is linear in the size."""
-    function, small = defined(text), arguments(40)
+    """The value and the gradient are right, also for a batch, and their cost is linear."""
+    function, (p, x, order) = defined(text), arguments(40)
     step = nt.value_and_grad(function, (0, 1))
-    value, gradients = nt.trace(step, backend="numpy")(*small)
-    np.testing.assert_allclose(value, function(*small), 1e-9)
-    for got, expected in zip(gradients, step(*small)[1], strict=True):
-        np.testing.assert_allclose(got, expected, 1e-7, 1e-9 * abs(expected).max())
-    for name, own in (("value", function), ("gradient", step)):
+    with mock.patch.object(footprints, "FEWEST_ELEMENTS", len(x)):
+        alone = nt.trace(step, backend="numpy")(p, x, order)
+        values, gradients = nt.trace(for_a_batch(step), backend="numpy")(p, x, order)
+    expected = step(p, x, order)[1]
+    for value, own in (alone, (values[0], [entries[0] for entries in gradients])):
+        np.testing.assert_allclose(value, function(p, x, order), 1e-9)
+        for got, truth in zip(own, expected, strict=True):
+            np.testing.assert_allclose(got, truth, 1e-7, 1e-9 * abs(truth).max())
+    np.testing.assert_allclose(values[1], function(p, -x, order), 1e-9)
+    for name, own in (("value", function), ("gradient", step), ("batch", for_a_batch(step))):
         stages = (nt.inspect(own, backend="numpy")(*arguments(n)) for n in SIZES)
         before, after = (elements_moved(x["explicit_copies"].graph) for x in stages)
         assert after < 12 * before, f"the {name} moves {before}, then {after} elements:\n{text}"

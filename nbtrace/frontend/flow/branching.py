@@ -325,13 +325,16 @@ class _Merge:
                 outputs = [
                     x for layout, thing in pairs if layout.slots for x in layout.values(thing)
                 ]
-                outputs += map(side.region.renamed, [x.value for x in self._arrays], types)
+                outputs += map(side.region.renamed, [x.held for x in self._arrays], types)
                 aliases.note(self._slotted(things), side.region)
             closed.append(side.region.closed(("then", "else")[number], outputs))
         results = iter(_branch(choice, *closed))
         built = {key: layout.built(results) for key, layout in self._layouts.items()}
         for array, value in zip(self._arrays, results, strict=True):
             array.write(value)
+        for side in self._sides:
+            for array in side.changes.doubted:
+                array.doubt()
         aliases.link(self._slotted(built.values()))
         merged = self._merged | built
         for key, thing in merged.items():

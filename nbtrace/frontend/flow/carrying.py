@@ -176,6 +176,7 @@ class Loop:
         self._variables: dict[Any, _Variable] = {}  # by place, `_Length` or the identity of a list
         self._arrays: dict[int, ArrayTracer] = {}
         self._lists: dict[int, list[Any]] = {}
+        self._doubted: list[ArrayTracer] = []
         self._at_start, self._at_end = Aliases(), Aliases()
 
     def trace(self, stops_at_swaps: bool = False) -> None:
@@ -229,6 +230,7 @@ class Loop:
                 self._end(exit, {k: v[lengths[k] :] for k, v in self._lists.items()}, starts)
                 is_final = known == self._progress()
         changes.set(is_new=False)
+        self._doubted = changes.doubted
         for key, items in self._lists.items():
             items[:] = lists[key]
         for key, variable in self._variables.items():
@@ -239,8 +241,7 @@ class Loop:
         return is_final
 
     def _progress(self) -> tuple[int, ...]:
-        doubts = sum(array.is_in_doubt for array in self._at_start.outer.values())
-        return len(self._arrays), len(self._at_start), doubts
+        return len(self._arrays), len(self._at_start), len(self._region.doubted)
 
     def _input(self, type: Type) -> Value:
         self._region.add_input(value := Value(type))
@@ -271,6 +272,8 @@ class Loop:
         self._at_start.link(starts)
         self._copies = copies.Copies(built)
         self._copies.stand_for({key: own.first for key, own in self._early().items()})
+        for array in self._doubted:  # by an earlier step
+            array.doubt()
         return starts
 
     def _early(self) -> dict[Any, _Variable]:
@@ -406,6 +409,8 @@ class Loop:
         ):
             if new is not old:
                 array.write(value)
+        for array in self._doubted:
+            array.doubt()
         ends, value = self._slotted(lambda key, _: things[key], self._carried()), None
         code: Any = NEXT
         if self._exit:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrace.core import pytree
+from nbtrace.core.errors import attributed_to, unsupported, user_location
 from nbtrace.core.primitive import Array, Interpreter, type_of
 from nbtrace.core.rooms import Room
 from nbtrace.frontend.guards.objects import BY_VALUE, MISSING
@@ -265,23 +266,33 @@ def _joined_leaf(first: Any, second: Any) -> Any:
     raise Mismatch(one, other if other != one else f"a different {type(second).__name__}")
 
 
+_PLAIN = "a plain array that a compiled loop or branch passes on"
+
+
 class Aliases:
     """Which arrays may share memory, with each other or with outer ones, on some path.
 
     Where paths meet, each gets a cell of its own. A write to one then makes the others unreadable.
+    A plain ndarray cannot be made so, and so neither it nor what may be it can be written.
     """
 
     def __init__(self) -> None:
         self.pairs: set[tuple[Hashable, Hashable]] = set()
         self.outer: dict[tuple[Hashable, int], ArrayTracer] = {}
+        self._plain: set[Hashable] = set()
 
     def __len__(self) -> int:
-        return len(self.pairs) + len(self.outer)
+        return len(self.pairs) + len(self.outer) + len(self._plain)
 
     def note(self, arrays: Mapping[Hashable, Any], inside: Interpreter | None) -> None:
         """What was made in the scope `inside` does not outlive it."""
         owners: dict[int, list[Hashable]] = {}
         roots = {key: x.root for key, x in arrays.items() if _is_mutable(x)}
+        for key, x in arrays.items():
+            if type(x) is np.ndarray and x.flags.writeable:
+                self._plain.add(key)
+                _refuse_later_writes(x)
+        self._plain.update(key for key, root in roots.items() if root.protected_as == _PLAIN)
         for key, root in roots.items():
             owners.setdefault(id(root), []).append(key)
         for key, root in roots.items():
@@ -297,6 +308,21 @@ class Aliases:
         for first, second in pairs:
             if _is_mutable(first) and _is_mutable(second):
                 first.root.may_be(second.root)
+        for x in filter(_is_mutable, map(arrays.get, self._plain)):
+            x.root.protected_as = _PLAIN  # type: ignore[union-attr]
+
+
+def _refuse_later_writes(plain: np.ndarray) -> None:
+    before, location = plain.tobytes(), user_location()
+
+    def check() -> None:
+        if plain.tobytes() != before:
+            with attributed_to(location):
+                cause = "a plain array is written after this loop or branch has passed it on."
+                raise unsupported(cause, "Give the loop or the branch a copy.")
+
+    if trace := current_trace():
+        trace.effects.at_end.append(check)
 
 
 def _is_mutable(x: Any) -> bool:

@@ -83,6 +83,7 @@ class Changes:
     places: dict[Place, tuple[Any, Any]] = field(default_factory=dict)
     arrays: dict[int, tuple[ArrayTracer, Array, Array]] = field(default_factory=dict)
     appended: dict[int, tuple[list[Any], list[Any]]] = field(default_factory=dict)
+    doubted: list[ArrayTracer] = field(default_factory=list)
 
     def set(self, is_new: bool) -> None:
         for place, contents in self.places.items():
@@ -90,6 +91,8 @@ class Changes:
                 place.put(contents[is_new])
         for written, *values in self.arrays.values():
             written.hold(values[is_new])
+        for array in self.doubted:
+            array.set_doubt(is_new)
 
     def as_left(self, thing: Any) -> Any:
         """With a copy for each container in it that was changed, as the block has left that."""
@@ -241,8 +244,9 @@ class Snapshot:
                         found.places[Place(holder, key, _label(holder, label, key))] = old, new
             elif not has_contents(holder, before):
                 _note_list(found, holder, label, before, now)
-        written = region.journal.items() if region else ()
-        found.arrays = {key: (x, old, x.value) for key, (x, old) in written}
+        if region:
+            found.arrays = {key: (x, old, x.held) for key, (x, old) in region.journal.items()}
+            found.doubted = list(region.doubted)
         return found
 
     def places(self) -> dict[str, Place]:

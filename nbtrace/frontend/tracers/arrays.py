@@ -145,7 +145,7 @@ class ArrayTracer(Tracer):
         return self.form is Form.SCALAR
 
     chain = property(_chain)
-    is_in_doubt = property(lambda self: self._is_in_doubt)
+
     writes = property(lambda self: self._writes)
     was_written = property(lambda self: self._writes > 0)
 
@@ -192,6 +192,22 @@ class ArrayTracer(Tracer):
             )
         return value
 
+    @property
+    def held(self) -> Array:
+        """Its value, also if that is in doubt. Whoever takes it must keep the doubt too."""
+        return self._value if self._is_in_doubt else self.value
+
+    def doubt(self) -> None:
+        """Make it unreadable. A loop or a branch notes that, to take it back with its writes."""
+        scope, home = current_interpreter().scope, self.interpreter.scope
+        is_outer = home is None or (home.is_active and home is not scope)
+        if isinstance(scope, Region) and is_outer and not self._is_in_doubt:
+            scope.doubted.append(self)
+        self.set_doubt(True)
+
+    def set_doubt(self, is_in_doubt: bool) -> None:
+        self._is_in_doubt = is_in_doubt
+
     def hold(self, value: Array) -> None:
         """Take the same value in another wrapper. That is no write."""
         cell = self.cell
@@ -217,7 +233,7 @@ class ArrayTracer(Tracer):
             write = array.viewing.write or partial(_written_back, array.viewing.read)
             value = write(array.viewing.base.value, value)
         for other in chain[0].maybe_same:
-            other._is_in_doubt = True
+            other.doubt()
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
         elif is_whole and self.type.nbytes == root.type.nbytes:

@@ -26,6 +26,7 @@ class Region(Stage):
     """
     Attributes:
         journal: By identity, the outer arrays that were written, with the values that they had.
+        doubted: The outer arrays that a write to another may have changed.
         iterators: The identities of the outer iterators that the block can reach.
     """
 
@@ -33,6 +34,7 @@ class Region(Stage):
         outer = current_interpreter().stage
         super().__init__([])
         self.journal: dict[int, tuple[Any, Array]] = {}
+        self.doubted: list[Any] = []
         self.iterators = iterators
         self.depth: int = getattr(outer, "depth", 0) + 1
         if self.depth > MOST_NESTING:
