@@ -12,10 +12,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nbtrace.control.cond import cond
-from nbtrace.control.footprints import SPARSE
+from nbtrace.control.footprints import SPARSE, is_large
 from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
-from nbtrace.ir.rewriting import map_regions
+from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.slicing import pad, slice_, update
@@ -36,7 +36,27 @@ def accumulation(graph: Graph) -> Graph:
 
 
 def _from_outside_in(graph: Graph) -> Graph:
-    return map_regions(_Sums(graph).rewritten(), _from_outside_in)
+    return map_regions(rewrite_level(_Sums(graph).rewritten(), _zeros_inside), _from_outside_in)
+
+
+def _zeros_inside(builder: Builder, node: Node) -> Sequence[Value] | None:
+    """A branch makes its own arrays of zeros, so that it need not add them."""
+    operands = enumerate(node.operands[1:] if node.op is cond else ())
+    zeros = {at: x.node for at, x in operands if x.node and literal(x) == 0 and is_large(x)}
+    if not zeros:
+        return None
+
+    def with_zeros(region: Graph) -> Graph:
+        own, values = Builder(), dict[Value, Value]()
+        for at, made in zeros.items():
+            own.location = made.location
+            values[region.inputs[at]] = own.emit(made.op, **made.attrs)
+        own.replay(region.nodes, values)
+        return region.replace(nodes=own.nodes, outputs=[values.get(x, x) for x in region.outputs])
+
+    attrs = {k: with_zeros(v) if isinstance(v, Graph) else v for k, v in node.attrs.items()}
+    builder.nodes.append(Node(cond, node.operands, attrs, node.location))
+    return builder.nodes[-1].results
 
 
 def _is_repeatable(value: Value, depth: int = DEEPEST_SHARED) -> bool:
