@@ -57,7 +57,8 @@ def _key(steps: Sequence[Node]) -> tuple[object, ...]:
 
 def _with_epilogue(machine: Machine, product: Node, reader: Node | None = None) -> list[Node]:
     """A product cut into tasks. With a reader that cannot join those, nothing."""
-    product = with_attrs(product, tile=choose_tile(product, machine), task=dims.symbol("task"))
+    tile = choose_tile(product, machine, has_epilogue=reader is not None)
+    product = with_attrs(product, tile=tile, task=dims.symbol("task"))
     return (_joined(product, reader) or []) if reader else _alone(product)
 
 

@@ -63,14 +63,14 @@ def _evenly(size: int, most: int, multiple: int) -> int:
     return -(-size // (-(-size // most) * multiple)) * multiple
 
 
-def choose_tile(product: Node, machine: Machine) -> Shape:
+def choose_tile(product: Node, machine: Machine, has_epilogue: bool) -> Shape:
     """The rows, columns and depth of one task."""
     layout = layout_of(product)
     kind = _kind(product, layout, machine)
     batch, *sizes = map(dims.estimate, layout.sizes)
     units = [TILE_ROWS, kind.columns, _block_depth(kind)]
     limits = [MOST_TASK_ROWS, MOST_TASK_COLUMNS, sizes[2]]
-    if sizes[2] < LEAST_BLOCK_DEPTH:  # writing the result then takes much of the time
+    if has_epilogue and sizes[2] < LEAST_BLOCK_DEPTH:  # the result then takes much of the time
         row_bytes = min(sizes[1], MOST_TASK_COLUMNS) * kind.vector.bits // 8
         limits[0] = min(MOST_TASK_ROWS, SHALLOW_TASK_BYTES // row_bytes)
     tile = [_evenly(*cut) for cut in zip(sizes, limits, units, strict=True)]
