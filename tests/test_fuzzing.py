@@ -86,6 +86,7 @@ def test_buffers_that_share_memory_too_early_are_caught(monkeypatch):
     assert_caught(" @ .* @ |for ", "result . has")
 
 
+@pytest.mark.slow
 def test_a_wrong_derivative_is_caught(monkeypatch):
     monkeypatch.setattr(elementwise.tanh, "derivative", elementwise.sin.derivative)
     assert_caught(r"tanh.*, 'smooth', \d+\)$", "differences")

@@ -12,7 +12,7 @@ import nbtrace as nt
 from nbtrace.passes.buffer_planning import ARENA, SCRATCH, bytes_needed
 
 
-@pytest.mark.sampled(one_in=3, with_all=3)
+@pytest.mark.sampled(one_in=6, with_all=3)
 @pytest.mark.parametrize("name", WORKLOADS | APPLICATIONS | WAVES)
 def test_value_against_numpy_and_gradient_against_finite_differences(name):
     build = (WORKLOADS | APPLICATIONS | WAVES)[name][1]

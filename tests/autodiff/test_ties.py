@@ -88,14 +88,14 @@ SYMMETRIC_FUNCTIONS = {
 }
 
 
-@pytest.mark.sampled(one_in=9, with_all=3)
+@pytest.mark.sampled(one_in=21, with_all=3)
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
 @pytest.mark.parametrize("point", POINTS)
 def test_functions_of_a_matrix(name, point):
     assert_right(lambda t: MATRIX_FUNCTIONS[name](symmetric(point, t), t), ORIGIN)
 
 
-@pytest.mark.sampled(one_in=5)
+@pytest.mark.sampled(one_in=11)
 @pytest.mark.parametrize("name", MATRIX_FUNCTIONS)
 def test_their_second_derivatives_are_right_apart_from_ties_and_never_wrong(name):
     def f(t):

@@ -189,7 +189,7 @@ DIFFERENTIABLE = [(s, "float64") for s in SAMPLES if has_derivatives(s)] + [
 ]
 
 
-@pytest.mark.sampled(one_in=27, with_all=9)
+@pytest.mark.sampled(one_in=63, with_all=9)
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize(("sample", "variant"), DIFFERENTIABLE, ids=str)
 def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):

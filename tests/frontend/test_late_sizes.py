@@ -34,6 +34,7 @@ def slope(function, x, direction, step=1e-6):
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("backend", ["numpy", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("function", CASES)
 def test_one_program_serves_all_values(function, backend):

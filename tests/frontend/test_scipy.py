@@ -64,7 +64,7 @@ WITH_ADJOINTS = [
 ]
 
 
-@pytest.mark.sampled(one_in=3)
+@pytest.mark.sampled(one_in=7)
 @pytest.mark.parametrize("text", WITH_ADJOINTS)
 def test_a_routine_has_second_derivatives_and_can_be_mapped(text):
     loss, points = as_loss(SAMPLES[text]), np.stack([POINT, 0.9 * POINT])

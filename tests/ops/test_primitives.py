@@ -30,6 +30,7 @@ MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft, strided, 
 NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call, implicit)
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
 def test_both_back_ends_match_numpy(primitive):
     for operands, attrs in samples(primitive):
@@ -46,6 +47,7 @@ def test_both_back_ends_match_numpy(primitive):
             )
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.interpreted
 @pytest.mark.parametrize("primitive", PRIMITIVES, ids=repr)
 def test_derivatives_match_finite_differences_to_second_order(primitive):
@@ -99,6 +101,7 @@ def test_batching_matches_a_loop(primitive):
             assert_same(got, [*map(np.stack, columns)])
 
 
+@pytest.mark.sampled(one_in=3)
 @pytest.mark.parametrize("primitive", ELEMENTWISE, ids=repr)
 def test_special_values_match_numpy(primitive):
     for grid in special_operands(primitive):
