@@ -145,7 +145,6 @@ class ArrayTracer(Tracer):
         return self.form is Form.SCALAR
 
     chain = property(_chain)
-
     writes = property(lambda self: self._writes)
     was_written = property(lambda self: self._writes > 0)
 
