@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nbtrace.control.cond import cond
-from nbtrace.control.footprints import SPARSE, is_large
+from nbtrace.control.footprints import is_large, is_small
 from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
 from nbtrace.ir.rewriting import map_regions, rewrite_level
@@ -98,7 +98,7 @@ class _Sums:
         if node.op in (scatter_add, pad):
             # With more updates, many to one place would each be rounded against the total.
             places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
-            is_few = max(dims.estimate(part.type.size) * SPARSE, FEWEST_PLACES) <= places
+            is_few = is_small(part, value) and places >= FEWEST_PLACES
             is_few |= node.op is pad and bool(
                 bounds.unknowns(*node.attrs["starts"], part.type.size)
             )

@@ -244,7 +244,10 @@ def test_more_elements_than_32_bits_can_count():
 
 
 @pytest.mark.sampled(one_in=8)
-@pytest.mark.parametrize("seed", [1, 3, 8, 12, 13, 18, 20, 26, 27, 43, 45, 61, 107, 127, 160, 224])
+@pytest.mark.parametrize(
+    "seed",
+    [1, 3, 8, 12, 13, 18, 20, 26, 27, 43, 45, 61, 64, 70, 77, 78, 86, 99, 107, 127, 160, 224],
+)
 def test_element_accesses_in_loops_cost_a_constant(seed):
     growth.check_growth(growth.source(seed))
 

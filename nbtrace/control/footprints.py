@@ -44,8 +44,8 @@ def footprint(graph: Graph) -> Footprint:
     known = {value: frozenset([at]) for at, value in enumerate(graph.inputs)}
     swept: set[int] = set()
     for node in graph.nodes:
-        own = _of_node(node, [known[x] == {ZEROS} for x in node.operands])
         given = [known[x] for x in node.operands]
+        own = _of_node(node, [origins == {ZEROS} for origins in given])
         known.update(zip(node.results, (_through(x, given) for x in own.origins), strict=True))
         swept |= _through(own.swept, given)
     return Footprint([known[x] for x in graph.outputs], frozenset(swept))

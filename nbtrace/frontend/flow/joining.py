@@ -10,7 +10,7 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import attributed_to, unsupported, user_location
 from nbtrace.core.primitive import Array, Interpreter, type_of
 from nbtrace.core.rooms import Room
-from nbtrace.frontend.guards.objects import BY_VALUE, MISSING
+from nbtrace.frontend.guards.objects import BY_VALUE, MISSING, contents_of, has_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.numbers import PYTHON_NUMBERS, Number
@@ -313,10 +313,10 @@ class Aliases:
 
 
 def _refuse_later_writes(plain: np.ndarray) -> None:
-    before, location = plain.tobytes(), user_location()
+    before, location = contents_of(plain), user_location()
 
     def check() -> None:
-        if plain.tobytes() != before:
+        if not has_contents(plain, before):
             with attributed_to(location):
                 cause = "a plain array is written after this loop or branch has passed it on."
                 raise unsupported(cause, "Give the loop or the branch a copy.")
