@@ -12,6 +12,7 @@ reshape that merges the axes of a view copies it, which keeps every address line
 indices.
 """
 
+import functools
 from collections.abc import Collection, Mapping
 
 from nbtrace.control.cond import cond
@@ -20,6 +21,7 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.elementwise import copy
+from nbtrace.ops.fused import invoke
 from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import constant
@@ -40,7 +42,13 @@ def explicit_copies(graph: Graph) -> Graph:
 def _with_regions(graph: Graph) -> Graph:
     """With the copies in its regions, from the innermost outwards."""
 
+    function = functools.cache(lambda body: _with_copies(body, {}, ()))
+
     def rule(builder: Builder, node: Node) -> tuple[Value, ...] | None:
+        if node.op is invoke:
+            body = function(node.attrs["body"])
+            builder.nodes.append(Node(invoke, node.operands, {"body": body}, node.location))
+            return builder.nodes[-1].results
         if node.op not in (*LOOPS, cond, sized):
             return None
         regions = {k: _with_regions(v) for k, v in node.attrs.items() if isinstance(v, Graph)}

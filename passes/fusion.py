@@ -63,7 +63,7 @@ def _fused(graph: Graph, target: Target, is_outermost: bool = False) -> Graph:
         made = {result for node in nodes for result in node.results}
         inputs = list(dict.fromkeys(v for node in nodes for v in node.operands if v not in made))
         wanted.update(inputs)
-        kernels.append((is_kernel, Graph(_name(nodes), inputs, nodes, outputs), again))
+        kernels.append((is_kernel, Graph(name_after(nodes), inputs, nodes, outputs), again))
 
     builder = Builder()
     values = {value: value for value in graph.inputs}
@@ -118,7 +118,7 @@ def _body(kernel: Graph, is_on_demand: Mapping[Node, bool]) -> Graph:
     return Graph(kernel.name, inputs, builder.nodes, [values[v] for v in kernel.outputs])
 
 
-def _name(nodes: Iterable[Node]) -> str:
+def name_after(nodes: Iterable[Node]) -> str:
     """After the ops that say the most."""
     working = [node.op for node in nodes if not is_free(node)]
     telling = [op for op in working if not (isinstance(op, Elementwise) and op.is_cheap)]

@@ -28,7 +28,7 @@ from nbtrace.ir.types import Type
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fourier import whole_fft
-from nbtrace.ops.fused import fused, on_demand
+from nbtrace.ops.fused import fused, invoke, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.products import axis_groups
 from nbtrace.ops.sizes import bind_size, check_sizes, stow
@@ -107,6 +107,10 @@ class _Program:
                 body, own = node.attrs["body"], [*map(self._buffer, node.operands + node.results)]
                 make = functools.partial(self._inner()._fused, body, own)
                 self.builder.nodes += self._repeats(graph_key(body), own, make)
+            elif node.op is invoke:
+                body, own = node.attrs["body"], [*map(self._buffer, node.operands + node.results)]
+                make = functools.partial(self._inner()._function, body, own)
+                self.builder.nodes += self._repeats(body, own, make)
             elif is_whole_product(node):
                 self._product(node)
             elif not is_free(node):
@@ -138,6 +142,11 @@ class _Program:
         self._buffers.update(zip([*body.inputs, *body.outputs], buffers, strict=True))
         marked = {node.operands[0].node for node in body.nodes if node.op is on_demand}
         self._kernels(body.name, [n for n in body.nodes if not is_free(n) and n not in marked])
+        return self.builder.nodes
+
+    def _function(self, body: Graph, buffers: Sequence[Value]) -> list[Node]:
+        """Each call gets its own buffers and steps, but their kernels share their bodies."""
+        self.graph(body, *split(buffers, len(body.inputs)))
         return self.builder.nodes
 
     def _kernels(self, name: str, nodes: Sequence[Node]) -> None:

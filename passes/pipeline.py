@@ -21,6 +21,7 @@ from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
+from nbtrace.passes.outlining import outlining
 from nbtrace.passes.overlays import overlays
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
@@ -78,6 +79,7 @@ def array_passes(
     guards = speculation if speculates else zero_guards
     real = [inline, guards, given(decompose, target=target), split_complex]
     last = [winners] * speculates + [deferred_sums] * (target.spreads_rows and opt_level > 0)
+    last += [outlining] * (opt_level >= 2 and not target.spreads_rows)
     return [*real, *chosen, *last, explicit_copies, *fusing]
 
 

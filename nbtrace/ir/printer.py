@@ -74,7 +74,7 @@ class _Names:
         self._taken: set[str] = set()
         self._next: dict[str, int] = {}
 
-    def __call__(self, thing: Value | Variable) -> str:
+    def __call__(self, thing: Value | Variable | Graph) -> str:
         if thing not in self._names:
             name = stem = thing.name and _plain(thing.name)
             while not name or name in self._taken:
@@ -90,6 +90,7 @@ class _Printer:
         self.lines: list[Line] = []
         self.value_name, self._symbol_name = _Names(), _Names()
         self._types: dict[Type, str] = {}
+        self._function_name, self._functions = _Names(), set[Graph]()  # each is printed once
 
     def type(self, type: Type) -> str:
         text = self._types.get(type)
@@ -134,6 +135,15 @@ class _Printer:
             if not isinstance(attr, Graph) and attr is not None:
                 words.append(self._attr(attr) if name == "value" else f"{name}={self._attr(attr)}")
         head = " ".join(words)
+        if node.op.name == "invoke":
+            is_new = (body := node.regions[0]) not in self._functions
+            name = self._function_name(body)
+            self._functions.add(body)
+            if is_new:
+                self.region(f"{head} {name}", body, indent, node)
+            else:
+                self.lines.append(Line(f"{indent}{head} {name}", node, node.results, node.operands))
+            return
         if not node.regions:
             self.lines.append(Line(indent + head, node, node.results, node.operands))
         for position, region in enumerate(node.regions):

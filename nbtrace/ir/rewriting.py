@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,10 +83,10 @@ def rewrite_level(graph: Graph, rule: Rule | None) -> Graph:
 
 
 def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
-    """Transform the regions of a graph's own nodes."""
+    """Transform the regions of a graph's own nodes. Those that share one still do so afterwards."""
     if not any(node.regions for node in graph.nodes):
         return graph
-    builder = Builder()
+    builder, transform = Builder(), functools.cache(transform)
     values: dict[Value, Value] = {}
     for node in graph.nodes:
         if not node.regions:

@@ -1,4 +1,4 @@
-"""`fused`: a group of nodes that run as one kernel, and `on_demand`, a mark among them."""
+"""The groups of nodes that passes make: a kernel, with the marks in it, and a function."""
 
 from collections.abc import Iterator
 
@@ -32,6 +32,16 @@ fused = Primitive(
     samples=_samples,
     variadic=True,
     inlined=lambda *, body, **_: body,
+)
+
+# A call of a function. All the calls of one have the very same body.
+invoke = Primitive(
+    "invoke",
+    infer=body_type,
+    evaluate=fused.evaluate,
+    samples=_samples,
+    variadic=True,
+    inlined=fused.inlined,
 )
 
 # Its operand is computed wherever it is read. That lets a stencil's neighbours join its kernel.

@@ -20,12 +20,12 @@ from nbtrace.core.primitive import type_of
 from nbtrace.ops.effects import host_call, host_op
 from nbtrace.ops.elementwise import derived_as, stop_gradient
 from nbtrace.ops.fourier import whole_fft
-from nbtrace.ops.fused import fused, on_demand
+from nbtrace.ops.fused import fused, invoke, on_demand
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.masking import place
 from nbtrace.ops.memory import strided, write_back
 
-MADE_BY_PASSES = (fused, on_demand, lapack, host_op, place, whole_fft, strided, write_back)
+MADE_BY_PASSES = (fused, invoke, on_demand, lapack, host_op, place, whole_fft, strided, write_back)
 # `implicit` gives back a solution that was found elsewhere, so differences say nothing of it.
 NEVER_DIFFERENTIATED = (*MADE_BY_PASSES, stop_gradient, derived_as, host_call, implicit)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtrace.ir import Graph, Node, Value
 from nbtrace.ir.printer import Listing
-from nbtrace.ops.fused import fused
+from nbtrace.ops.fused import fused, invoke
 
 _TOP = -1
 
@@ -32,6 +32,7 @@ class _Drawer:
         self._printed = printed
         self._lines = {line.node: n for n, line in reversed(list(enumerate(printed.lines)))}
         self._makers: dict[Value, int] = {}
+        self._drawn: set[Graph] = set()
 
     def box(
         self,
@@ -73,10 +74,16 @@ class _Drawer:
         self._makers.update(zip(values, [self._makers[v] for v in originals], strict=True))
 
     def _node(self, node: Node, parent: int) -> None:
-        """A loop or a branch is a group for each region, and then a box for its results."""
+        """A loop or a branch is a group for each region, and then a box for its results.
+
+        A function is drawn at its first call alone.
+        """
         line = self._lines[node]
         passed: set[Value] = set()
-        for region in node.regions:
+        is_known = node.op is invoke and node.regions[0] in self._drawn
+        regions = [] if is_known else node.regions
+        self._drawn.update(regions)
+        for region in regions:
             group = self._group("region", f"{node.op.name} {region.name}".strip(), node, parent)
             # A region takes the node's last operands: a branch's predicate comes before them.
             spare = len(node.operands) - len(region.inputs)
@@ -93,6 +100,6 @@ class _Drawer:
                 else str(node.attrs["value"])
             )
         others = [value for value in node.operands if value not in passed]
-        returned = [value for region in node.regions for value in region.outputs]
+        returned = [value for region in regions for value in region.outputs]
         box = self.box(kind, label, node.results, line, parent, others + returned)
         self._makers.update(dict.fromkeys(node.results, box))
