@@ -71,17 +71,22 @@ class _Slots:
     def __init__(self) -> None:
         self.sizes: list[Dim] = []
         self.held: dict[Node, int] = {}
-        self.free: list[int] = []
+        self._free: dict[Dim, list[int]] = {}  # by size. What was freed last comes last.
+
+    def release(self, alloc: Node) -> None:
+        size = self.sizes[slot := self.held[alloc]]
+        self._free[size] = alike = self._free.pop(size, [])
+        alike.append(slot)
 
     def take(self, alloc: Node) -> None:
         size = most_bytes(alloc)
         # Among slots that fit equally well, the one freed last is the likeliest to be in cache.
-        gaps = [(slot, self.sizes[slot] - size) for slot in reversed(self.free)]
-        comparable = [(slot, gap) for slot, gap in gaps if isinstance(gap, int)]
+        gaps = [(own, own - size) for own, slots in reversed(self._free.items()) if slots]
+        comparable = [(own, gap) for own, gap in gaps if isinstance(gap, int)]
         if comparable:
-            slot, _ = min(comparable, key=lambda pair: abs(pair[1]))
-            self.free.remove(slot)
-            self.sizes[slot] = dims.maximum(self.sizes[slot], size)
+            own, _ = min(comparable, key=lambda pair: abs(pair[1]))
+            slot = self._free[own].pop()
+            self.sizes[slot] = dims.maximum(own, size)
         else:
             slot = len(self.sizes)
             self.sizes.append(size)
@@ -113,7 +118,8 @@ def _plan(graph: Graph, space: str, places: dict[Node, dict[str, object]], targe
                 _plan(node.attrs["body"], SCRATCH, places, target)
             elif node.op is loops.for_:
                 visit(node.attrs["body"], is_per_lane or "lanes" in node.attrs)
-            slots.free += [slots.held[a] for a in endings.get(node, ()) if a in slots.held]
+            for alloc in filter(slots.held.__contains__, endings.get(node, ())):
+                slots.release(alloc)
 
     visit(graph, is_per_lane=False)
     places.update({alloc: {"space": space, "offset": at} for alloc, at in slots.offsets()})

@@ -17,9 +17,16 @@ from nbtrace.ir.graph import Node, Value
 
 def attribute_symbols(attr: Any) -> frozenset[Variable]:
     """The symbols in an attribute that is not a region."""
-    if isinstance(attr, tuple):
-        return frozenset().union(*map(attribute_symbols, attr))
-    return attr.symbols if isinstance(attr, Expr) else frozenset()
+    found = _NO_SYMBOLS
+    for x in attr if isinstance(attr, tuple) else (attr,):
+        if isinstance(x, Expr):
+            found |= x.symbols
+        elif isinstance(x, tuple):
+            found |= attribute_symbols(x)
+    return found
+
+
+_NO_SYMBOLS = frozenset[Variable]()
 
 
 def bound_symbols(node: Node) -> frozenset[Variable]:

@@ -28,17 +28,21 @@ class InvalidGraph(Exception):
     """A graph breaks a rule of the IR."""
 
 
-def verify_arrays(graph: Graph) -> None:
-    """Values are defined once and before use, regions are closed, and types follow the rules."""
+def verify_arrays(graph: Graph, infers: bool = True) -> None:
+    """Values are defined once and before use, regions are closed, and types follow the rules.
+
+    A node's types are inferred when it is made. If this `infers` them again, that finds the nodes
+    that have been changed since.
+    """
 
     def check(node: Node, enclosing: tuple[Op, ...]) -> str | None:
         return None if Op.by_name.get(node.op.name) is node.op else "is not an array-level op"
 
-    _Verifier(check).region(graph, set(), ())
+    _Verifier(check, infers).region(graph, set(), ())
     _verify_late_sizes(graph, set())
 
 
-def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
+def verify_loops(graph: Graph, sizes: Iterable[Variable], infers: bool = True) -> None:
     """As for arrays; also, scalar work is inside kernels, and symbols are `sizes` or in scope."""
 
     def check(node: Node, enclosing: tuple[Op, ...]) -> str | None:
@@ -55,8 +59,8 @@ def verify_loops(graph: Graph, sizes: Iterable[Variable]) -> None:
             return "is inside a kernel" if nested else None
         return None if node.op in _PROGRAM_OPS else "is outside any kernel"
 
-    _Verifier(check).region(graph, set(), ())
-    _verify_scopes(graph, set(sizes))
+    _Verifier(check, infers).region(graph, set(), ())
+    _verify_scopes(graph, frozenset(sizes), set())
 
 
 def _describe(node: Node) -> str:
@@ -64,8 +68,8 @@ def _describe(node: Node) -> str:
 
 
 class _Verifier:
-    def __init__(self, check: Callable[[Node, tuple[Op, ...]], str | None]) -> None:
-        self._check, self._closed_regions = check, set[Graph]()
+    def __init__(self, check: Callable[[Node, tuple[Op, ...]], str | None], infers: bool) -> None:
+        self._check, self._infers, self._closed_regions = check, infers, set[Graph]()
 
     def region(self, graph: Graph, visible: set[Value], enclosing: tuple[Op, ...]) -> None:
         own = list(graph.inputs)
@@ -74,6 +78,7 @@ class _Verifier:
         visible.update(own)
         for node in graph.nodes:
             fault = self._check(node, enclosing) or _fault(node, visible)
+            fault = fault or (_type_fault(node) if self._infers else None)
             if fault:
                 raise InvalidGraph(f"{_describe(node)} {fault}")
             for region in (x for x in node.regions if x not in self._closed_regions):
@@ -91,6 +96,10 @@ def _fault(node: Node, visible: set[Value]) -> str | None:
         return "uses a value that is not defined before it"
     if not visible.isdisjoint(node.results):
         return "appears twice"
+    return None
+
+
+def _type_fault(node: Node) -> str | None:
     try:
         types = list(node.op.result_types(node.operands, node.attrs))
     except TypeError as error:
@@ -105,7 +114,8 @@ def _verify_late_sizes(graph: Graph, outer: set[Variable]) -> None:
     for node in graph.nodes:
         if is_binder(node):
             bound |= bound_symbols(node)
-        if any(x.is_late for x in attribute_symbols(tuple(node.attrs.values())) - bound):
+        symbols = node.attrs and attribute_symbols(tuple(node.attrs.values()))
+        if symbols and any(x.is_late and x not in bound for x in symbols):
             raise InvalidGraph(f"{_describe(node)} uses a size that is not bound before it")
         for region in node.regions:
             _verify_late_sizes(region, bound)
@@ -113,12 +123,15 @@ def _verify_late_sizes(graph: Graph, outer: set[Variable]) -> None:
         raise InvalidGraph(f"a size that `{graph.name}` binds is in its interface")
 
 
-def _verify_scopes(graph: Graph, bound: set[Variable]) -> None:
+def _verify_scopes(graph: Graph, bound: frozenset[Variable], done: set[object]) -> None:
+    if (graph, bound) in done:  # kernels share their bodies
+        return
+    done.add((graph, bound))
     for node in graph.nodes:
         inside = bound | bound_symbols(node) if node.op.binds else bound
         if not attribute_symbols(tuple(node.attrs.values())) <= inside:
             raise InvalidGraph(f"{_describe(node)} uses a symbol that nothing binds")
         for region in node.regions:
-            _verify_scopes(region, inside)
+            _verify_scopes(region, inside, done)
         if node.op in (loops.let, loops.read):
             bound = inside

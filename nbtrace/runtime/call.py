@@ -29,6 +29,7 @@ from nbtrace.backends.numpy import Interpreted
 from nbtrace.backends.timings import kernel_names
 from nbtrace.control.scan import batch_region
 from nbtrace.core import forking
+from nbtrace.core.collecting import collecting_rarely
 from nbtrace.core.errors import printable
 from nbtrace.core.nans import has_nan, nan_origins
 from nbtrace.core.primitive import (
@@ -232,7 +233,7 @@ class Program:
     def compiled(self, is_timed: bool = False, is_guarded: bool = True) -> Compiled:
         with self._lock:
             if (key := (is_timed, is_guarded)) not in self._compiled:
-                with noticed("compiling", self.title), forking.compiling:
+                with noticed("compiling", self.title), forking.compiling, collecting_rarely():
                     self._compiled[key] = self._compile(*key)
             return self._compiled[key]
 

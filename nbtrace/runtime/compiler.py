@@ -68,7 +68,10 @@ Observer = Callable[[str, str, Graph, float], None]  # the program, the pass, it
 class _Hooks:
     """What runs between passes: the verifier, and then whoever wants to see the graph."""
 
-    def __init__(self, first: Graph, program: str, observe: Observer | None) -> None:
+    def __init__(
+        self, first: Graph, program: str, observe: Observer | None, has_users_passes: bool = False
+    ) -> None:
+        self._infers = has_users_passes  # ours never change a node
         self._program, self._sizes = program, free_symbols(first)
         self._observe, self._dump = observe, _dumper(f"{first.name}_{program}")
         self._verified: object = None  # most passes find nothing to change
@@ -82,7 +85,7 @@ class _Hooks:
         self._run(self._verify_interface, name, graph, seconds)
 
     def loops(self, name: str, graph: Graph, seconds: float) -> None:
-        self._run(lambda graph: verify_loops(graph, self._sizes), name, graph, seconds)
+        self._run(lambda graph: verify_loops(graph, self._sizes, False), name, graph, seconds)
 
     def _run(
         self, verify: Callable[[Graph], None], name: str, graph: Graph, seconds: float
@@ -101,7 +104,7 @@ class _Hooks:
             self._dump(name, graph, seconds)
 
     def _verify_interface(self, graph: Graph) -> None:
-        verify_arrays(graph)
+        verify_arrays(graph, self._infers)
         if [v.type for v in graph.outputs] != self._results:
             raise InvalidGraph("the types of the outputs have changed")
         if not set(graph.inputs) <= self.positions.keys():
@@ -122,7 +125,8 @@ def optimise(
     have to be waited for.
     """
     machine = gpu_machine() if options.backend == "cuda" else None
-    hooks, target = _Hooks(graph, program, observe), machine.target if machine else Target()
+    hooks = _Hooks(graph, program, observe, has_users_passes=options.passes is not None)
+    target = machine.target if machine else Target()
     hooks.arrays("traced" if program == "main" else "backward_opt", graph, 0.0)
     is_for_cpu = options.backend not in ("cuda", "numpy") and options.opt_level > 0
     speculates = is_for_cpu and not is_guarded

@@ -25,6 +25,8 @@ from llvmlite import ir
 from nbtrace.backends import disk_cache
 from nbtrace.backends.cpu.assembler import Module
 from nbtrace.core import forking
+from nbtrace.core.thread_count import get_num_threads
+from nbtrace.core.threaded import for_each
 
 
 @functools.cache
@@ -101,7 +103,7 @@ _LINKS_COMPACTLY = sys.platform != "win32"
 _OPTIONS = {"passes": 1, "code generation": 2, "compact": _LINKS_COMPACTLY}
 
 
-def _new_target_machine(machine: Machine) -> Any:
+def _target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     model = {"reloc": "pic", "codemodel": "small"} if _LINKS_COMPACTLY else {}
@@ -110,20 +112,15 @@ def _new_target_machine(machine: Machine) -> Any:
     return target.create_target_machine(machine.name, machine.features, level, jit=True, **model)
 
 
-_target_machine = functools.cache(_new_target_machine)
-
-
 @functools.cache
 def _engine() -> Any:
-    return llvm.create_lljit_compiler(_new_target_machine(host()), use_jit_link=_LINKS_COMPACTLY)
+    return llvm.create_lljit_compiler(_target_machine(host()), use_jit_link=_LINKS_COMPACTLY)
 
 
-def _optimise(text: str, machine: Machine) -> Any:
-    target = _target_machine(machine)
-    module = llvm.parse_assembly(
-        text, llvm.create_context()
-    )  # the global one never frees its constants
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
+def _optimise(text: str, target: Any) -> Any:
+    # The global context never frees its constants, and cannot be shared between threads.
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=_OPTIONS["passes"])
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
@@ -139,8 +136,8 @@ def _optimise(text: str, machine: Machine) -> Any:
 def listings(module: Module, machine: Machine) -> tuple[str, str]:
     """The optimised LLVM IR and the assembly of a module."""
     with _compiler_lock():
-        optimised = _optimise(str(module), machine)
-        return str(optimised), _target_machine(machine).emit_assembly(optimised)
+        optimised = _optimise(str(module), target := _target_machine(machine))
+        return str(optimised), target.emit_assembly(optimised)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,8 +156,11 @@ _recent: deque[Loaded] = deque(maxlen=16)  # a function may be dropped, and soon
 _for_good: list[Loaded] = []
 _serials = itertools.count()  # an interrupted link may have taken its name
 
-# Nothing can interrupt LLVM, so it gets no more at a time than takes it a few tenths of a second.
-MOST_INSTRUCTIONS_AT_ONCE = 6_000
+# Nothing can interrupt LLVM, so it gets no more at a time than takes it about a tenth of a second.
+MOST_INSTRUCTIONS_AT_ONCE = 2_000
+
+# Each needs memory of its own, and the Python between LLVM's steps takes turns.
+MOST_COMPILING_THREADS = 4
 
 
 def _key(text: str) -> str:
@@ -181,13 +181,10 @@ def load(module: Module) -> Loaded:
     key = hashlib.sha256("".join(parts).encode()).hexdigest()
     with _compiler_lock():
         if (loaded := _loaded.get(key)) is None:
-            library, is_from_disk = llvm.JITLibraryBuilder().add_current_process(), True
-            for part, text in parts.items():
-                if (code := disk_cache.read(part)) is None:
-                    _require_headroom()
-                    code = _target_machine(host()).emit_object(_optimise(text, host()))
-                    disk_cache.write(part, code)
-                    is_from_disk = False
+            objects = {part: disk_cache.read(part) for part in parts}
+            missing = {part: text for part, text in parts.items() if objects[part] is None}
+            library = llvm.JITLibraryBuilder().add_current_process()
+            for code in (objects | _compiled(missing)).values():
                 library.add_object_img(code)
             for name, address in module.imports.items():
                 library.import_symbol(name, address)
@@ -195,9 +192,40 @@ def load(module: Module) -> Loaded:
                 if function.exported:
                     library.export_symbol(function.name)
             linked = library.link(_engine(), f"library{next(_serials)}")
-            _loaded[key] = loaded = Loaded(linked, is_from_disk)
+            _loaded[key] = loaded = Loaded(linked, is_from_disk=not missing)
             _recent.append(loaded)
         return loaded
+
+
+def _compiled(texts: dict[str, str]) -> dict[str, bytes]:
+    """The object code of some parts, by their keys in the disk cache."""
+    objects, machine = {}, host()
+
+    def compile_part(key: str) -> None:
+        _require_headroom()
+        target = _target_machine(machine)
+        objects[key] = target.emit_object(_optimise(texts[key], target))
+
+    with _without_llvmlites_lock():
+        longest_first = sorted(texts, key=lambda key: -len(texts[key]))
+        for_each(compile_part, longest_first, min(get_num_threads(), MOST_COMPILING_THREADS))
+    for key, code in objects.items():
+        disk_cache.write(key, code)
+    return objects
+
+
+@contextlib.contextmanager
+def _without_llvmlites_lock() -> Iterator[None]:
+    """llvmlite makes one call at a time. LLVM needs that only within one context and target."""
+    library = llvm.ffi.lib
+    long_calls = library.LLVMPY_RunNewModulePassManager, library.LLVMPY_TargetMachineEmitToMemory
+    try:
+        for call in long_calls:
+            call._lock = contextlib.nullcontext()
+        yield
+    finally:
+        for call in long_calls:
+            call._lock = library._lock
 
 
 def _call_address(typing_context: Any, address: Any, first: Any, second: Any) -> Any:

@@ -414,7 +414,7 @@ class TraceInputs:
             return None
         items, label = mirror.items, source.label
         if mirror.is_input:
-            self.has_varying_numbers |= label in self._choices.varying
+            self.has_varying_numbers = True
         else:
             self.static_numbers.add(label)
         # Rows have no sources to store into. If one is changed, the last resort gives them some.

@@ -22,15 +22,14 @@ class Mirror(NamedTuple):
 
 
 def mirror_of(trace: Trace, source: Source, varies: bool) -> Mirror | None:
-    """None if the list must be taken item by item. If it `varies`, floats are inputs at once."""
+    """None if the list must be taken item by item. If it `varies`, it is an input at once."""
     recorder, choices = trace.recorder, trace.choices
     items, label = recorder.values[source], source.label
     layout, kinds = layout_of(items), {*map(type, flattened(items))} if is_even(items) else set()
     has_rows = len(layout) > 1
     if not kinds or not kinds <= NUMBER_TYPES or (has_rows and choices.is_literal):
         return None
-    has_changed = label in choices.varying and choices.numbers_may_vary
-    is_input = has_changed or (varies and kinds != {int})
+    is_input = (varies or label in choices.varying) and choices.numbers_may_vary
     are_pythons = kinds <= {int, float}
     if is_input and not are_pythons and (has_rows or len(kinds) > 1):
         return None

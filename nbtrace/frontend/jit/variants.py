@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core import pytree
+from nbtrace.core.collecting import collecting_rarely
 from nbtrace.core.errors import TraceError, printable, unsupported
 from nbtrace.core.forking import Lock
 from nbtrace.core.limits import MOST_VARIANTS, beyond_limit
@@ -230,7 +231,7 @@ class Variants:
             )
             _logger.info("tracing %s again: %s", printable(name_of(self._fn)), reason)
         try:
-            with noticed("tracing", name_of(self._fn)):
+            with noticed("tracing", name_of(self._fn)), collecting_rarely():
                 captured = family.trace(self._fn, arguments, self._settings)
         except Refused as refused:
             # A trace that has called unknown code is not tried again, so as to call none in vain.
