@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.autodiff.masks import Lazy, Masked
-from nbtrace.autodiff.plain_pullbacks import pulled_plainly
+from nbtrace.autodiff.plain_pullbacks import plain_formulas, pulled_plainly
 from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, resolved, scaled
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import EVALUATE, Array, current_interpreter, shape_of, type_of
@@ -36,24 +36,24 @@ def pullback_of(
     It holds only the values that the rule will read. The others' types stand in for them.
     """
     values = [*operands, result]
+    is_eager = type(result) is np.ndarray and result.dtype.kind == "f" and not is_transposing
+    if is_eager and type(derivative) is Partials and not attrs:
+        unread, pull = _eager_rule(derivative.rule, len(values), positions)
+        for position in unread:
+            values[position] = None
+        return functools.partial(pull, values)
     varying = () if is_transposing else positions
     match derivative:
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
             read: Container[int] = _read_by_partials(*arguments, **attrs)
-            if (
-                type(result) is np.ndarray
-                and result.dtype.kind == "f"
-                and not (attrs or is_transposing)
-            ):
-                return _eager_pullback(derivative, values, read, positions)
         case Bilinear():
             read = [1 - position for position in positions]
         case Linear() | Selection():
             read = [i for i, operand in enumerate(operands) if not type_of(operand).is_inexact]
         case _:
             read = range(len(values))
-    *operands, result = (x if i in read else Value(type_of(x)) for i, x in enumerate(values))
+    *operands, result = [x if i in read else Value(type_of(x)) for i, x in enumerate(values)]
 
     def pullback(cotangents: Any) -> Cotangents:
         return _pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
@@ -61,23 +61,22 @@ def pullback_of(
     return pullback
 
 
-def _eager_pullback(
-    partials: Partials, values: list[Array], read: Container[int], positions: tuple[int, ...]
-) -> Callable[[Cotangents], Cotangents]:
-    unread = Value(type_of(values[-1]))
-    values = [x if i in read else unread for i, x in enumerate(values)]
+@functools.cache
+def _eager_rule(
+    rule: Callable[..., Any], count: int, positions: tuple[int, ...]
+) -> tuple[set[int], Callable[..., Cotangents]]:
+    """For real ndarrays: which of the operands and the result go unread, and the pullback."""
+    formulas = plain_formulas(rule, count, positions)
 
-    def pullback(cotangents: Any) -> Cotangents:
+    def pull(values: list[Any], cotangents: Any) -> Cotangents:
         (x,) = cotangents
         is_plain = type(x.value) is np.ndarray and current_interpreter() is EVALUATE
-        pulled = (
-            is_plain
-            and not nan_origins.get()
-            and pulled_plainly(partials.rule, values, x, positions)
-        )
-        return pulled or _pull_back(partials, values[:-1], values[-1], {}, x, positions, positions)
+        if is_plain and not nan_origins.get() and (pulled := pulled_plainly(formulas, values, x)):
+            return pulled
+        *operands, result = (Value(type_of(x.value)) if y is None else y for y in values)
+        return _pull_back(Partials(rule), operands, result, {}, x, positions, positions)
 
-    return pullback
+    return {*range(count)} - _read_by_partials(rule, count - 1, positions, len(positions)), pull
 
 
 @functools.cache

@@ -7,19 +7,23 @@ from contextlib import contextmanager
 import numpy as np
 
 from nbtrace.autodiff.idioms import jumps, squares
-from nbtrace.autodiff.idioms.kinks import COMPARING, Kinks, with_twins
+from nbtrace.autodiff.idioms.kinks import CHOOSING, COMPARING, Kinks, with_twins
 from nbtrace.autodiff.idioms.numbering import Numbering
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step
 from nbtrace.core.primitive import Array, Primitive, current_interpreter, interpreting, type_of
-from nbtrace.core.rules import Custom, Partials
+from nbtrace.core.rules import Bilinear, Custom, Linear, Partials, Selection, Weights
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.complex_parts import complex_
 from nbtrace.ops.linalg import eig
+from nbtrace.ops.products import matmul
 from nbtrace.ops.terms import compute, term
 
 _IN_IDIOMS = {*COMPARING, *squares.ROOTS, ew.arctan2, ew.power, ew.cast, ew.derived_as}
+
+
+_PLAIN_RULES = (Partials, Linear, Bilinear, Selection, Weights)
 
 
 def _is_complex(step: Step) -> bool:
@@ -51,26 +55,31 @@ class Differentiator(Level):
         step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
         if self._is_modelling:
             return self.differentiated(step)
-        if self._is_plain(primitive, own):
+        if primitive is ew.multiply and squares.are_same(self, *own) and own[0].type.is_float:
+            return self.apply(ew.square, own[:1], {})
+        if self.is_plain(primitive, step.operands):
             (result,) = results = self.differentiated(step)
             if isinstance(result, Followed):  # not if all its partials are 0
-                self._numbering.note(step, result)
+                self._numbering.note(*step, result)
             return results
         if current_interpreter() is self:
             return self._with_jumps(step)
         with interpreting(self):
             return self._with_jumps(step)
 
-    def _is_plain(self, primitive: Primitive, own: Sequence[Followed | None]) -> bool:
+    def is_plain(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
         """Whether no idiom can begin, go on or end at this step. Most are like that."""
-        if type(primitive.derivative) is not Partials or primitive in _IN_IDIOMS:
+        if type(primitive.derivative) not in _PLAIN_RULES or primitive in _IN_IDIOMS:
             return False
-        for x in own:
-            if x and (x.jumps or x.kink or x.root or x.spectra or type(x) is Followed):
-                return False
-        if primitive is ew.multiply and own[0] and own[1] and own[0].number is own[1].number:
-            return False
-        return not self._kinks.has_comparisons or primitive not in (ew.multiply, ew.divide)
+        number = None
+        for x in operands:
+            if isinstance(x, Followed) and x.interpreter is self:
+                if x.jumps or x.kink or x.root or x.spectra or type(x) is Followed:
+                    return False
+                if x.number is number and (primitive is ew.multiply or primitive is matmul):
+                    return False
+                number = x.number
+        return primitive not in CHOOSING or not self._kinks.has_comparisons
 
     def _with_jumps(self, step: Step) -> list[Array]:
         results = self._with_idioms(step)
@@ -87,8 +96,6 @@ class Differentiator(Level):
                 self._spectra.note(self, step, results)
                 return results
             return [self._noted(step, results[0])]
-        if primitive is ew.multiply and squares.are_same(self, *step.operands):
-            step = Step(ew.square, step.operands[:1], {})
         if isinstance(primitive, ew.Elementwise) and (primitive.derivative or primitive is ew.sign):
             step, kink = self._kinks.rewritten(self, step)
         results = self.differentiated(step)
@@ -115,7 +122,7 @@ class Differentiator(Level):
         return [self._noted(step, result)]
 
     def _noted(self, step: Step, result: Followed) -> Followed:
-        self._numbering.note(step, result)
+        self._numbering.note(*step, result)
         self._spectra.note(self, step, [result])
         if not result.spectra:
             return result

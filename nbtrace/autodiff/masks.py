@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtrace.core.errors import attributed_to, user_location
-from nbtrace.core.primitive import Array, is_staging, type_of
+from nbtrace.core.primitive import Array, bind, is_staging, type_of
 from nbtrace.ir.types import BOOL, Type
 from nbtrace.ops.chain import is_finite, is_nonzero, seed
 from nbtrace.ops.elementwise import add
@@ -34,7 +34,9 @@ class Lazy:
         self._function: Callable[..., Any] | None = function
         self._operands, self._value = operands, None
         self._location = user_location() if is_staging() else None
-        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+        self.depth = 1
+        for operand in operands:
+            self.depth = max(self.depth, operand.depth + 1)
 
     def __call__(self) -> Any:
         stack = [self]  # a chain may be longer than Python's recursion allows
@@ -106,10 +108,10 @@ def accumulate(total: Masked | None, more: Masked) -> Masked:
     if total is None:
         return more
     return Masked(
-        add(total.value, more.value),
+        bind(add, (total.value, more.value), {})[0],
         total.mask and more.mask and Lazy(add, total.mask, more.mask),
         total.hides_nan and more.hides_nan,
-        any_reached([total, more]),
+        None if total.reached is None else any_reached([total, more]),
     )
 
 

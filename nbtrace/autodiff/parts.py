@@ -29,6 +29,7 @@ LEAST_ELEMENTS = 4096
 LEAST_RATIO = 8
 
 _WRITES = (update, scatter, scatter_add)
+ON_PARTS = frozenset({*_WRITES, slice_, gather})
 
 
 class Part(NamedTuple):
@@ -44,7 +45,7 @@ def part_of(step: Step, primals: list[Array]) -> Part | None:
     """The small part of its first operand that a step reads or writes, if it does."""
     primitive, _, attrs = step
     is_written = primitive in _WRITES
-    if not (is_written or primitive is slice_ or primitive is gather):
+    if primitive not in ON_PARTS:
         return None
     if not all(type(x) is np.ndarray for x in primals) or primals[0].size < LEAST_ELEMENTS:
         return None

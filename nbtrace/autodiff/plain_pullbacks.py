@@ -24,12 +24,15 @@ from nbtrace.ops.terms import Term
 Product = Callable[..., Any]
 
 
-def pulled_plainly(
-    rule: Callable[..., Any], values: Sequence[Array], x: Masked, positions: tuple[int, ...]
-) -> list[Masked] | None:
-    """`values` are the operands and the result. None if the general rule must decide."""
-    formulas, pulled = _formulas(rule, len(values), positions), []
-    for product, flat, other in formulas or ():
+# For one operand: the product, unless the partial is 1; where the partial is flat, if it can be;
+# and which of the values the partial is, if it is just that.
+Formula = tuple[Product | None, Product | None, int | None]
+
+
+def pulled_plainly(formulas: Sequence[Formula], values: Sequence[Array], x: Masked) -> list[Masked]:
+    """`values` are the operands and the result. Empty if the general rule must decide."""
+    pulled = []
+    for product, flat, other in formulas:
         if product is None:
             pulled.append(x)
             continue
@@ -37,27 +40,26 @@ def pulled_plainly(
         if value.dtype != x.value.dtype or not (
             is_finite(value) if value.ndim else math.isfinite(value)
         ):
-            return None
+            return []
         mask = x.mask
         if not value.ndim and value:
             mask = None
         elif flat and not (other is not None and known_number(values[other])):
             own = Lazy(functools.partial(_is_not, flat, x.value.shape, values))
             mask = Lazy(ew.bitwise_and, mask, own) if mask else own
-        pulled.append(Masked(value, mask, x.hides_nan, x.reached).bounded())
-    return pulled if formulas else None
+        amount = Masked(value, mask, x.hides_nan, x.reached)
+        pulled.append(amount.bounded() if mask else amount)
+    return pulled
 
 
 def _is_not(condition: Product, shape: tuple[int, ...], values: Sequence[Array]) -> np.ndarray:
     return np.broadcast_to(~condition(None, *values), shape)
 
 
-@functools.cache
-def _formulas(
+def plain_formulas(
     rule: Callable[..., Any], count: int, positions: tuple[int, ...]
-) -> list[tuple[Product | None, Product | None, int | None]]:
-    """For each position: the product, unless the partial is 1; where the partial is flat, if it can
-    be; and which of the values the partial is, if it is just that."""
+) -> list[Formula]:
+    """One for each position, or none if the rule cannot be written out."""
     partials, found = rule(*(Term(None, (), number) for number in range(count))), list[Any]()
     for partial in (partials[at] for at in positions):
         if isinstance(partial, int):

@@ -16,7 +16,7 @@ from nbtrace.autodiff.cotangents import Cotangents, pullback_of
 from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
-from nbtrace.autodiff.parts import Part, Reusable, Total, part_of
+from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Reusable, Total, part_of
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
 from nbtrace.core.nans import nan_origins
@@ -53,7 +53,7 @@ class Taped(Reusable):
     __slots__ = ("slot",)
 
     def __init__(self, primal: Array, tape: Interpreter, slot: Slot | None = None) -> None:
-        super().__init__(primal, tape)
+        Followed.__init__(self, primal, tape)
         self.slot = slot or Slot()
 
 
@@ -65,6 +65,7 @@ class Entry(NamedTuple):
     pullback: Pullback
     location: Location | None
     part: Part | None = None
+    may_raise: bool = False
 
 
 class Tape(Differentiator):
@@ -104,6 +105,33 @@ class Tape(Differentiator):
         entries, self.entries = self.entries, []
         return entries
 
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        """Most eager steps are on real ndarrays, and meet no idiom. They take a short way."""
+        if self.parent is not EVALUATE or self.is_paused or self.is_transposing:
+            return super().apply(primitive, operands, attrs)
+        values: list[Any] = []
+        slots: list[Slot] = []
+        positions: tuple[int, ...] = ()
+        for x in operands:
+            if type(x) is Taped and x.interpreter is self and x.type.dtype.kind == "f":
+                positions += (len(values),)
+                slots.append(x.slot)
+                x = x.primal
+            if type(x) is not np.ndarray or (primitive in ON_PARTS and x.size >= LEAST_ELEMENTS):
+                del x, values  # or a write would find a further holder of its array
+                return super().apply(primitive, operands, attrs)
+            values.append(x)
+        is_plain = slots and not self._is_modelling and self.is_plain(primitive, operands)
+        if not is_plain or primitive.portable or nan_origins.get():
+            return super().apply(primitive, operands, attrs)
+        value = np.asarray(primitive.evaluate(*values, **attrs))
+        assert primitive.derivative
+        pullback = pullback_of(primitive.derivative, values, value, attrs, positions, False)
+        result = Taped(value, self)
+        self.entries.append(Entry(slots, [result.slot], pullback, user_location()))
+        self._numbering.note(primitive, operands, attrs, result)
+        return [result]
+
     def differentiated(self, step: Step) -> list[Array]:
         primitive, operands, attrs = step
         owned = [*map(self.own, operands)]
@@ -140,7 +168,9 @@ class Tape(Differentiator):
         if any(taped):
             sources = [owned[position].slot for position in positions]
             slots = [value.slot if value else None for value in taped]
-            self.entries.append(Entry(sources, slots, pullback, user_location()))
+            self.entries.append(
+                Entry(sources, slots, pullback, user_location(), None, type(derivative) is Custom)
+            )
         return [new or result for new, result in zip(taped, results, strict=True)]
 
     def _on_part(
@@ -196,7 +226,7 @@ def sweep(
     kept, is_eager = set(wanted), current_interpreter() is EVALUATE and not nan_origins.get()
 
     def whole(slot: Slot | None) -> Masked | None:
-        if slot in in_place:
+        if in_place and slot in in_place:
             totals[slot] = accumulate(totals.get(slot), in_place.pop(slot).finished())
         return totals.get(slot) if slot in kept else totals.pop(slot, None)
 
@@ -216,13 +246,14 @@ def sweep(
 
     def send(pairs: Iterable[tuple[Slot | None, Masked | Array | None]]) -> None:
         for slot, given in pairs:
-            if slot is None or (amount := masked(given)) is None:
+            if slot is None or given is None:
                 continue
+            amount = given if type(given) is Masked else Masked(given)
             if amount.reached is not None and is_concrete(amount.reached):
                 if not on_host(amount.reached):
                     continue
                 amount = amount._replace(reached=None)
-            totals[slot] = accumulate(totals.get(slot), amount)
+            totals[slot] = accumulate(totals[slot], amount) if slot in totals else amount
 
     # An infinite partial that a mask will drop is nothing to warn about.
     with np.errstate(all="ignore"), setting(sizes_as_they_are, True):
@@ -230,7 +261,11 @@ def sweep(
         for entry in backwards:
             if entry.part and is_eager and _is_on_host(totals.get(entry.results[0])):
                 through_part(entry, entry.part)
-            elif any(arriving := [*map(whole, entry.results)]):
+            elif not any(arriving := [*map(whole, entry.results)]):
+                continue
+            elif is_eager and not entry.may_raise:
+                send(zip(entry.operands, entry.pullback(arriving), strict=True))
+            else:
                 with attributed_to(entry.location and entry.location._replace(is_backward=True)):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
         return [*map(whole, wanted)]

@@ -1,5 +1,6 @@
 """The errors that users see, and the line of their code that each is about."""
 
+import functools
 import importlib
 import os
 import sys
@@ -24,8 +25,11 @@ def user_location() -> Location | None:
     if location := _on_behalf_of.get():
         return location
     frame, _ = users_frame()
-    if frame is None or not is_installed(frame.f_globals.get("__name__")):
-        return frame and _line_of(frame)
+    if frame is None:
+        return None
+    file = frame.f_code.co_filename
+    if not _is_installed(file, frame.f_globals.get("__name__")):
+        return Location(file, frame.f_lineno)
     outer, inner = _lines_around(frame)
     return _line_of(frame)._replace(caller=str(outer) if inner else "")
 
@@ -40,11 +44,16 @@ def users_frame() -> tuple[FrameType | None, int]:
     level = 1
     # Most frames on the way are nbtrace's own, which their files tell at less cost.
     while frame and (
-        frame.f_code.co_filename.startswith(_FOLDER)
-        or not is_users(frame.f_globals.get("__name__"))
+        (file := frame.f_code.co_filename).startswith(_FOLDER)
+        or not _is_users(file, frame.f_globals.get("__name__"))
     ):
         frame, level = frame.f_back, level + 1
     return frame, level
+
+
+# Each op asks. With its file, a module's name always means the same module.
+_is_users = functools.lru_cache(1024)(lambda file, module: is_users(module))
+_is_installed = functools.lru_cache(1024)(lambda file, module: is_installed(module))
 
 
 def attributed_to(location: Location | None) -> AbstractContextManager[Location | None]:

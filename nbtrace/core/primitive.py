@@ -101,11 +101,13 @@ def primitive_of(op: Op) -> Primitive:
 
 
 def type_of(value: Array) -> Type:
-    return Type(value.dtype, value.shape) if isinstance(value, np.ndarray) else value.type
+    if isinstance(value, np.ndarray):  # `Type(...)` would take twice as long
+        return tuple.__new__(Type, (value.dtype, value.shape, False))
+    return value.type
 
 
 def shape_of(value: Array) -> Any:
-    return type_of(value).shape
+    return value.shape if isinstance(value, np.ndarray) else value.type.shape
 
 
 class Wrapper:
@@ -176,7 +178,10 @@ class Interpreter:
         self.is_transform = self.is_transform or parent.is_transform
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
-        if not all(map(_is_ndarray, operands)):
+        if all(map(_is_ndarray, operands)):
+            if not (primitive.variadic or primitive.portable or nan_origins.get()):
+                return [np.asarray(primitive.evaluate(*operands, **attrs))]
+        else:
             operands = [settled(operand) for operand in operands]
             if not all(map(is_concrete, operands)):
                 raise leaked_tracer()

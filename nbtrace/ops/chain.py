@@ -5,6 +5,7 @@ unknown for others, and so is the reverse. `Slope` has the kinds of partial that
 ops are differentiated as plain products, and `passes/zero_guards.py` expands them.
 """
 
+import cmath
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -72,7 +73,7 @@ def guarded_product(
 
 def is_finite(x: np.ndarray) -> bool:
     """It may also say no where a sum overflows."""
-    return bool(np.isfinite(np.add.reduce(x, None)))
+    return cmath.isfinite(np.add.reduce(x, None))
 
 
 def is_nonzero(x: Array) -> Array:

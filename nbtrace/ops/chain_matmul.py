@@ -37,9 +37,11 @@ def guarded_matmul(*factors: Array, wins: Sequence[bool], **attrs: Any) -> Array
 
 
 def _chain_matmul(*factors: np.ndarray, wins: Sequence[bool], **attrs: Any) -> np.ndarray:
-    with np.errstate(all="ignore"), interpreting(EVALUATE):
-        product = matmul(*factors, **attrs)
-        return product if is_finite(product) else guarded_matmul(*factors, wins=wins, **attrs)
+    with np.errstate(all="ignore"):
+        if is_finite(product := matmul.evaluate(*factors, **attrs)):
+            return product
+        with interpreting(EVALUATE):
+            return guarded_matmul(*factors, wins=wins, **attrs)
 
 
 def _batch_chain_matmul(

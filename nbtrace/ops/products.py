@@ -1,5 +1,6 @@
 """The matrix product, over groups of axes so that no operand has to be reshaped (and copied)."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -30,6 +31,8 @@ def _matmul_type(left: Type, right: Type, *, batch: int, depth: int) -> Type:
 
 
 def _matmul(left: np.ndarray, right: np.ndarray, *, batch: int, depth: int) -> np.ndarray:
+    if not batch and depth == 1 and left.ndim <= 2 and right.ndim <= 2:
+        return left @ right
     groups: tuple = axis_groups(left.shape, right.shape, batch, depth)
     b, m, n, k = map(math.prod, groups)
     return (left.reshape(b, m, k) @ right.reshape(b, k, n)).reshape(sum(groups[:3], ()))
@@ -47,8 +50,8 @@ def _matmul_term(
 
 def matmul_labels(left: Shape, right: Shape, batch: int, depth: int) -> tuple[list[Hashable], ...]:
     """Labels for `contract`: those of the left operand, the right one and the result."""
-    groups = axis_groups(left, right, batch, depth)
-    b, m, n, k = ([(g, axis) for axis in range(len(group))] for g, group in enumerate(groups))
+    b, k = [*range(batch)], [*range(len(left) - depth, len(left))]
+    m, n = range(batch, len(left) - depth), range(len(left), len(left) + len(right) - batch - depth)
     return [*b, *m, *k], [*b, *k, *n], [*b, *m, *n]
 
 
@@ -107,18 +110,26 @@ def contract(
 
     `product` takes the place of `matmul`.
     """
-    shared = [label for label in left_labels if label in right_labels]
-    batch = [label for label in shared if label in labels]
-    depth = [label for label in right_labels if label in shared and label not in labels]
-    rows = [label for label in left_labels if label not in shared]
-    columns = [label for label in right_labels if label not in shared]
-    result = (product or matmul)(
-        arranged(left, left_labels, batch + rows + depth),
-        arranged(right, right_labels, batch + depth + columns),
-        batch=len(batch),
-        depth=len(depth),
+    *axes, batch, depth = _arrangement((*left_labels,), (*right_labels,), (*labels,))
+    factors = transposed(left, axes[0]), transposed(right, axes[1])
+    return transposed((product or matmul)(*factors, batch=batch, depth=depth), axes[2])
+
+
+@functools.lru_cache(256)
+def _arrangement(left: Labels, right: Labels, result: Labels) -> tuple[Any, ...]:
+    """How to transpose the operands and the result of a `matmul`, and its two attributes."""
+    shared = [label for label in left if label in right]
+    batch = [label for label in shared if label in result]
+    depth = [label for label in right if label in shared and label not in result]
+    rows = [label for label in left if label not in shared]
+    columns = [label for label in right if label not in shared]
+    return (
+        [*map(left.index, batch + rows + depth)],
+        [*map(right.index, batch + depth + columns)],
+        [*map((batch + rows + columns).index, result)],
+        len(batch),
+        len(depth),
     )
-    return arranged(result, batch + rows + columns, labels)
 
 
 def arranged(x: Array, labels: Labels, wanted: Labels) -> Array:

@@ -16,7 +16,7 @@ from nbtrace.ops.elementwise import cast, divide, equal, factor_slope, multiply
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import reshaped, shifted, transposed, untransposed
 from nbtrace.ops.slicing import flipped
-from nbtrace.ops.sources import filled
+from nbtrace.ops.sources import filled, uniform
 from nbtrace.ops.terms import term
 
 Axes = tuple[int, ...]
@@ -51,7 +51,7 @@ def _broadcast_each(x: Array, *, shape: Shape) -> Array:
 broadcast = Primitive(
     "broadcast",
     infer=_broadcast_type,
-    evaluate=np.broadcast_to,
+    evaluate=lambda x, *, shape: np.broadcast_to(x, shape) if x.ndim else uniform(x[()], shape),
     derivative=Linear(lambda cotangent, _, x, *, shape: _unbroadcast(cotangent, shape_of(x))),
     lowering=View(_broadcast_index),
     batching=Batching(_broadcast_each),

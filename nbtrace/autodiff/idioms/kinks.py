@@ -26,6 +26,7 @@ RECENT_COMPARISONS = 4
 
 _ORDERS = (ew.less, ew.less_equal)
 COMPARING = (*_ORDERS, ew.maximum, ew.minimum, ew.larger, ew.smaller)
+CHOOSING = frozenset({ew.where, ew.branch_where, ew.multiply, ew.divide})
 
 
 class Kink(NamedTuple):
@@ -107,7 +108,7 @@ class Kinks:
 
     def _choice(self, step: Step, own: list[Any], kinks: list[Kink | None]) -> Kink | None:
         """The comparison with 0 by which a step selects."""
-        if step.primitive not in (ew.where, ew.branch_where, ew.multiply, ew.divide):
+        if step.primitive not in CHOOSING:
             return None
         plain = [operand for operand, x in zip(step.operands[:2], own, strict=False) if not x]
         # Eagerly, Python's `if` leaves no trace but its comparison. What follows is the sigmoid.

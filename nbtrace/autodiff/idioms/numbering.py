@@ -1,13 +1,13 @@
 """Notice that an expression has been written twice, as `a - b` is in `sign(a - b) * abs(a - b)`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.idioms.steps import Followed, Step
-from nbtrace.core.primitive import Array
-from nbtrace.ir.graph import Value, node_key
+from nbtrace.autodiff.idioms.steps import Followed
+from nbtrace.core.primitive import Array, Primitive
+from nbtrace.ir.graph import Attrs, Value, node_key
 
 # The ops that are remembered, with the arrays that they have read.
 RECENT_OPS = 32
@@ -35,10 +35,12 @@ class _Contents:
 
 
 def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Any:
+    if type(x) is np.ndarray:
+        if not x.ndim:
+            return x.tobytes()
+        return _Contents(x) if any(x.strides) or not x.size else x.flat[0].tobytes()
     if isinstance(x, Followed):
         return x.number
-    if type(x) is np.ndarray:
-        return _Contents(x) if any(x.strides) or not x.size else x.flat[0].tobytes()
     if type(x) is Value and depth and (node := x.node) and len(node.results) == 1:
         return (
             x
@@ -52,8 +54,10 @@ class Numbering:
     def __init__(self) -> None:
         self._recent: dict[Hashable, object] = {}
 
-    def note(self, step: Step, result: Followed) -> None:
-        key = (step.primitive, *map(_key, step.operands), *step.attrs.values())
+    def note(
+        self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs, result: Followed
+    ) -> None:
+        key = (primitive, *map(_key, operands), *attrs.values())
         result.number = self._recent.setdefault(key, result.number)
         if len(self._recent) > RECENT_OPS:
             del self._recent[next(iter(self._recent))]

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nbtrace.core.primitive import Array, Interpreter, Primitive, Wrapper, bind, settled
+from nbtrace.core.primitive import Array, Interpreter, Primitive, Wrapper, bind, settled, type_of
 from nbtrace.ir.graph import Attrs
 
 
@@ -30,7 +30,7 @@ class Followed(Wrapper):
     __slots__ = ("jumps", "kink", "number", "root", "spectra")
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
-        Wrapper.__init__(self, primal, interpreter)
+        self.primal, self.interpreter, self.type = primal, interpreter, type_of(primal)
         self.number: object = object()
         self.jumps = False
         self.kink: Any = None

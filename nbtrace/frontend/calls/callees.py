@@ -55,8 +55,8 @@ from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
-from nbtrace.frontend.tracers.plain_ops import taped_result
-from nbtrace.frontend.tracers.registry import Overload, When, overloads_of
+from nbtrace.frontend.tracers.plain_ops import expanded, taped_result
+from nbtrace.frontend.tracers.registry import NUMPYS, OVERLOADS, Overload, When, overloads_of
 from nbtrace.frontend.tracers.unavailable import is_grown
 
 # These look at their caller's frame.
@@ -71,16 +71,18 @@ _ASKING = {len: "__len__", float: "__float__", int: "__int__", bool: "__bool__"}
 
 
 def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
-    if type(function) is np.ufunc and not current_trace():
-        return functools.partial(_eager_ufunc, hooks, function, is_used)
+    if type(function) in NUMPYS and not current_trace() and function not in OVERLOADS:
+        return functools.partial(_eagerly, hooks, function, is_used)
     return _callee(hooks, function, is_used)
 
 
-def _eager_ufunc(hooks: Hooks, ufunc: np.ufunc, is_used: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _eagerly(hooks: Hooks, function: Any, is_used: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """One of NumPy's functions, by a short way to the tape if there is one."""
     is_plain = args and not kwargs and issubclass(type(args[0]), ArrayTracer)
-    if is_plain and (result := taped_result(ufunc, args, args[0])):
-        return args[0]._like(result)
-    return _callee(hooks, ufunc, is_used)(*args, **kwargs)
+    if is_plain and (value := taped_result(function, args, args[0])):
+        return args[0]._like(value)
+    result = expanded(function, args, kwargs)
+    return _callee(hooks, function, is_used)(*args, **kwargs) if result is None else result
 
 
 def _callee(hooks: Hooks, function: Any, is_used: bool) -> Any:

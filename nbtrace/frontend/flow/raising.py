@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtrace.control.cond import cond
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
-from nbtrace.core.primitive import Array, Primitive, current_interpreter, interpreting
+from nbtrace.core.primitive import Array, Interpreter, Primitive, current_interpreter, interpreting
 from nbtrace.frontend.guards.choices import NoExample
 from nbtrace.frontend.guards.objects import is_ours
 from nbtrace.frontend.tracers.context import current_trace, eagerly
@@ -88,6 +88,9 @@ def raise_if(condition: Array, raiser: Raiser, side: Region) -> None:
         cond(condition, *captured, then=graph, otherwise=graph.replace(nodes=[]))
 
 
+_EVALUATING = Interpreter.apply.__code__, Primitive.compute.__code__
+
+
 def may_handle() -> None:
     """Say that a handler is waiting. If the program stops, the call is made again in Python."""
     if trace := current_trace():
@@ -108,7 +111,7 @@ def refuse_to_handle(error: BaseException) -> None:
     is_of_a_batch = (
         not current_trace()
         and current_interpreter().scope
-        and any(frame.f_code is Primitive.compute.__code__ for frame in frames)
+        and any(frame.f_code in _EVALUATING for frame in frames)
     )
     if _ESCAPED in vars(error) or is_of_a_batch:
         cause = (

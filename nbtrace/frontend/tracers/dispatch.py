@@ -10,6 +10,7 @@ from nbtrace.core.errors import DeviceError, located
 from nbtrace.core.primitive import CPU, CUDA, is_staging
 from nbtrace.frontend.guards.objects import MISSING
 from nbtrace.frontend.guards.sources import Source
+from nbtrace.frontend.tracers.plain_ops import expanded
 from nbtrace.frontend.tracers.registry import registered
 from nbtrace.runtime.exchange import is_foreign
 
@@ -107,6 +108,8 @@ def device_among(items: Iterable[Any], device: str | None = None) -> str | None:
 
 
 def dispatch(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (result := expanded(function, args, kwargs)) is not None:
+        return result
     if type(function) is np.ufunc and len(args) > function.nin:
         args, kwargs = args[: function.nin], {"out": tuple(args[function.nin :]), **kwargs}
     operands = [*args, *kwargs.values()]

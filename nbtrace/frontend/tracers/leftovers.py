@@ -37,7 +37,7 @@ def replace_everywhere(
 
     Most are in the noted `holders`. The whole heap is searched only for any that remain.
     """
-    for is_noted in (True, False):
+    for is_noted in (True, False) if references else ():
         olds = [x for reference in references if (x := reference()) is not None]
         news = {id(old): new for old in olds if (new := replacement(old)) is not old}
         olds = [old for old in olds if id(old) in news]

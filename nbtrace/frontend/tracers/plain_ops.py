@@ -1,20 +1,20 @@
-"""A short way to an eager tape, for an element and for a ufunc that need not cast or broadcast.
+"""Short ways from a call to an eager tape, past the overloads.
 
-Anything less plain takes the function's overload.
+An overload spends most of its time on promotion, broadcasting and checking. A ufunc whose operands
+agree needs none of that, nor does an element. Any other call comes to the same primitives whenever
+its operands have the same types, so those are looked up by its signature.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtrace.autodiff.reverse import Tape, Taped
 from nbtrace.core.nans import nan_origins
-from nbtrace.core.primitive import EVALUATE, current_interpreter
+from nbtrace.core.primitive import EVALUATE, current_interpreter, type_of
 from nbtrace.core.rules import Partials
-from nbtrace.frontend.tracers.dispatch import tensor_device
 from nbtrace.frontend.tracers.registry import REGISTERED
-from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.indexing import gather, scatter
@@ -27,27 +27,28 @@ _PRIMITIVES = {
     if type(op) is ew.Elementwise and type(op.derivative) is Partials and op is not ew.power
 }
 
+# By the signature of a call: from the tape and the arrays among the arguments, to the result.
+EXPANSIONS: dict[Any, Callable[[Tape, list[Any]], Any]] = {}
 
-def _own_tape(x: Any) -> Tape | None:
-    """The one tape that follows a tracer, if that is recording and nothing else is at work."""
-    tape, value = current_interpreter(), x._value if x.holds_its_value else None
-    if type(value) is not Taped or value.interpreter is not tape or type(tape) is not Tape:
-        return None
-    if tape.parent is not EVALUATE or tape.is_paused or nan_origins.get() or tensor_device.get():
-        return None
-    # What a manager records becomes a Tensor.
-    return tape if tape.is_transform or x.form is Form.TENSOR else None
+
+def eager_tape() -> Any:
+    """The current tape, if it is recording and nothing else is at work. Otherwise None."""
+    tape = current_interpreter()
+    is_alone = type(tape) is Tape and tape.parent is EVALUATE and not tape.is_paused
+    return tape if is_alone and not nan_origins.get() else None
 
 
 def _element(x: Any, key: Any) -> tuple[Tape, list[np.ndarray]] | None:
     """The tape and the indices, if a key names one element of an array that is no view."""
     key = key if type(key) is tuple else (key,)
-    if not key or x.viewing or x._is_in_doubt or not (tape := _own_tape(x)):
+    if not key or x.viewing or not (tape := eager_tape()):
         return None
-    if len(key) != len(shape := x._value.type.shape) or type(x._value.primal) is not np.ndarray:
+    if type(value := x.value_on(tape)) is not Taped or len(key) != len(shape := value.type.shape):
         return None
-    is_inside = all(type(i) is int and 0 <= i < size for i, size in zip(key, shape, strict=True))
-    return (tape, [*map(np.array, key)]) if is_inside else None
+    for i, size in zip(key, shape, strict=True):
+        if type(i) is not int or i not in range(size):  # type: ignore[arg-type]
+            return None
+    return tape, [*map(np.array, key)]
 
 
 def taped_element(x: Any, key: Any) -> Taped | None:
@@ -57,35 +58,82 @@ def taped_element(x: Any, key: Any) -> Taped | None:
 
 def with_element(x: Any, key: Any, new: Any) -> Taped | None:
     """The value of `x` after `x[key] = new`."""
-    if type(new) is not type(x) or new.viewing or not (found := _element(x, key)):
+    if type(new) is not type(x) or not (found := _element(x, key)):
         return None
     tape, indices = found
-    if new._is_in_doubt or _own_tape(new) is not tape or new.type != x.type.with_shape(()):
+    if type(value := new.value_on(tape)) is not Taped or value.type != x.type.with_shape(()):
         return None
-    return tape.apply(scatter, [x._value, new._value, *indices], {})[0]
+    return tape.apply(scatter, [x._value, value, *indices], {})[0]
 
 
 def taped_result(ufunc: np.ufunc, operands: Sequence[Any], like: Any) -> Taped | None:
     """`like` is a tracer among the operands."""
-    if not (tape := _own_tape(like)) or not (primitive := _PRIMITIVES.get(ufunc)):
+    if not (tape := eager_tape()) or not (primitive := _PRIMITIVES.get(ufunc)):
         return None
-    dtype, shape, _ = (first := like._value).type
-    if dtype.kind != "f" or len(operands) != ufunc.nin or ufunc in REGISTERED:
+    if type(first := like.value_on(tape)) is not Taped or len(operands) != ufunc.nin:
         return None
-    values = []
+    dtype, shape, _ = first.type
+    if dtype.kind != "f" or ufunc in REGISTERED:
+        return None
+    values: list[Any] = []
     for x in operands:
         kind = type(x)
-        if kind is type(like) and x.viewing is None and not x._is_in_doubt:
-            x = x._value
-            is_own = type(x) is Taped and x.interpreter is tape and type(x.primal) is np.ndarray
-            if not is_own or x.type != first.type:
+        if x is like:
+            values.append(first)
+        elif kind is float or kind is int or kind is dtype.type:
+            values.append(uniform(dtype.type(x), shape) if shape else np.array(x, dtype))
+        elif kind is type(like):
+            if type(x := x.value_on(tape)) is not Taped or x.type != first.type:
                 return None
             values.append(x)
-        elif kind is float or kind is int or kind is dtype.type:
-            values.append(uniform(dtype.type(x), shape))
         elif kind is np.ndarray and x.dtype is dtype and x.shape == shape and any(x.strides):
             values.append(x.copy())  # the user may change it before the backward reads it
         else:
             return None
-    (result,) = tape.apply(primitive, values, {})
-    return result
+    return tape.apply(primitive, values, {})[0]
+
+
+def expanded(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of a call whose expansion is known, or None."""
+    if (tape := eager_tape()) and (found := signature_of(tape, function, args, kwargs)):
+        expansion = EXPANSIONS.get(found[0])
+        return expansion(tape, found[1]) if expansion and function not in REGISTERED else None
+    return None
+
+
+def signature_of(
+    tape: Tape, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[Any]] | None:
+    """All that an overload can learn of a call but the arrays' elements; and those arrays."""
+    parts, arrays = [function, *kwargs], list[Any]()
+    is_described = _describe((*args, *kwargs.values()), tape, parts, arrays)
+    return (tuple(parts), arrays) if is_described else None
+
+
+def _describe(things: Iterable[Any], tape: Tape, parts: list[Any], arrays: list[Any]) -> bool:
+    """Add to `parts` and to `arrays`, and say whether every thing was of a kind that is known."""
+    for x in things:
+        kind = type(x)
+        if kind in _LITERALS:
+            parts += kind, repr(x) if kind is float else x  # -0.0 equals 0.0
+        elif kind is np.ndarray or kind in _SCALARS:
+            parts += kind, x.dtype, x.shape, x.flags.c_contiguous
+            arrays.append(x)
+        elif kind is tuple or kind is list or kind is slice:
+            items = (x.start, x.stop, x.step) if kind is slice else x
+            parts += kind, len(items)
+            if len(items) > MOST_ITEMS or not _describe(items, tape, parts, arrays):
+                return False
+        elif hasattr(kind, "value_on") and (value := x.value_on(tape)) is not None:
+            parts += kind, type(value), type_of(value), x.is_scalar, x.is_contiguous
+            arrays.append(x)
+        else:
+            return False
+    return True
+
+
+_LITERALS = frozenset({int, float, bool, str, type(None), type(...)})
+_SCALARS = frozenset({np.float64, np.float32})
+
+# A longer list is data, and is seldom the same twice.
+MOST_ITEMS = 16

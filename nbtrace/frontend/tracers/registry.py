@@ -96,10 +96,10 @@ def overloads_of(function: Any) -> Iterator[Overload]:
     """In the order in which they are tried."""
     if own := registered(function):
         yield Overload(own)
-    yield from (_of_numpys if type(function) in _NUMPYS else _built_in)(function)
+    yield from (_of_numpys if type(function) in NUMPYS else _built_in)(function)
 
 
-_NUMPYS = (np.ufunc, type(np.sum))
+NUMPYS = (np.ufunc, type(np.sum))
 
 
 @functools.lru_cache(1024)
@@ -110,6 +110,8 @@ def _of_numpys(function: Any) -> tuple[Overload, ...]:
 def _built_in(function: Any) -> Iterator[Overload]:
     if _is_hashable(function) and function in OVERLOADS:
         yield OVERLOADS[function]
+    if type(function) is functools.partial:
+        return
     if is_plain_object(type(function)) or is_users(
         getattr(unbound(function)[0], "__globals__", {}).get("__name__", "abc")
     ):

@@ -6,7 +6,8 @@ from typing import Any
 
 from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import Array, shape_of
-from nbtrace.frontend.tracers.arrays import ArrayTracer, View
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.cells import View
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.ir import Value
 from nbtrace.ops.shapes import reshaped

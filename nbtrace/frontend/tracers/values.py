@@ -20,8 +20,9 @@ from nbtrace.core.primitive import (
     type_of,
 )
 from nbtrace.core.staging import Folding
-from nbtrace.frontend.tracers.arrays import ArrayTracer, View
+from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.casts import converted
+from nbtrace.frontend.tracers.cells import View
 from nbtrace.frontend.tracers.deferred import Proxy
 from nbtrace.frontend.tracers.dispatch import plugin_of, tensor_device, tracers_among
 from nbtrace.frontend.tracers.long_lists import as_one_array
@@ -295,20 +296,21 @@ class Packing(NamedTuple):
     def rebuild(self, values: Iterable[Array], protected_as: str | None = None) -> Any:
         rest = iter(values)
         leaves = [wrap(next(rest), slot) if type(slot) is Form else slot for slot in self.slots]
-        for leaf, slot in zip(leaves, self.slots, strict=True):
-            if protected_as and type(slot) is Form and isinstance(leaf, ArrayTracer):
+        for leaf, slot in zip(leaves, self.slots, strict=True) if protected_as else ():
+            if type(slot) is Form and isinstance(leaf, ArrayTracer):
                 leaf.protected_as = protected_as
         return pytree.unflatten(self.structure, leaves)
 
 
 def unpack(tree: Any, is_value: Any = is_numeric) -> tuple[list[Array], Packing]:
     leaves, structure = pytree.flatten(definite(tree))
-    slots = [form_of(leaf) if is_value(leaf) else leaf for leaf in leaves]
-    slots = [
-        Form.TENSOR if is_foreign(x) and is_value(x) else s
-        for x, s in zip(leaves, slots, strict=True)
-    ]
-    return [lift(leaf) for leaf in leaves if is_value(leaf)], Packing(structure, slots)
+    values, slots = [], leaves.copy()
+    for position, leaf in enumerate(leaves):
+        if is_value(leaf):
+            values.append(lift(leaf))
+            is_ours = type(leaf) is np.ndarray or isinstance(leaf, Tracer)
+            slots[position] = form_of(leaf) if is_ours or not is_foreign(leaf) else Form.TENSOR
+    return values, Packing(structure, slots)
 
 
 def values_like(packing: Packing, tree: Any) -> Sequence[Any] | None:

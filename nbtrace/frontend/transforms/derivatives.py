@@ -43,6 +43,8 @@ from nbtrace.runtime.transfers import moved
 
 DIFFERENTIATED = "an argument that is differentiated"
 
+_NO_AUX = Packing(None, [None])
+
 
 def _is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, Tracer) and not (isinstance(leaf, Number) and leaf.is_known)
@@ -107,7 +109,8 @@ def linearized(
 
     def run(*taped: Array) -> list[Array]:
         out, aux = fn(*packing.rebuild(taped, DIFFERENTIATED))
-        (outputs, out_packing), (extras, aux_packing) = unpack(out), unpack(aux, _is_tracer)
+        outputs, out_packing = unpack(out)
+        extras, aux_packing = ([], _NO_AUX) if aux is None else unpack(aux, _is_tracer)
         packings[:] = out_packing, aux_packing
         return outputs + extras
 

@@ -292,11 +292,14 @@ def _truncated(a: Any, cutoff: Any) -> Any:
 class _IfFullRank(ArrayTracer):
     """Residuals, which NumPy gives only at full rank. That is checked once they are used."""
 
-    is_lazy, holds_its_value = True, False
+    is_lazy = True
 
     def __init__(self, value: Array, is_deficient: Any) -> None:
         super().__init__(value, Form.ARRAY if shape_of(value) else Form.SCALAR)
         self._is_deficient = is_deficient
+
+    def value_on(self, tape: Any) -> None:
+        return None
 
     def _check_alive(self) -> None:
         super()._check_alive()

@@ -17,7 +17,7 @@ from nbtrace.frontend.calls.libraries import converted_call, python_of
 from nbtrace.frontend.calls.resolver import module_of
 from nbtrace.frontend.calls.taints import has_gradient, taint
 from nbtrace.frontend.guards.journal import unbound
-from nbtrace.frontend.overloads.numpy import layouts
+from nbtrace.frontend.overloads.numpy import expansions, layouts
 from nbtrace.frontend.overloads.numpy.float_errors import check_floats
 from nbtrace.frontend.overloads.numpy.plain import on_constants, without_overload
 from nbtrace.frontend.tracers.context import current_trace
@@ -86,6 +86,8 @@ class _NumPy(Plugin):
             result.taken_by = result.taken_by or (function, *kept)
         if function in (np.round, np.around) and has_gradient(args) and not is_staging():
             taint(np.asarray(on_host(lift(result))))  # as a cache's key often is
+        if not is_staging() and function in IMPLEMENTATIONS:
+            expansions.learn(dispatch, function, args, kwargs, result)
         if origins := nan_origins.get():
             refuse_nans(origins, result)
         if (trace := current_trace()) and trace.effects.watches_floats:

@@ -10,7 +10,8 @@ from nbtrace.core.errors import located
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.frontend.overloads.numpy.indexing import Key, Selection, is_basic, without_single_bool
 from nbtrace.frontend.overloads.numpy.table import implements
-from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer, View
+from nbtrace.frontend.tracers.arrays import IN_PLACE, ArrayTracer
+from nbtrace.frontend.tracers.cells import View
 from nbtrace.frontend.tracers.context import active_trace
 from nbtrace.frontend.tracers.numbers import python_size
 from nbtrace.frontend.tracers.tracer import Form
