@@ -9,12 +9,14 @@ adds it itself. Reading one element then costs the backward a constant, however 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 from nbtrace.control.cond import cond
 from nbtrace.control.footprints import is_large, is_small
 from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
+from nbtrace.ir.graph import node_key
 from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
@@ -160,8 +162,9 @@ class _Sums:
                 values.update(zip(node.results, results, strict=True))
             elif node.op is add and node.result in sums:
                 total = totals.get(node.result) or values[last[node.result].pop()]
-                for term in sorted(last[node.result], key=lambda x: not _refills(total, values[x])):
-                    total = _added(builder, total, values[term])
+                terms = _by_place(builder, [values[term] for term in last[node.result]])
+                for term in sorted(terms, key=lambda x: not _refills(total, x)):
+                    total = _added(builder, total, term)
                 values[node.result] = total
             else:
                 builder.replay([node], values)
@@ -169,6 +172,20 @@ class _Sums:
                 join(result)
         outputs = [values.get(value, value) for value in self._graph.outputs]
         return self._graph.replace(nodes=builder.nodes, outputs=outputs)
+
+
+def _by_place(builder: Builder, terms: Sequence[Value]) -> list[Value]:
+    """With one pad for those at the same place. Of several writes, one could need a copy."""
+    found: dict[Hashable, Value] = {}
+    for position, term in enumerate(terms):
+        node: Any = term.node
+        key = (node_key(pad, (), node.attrs), node.operands[0].type) if node.op is pad else position
+        if earlier := key in found and found[key].node:
+            term = builder.emit(
+                pad, builder.emit(add, *earlier.operands, *node.operands), **node.attrs
+            )
+        found[key] = term
+    return [*found.values()]
 
 
 def _refills(total: Value, term: Value) -> bool:

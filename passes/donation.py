@@ -9,7 +9,7 @@ can be run again. And it stores only what the function has assigned to, since an
 writing the rest.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from nbtrace.control.repeat import sized
@@ -19,9 +19,8 @@ from nbtrace.ir.sizes import late_sizes
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.effects import host_op
 from nbtrace.ops.memory import write_back
-from nbtrace.ops.sizes import stow
 from nbtrace.ops.slicing import concatenate, update
-from nbtrace.passes.ownership import Lifetimes, continued, overwritten, reads_first
+from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first, versions
 from nbtrace.passes.statements import is_free, is_in_place, source_of
 
 
@@ -63,7 +62,7 @@ def donated(graph: Graph) -> tuple[Graph, set[Value]]:
     chosen: dict[int, Value] = {}
     whole = set()
     for j, mark in marks.items():
-        (old, new), chain = mark.operands, [*_chain(mark.operands[1])]
+        (old, new), chain = mark.operands, [*versions(mark.operands[1])]
         is_chain = chain[-1] is old and early.isdisjoint(x.node for x in chain)
         if is_chain and lifetimes.origin(j) is old:
             chosen |= {j: old} if mark.attrs["is_whole"] or _is_exact(new) else {}
@@ -86,7 +85,7 @@ def donated(graph: Graph) -> tuple[Graph, set[Value]]:
 
 def outputs_in_place(graph: Graph) -> dict[int, Value]:
     """After `explicit_copies`: the outputs that are in an input's memory, each with that input."""
-    origins = ([*_chain(output)][-1] for output in graph.outputs)
+    origins = ([*versions(output)][-1] for output in graph.outputs)
     return {j: origin for j, origin in enumerate(origins) if origin.node is None}
 
 
@@ -109,29 +108,22 @@ def may_fail(node: Node) -> bool:
     """Besides checks and calls of Python, that is all that finds its memory at run time."""
     return any(
         n.op.effect
-        or n.op in (host_op, stow, sized)
-        or "room" in n.attrs
+        or n.op in (host_op, sized)
+        or ("room" in n.attrs or "rooms" in n.attrs)
         or (late_sizes([*n.operands, *n.results]) and not (is_free(n) or is_in_place(n)))
         for n in Graph("", (), [node], ()).walk()
     )
 
 
-def _chain(value: Value | None) -> Iterator[Value]:
-    """The versions of an array, from this one back to the first that is in the same memory."""
-    while value:
-        yield value
-        value = continued(value)
-
-
 def _is_exact(new: Value) -> bool:
     """Whether the writes that lead to it store no old element merely to keep it."""
-    versions = set(_chain(new))
-    for version in versions:
+    own = set(versions(new))
+    for version in own:
         if (node := version.node) is None:
             continue
         if is_in_place(node):
             part = source_of(node.operands[1])
-            if part not in versions and _may_hold(part, versions):
+            if part not in own and _may_hold(part, own):
                 return False
         elif node.regions:
             position = node.results.index(version)
@@ -140,11 +132,11 @@ def _is_exact(new: Value) -> bool:
     return True
 
 
-def _may_hold(part: Value, versions: set[Value]) -> bool:
+def _may_hold(part: Value, arrays: set[Value]) -> bool:
     """Whether some elements may have been copied from one of those, through any selections."""
     seen, stack = set(), [part]
     while stack:
-        if (value := source_of(stack.pop())) in versions:
+        if (value := source_of(stack.pop())) in arrays:
             return True
         if (node := value.node) and node not in seen:
             seen.add(node)

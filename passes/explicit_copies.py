@@ -27,7 +27,7 @@ from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
 from nbtrace.passes.donation import donated
-from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first
+from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first, versions
 from nbtrace.passes.statements import is_opaque, is_stored, is_whole_product, source_of
 
 # A carry of no more elements than this is better off copied from register to register.
@@ -60,13 +60,30 @@ def _with_regions(graph: Graph) -> Graph:
         attrs = dict(node.attrs, **({"in_place": tuple(pairs)} if pairs else {}))
         operands = _rows_in_place(node)
         attrs |= {"reads_rooms": True} if operands != node.operands else {}
+        spent = _spent(node, regions["body"], histories, pairs) if node.op is scan else ()
+        attrs |= {"spends": spent} if spent else {}
         for name, region in regions.items():
-            writable = {region.inputs[i - skipped] for i, _ in pairs}
+            writable = {region.inputs[i - skipped] for i in (*dict(pairs), *spent)}
             attrs[name] = _with_copies(region, histories, writable)
         builder.nodes.append(Node(node.op, operands, attrs, node.location))
         return builder.nodes[-1].results
 
     return reads_first(rewrite_level(graph, rule))
+
+
+def _spent(
+    loop: Node, body: Graph, histories: Collection[int], pairs: list[tuple[int, int]]
+) -> tuple[int, ...]:
+    """The carries that a step writes to, on its way to a new value in other memory."""
+    written = {node.operands[i] for node in body.nodes for i, _ in overwritten(node)}
+    kept = {[*versions(output)][-1] for output in body.outputs}
+    return tuple(
+        at
+        for at, old in enumerate(body.inputs[: loop.attrs["carries"]])
+        if old in written - kept
+        and at not in (*histories, *dict(pairs))
+        and dims.estimate(old.type.size) > TINY_CARRY
+    )
 
 
 def _rows_in_place(node: Node) -> tuple[Value, ...]:

@@ -77,6 +77,8 @@ class _Program:
         for node in reversed(graph.nodes):
             for operand, result in self._overwritten(node, uses):
                 self._continued_by[operand] = result
+        for value in graph.inputs:  # what is written to one stays in its buffer
+            self._buffers.setdefault(self._continued(value)[-1], self._buffers[value])
         for node in graph.nodes:
             self.builder.location = node.location
             if node.op is constant:
@@ -129,6 +131,13 @@ class _Program:
 
     def _allocate(self, type: Type) -> Value:
         return self.builder.emit(loops.alloc, dtype=type.dtype, shape=type.shape)
+
+    def _continued(self, value: Value) -> list[Value]:
+        """A value, and the later ones that share its buffer."""
+        chain = [value]
+        while chain[-1] in self._continued_by:
+            chain.append(self._continued_by[chain[-1]])
+        return chain
 
     def _buffer(self, value: Value) -> Value:
         chain = [value]
@@ -224,6 +233,7 @@ class _Program:
         length: dims.Dim,
         reverse: bool,
         index: dims.Expr | None = None,
+        spends: Sequence[int] = (),
         **_: Any,
     ) -> None:
         initial, arrays, constants = split([*map(self._buffer, node.operands)], carries, slices)
@@ -257,7 +267,13 @@ class _Program:
                 inputs[i] = final
             elif home is Home.ALTERNATING:
                 spare, ends_here = self._allocate(start.type), -((last - step) % 2)
-                inputs[i] = choose(-step, start, choose(ends_here, spare, final))
+                inputs[i] = choose(ends_here, spare, final)
+                if i in spends:  # the first step must not write to the loop's operand
+                    pair = (spare, final)
+                    own = before.builder.emit(loops.choose, *pair, nonnegative=-(last % 2))
+                    before._copy(start, own)
+                else:
+                    inputs[i] = choose(-step, start, inputs[i])
                 outputs[i] = choose(ends_here, final, spare)
             elif home is Home.STACKED_BEFORE and stack is not None:
                 before._copy(start, row(before, results[stack], 0))

@@ -4,15 +4,19 @@
     %2 = update %u, %1             →       %2 = where (pad true), (pad %1), %u
 
 In place, `%1` would be stored and then copied. Now it fuses, and a loop alternates two buffers. The
-same goes for a gradient that clears most of an array, and at once adds to all of it.
+same goes for an array that is kept and so would be copied first, and for a gradient that clears
+much of an array, and at once adds to all of it. If a step ends with that clearing, the next step
+begins with it instead.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
+from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
-from nbtrace.ir.rewriting import map_regions
+from nbtrace.ir.rewriting import live_nodes, map_regions, rewrite_level
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import part_of
 from nbtrace.ops.slicing import pad, slice_, update
@@ -21,23 +25,71 @@ from nbtrace.ops.sources import full
 # Of an array of fewer elements, the edges would take as long as the rest.
 FEWEST_ELEMENTS = 1024
 
-# The share of the array that the part must cover.
-MOST = 0.75
+# The share of the array that the part must cover; and that, if the array is swept anyway.
+MOST, MUCH = 0.75, 0.25
 
 
 def overlays(graph: Graph) -> Graph:
     """Only in loops and branches, since an argument must be written where it is."""
+    if any(node.op is scan for node in graph.nodes):
+        graph = rewrite_level(graph, _clearing_later)
     return map_regions(graph, lambda region: _rewritten(overlays(region)))
 
 
-def _rewritten(graph: Graph) -> Graph:
+def _clearing_later(builder: Builder, loop: Node) -> Sequence[Value] | None:
+    """For a carry that starts as zeros, so that the first step may clear it too."""
+    if loop.op is not scan:
+        return None
+    body = loop.attrs["body"]
+    uses, users = body.use_counts(), _users(body)
+    for at in range(loop.attrs["carries"]):
+        old, write = body.inputs[at], body.outputs[at].node
+        is_clearing = write and _covers(write, MOST) and literal(write.operands[1]) == 0
+        if not (write and is_clearing and literal(loop.operands[at]) == 0):
+            continue
+        if uses[write.result] > 1 or uses[old] > 1 or not _are_one_addition(users[old]):
+            continue
+
+        def cleared(builder: Builder, x: Value, write: Node = write) -> Value:
+            zeros = write.operands[1].node
+            assert zeros
+            return builder.emit(update, x, builder.emit(full, **zeros.attrs), **write.attrs)
+
+        inner = Builder()
+        inner.location = write.location
+        values = {old: cleared(inner, old)}
+        inner.replay(body.nodes, values)
+        outputs = [values.get(x, x) for x in body.outputs]
+        outputs[at] = values.get(write.operands[0], write.operands[0])
+        body = body.replace(nodes=live_nodes(inner.nodes, outputs), outputs=outputs)
+        results = [*builder.emit_all(scan, loop.operands, {**loop.attrs, "body": body})]
+        results[at] = cleared(builder, results[at])
+        return results
+    return None
+
+
+def _users(graph: Graph) -> dict[Value, list[Node]]:
     users: dict[Value, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         for operand in node.operands:
             users[operand].append(node)
+    return users
+
+
+def _rewritten(graph: Graph) -> Graph:
+    users = _users(graph)
+
+    def is_better_whole(write: Node) -> bool:
+        if not _covers(write, MUCH):
+            return False
+        if literal(write.operands[1]) is not None and _are_one_addition(users[write.result]):
+            return True
+        is_kept = write.operands[0] in graph.outputs or graph.outputs.count(write.result) > 1
+        return _covers(write, MOST) and (is_kept or _reads_neighbours(write))
+
     builder, values = Builder(), dict[Value, Value]()
     for node in graph.nodes:
-        if not (_covers_most(node) and (_reads_neighbours(node) or _is_added_to(node, users))):
+        if not is_better_whole(node):
             builder.replay([node], values)
             continue
         builder.location = node.location
@@ -50,12 +102,13 @@ def _rewritten(graph: Graph) -> Graph:
     return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
 
 
-def _covers_most(node: Node) -> bool:
-    if node.op is not update or set(node.attrs["steps"]) != {1}:
+def _covers(node: Node, share: float) -> bool:
+    """Whether it writes that much of a large array, in whole runs and at a fixed place."""
+    if node.op is not update or node.attrs["steps"][-1:] != (1,):
         return False
     whole, part = (dims.estimate(x.type.size) for x in node.operands)
     is_fixed = not bounds.unknowns(*node.attrs["starts"], *part_of(node).shape)
-    return is_fixed and whole >= FEWEST_ELEMENTS and part >= MOST * whole
+    return is_fixed and whole >= FEWEST_ELEMENTS and part >= share * whole
 
 
 def _reads_neighbours(write: Node) -> bool:
@@ -72,6 +125,5 @@ def _reads_neighbours(write: Node) -> bool:
     return False
 
 
-def _is_added_to(write: Node, users: dict[Value, list[Node]]) -> bool:
-    own = users[write.result]
-    return literal(write.operands[1]) is not None and len(own) == 1 and own[0].op is ew.add
+def _are_one_addition(users: Sequence[Node]) -> bool:
+    return len(users) == 1 and users[0].op is ew.add

@@ -32,6 +32,13 @@ def continued(result: Value) -> Value | None:
     return next((node.operands[i] for i, j in pairs if node and node.results[j] is result), None)
 
 
+def versions(value: Value | None) -> Iterator[Value]:
+    """Of an array, from this one back to the first that is in the same memory."""
+    while value:
+        yield value
+        value = continued(value)
+
+
 def reads_first(graph: Graph) -> Graph:
     """Put off each write whose old value is still to be read, until its result is needed."""
     last_read = {source_of(x): at for at, node in enumerate(graph.nodes) for x in node.operands}

@@ -17,6 +17,7 @@ from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import written_back
+from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.sizes import resize, stow, unstow
@@ -198,6 +199,10 @@ def _transpose(builder: Builder, node: Node) -> Value | None:
     if inner := _made_by(x, transpose):
         composed = tuple(inner.attrs["axes"][axis] for axis in axes)
         return builder.emit(transpose, *inner.operands, axes=composed)
+    if (outer := _made_by(x, matmul)) and not any(outer.attrs.values()):
+        left, right = outer.operands  # an outer product is as quickly made the other way round
+        if axes == (*range(len(left.type.shape), len(axes)), *range(len(left.type.shape))):
+            return builder.emit(matmul, right, left, **outer.attrs)
     return None
 
 

@@ -49,6 +49,8 @@ T = TypeVar("T")
 # What is assumed of a `while`, which most often iterates until something has converged.
 FEW_STEPS = 8
 
+LONG_ROW = 1024
+
 
 def split(items: Sequence[T], *counts: int) -> list[list[T]]:
     """Consecutive runs of the given lengths, and then the rest."""
@@ -117,7 +119,10 @@ def _at_largest(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
             builder.location = output.node.location if output.node else None
             if is_counted:
                 most = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
-                outputs[position] = builder.emit(pad, output, **_corner(shape), shape=most)
+                # Nothing reads the rest of the row. Zeros there fuse better, but take time to store.
+                is_long = dims.estimate(dims.product(most)) >= LONG_ROW
+                op, place = (stow, {}) if is_long else (pad, _corner(shape))
+                outputs[position] = builder.emit(op, output, **place, shape=most)
             else:
                 outputs[position] = builder.emit(stow, output, **stowing(shape, rooms))
     return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)
