@@ -59,7 +59,7 @@ def _in_kernel(node: Node, machine: Machine) -> list[Node]:
     layout, dtype = _layout(node, machine), node.operands[0].type.dtype
     n, total = layout.length, layout.matrices * layout.groups
     work = WORK_PER_ELEMENT * n * n.bit_length()
-    each = dims.maximum(dims.ceil_divide(total, MOST_TASKS), -(-4 * LEAST_TASK_WORK // work))
+    each = dims.maximum(dims.ceil_divide(total, MOST_TASKS), -(-12 * LEAST_TASK_WORK // work))
     outer, inner = Builder(), Builder()
     outer.location = inner.location = node.location
     roots = unit_roots(np.arange(n), n).view(float).astype(dtype)

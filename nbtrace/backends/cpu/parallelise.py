@@ -18,8 +18,9 @@ from nbtrace.ir import Graph, Node, bounds, dims, loops
 from nbtrace.ir.dims import Dim
 from nbtrace.ir.repeats import once_each
 
-# In the units of `loops.COSTS`: a few microseconds, against a fraction of one to claim a task.
-LEAST_TASK_WORK = 12_000
+# In the units of `loops.COSTS`: about a microsecond, which is a few times what a worker needs to
+# hear of a job.
+LEAST_TASK_WORK = 4_000
 
 # Enough for threads of unequal speed to finish together, and few enough to combine quickly.
 MOST_TASKS = 64

@@ -1,13 +1,14 @@
 """The thread pool: native code by which a caller and some workers share out a kernel's tasks.
 
-Tasks are claimed from one atomic word that holds the range still unclaimed. The caller takes from
-the front and the workers from the back, so from kernel to kernel each tends to find its own data in
-its cache. The caller never waits for a worker to start, only for one to finish a task; so a busy
-machine, or a pool that another caller holds, costs speed and nothing else.
+Each thread is dealt a range of the tasks, in an atomic word on a cache line of its own. So claiming
+one is cheap, and from kernel to kernel a thread finds its own data in its cache. It takes its tasks
+from the front, and then steals from the back of the others' ranges. The caller never waits for a
+worker to start, only for one to finish a task; so a busy machine, or a pool that another caller
+holds, costs speed and nothing else.
 
-Every word that threads exchange is read and written with sequential consistency, so this also holds
-on CPUs that order memory weakly. A job's other words are published by the write of its range, and a
-task's results by the count of those finished.
+The words that threads exchange are atomic, so this also holds on CPUs that order memory weakly. A
+job's other words are published by the writes of its ranges, and a task's results by the count of
+those that workers have finished.
 
 Workers are Python threads that stay inside one native call. They spin briefly between kernels, and
 then sleep on a lock of Python's C interface, which needs no GIL and exists on every platform.
@@ -40,10 +41,10 @@ LAUNCH, POOL, ARENA, SCRATCH, SCRATCH_STRIDE, HEAP, THREADS, ALONE = range(8)
 HOST, CALLABLE, DEADLINE, REQUEST, EXCEPTION, DETAILS = 8, 9, 10, 11, 13, 16
 CONTEXT_WORDS = DETAILS + 2
 
-# Words of a pool. Those that threads contend for have a cache line each.
-_RANGE, _FINISHED, _HELD = 0, 8, 16
-_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE, _JOBS = range(24, 31)
-_ASLEEP, _LOCK, _WORDS_PER_WORKER = 32, 33, 8
+# Words of a pool. Those that threads contend for lie two cache lines apart, as CPUs fetch pairs.
+_FINISHED, _HELD, _JOBS = 0, 16, 17
+_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE = range(32, 38)
+_RANGE, _ASLEEP, _LOCK, _WORDS_PER_WORKER = 48, 64, 65, 32
 
 # Some hundreds of microseconds, which is a few times what it costs to wake a worker.
 _SPINS = 8192
@@ -61,7 +62,7 @@ class Pool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self.launch, self._work = _native_code()
-        self._words = np.zeros(_ASLEEP + threads * _WORDS_PER_WORKER, np.int64)
+        self._words = np.zeros(_RANGE + threads * _WORDS_PER_WORKER, np.int64)
         self.address = self._words.ctypes.data
         self._words[_WORKERS], self._words[_NEVER_FREE] = threads - 1, _held_lock()
         for worker in range(1, threads):
@@ -125,26 +126,42 @@ def _has_tasks(tasks: Register) -> Register:
 
 
 def _emit_drain(module: Module) -> None:
-    """Claim and run tasks until none is left. Thread 0 is the caller."""
-    function = Function(module, "drain", VOID, [POINTER, I64], attributes="noinline")
+    """Claim and run tasks until none is left, and return how many. Thread 0 is the caller."""
+    function = Function(module, "drain", I64, [POINTER, I64], attributes="noinline")
     pool, thread = function.parameters
-    with function.forever():
-        tasks = _read(word(pool, _RANGE))
-        with function.when(~_has_tasks(tasks)):
-            function.finish()
-        rest = thread.eq(0).select(tasks + 1, tasks - (1 << 32))
-        swap = f"cmpxchg {word(pool, _RANGE)}, {tasks}, {rest} seq_cst seq_cst"
-        outcome = function.emit(Type("{i64, i1}"), swap)
-        # The job is read only after a claim: it cannot end, or change, before its task has run.
-        with function.when(function.emit(BOOL, f"extractvalue {outcome}, 1")):
-            number = thread.eq(0).select(tasks & 0xFFFFFFFF, rest >> 32)
-            task, arguments, context = (
-                word(pool, w).load(POINTER) for w in (_TASK, _ARGUMENTS, _CONTEXT)
-            )
-            stride = word(context, SCRATCH_STRIDE).load(I64)
-            scratch = word(context, SCRATCH).load(POINTER).offset("i8", thread * stride)
-            function.call(VOID, task, arguments, number, scratch)
-            _change("add", word(pool, _FINISHED), 1)
+    threads, done = word(pool, _WORKERS).load(I64) + 1, Variable(function.integer(0))
+    with function.loop(thread, thread + threads) as turn:
+        owner = (turn < threads).select(turn, turn - threads)
+        place, is_own = _worker_word(pool, owner, _RANGE), owner.eq(thread)
+        with function.loop(0, 1 << 62):
+            tasks = _read(place)
+            function.leave_unless(_has_tasks(tasks))
+            rest = is_own.select(tasks + 1, tasks - (1 << 32))
+            swap = f"cmpxchg {place}, {tasks}, {rest} seq_cst seq_cst"
+            outcome = function.emit(Type("{i64, i1}"), swap)
+            # The job is read only after a claim: it cannot end, or change, before its task has run.
+            with function.when(function.emit(BOOL, f"extractvalue {outcome}, 1")):
+                number = is_own.select(tasks & 0xFFFFFFFF, rest >> 32)
+                task, arguments, context = (
+                    word(pool, w).load(POINTER) for w in (_TASK, _ARGUMENTS, _CONTEXT)
+                )
+                stride = word(context, SCRATCH_STRIDE).load(I64)
+                scratch = word(context, SCRATCH).load(POINTER).offset("i8", thread * stride)
+                function.call(VOID, task, arguments, number, scratch)
+                done.set(done.get() + 1)
+    function.finish(done.get())
+
+
+def _deal(pool: Register, count: Register) -> None:
+    """The caller's own range comes last, so that the workers can start."""
+    function = pool.function
+    threads = (word(pool, _WORKERS).load(I64) + 1).intrinsic("smin", count)
+    with function.loop(0, threads) as turn:
+        thread = threads - 1 - turn
+        first, stop = ((count * at).binary("udiv", threads) for at in (thread, thread + 1))
+        place = _worker_word(pool, thread, _RANGE)
+        function.do(f"store atomic {first | (stop << 32)}, {place} release, align 8")
+    function.do("fence seq_cst")  # a worker sees its range, or else is seen to be asleep
 
 
 def _emit_wake(module: Module) -> None:
@@ -170,15 +187,15 @@ def _emit_launch(module: Module) -> None:
     with function.when(can_share), function.when(_change("xchg", word(pool, _HELD), 1).eq(0)):
         for position, value in [(_TASK, task), (_ARGUMENTS, arguments), (_CONTEXT, context)]:
             word(pool, position).store(value)
-        _change("xchg", word(pool, _FINISHED), 0)
-        _change("xchg", word(pool, _RANGE), count << 32)
+        finished = _read(word(pool, _FINISHED)) + count  # it counts on from job to job
+        _deal(pool, count)
         jobs = word(pool, _JOBS).load(I64) + 1
         word(pool, _JOBS).store(jobs)
         with function.when(is_worth_waking | (jobs & (_JOBS_BETWEEN_WAKES - 1)).eq(0)):
             function.call(VOID, "wake", pool)
-        function.call(VOID, "drain", pool, function.integer(0))
+        finished -= function.call(I64, "drain", pool, function.integer(0))
         with function.loop(0, 1 << 62) as spins:
-            with function.when(_read(word(pool, _FINISHED)).eq(count)):
+            with function.when(_read(word(pool, _FINISHED)).eq(finished)):
                 _change("xchg", word(pool, _HELD), 0)
                 function.finish()
             _pause(function)
@@ -204,10 +221,10 @@ def _emit_work(module: Module) -> None:
         _change("xchg", word(pool, _STOPPED), 1)
         function.call(VOID, "wake", pool)
         function.finish(zero)
-    idle = Variable(zero)
+    idle, own = Variable(zero), _worker_word(pool, worker, _RANGE)
     with function.forever():
-        with function.when(_has_tasks(_read(word(pool, _RANGE)))):
-            function.call(VOID, "drain", pool, worker)
+        with function.when(_has_tasks(_read(own))):
+            _change("add", word(pool, _FINISHED), function.call(I64, "drain", pool, worker))
             idle.set(zero)
         _pause(function)
         idle.set(idle.get() + 1)
@@ -216,7 +233,7 @@ def _emit_work(module: Module) -> None:
             _change("xchg", _worker_word(pool, worker, _ASLEEP), 1)
             with function.when(_read(word(pool, _STOPPED)).ne(0)):
                 function.finish(zero)
-            with function.when(_has_tasks(_read(word(pool, _RANGE)))):
+            with function.when(_has_tasks(_read(own))):
                 function.call(VOID, "wake", pool)
             lock = _worker_word(pool, worker, _LOCK).load(POINTER)
             function.call(I32, "PyThread_acquire_lock", lock, function.constant(I32, 1))
