@@ -32,6 +32,9 @@ HIGHEST_EXPANDED_POWER = 6
 # More parts than this are joined in stages, since one op cannot be cut into several kernels.
 MOST_PARTS = 16
 
+# A formula that is transposed may be needed as it was, too. So only a short one is rewritten.
+LONGEST_FORMULA = 8
+
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
     ("multiply", "x", 1),
@@ -206,6 +209,25 @@ def _transpose(builder: Builder, node: Node) -> Value | None:
     return None
 
 
+def _transpose_of_formula(builder: Builder, node: Node) -> Value | None:
+    """A loop over columns becomes ops on transposes, whose result is then transposed back."""
+    axes, formula, leaves = node.attrs["axes"], list[Node](), list[Value]()
+    stack = [*node.operands]
+    while stack and len(formula) <= LONGEST_FORMULA:
+        made = (x := stack.pop()).node
+        if made and isinstance(made.op, ew.Elementwise) and made.op.is_cheap:
+            formula.append(made)
+            stack += made.operands
+        elif literal(x) is None and not _made_by(x, broadcast):
+            leaves.append(x)
+    inner = [_made_by(x, transpose) for x in leaves]
+    cancels = (x and all(x.attrs["axes"][a] == at for at, a in enumerate(axes)) for x in inner)
+    if stack or not (formula and all(cancels)):
+        return None
+    operands = (builder.emit(transpose, x, axes=axes) for x in formula[0].operands)
+    return builder.emit(formula[0].op, *operands, **formula[0].attrs)
+
+
 def _whole_slice(builder: Builder, node: Node) -> Value | None:
     return _unchanged(builder, node) if set(node.attrs["steps"]) <= {1} else None
 
@@ -251,7 +273,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     ew.cast: (_unchanged,),
     reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast),
     broadcast: (_unchanged, _merge_with_same),
-    transpose: (_transpose,),
+    transpose: (_transpose, _transpose_of_formula),
     slice_: (_whole_slice,),
     pad: (_whole_slice,),
     update: (written_back,),

@@ -22,6 +22,9 @@ LONGEST_SINGLE_EDGES = 8
 # In the units of `loops.COSTS`: a body up to this size takes all that is left in one step.
 LARGEST_WIDE_TAIL = 60
 
+# A body up to this size is printed once more, for the whole vectors of a tail of unknown length.
+LARGEST_SHORT_BODY = 30
+
 # Emits the loop's body for one value of its index.
 Step = Callable[[Frame, Register], None]
 
@@ -48,12 +51,19 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
         return
     function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
     position = Variable(first)
+    # Without AVX-512, a masked store takes as long as several whole steps of a small body.
+    is_small = static_cost(loop.attrs["body"].nodes) <= LARGEST_SHORT_BODY
+    has_whole_tail = is_small and wide > narrow and not decided and extent % narrow != 0
     end = stop.intrinsic("smin", frame.scalar(high)) - (wide - 1)
     with function.repeat_while(lambda: position.get() < stop):
         start = position.get()
         with function.loop(start, (start >= frame.scalar(low)).select(end, start), wide) as index:
             step(frame.but(lanes=wide, decided=decided, is_aligned=low == 0), index)
             position.set(index + wide)
+        if has_whole_tail:
+            with function.loop(position.get(), stop - (narrow - 1), narrow) as index:
+                step(frame.but(lanes=narrow), index)
+                position.set(index + narrow)
         index = position.get()
         with function.when(index < stop):
             inner = frame.but(lanes=narrow)
