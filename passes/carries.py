@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nbtrace.control.scan import scan
 from nbtrace.ir import Graph, Node, Value
-from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.fused import fused
 from nbtrace.passes.ownership import continued, overwritten
 from nbtrace.passes.statements import is_in_place

@@ -13,7 +13,7 @@ from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import View
 from nbtrace.ir import Builder, Graph, Node, Value, literal, rewrite
 from nbtrace.ir.sizes import attribute_symbols
-from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.shapes import barrier
 from nbtrace.ops.slicing import roll
 from nbtrace.ops.sources import constant, full

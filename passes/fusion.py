@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from nbtrace.ir import Builder, Graph, Node, Value
 from nbtrace.ir.rewriting import map_regions, needed_nodes
 from nbtrace.ir.sizes import size_dependences
-from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.fused import fused, on_demand
 from nbtrace.passes.donation import late_nodes, may_fail
 from nbtrace.passes.grouping import Item, group, node_of

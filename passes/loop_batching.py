@@ -22,7 +22,8 @@ from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.dims import Expr
 from nbtrace.ir.graph import Attrs
 from nbtrace.ir.rewriting import map_regions, needed_nodes, outline, rewrite_level
-from nbtrace.ops.elementwise import Elementwise, add
+from nbtrace.ops.elementwise import add
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.products import each_product, matmul
 from nbtrace.ops.reductions import sum_
 from nbtrace.ops.shapes import barrier, reshape, transpose

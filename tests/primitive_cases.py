@@ -9,7 +9,8 @@ from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import lift, wrap
 from nbtrace.ir.graph import Op
 from nbtrace.ops import holomorphic
-from nbtrace.ops.elementwise import Elementwise, cast, power, reinterpret
+from nbtrace.ops.elementwise import cast, power, reinterpret
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.special import digamma, gammaln
 

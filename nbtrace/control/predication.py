@@ -17,7 +17,8 @@ from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import Builder, rewrite
 from nbtrace.ops.effects import check
-from nbtrace.ops.elementwise import Elementwise, bitwise_or, branch_where, invert, stop_gradient
+from nbtrace.ops.elementwise import bitwise_or, branch_where, invert, stop_gradient
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.reductions import broadcast_to
 from nbtrace.ops.slicing import slice_, update
 

@@ -17,6 +17,7 @@ from nbtrace.core.rules import Partials, Slope
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.complex_parts import ComplexOp, Pair, Vanishing, choice, complex_, imag, real
 from nbtrace.ops.elementwise import absolute, copysign, equal, isinf, levelling, where
+from nbtrace.ops.elementwise_base import signature
 from nbtrace.ops.terms import Term
 
 # Beside a square of this size, 1 is lost. Its own square fits a float32.
@@ -32,7 +33,7 @@ def holomorphic(
     partials: Callable[..., Sequence[Any]],
     on_parts: Callable[..., Pair],
 ) -> ComplexOp:
-    infer, samples = ew.signature(evaluate, "c", domain=(-1.5, 1.5))
+    infer, samples = signature(evaluate, "c", domain=(-1.5, 1.5))
     return ComplexOp(
         f"complex_{name}", infer, evaluate, samples, Partials(partials), on_parts=on_parts, ulps=16
     )

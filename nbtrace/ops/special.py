@@ -12,11 +12,9 @@ from nbtrace.ops import special_coefficients as fits
 from nbtrace.ops.elementwise import (
     POSITIVE,
     UNIT,
-    Elementwise,
     absolute,
     copysign,
     cos,
-    elementwise,
     equal,
     exp,
     floor,
@@ -35,6 +33,7 @@ from nbtrace.ops.elementwise import (
     unbounded,
     where,
 )
+from nbtrace.ops.elementwise_base import Elementwise, elementwise
 from nbtrace.ops.terms import Term
 
 # Far in the tails, the rounding of an argument alone is worth more than that. Near the zeros of

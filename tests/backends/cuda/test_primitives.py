@@ -16,7 +16,7 @@ from support import assert_same
 import nbtrace as nt
 from nbtrace.core.primitive import bind, on_host
 from nbtrace.ir.types import DTYPE_NAMES
-from nbtrace.ops.elementwise import Elementwise
+from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.fourier import whole_fft
 from nbtrace.ops.memory import write_back
 from nbtrace.runtime.device_arrays import to_device
