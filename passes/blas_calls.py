@@ -46,8 +46,8 @@ def replacement(node: Node) -> tuple[Any, tuple[Value, ...]]:
 def _as_stored(x: Value) -> tuple[Value, bool]:
     """What lies under any transposes, and whether `x` is its transpose."""
     is_transposed = False
-    while x.node and x.node.op is transpose:
-        x, is_transposed = x.node.operands[0], is_transposed != (x.node.attrs["axes"] == (1, 0))
+    while (node := x.node) and node.op is transpose:
+        x, is_transposed = node.operands[0], is_transposed != (node.attrs["axes"] == (1, 0))
     return x, is_transposed
 
 

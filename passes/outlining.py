@@ -40,6 +40,9 @@ MOST_ELEMENTS = 16_384
 # The nodes of each call of one function.
 Runs = list[Sequence[Node]]
 
+# A function, and which of its runs.
+_Call = tuple["_Function", int]
+
 
 def outlining(graph: Graph) -> Graph:
     steps = [node for node in graph.nodes if not is_free(node)]
@@ -49,15 +52,15 @@ def outlining(graph: Graph) -> Graph:
     for node, operands in [*((node, node.operands) for node in steps), (None, graph.outputs)]:
         for operand in operands:
             readers[source_of(operand)].add(node)
-    calls = {}
+    calls: dict[Node, _Call | None] = {}
     for runs in _recurring(steps):
         function = _Function(runs, readers)
-        calls |= {run[-1]: (function, number) for number, run in enumerate(runs)}
-        calls |= {node: (None, 0) for run in runs for node in run[:-1]}  # type: ignore[misc]
+        for number, run in enumerate(runs):
+            calls |= dict.fromkeys(run) | {run[-1]: (function, number)}
     return _with_calls(graph, steps, calls) if calls else graph
 
 
-def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, Any]) -> Graph:
+def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, _Call | None]) -> Graph:
     """Each call stands in the place of its last node. A view is made where it is first read."""
     builder, values = Builder(), {value: value for value in graph.inputs}
 
@@ -70,9 +73,8 @@ def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, Any]) -> 
     for node in steps:
         if node not in calls:
             _copy(builder, node, [*map(value_of, node.operands)], values)
-            continue
-        function, number = calls[node]
-        if function:
+        elif call := calls[node]:
+            function, number = call
             operands = [value_of(each[number]) for each in function.operands]
             builder.location = node.location
             results = builder.emit_all(invoke, operands, {"body": function.body})
@@ -199,7 +201,8 @@ def _wiring(run: Sequence[Node]) -> Hashable:
     positions = {node.result: position for position, node in enumerate(run)}
 
     def path(x: Value) -> Hashable:
-        return positions[x] if x in positions else (_view_key(x), path(x.node.operands[0]))  # type: ignore[union-attr]
+        assert x.node
+        return positions[x] if x in positions else (_view_key(x), path(x.node.operands[0]))
 
     operands = (x for node in run for x in node.operands)
     return tuple(path(x) if source_of(x) in positions else None for x in operands)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.autodiff.masks import Lazy, Masked
-from nbtrace.autodiff.plain_pullbacks import plain_formulas, pulled_plainly
+from nbtrace.autodiff.plain_pullbacks import plain_formulas, pulled_plainly, pulled_through_product
 from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, resolved, scaled
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import EVALUATE, Array, current_interpreter, shape_of, type_of
@@ -70,13 +70,17 @@ def _eager_rule(
 
     def pull(values: list[Any], cotangents: Any) -> Cotangents:
         (x,) = cotangents
-        is_plain = type(x.value) is np.ndarray and current_interpreter() is EVALUATE
-        if is_plain and not nan_origins.get() and (pulled := pulled_plainly(formulas, values, x)):
+        if _is_eager(x) and (pulled := pulled_plainly(formulas, values, x)):
             return pulled
         *operands, result = (Value(type_of(x.value)) if y is None else y for y in values)
         return _pull_back(Partials(rule), operands, result, {}, x, positions, positions)
 
     return {*range(count)} - _read_by_partials(rule, count - 1, positions, len(positions)), pull
+
+
+def _is_eager(x: Masked) -> bool:
+    is_plain = type(x.value) is np.ndarray and current_interpreter() is EVALUATE
+    return is_plain and not nan_origins.get()
 
 
 @functools.cache
@@ -117,6 +121,10 @@ def _pull_back(
             repeated = x._replace(value=repeat(x.value), mask=x.mask and Lazy(repeat, x.mask))
             return [scaled(repeated, rule(operand, result, axes), forwards=False)]
         case Bilinear():
+            if _is_eager(x) and (attrs["batch"], attrs["depth"]) == (0, 1):
+                pulled = [pulled_through_product(operands, at, x) for at in positions]
+                if all(pulled):
+                    return pulled
             left, right, own = product_labels(operands, attrs)
             labels = (own, right, left), (left, own, right)
             factors = [conjugated(y) if 1 - i in positions else y for i, y in enumerate(operands)]
@@ -145,7 +153,7 @@ def _transposed(
     value = rule.transpose(x.value, position, *operands, **attrs)
     drops = position == 0 and rule.drops
     if not (x.mask or drops):
-        return x._replace(value=value)
+        return Masked(value, None, x.hides_nan, x.reached)
     shape = shape_of(x.value)
 
     def pull(mask: Array) -> Array:

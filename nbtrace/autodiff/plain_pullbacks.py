@@ -13,12 +13,15 @@ import numpy as np
 
 from nbtrace.autodiff.masks import Lazy, Masked
 from nbtrace.autodiff.slopes import known_number, resolved
-from nbtrace.core.primitive import Array, primitive_of
+from nbtrace.core.primitive import Array, primitive_of, shape_of
 from nbtrace.core.rules import Slope
 from nbtrace.core.specialised import CodeWriter
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import either, is_finite
 from nbtrace.ops.terms import Term
+
+# Up to so many elements, a pass over an array takes less time than a few lines of Python.
+SMALL = 2048
 
 # From a cotangent, and the operands and the result, to one operand's cotangent.
 Product = Callable[..., Any]
@@ -37,12 +40,10 @@ def pulled_plainly(formulas: Sequence[Formula], values: Sequence[Array], x: Mask
             pulled.append(x)
             continue
         value = np.asarray(product(x.value, *values))
-        if value.dtype != x.value.dtype or not (
-            is_finite(value) if value.ndim else math.isfinite(value)
-        ):
+        if value.dtype != x.value.dtype or not _is_finite(value):
             return []
         mask = x.mask
-        if not value.ndim and value:
+        if _has_no_zeros(value):
             mask = None
         elif flat and not (other is not None and known_number(values[other])):
             own = Lazy(functools.partial(_is_not, flat, x.value.shape, values))
@@ -50,6 +51,31 @@ def pulled_plainly(formulas: Sequence[Formula], values: Sequence[Array], x: Mask
         amount = Masked(value, mask, x.hides_nan, x.reached)
         pulled.append(amount.bounded() if mask else amount)
     return pulled
+
+
+def pulled_through_product(factors: Sequence[Array], position: int, x: Masked) -> Masked | None:
+    """To one of two matrices or vectors. None if the general rule must decide."""
+    other, cotangent = factors[1 - position], x.value
+    if type(other) is not np.ndarray or other.dtype.kind != "f" or cotangent.size > SMALL:
+        return None
+    if other.size > SMALL or other.ndim > 2 or len(shape_of(factors[position])) > 2:
+        return None
+    multiply, other = (np.matmul, other.T) if other.ndim == 2 else (np.multiply.outer, other)
+    value = multiply(other, cotangent) if position else multiply(cotangent, other)
+    is_plain = _is_finite(value) and _has_no_zeros(value)
+    return Masked(value, None, x.hides_nan, x.reached) if is_plain else None
+
+
+def _is_finite(x: np.ndarray) -> bool:
+    """As `is_finite`, whose sum takes longer to start. A large product would wake the BLAS."""
+    if not x.ndim:
+        return math.isfinite(x)
+    return math.isfinite(np.vdot(x, x)) if x.size <= SMALL else is_finite(x)
+
+
+def _has_no_zeros(x: np.ndarray) -> bool:
+    """Then it needs no mask. For a large array, that is cheaper to put off than to find out."""
+    return bool(x) if not x.ndim else x.size <= SMALL and np.count_nonzero(x) == x.size
 
 
 def _is_not(condition: Product, shape: tuple[int, ...], values: Sequence[Array]) -> np.ndarray:

@@ -119,7 +119,7 @@ def _at_largest(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
             builder.location = output.node.location if output.node else None
             if is_counted:
                 most = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
-                # Nothing reads the rest of the row. Zeros there fuse better, but take time to store.
+                # Nothing reads the rest of the row. Zeros there fuse better, but cost their stores.
                 is_long = dims.estimate(dims.product(most)) >= LONG_ROW
                 op, place = (stow, {}) if is_long else (pad, _corner(shape))
                 outputs[position] = builder.emit(op, output, **place, shape=most)

@@ -16,7 +16,7 @@ from nbtrace.ops.elementwise import cast, divide, equal, factor_slope, multiply
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import reshaped, shifted, transposed, untransposed
 from nbtrace.ops.slicing import flipped
-from nbtrace.ops.sources import filled, uniform
+from nbtrace.ops.sources import filled
 from nbtrace.ops.terms import term
 
 Axes = tuple[int, ...]
@@ -30,6 +30,16 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
     fits = all(old in (1, new) for old, new in zip(x.shape[::-1], shape[::-1], strict=False))
     require(fits and len(x.shape) <= len(shape), "the shape does not broadcast")
     return x.with_shape(shape)
+
+
+def _broadcast(x: np.ndarray, *, shape: Any) -> np.ndarray:
+    """As `np.broadcast_to`, which takes several times as long."""
+    if not x.flags.c_contiguous or not x.size:
+        return np.broadcast_to(x, shape)
+    strides = [stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+    view = np.ndarray(shape, x.dtype, x, 0, (*[0] * (len(shape) - x.ndim), *strides))
+    view.flags.writeable = False
+    return view
 
 
 def _broadcast_index(index: Shape, before: Shape, *, shape: Shape) -> Shape:
@@ -51,7 +61,7 @@ def _broadcast_each(x: Array, *, shape: Shape) -> Array:
 broadcast = Primitive(
     "broadcast",
     infer=_broadcast_type,
-    evaluate=lambda x, *, shape: np.broadcast_to(x, shape) if x.ndim else uniform(x[()], shape),
+    evaluate=_broadcast,
     derivative=Linear(lambda cotangent, _, x, *, shape: _unbroadcast(cotangent, shape_of(x))),
     lowering=View(_broadcast_index),
     batching=Batching(_broadcast_each),

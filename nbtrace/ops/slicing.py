@@ -1,5 +1,6 @@
 """Parts of an array, and arrays made of parts."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +25,8 @@ def _part_type(x: Type, *, starts: Shape, steps: Steps, shape: Shape) -> Type:
 
 
 def _part(x: np.ndarray, *, starts: Steps, steps: Steps, shape: Steps) -> np.ndarray:
-    for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
-        before = (slice(None),) * axis
-        x = x[(*before, slice(start, None, step))][(*before, slice(count))]
-    return x
+    onwards: Any = *map(slice, starts, itertools.repeat(None), steps), ...
+    return x[onwards][(*map(slice, shape), ...)]  # type: ignore[arg-type]
 
 
 def _within(index: Shape, *, starts: Shape, steps: Steps) -> Shape:

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -59,6 +60,29 @@ def test_a_learnt_call_gives_what_its_overload_gives(sample, differentiate, monk
     expansions._calls.clear()
     for _ in range(2):
         assert_same(outcome(differentiate, sample), expected)
+
+
+def test_a_learnt_call_warns_only_where_numpy_does():
+    x = np.array([-np.inf, 0.0, 1.0])
+    for function in (np.sinc, np.var, np.nanmean, lambda x: x[:, None] / x, np.linalg.norm):
+        counts = []
+        for _ in range(OFTEN):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                nt.vjp(function, x)
+            counts.append(len(caught))
+        assert len(set(counts)) == 1
+
+
+def test_python_floats_stay_python_floats():
+    def loss(x, y):
+        z = -x * y + 2 - x * 1e308 * 0.0
+        assert type(z * np.float32(1)) is np.float32 and isinstance(z, float)
+        return np.sum(z * np.arange(3, dtype=np.float32)) + np.cos(x) * y
+
+    for _ in range(OFTEN):
+        gradient = nt.grad(loss, (0, 1))(0.5, 2.0)
+        np.testing.assert_allclose(gradient, (-6 - 2 * np.sin(0.5), np.cos(0.5) - 1.5), 1e-6)
 
 
 def test_a_model_is_learnt_and_its_data_may_change():

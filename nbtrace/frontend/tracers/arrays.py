@@ -211,7 +211,8 @@ class ArrayTracer(Cell):
         is_square = type(other) is int and other == 2 and self.form is not Form.SCALAR
         sample = np.ones(1, bool) if self.dtype.kind == "b" else None
         if is_square and (sample is None or np.square(sample).dtype == (sample**2).dtype):
-            return np.square(self)  # for bools, that is not the power in every version of NumPy
+            # For bools, that is not the power in every version of NumPy.
+            return self.__array_ufunc__(np.square, "__call__", self)
         return super().__pow__(other)
 
     sum, prod, mean, var, std = map(_method, (np.sum, np.prod, np.mean, np.var, np.std))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import Tape, Taped
+from nbtrace.autodiff.reverse import Tape
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import (
     Array,
@@ -27,7 +27,6 @@ from nbtrace.core.primitive import (
 from nbtrace.core.staging import folding, replay, stage
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.tracers.context import current_trace
-from nbtrace.frontend.tracers.dispatch import tensor_device
 from nbtrace.frontend.tracers.regions import Region, can_write
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.ir import Value
@@ -69,7 +68,7 @@ class Cell(Tracer):
     viewing: View | None = None
     taken_by: tuple[Any, Any, Any] | None = None
     shadow: np.ndarray | None = None
-    is_contiguous = is_overwritten = False
+    is_overwritten = False
     protected_as: str | None = None
     _writes = 0
     _is_in_doubt = _has_views = False
@@ -145,18 +144,9 @@ class Cell(Tracer):
         return value
 
     def value_on(self, tape: Tape) -> Array | None:
-        """Its value, if that is at hand, and is an ndarray or one that this eager tape follows."""
-        value, view = self._value, self.viewing
-        if self._is_in_doubt or (view and (base := view.base.value_on(tape)) is None):
-            return None
-        if view and base is not self._seen:
-            return None
-        if type(value) is not Taped:
-            return value if type(value) is np.ndarray else None
-        # What a manager records becomes a Tensor, and so does whatever is computed from one.
-        keeps_form = self.form is Form.TENSOR or (tape.is_transform and not tensor_device.get())
-        is_own = value.interpreter is tape and type(value.primal) is np.ndarray
-        return value if is_own and keeps_form else None
+        view = self.viewing
+        is_stale = view and (view.base.value_on(tape) is not self._seen or self._seen is None)
+        return None if is_stale or self._is_in_doubt else Tracer.value_on(self, tape)
 
     @property
     def held(self) -> Array:

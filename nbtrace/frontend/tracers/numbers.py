@@ -11,6 +11,7 @@ from nbtrace.core.primitive import Array
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.context import active_trace
 from nbtrace.frontend.tracers.dispatch import dispatch, plugin_of
+from nbtrace.frontend.tracers.plain_ops import eager_tape, taped_result
 from nbtrace.frontend.tracers.tracer import Form, Tracer
 from nbtrace.ir import bounds, dims, guards
 from nbtrace.ir.dims import Dim
@@ -30,6 +31,10 @@ def _on_value(function: Any, keeps_gradient: bool = False) -> Callable[..., Any]
         )
 
     return method
+
+
+# On Python's floats.
+_NEVER_RAISING = (np.add, np.subtract, np.multiply, np.negative)
 
 
 class Number(Tracer):
@@ -89,6 +94,10 @@ class Number(Tracer):
             return super()._operate(ufunc, python, *operands) if is_array else NotImplemented
         if are_known_numbers(operands):
             return active_trace().inputs.computed(python, operands)
+        if ufunc in _NEVER_RAISING and eager_tape():
+            with np.errstate(all="ignore"):
+                if result := taped_result(ufunc, operands, self):
+                    return Number(result)
         return dispatch(python, operands, {})
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

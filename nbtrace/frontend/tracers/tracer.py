@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import NoGrad
+from nbtrace.autodiff.reverse import NoGrad, Tape, Taped
 from nbtrace.core.errors import TraceError, leaked_tracer, unsupported
 from nbtrace.core.primitive import (
     Array,
@@ -32,7 +32,7 @@ from nbtrace.core.staging import Folding
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.context import current_trace, eager_run, is_unconverted
 from nbtrace.frontend.tracers.deferred import Proxy
-from nbtrace.frontend.tracers.dispatch import LibraryTracer, dispatch
+from nbtrace.frontend.tracers.dispatch import LibraryTracer, dispatch, tensor_device
 from nbtrace.ir.printer import format_type
 from nbtrace.ir.types import Type
 
@@ -105,6 +105,9 @@ class Tracer:
     form: Form
     source: Source | None = None
 
+    is_scalar: Any = True
+    is_contiguous = False
+
     # Above pandas' own, so that it leaves operators and ufuncs to a tracer.
     __pandas_priority__ = __array_priority__ = 10_000
 
@@ -135,6 +138,15 @@ class Tracer:
     @property
     def type(self) -> Type:
         return type_of(self._value)
+
+    def value_on(self, tape: Tape) -> Array | None:
+        """Its value, if that is at hand, and is an ndarray or one that this eager tape follows."""
+        if type(value := self._value) is not Taped:
+            return value if type(value) is np.ndarray else None
+        # What a manager records becomes a Tensor, and so does whatever is computed from one.
+        keeps_form = self.form is Form.TENSOR or (tape.is_transform and not tensor_device.get())
+        is_own = value.interpreter is tape and type(value.primal) is np.ndarray
+        return value if is_own and keeps_form else None
 
     def _check_alive(self) -> None:
         inner = [x for x in self.interpreter.lineage() if x.is_transform]

@@ -6,22 +6,32 @@ values shows: as a refusal, a check or a region. Such a call goes on taking its 
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from nbtrace.autodiff.reverse import Tape, Taped
 from nbtrace.core.errors import surfacing_refusals
-from nbtrace.core.primitive import Array, primitive_of, type_of
+from nbtrace.core.primitive import (
+    Array,
+    Interpreter,
+    Primitive,
+    current_interpreter,
+    interpreting,
+    primitive_of,
+    type_of,
+)
 from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.cells import View
+from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.plain_ops import EXPANSIONS, eager_tape, signature_of
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import Value
-from nbtrace.ir.graph import Graph, Node
+from nbtrace.ir.graph import Attrs, Graph, Node
 from nbtrace.ir.sizes import is_binder
 
 # Staging a call takes as long as making it a few times.
@@ -34,6 +44,8 @@ MOST_SIGNATURES = 4096
 MOST_NODES = 64
 
 _calls: dict[Any, int] = {}
+
+_AS_IT_IS = nullcontext()
 
 
 def learn(
@@ -62,8 +74,8 @@ def learn(
 
     if (view := result.viewing) and (view.write or [id(view.base)] != [*map(id, arrays)]):
         return
-    if graph := _staged(again, arrays, result):
-        EXPANSIONS[signature] = _Expansion(graph, result)
+    if graph := _staged(again, arrays, result, quiet := set[Value]()):
+        EXPANSIONS[signature] = _Expansion(graph, quiet, result)
 
 
 def _replaced(x: Any, arrays: Iterator[Any]) -> Any:
@@ -72,23 +84,41 @@ def _replaced(x: Any, arrays: Iterator[Any]) -> Any:
         return slice(*_replaced([x.start, x.stop, x.step], arrays))
     if type(x) in (list, tuple):
         return type(x)([_replaced(item, arrays) for item in x])
-    return next(arrays) if hasattr(x, "dtype") else x
+    return next(arrays) if issubclass(type(x), Number) or hasattr(x, "dtype") else x
 
 
-def _staged(call: Callable[..., Any], arrays: list[Any], result: ArrayTracer) -> Graph | None:
+class _NotingQuiet(Interpreter):
+    """Notes the results of what an overload binds with NumPy's warnings turned off."""
+
+    parent: Interpreter
+
+    def __init__(self, quiet: set[Value]) -> None:
+        self.nest_in(current_interpreter())
+        self._quiet = quiet
+
+    def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        results = self.parent.apply(primitive, operands, attrs)
+        self._quiet.update(results if "ignore" in np.geterr().values() else ())
+        return results
+
+
+def _staged(
+    call: Callable[..., Any], arrays: list[Any], result: ArrayTracer, quiet: set[Value]
+) -> Graph | None:
     """None unless it is a short run of pure ops on real numbers, with a result like this one."""
     tracers: list[Any] = []
 
     def run(*values: Array) -> list[Array]:
         tracers.extend(_maker(x)(value) for x, value in zip(arrays, values, strict=True))
-        return [lift(call(*tracers))]
+        with np.errstate(all="warn"), interpreting(_NotingQuiet(quiet)):
+            return [lift(call(*tracers))]
 
     try:
         with surfacing_refusals():
             graph, captured = stage("call", run, [Value(type_of(lift(x))) for x in arrays])
     except Exception:  # the call itself has worked
         return None
-    is_pure = not captured and not any(x.was_written for x in tracers)
+    is_pure = not captured and not any(getattr(x, "was_written", False) for x in tracers)
     is_plain = len(graph.nodes) <= MOST_NODES and all(map(_is_plain, graph.nodes))
     return graph if is_pure and is_plain and graph.outputs[0].type == result.type else None
 
@@ -100,11 +130,13 @@ def _is_plain(node: Node) -> bool:
     return is_real and not is_special
 
 
-def _maker(like: Any) -> Callable[[Array], ArrayTracer]:
+def _maker(like: Any) -> Callable[[Array], Any]:
     """From a value to a tracer that is of the same kind as `like`. It does not keep that alive."""
+    if issubclass(type(like), Number):
+        return Number
     if type(like) is Tensor:
         kind: Any = functools.partial(Tensor, is_scalar=like.is_scalar)
-    elif type(like) is ArrayTracer:
+    elif issubclass(type(like), ArrayTracer):
         kind = functools.partial(ArrayTracer, form=like.form)
     else:
         form = Form.ARRAY if type(like) is np.ndarray else Form.SCALAR
@@ -122,21 +154,27 @@ def _maker(like: Any) -> Callable[[Array], ArrayTracer]:
 class _Expansion:
     """Binds the nodes of a graph, and gives a tracer like the one that the overload has given."""
 
-    def __init__(self, graph: Graph, result: ArrayTracer) -> None:
+    def __init__(self, graph: Graph, quiet: set[Value], result: ArrayTracer) -> None:
         self._graph, self._make = graph, _maker(result)
         self._is_view = result.viewing is not None
         self._is_certain = bool(result.viewing and result.viewing.certain)
         values = [*graph.inputs, *(x for node in graph.nodes for x in node.results)]
         self._output = values.index(graph.outputs[0])
         self._steps = [
-            (primitive_of(node.op), [*map(values.index, node.operands)], node.attrs)
+            (
+                primitive_of(node.op),
+                [*map(values.index, node.operands)],
+                node.attrs,
+                not quiet.isdisjoint(node.results),
+            )
             for node in graph.nodes
         ]
 
     def __call__(self, tape: Tape, arrays: list[Any]) -> ArrayTracer:
         values = [x._value if isinstance(x, ArrayTracer) else lift(x) for x in arrays]
-        for op, positions, attrs in self._steps:
-            values += tape.apply(op, [*map(values.__getitem__, positions)], attrs)
+        for op, positions, attrs, is_quiet in self._steps:
+            with np.errstate(all="ignore") if is_quiet else _AS_IT_IS:
+                values += tape.apply(op, [*map(values.__getitem__, positions)], attrs)
         result = self._make(values[self._output])
         if self._is_view:
             result.become_view(View(arrays[0], self._read, self._is_certain), values[0])

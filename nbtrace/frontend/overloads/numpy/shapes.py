@@ -73,7 +73,7 @@ def _reshaped(a: Any, shape: Shape, certain: bool = True) -> Any:
     certain = certain and (a.is_contiguous or not merges_axes(a.type.shape, shape))
     result = wrap_view(a, lambda x: reshaped(x, shape), certain=certain)
     if isinstance(result, Tracer):
-        result.is_contiguous = a.is_contiguous  # type: ignore[attr-defined]
+        result.is_contiguous = a.is_contiguous
     return result
 
 
