@@ -5,8 +5,7 @@
                                   else:    %x = host_call ...
 
 The last is NumPy's own function. It serves long sorts on a CPU, and large matrices that are
-complex, on a GPU or without SciPy. A GPU also gets parallel forms of running sums and scatters,
-and a CPU leaves the largest matrix products to the BLAS.
+complex, on a GPU or without SciPy. A GPU also gets parallel forms of running sums and scatters.
 """
 
 import functools
@@ -24,7 +23,6 @@ from nbtrace.ops.external import external
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.lapack import has_lapack, lapack
 from nbtrace.ops.masking import compress, expand, nonzero
-from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast, prod
 from nbtrace.ops.scalar_functions import scipy_special
 from nbtrace.ops.shapes import transpose
@@ -32,7 +30,6 @@ from nbtrace.ops.slicing import roll, slice_
 from nbtrace.ops.sorting import SHORT_SORT, argsort
 from nbtrace.ops.sparse import by_gathers, sparse_product
 from nbtrace.passes import (
-    blas_calls,
     compaction,
     complex_runs,
     elimination,
@@ -89,8 +86,7 @@ def _is_too_serial(node: Node, target: Target) -> bool:
 def decompose(graph: Graph, target: Target) -> Graph:
     def is_whole(node: Node) -> bool:
         is_complex_run = node.op in (prod, recurrence) and node.result.type.is_complex
-        is_for_blas = target.calls_scipy and blas_calls.is_for_blas(node) and has_lapack()
-        return node.op in _WHOLE or is_complex_run or is_for_blas or _is_too_serial(node, target)
+        return node.op in _WHOLE or is_complex_run or _is_too_serial(node, target)
 
     if not any(map(is_whole, graph.walk())):
         return graph
@@ -103,12 +99,8 @@ def decompose(graph: Graph, target: Target) -> Graph:
         if not is_whole(node):
             return None
         own = Builder()  # so that the rule is not offered its own nodes
-        own.location, used, operands = node.location, next(pending), node.operands
-        if node.op is matmul:
-            function, operands = blas_calls.replacement(node)
-        else:
-            function = _replacement(node, used, target)
-        results = function and staged_into(own, function, operands)
+        own.location, function = node.location, _replacement(node, next(pending), target)
+        results = function and staged_into(own, function, node.operands)
         builder.nodes += own.nodes
         return results
 
