@@ -11,7 +11,7 @@ can turn them into registers, and so do those of which a vector loop has one for
 whose size is read while the program runs is on the heap, and grows when it must.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
 from nbtrace.ir.dims import Dim
@@ -56,13 +56,18 @@ def _is_tiny(buffer: Value, target: Target) -> bool:
 
 def bytes_needed(graph: Graph, space: str) -> Dim:
     """The size of the arena, or of one thread's scratch, as far as it is known beforehand."""
-    needed: Dim = 0
     late = late_symbols(graph)
-    for node in graph.walk():
-        if node.op is loops.alloc and node.attrs["space"] == space:
-            end = node.attrs["offset"] + most_bytes(node)
-            needed = dims.maximum(needed, end) if late.isdisjoint(dims.symbols(end)) else needed
-    return dims.round_up(needed, ALIGNMENT)
+    allocs = (n for n in graph.walk() if n.op is loops.alloc and n.attrs["space"] == space)
+    ends = dict.fromkeys(node.attrs["offset"] + most_bytes(node) for node in allocs)
+    known = [end for end in ends if late.isdisjoint(dims.symbols(end))]
+    return dims.round_up(_largest([0, *known]), ALIGNMENT)
+
+
+def _largest(sizes: Sequence[Dim]) -> Dim:
+    """By halves. Symbolic sizes seldom compare, and a long chain would be too deep to evaluate."""
+    if half := len(sizes) // 2:
+        return dims.maximum(_largest(sizes[:half]), _largest(sizes[half:]))
+    return sizes[0]
 
 
 class _Slots:

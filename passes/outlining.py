@@ -29,6 +29,9 @@ from nbtrace.passes.statements import is_free, is_in_place, is_opaque, is_whole_
 # A shorter program compiles in about a second anyway. These counts leave out views.
 LEAST_NODES = 800
 
+# The share of them that it must save, since what lies between calls is cut into more kernels.
+LEAST_SHARE = 0.35
+
 SHORTEST_RUN, LONGEST_RUN = 16, 512
 
 # What one call costs the compiler, in nodes.
@@ -48,16 +51,19 @@ def outlining(graph: Graph) -> Graph:
     steps = [node for node in graph.nodes if not is_free(node)]
     if len(steps) < LEAST_NODES or binders(graph.nodes):
         return graph
+    found = [*_recurring(steps)]
+    if sum(_gain(len(runs), len(runs[0])) for runs in found) <= LEAST_SHARE * len(steps):
+        return graph
     readers: dict[Value, set[Node | None]] = defaultdict(set)
     for node, operands in [*((node, node.operands) for node in steps), (None, graph.outputs)]:
         for operand in operands:
             readers[source_of(operand)].add(node)
     calls: dict[Node, _Call | None] = {}
-    for runs in _recurring(steps):
+    for runs in found:
         function = _Function(runs, readers)
         for number, run in enumerate(runs):
             calls |= dict.fromkeys(run) | {run[-1]: (function, number)}
-    return _with_calls(graph, steps, calls) if calls else graph
+    return _with_calls(graph, steps, calls)
 
 
 def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, _Call | None]) -> Graph:

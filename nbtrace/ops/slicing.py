@@ -26,7 +26,7 @@ def _part_type(x: Type, *, starts: Shape, steps: Steps, shape: Shape) -> Type:
 
 def _part(x: np.ndarray, *, starts: Steps, steps: Steps, shape: Steps) -> np.ndarray:
     onwards: Any = *map(slice, starts, itertools.repeat(None), steps), ...
-    return x[onwards][(*map(slice, shape), ...)]  # type: ignore[arg-type]
+    return x[onwards][(*map(slice, shape), ...)]
 
 
 def _within(index: Shape, *, starts: Shape, steps: Steps) -> Shape:

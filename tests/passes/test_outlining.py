@@ -10,8 +10,9 @@ from nbtrace.passes import outlining
 
 @pytest.fixture
 def however_short(monkeypatch):
-    for name, value in {"LEAST_NODES": 0, "SHORTEST_RUN": 2, "CALL_COST": 0}.items():
-        monkeypatch.setattr(outlining, name, value)
+    for name in ("LEAST_NODES", "LEAST_SHARE", "CALL_COST"):
+        monkeypatch.setattr(outlining, name, 0)
+    monkeypatch.setattr(outlining, "SHORTEST_RUN", 2)
 
 
 def calls_in(graph):
@@ -113,3 +114,14 @@ def test_calls_that_only_look_alike(f, however_short):
     assert calls_in(nt.inspect(f, backend="cpu")(normal(20), normal(20))["outlining"].graph)
     got, expected = (g(normal(20), normal(20, seed=1)) for g in (nt.trace(f, backend="cpu"), f))
     assert_same(got, expected)
+
+
+@pytest.mark.slow
+def test_a_long_program_with_symbolic_sizes():
+    def deep(weights, h):
+        for w in weights:
+            h = np.tanh(h @ w["w"] + w["gain"])
+        return np.sum(h * h)
+
+    gradient, args = nt.value_and_grad(deep), (layers_of(150), normal(5, 12))
+    assert_same(nt.trace(gradient, backend="cpu", dynamic=True)(*args), gradient(*args))

@@ -45,13 +45,16 @@ class Kind(NamedTuple):
 
 
 def block(module: Module, kind: Kind) -> str:
-    """The name of a function that stores or adds an m by n block with depth k, which may be 0."""
+    """The name of a function that stores or adds an m by n block with depth k, which may be 0.
+
+    Its panels of the right operand lie `panel_stride` apart, which may be 0. Unless it `packs`
+    them, an earlier block has.
+    """
     vector, scalar = kind.vector, kind.vector.scalar
 
     def emit(function: Function, *parameters: Register) -> None:
         left, rows, left_depths, right, columns, right_depths, *rest = parameters
-        out, out_stride, m, n, k, adds, panel = rest
-        packed = panel.offset(scalar, k * kind.columns)
+        out, out_stride, m, n, k, adds, packs, packed, panels, panel_stride = rest
         if kind.packs_left:
             with function.loop(0, m, TILE_ROWS) as i:
                 lines = rows.offset("i64", i), (m - i).intrinsic("smin", TILE_ROWS)
@@ -60,9 +63,10 @@ def block(module: Module, kind: Kind) -> str:
         with function.loop(0, n, kind.columns) as j:
             width = (n - j).intrinsic("smin", kind.columns)
             name = pack(module, vector, kind.columns, kind.is_right_along_depth)
-            function.call(
-                VOID, name, panel, right, columns.offset("i64", j), width, right_depths, k
-            )
+            panel = panels.offset(scalar, j * panel_stride)
+            with function.when(packs):
+                lines = columns.offset("i64", j), width
+                function.call(VOID, name, panel, right, *lines, right_depths, k)
             with function.loop(0, m, TILE_ROWS) as i:
                 height = (m - i).intrinsic("smin", TILE_ROWS)
                 source = packed.offset(scalar, i * k) if kind.packs_left else left
@@ -80,7 +84,7 @@ def block(module: Module, kind: Kind) -> str:
                 function.call(VOID, chosen, *operands, height, width, k, adds)
 
     name = "_".join(["block", vector.suffix, *(str(int(field)) for field in kind[1:])])
-    return module.helper(name, [POINTER] * 7 + [I64] * 4 + [BOOL, POINTER], emit)
+    return module.helper(name, [POINTER] * 7 + [I64] * 4 + [BOOL] * 2 + [POINTER] * 2 + [I64], emit)
 
 
 def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:

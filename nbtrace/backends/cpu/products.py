@@ -26,6 +26,12 @@ MOST_BLOCK_DEPTH = 256
 MOST_TASK_ROWS = 132
 MOST_TASK_COLUMNS = 1024
 
+# A task of a large product has several lower blocks, for which it packs the right operand once.
+# Those panels then pass through the second-level cache too.
+TALL_TASK = 768, 512
+TALL_BLOCK_ROWS = 96
+FEWEST_TALL_TERMS = 1 << 27
+
 # A task of little depth writes no more than stays in the second-level cache for its epilogue.
 SHALLOW_TASK_BYTES = 128 * 1024
 
@@ -63,6 +69,11 @@ def _evenly(size: int, most: int, multiple: int) -> int:
     return -(-size // (-(-size // most) * multiple)) * multiple
 
 
+def _block_rows(task_rows: int) -> int:
+    is_tall = task_rows > MOST_TASK_ROWS
+    return _evenly(task_rows, TALL_BLOCK_ROWS, TILE_ROWS) if is_tall else task_rows
+
+
 def choose_tile(product: Node, machine: Machine, has_epilogue: bool) -> Shape:
     """The rows, columns and depth of one task."""
     layout = layout_of(product)
@@ -73,6 +84,9 @@ def choose_tile(product: Node, machine: Machine, has_epilogue: bool) -> Shape:
     if has_epilogue and sizes[2] < LEAST_BLOCK_DEPTH:  # the result then takes much of the time
         row_bytes = min(sizes[1], MOST_TASK_COLUMNS) * kind.vector.bits // 8
         limits[0] = min(MOST_TASK_ROWS, SHALLOW_TASK_BYTES // row_bytes)
+    is_large = dims.estimate(dims.product(sizes)) >= FEWEST_TALL_TERMS
+    if is_large and min(sizes) >= 2 * MOST_TASK_ROWS:
+        limits[:2] = TALL_TASK
     tile = [_evenly(*cut) for cut in zip(sizes, limits, units, strict=True)]
     # Halving the rows packs the right operand twice, and halving the columns the left one, if it is
     # packed at all. Halving the depth needs a second output, which is only cheap if that is small.
@@ -121,7 +135,9 @@ def task_place(product: Node) -> Shape:
 
 def scratch_bytes(product: Node, machine: Machine) -> int:
     kind = _kind(product, layout_of(product), machine)
-    lines = kind.columns + product.attrs["tile"][0] * kind.packs_left
+    rows, columns, _ = product.attrs["tile"]
+    each = _block_rows(rows)
+    lines = (columns if rows > each else kind.columns) + each * kind.packs_left
     return lines * _block_depth(kind) * product.operands[0].type.dtype.itemsize
 
 
@@ -181,9 +197,14 @@ def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
         p = dims.symbol("p")
         frame.symbols[dims.variable(p)] = start
         depth = (stop - start).intrinsic("smin", step)
-        operands = [
-            *(left, rows, table(layout.depth, LEFT, p, depth, step)),
-            *(right, columns, table(layout.depth, RIGHT, p, depth, step)),
-            *(out, frame.scalar(n), height, width, depth, start > first, scratch),
-        ]
-        function.call(VOID, block(function.module, kind), *operands)
+        depths = [table(layout.depth, side, p, depth, step) for side in (LEFT, RIGHT)]
+        each = _block_rows(tile_m)
+        panels = scratch.offset(scalar, each * _block_depth(kind) * kind.packs_left)
+        with function.loop(0, height, each) as row:
+            operands = [
+                *(left, rows.offset("i64", row), depths[0], right, columns, depths[1]),
+                *(out.offset(scalar, row * frame.scalar(n)), frame.scalar(n)),
+                *((height - row).intrinsic("smin", each), width, depth, start > first, row.eq(0)),
+                *(scratch, panels, function.integer(step * (tile_m > each))),
+            ]
+            function.call(VOID, block(function.module, kind), *operands)

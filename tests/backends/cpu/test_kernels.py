@@ -126,6 +126,19 @@ def test_products_in_every_transposition(m, k, n, dtype):
     check(products, *args, configurations=[{}, {"dynamic": True}])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_task_of_several_blocks(dtype):
+    a, b = normal(1001, 270, dtype=dtype), normal(270, 531, dtype=dtype)
+
+    def products(a, b, at, bt):
+        return np.tanh(a @ b / 20), at.T @ bt.T
+
+    args = a, b, a.T.copy(), b.T.copy()
+    nodes = nt.inspect(products)(*args)["epilogues"].graph.walk()
+    assert all(node.attrs["tile"][0] > 200 for node in nodes if node.op.name == "product")
+    check(products, *args, configurations=[{}])
+
+
 def test_a_product_spreads_nan_only_where_numpy_does():
     a, b = normal(13, 30), normal(30, 11)
     a[12, 29], b[0, 10] = np.nan, np.inf

@@ -390,6 +390,7 @@ def tensorsolve(a: Arr, b: Arr, axes: Fixed = None) -> Any:
 def _of_vectors(x: Any, order: Any, axes: tuple[int, ...]) -> Any:
     if isinstance(order, str):
         raise ValueError(located(f"Invalid norm order {order!r} for vectors"))
+    order = order.item() if isinstance(order, np.generic) else order  # it does not promote
     if order is None or order == 2:
         return np.sqrt(squared_size(x).sum(axes))
     if order == 0:
