@@ -14,6 +14,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
+from nbtrace.ir.graph import node_key
+from nbtrace.ops.slicing import pad
 from nbtrace.passes.overlap import spares
 from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import Loop, Statement, is_in_place, runs_alone, source_of
@@ -129,6 +131,7 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
     producers = {v: i for i, item in enumerate(items) for v in node_of(item).results}
     last_reader: dict[tuple[Value, int | None], int] = {}
     readers: dict[Value, list[int]] = defaultdict(list)
+    last_pad: dict[Any, int] = {}
     item: Any
     for position, (item, here) in enumerate(zip(items, groups, strict=True)):
         written = [node_of(item).operands[operand] for operand, _ in overwritten(node_of(item))]
@@ -147,6 +150,11 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
             for sibling in {last_reader.get((value, axis), position) for axis in axes} - {position}:
                 yield _Wish(weight, position, sibling, value)  # saves a load
             last_reader.update({(value, axis): position for axis in axes})
+        if here.choices and item.node.op is pad and item.result.type.is_float:
+            place = node_key(pad, (), item.node.attrs), item.node.operands[0].type
+            if (other := last_pad.get(place)) is not None:  # as for two fields on one grid
+                yield _Wish(1, position, other, node_of(items[other]).result)  # saves the edges
+            last_pad[place] = position
     effects = [
         (g, node_of(items[g.position])) for g in groups if node_of(items[g.position]).has_effect
     ]
