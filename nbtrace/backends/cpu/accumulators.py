@@ -13,12 +13,15 @@ from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.assembler import Function, Register, Variable
 from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.nests import narrow_lanes, trips
-from nbtrace.ir import dims, loops
+from nbtrace.ir import bounds, dims, loops
 from nbtrace.ir.graph import Node
 from nbtrace.ir.sizes import bound_symbols
 
 # The most terms in a plain run: as many as each of NumPy's own partial sums has.
 RUN_LENGTH = 16
+
+# A sum of no more doubles than this for each lane is a single run, as it is in a BLAS.
+SHORT_SUM = 128
 
 # The most places for which a vector loop keeps a vector of partial results each.
 MOST_LANE_SUMS = 256
@@ -119,7 +122,8 @@ class Accumulator:
         self._run = Variable(self._identity)
         self.run_loop, self.period = None, 1
         if self._combine == "add" and self._dtype.kind == "f":
-            self.run_loop, self.period = _where_runs_end(site.path)
+            is_short = self._dtype.itemsize == 8 and _is_short(site.path)
+            self.run_loop, self.period = (None, 1) if is_short else _where_runs_end(site.path)
         if self.run_loop:
             self._total, self._error = Variable(self._identity), Variable(self._identity)
 
@@ -140,6 +144,11 @@ class Accumulator:
             return self._run.get()
         total, error = self._total.get(), self._error.get()
         return (abs(error) < np.inf).select(total + error, total)  # inf - inf made the error NaN
+
+
+def _is_short(path: tuple[Node, ...]) -> bool:
+    steps = (dims.ceil_divide(bounds.highest(trips(x)), x.attrs.get("lanes", 1)) for x in path)
+    return isinstance(terms := dims.product(steps), int) and terms <= SHORT_SUM
 
 
 def _where_runs_end(path: tuple[Node, ...]) -> tuple[Node | None, int]:
