@@ -44,8 +44,9 @@ def _clearing_later(builder: Builder, loop: Node) -> Sequence[Value] | None:
     uses, users = body.use_counts(), _users(body)
     for at in range(loop.attrs["carries"]):
         old, write = body.inputs[at], body.outputs[at].node
-        is_clearing = write and _covers(write, MOST) and literal(write.operands[1]) == 0
-        if not (write and is_clearing and literal(loop.operands[at]) == 0):
+        if not (write and _covers(write, MOST)):
+            continue
+        if not all(map(_is_zero, (write.operands[1], loop.operands[at]))):
             continue
         if uses[write.result] > 1 or uses[old] > 1 or not _are_one_addition(users[old]):
             continue
@@ -66,6 +67,10 @@ def _clearing_later(builder: Builder, loop: Node) -> Sequence[Value] | None:
         results[at] = cleared(builder, results[at])
         return results
     return None
+
+
+def _is_zero(x: Value) -> bool:
+    return bool(literal(x) == 0 and not np.signbit(literal(x)))
 
 
 def _users(graph: Graph) -> dict[Value, list[Node]]:

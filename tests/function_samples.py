@@ -401,7 +401,8 @@ np.linalg.tensorsolve:
     f(s[0].reshape(4, 2, 2), u)
 np.linalg.norm:
     f(x); f(t); f(v, 1); f(v, np.inf); f(v, -np.inf); f(v, 0); f(x, 3, 1, True); f(x, "nuc")
-    f(x, 2); f(x, -2); f(x, 1); f(t, -np.inf, (2, 0), True); f(t, "fro", (1, 2)); f(v, np.float64(3))
+    f(x, 2); f(x, -2); f(x, 1); f(t, -np.inf, (2, 0), True); f(t, "fro", (1, 2))
+    f(v, np.float64(3))
 np.linalg.vector_norm:
     f(t); f(t, axis=(0, 2), keepdims=True, ord=1.5)
 np.linalg.matrix_norm:

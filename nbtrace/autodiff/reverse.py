@@ -58,7 +58,10 @@ class Taped(Reusable):
 
 
 class Entry(NamedTuple):
-    """If the step reads or writes only a small `part` of an array, that is its first operand."""
+    """If the step reads or writes only a small `part` of an array, that is its first operand.
+
+    Eagerly, only a pullback that `may_raise` needs to run on behalf of its `location`.
+    """
 
     operands: list[Slot]
     results: list[Slot | None]
