@@ -103,7 +103,7 @@ def operations(graph, times=1):
     total = Counter()
     for node in graph.nodes:
         if node.regions:
-            total += operations(node.attrs["body"], times * node.attrs["length"])
+            total += operations(node.attrs["body"], times * node.attrs.get("length", 1))
         elif node.op is whole_fft:  # by the customary count
             dtype, shape, _ = node.operands[0].type
             doublings = sum(math.log2(shape[axis]) for axis in node.attrs["axes"])
