@@ -60,7 +60,7 @@ def test_a_diff_shows_what_a_pass_changed():
 
 
 def test_kernels_have_loop_ir_llvm_and_assembly():
-    product, _, kernel, _ = nt.inspect(loss)(*ARGS).kernels
+    product, _, kernel, *_ = nt.inspect(loss)(*ARGS).kernels
     assert "product" in product.source and product.name in product.asm
     assert "tanh" in kernel.name and "= tanh" in kernel.source and "lanes=" in kernel.source
     assert " x double>" in kernel.llvm and f"{kernel.name}:" in kernel.asm
