@@ -126,6 +126,7 @@ UNSUPPORTED = {
     "x.view(np.recarray)": "recarray",
     "float(x.sum())": "Python number",
     "setattr(x, 'shape', -1)": "setting `shape`",
+    "setattr(x, 'strides', (8, 8))": "setting `strides`",
 }
 
 

@@ -41,7 +41,7 @@ def _strides(x: Any) -> tuple[int, ...]:
 
 
 ArrayTracer.flags = property(_flags)  # type: ignore[attr-defined]
-ArrayTracer.strides = property(_strides)
+ArrayTracer.strides = vars(ArrayTracer)["strides"].getter(_strides)  # setting it stays refused
 ArrayTracer.base = property(lambda x: _require_library("base"))  # type: ignore[attr-defined]
 ArrayTracer.__array_wrap__ = lambda x, array, *_, **__: array  # type: ignore[attr-defined]
 ArrayTracer.device = "cpu"  # type: ignore[attr-defined]
