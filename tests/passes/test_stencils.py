@@ -61,7 +61,7 @@ def test_no_step_copies_its_array(kernel):
 def test_a_gradient_clears_its_second_buffer_while_it_adds_to_it():
     graph = nt.inspect(gradient_of(two_buffers), backend="cpu")(*arguments(), 25)["fusion"].graph
     backward = [node for node in graph.nodes if node.op.name == "scan"][-1].attrs["body"]
-    assert sum(node.op.name in ("fused", "update") for node in backward.nodes) <= 2
+    assert sum(node.op.name in ("fused", "update") for node in backward.nodes) == 1
 
 
 @pytest.mark.sampled(one_in=2)
