@@ -16,11 +16,10 @@ from nbtrace.control.cond import cond
 from nbtrace.control.footprints import is_large, is_small
 from nbtrace.control.repeat import LOOPS, sized
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
-from nbtrace.ir.graph import node_key
 from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
-from nbtrace.ops.slicing import pad, slice_, update
+from nbtrace.ops.slicing import pad, pad_place, slice_, update
 from nbtrace.passes.dead_data import prune
 
 # A smaller array is as quickly added whole, which fuses.
@@ -179,7 +178,7 @@ def _by_place(builder: Builder, terms: Sequence[Value]) -> list[Value]:
     found: dict[Hashable, Value] = {}
     for position, term in enumerate(terms):
         node: Any = term.node
-        key = (node_key(pad, (), node.attrs), node.operands[0].type) if node.op is pad else position
+        key = pad_place(node) if node.op is pad else position
         if earlier := key in found and found[key].node:
             term = builder.emit(
                 pad, builder.emit(add, *earlier.operands, *node.operands), **node.attrs

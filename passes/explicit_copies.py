@@ -76,11 +76,11 @@ def _spent(
 ) -> tuple[int, ...]:
     """The carries that a step writes to, on its way to a new value in other memory."""
     written = {node.operands[i] for node in body.nodes for i, _ in overwritten(node)}
-    kept = {[*versions(output)][-1] for output in body.outputs}
+    written -= {[*versions(output)][-1] for output in body.outputs}
     return tuple(
         at
         for at, old in enumerate(body.inputs[: loop.attrs["carries"]])
-        if old in written - kept
+        if old in written
         and at not in (*histories, *dict(pairs))
         and dims.estimate(old.type.size) > TINY_CARRY
     )

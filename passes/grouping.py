@@ -14,8 +14,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
-from nbtrace.ir.graph import node_key
-from nbtrace.ops.slicing import pad
+from nbtrace.ops.slicing import pad, pad_place
 from nbtrace.passes.overlap import spares
 from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.statements import Loop, Statement, is_in_place, runs_alone, source_of
@@ -151,7 +150,7 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
                 yield _Wish(weight, position, sibling, value)  # saves a load
             last_reader.update({(value, axis): position for axis in axes})
         if here.choices and item.node.op is pad and item.result.type.is_float:
-            place = node_key(pad, (), item.node.attrs), item.node.operands[0].type
+            place = pad_place(item.node)
             if (other := last_pad.get(place)) is not None:  # as for two fields on one grid
                 yield _Wish(1, position, other, node_of(items[other]).result)  # saves the edges
             last_pad[place] = position

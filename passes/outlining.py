@@ -70,15 +70,20 @@ def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, _Call | N
     """Each call stands in the place of its last node. A view is made where it is first read."""
     builder, values = Builder(), {value: value for value in graph.inputs}
 
+    def copy(node: Node) -> None:
+        for operand in node.operands:
+            value_of(operand)
+        builder.replay([node], values)
+
     def value_of(x: Value) -> Value:
         if x not in values:
             assert x.node
-            _copy(builder, x.node, [*map(value_of, x.node.operands)], values)
+            copy(x.node)
         return values[x]
 
     for node in steps:
         if node not in calls:
-            _copy(builder, node, [*map(value_of, node.operands)], values)
+            copy(node)
         elif call := calls[node]:
             function, number = call
             operands = [value_of(each[number]) for each in function.operands]
@@ -87,11 +92,6 @@ def _with_calls(graph: Graph, steps: Sequence[Node], calls: dict[Node, _Call | N
             values.update(zip((each[number] for each in function.results), results, strict=True))
     outputs = [*map(value_of, graph.outputs)]
     return graph.replace(nodes=live_nodes(builder.nodes, outputs), outputs=outputs)
-
-
-def _copy(builder: Builder, node: Node, operands: list[Value], values: dict[Value, Value]) -> None:
-    builder.location = node.location
-    values.update(zip(node.results, builder.emit_all(node.op, operands, node.attrs), strict=True))
 
 
 class _Function:

@@ -21,7 +21,7 @@ from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.sizes import resize, stow, unstow
-from nbtrace.ops.slicing import concatenate, pad, roll, slice_, update
+from nbtrace.ops.slicing import concatenate, pad, pad_place, roll, slice_, update
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
 from nbtrace.passes.pass_through import constant_carries, unchanged_results
@@ -127,7 +127,7 @@ def _add_negative(builder: Builder, node: Node) -> Value | None:
 
 def _add_pads(builder: Builder, node: Node) -> Value | None:
     x, y = (_made_by(operand, pad) for operand in node.operands)
-    if x and y and x.attrs == y.attrs and x.operands[0].type == y.operands[0].type:
+    if x and y and pad_place(x) == pad_place(y):
         return builder.emit(pad, builder.emit(node.op, *x.operands, *y.operands), **x.attrs)
     return None
 

@@ -1,7 +1,7 @@
 """Parts of an array, and arrays made of parts."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars, View
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.graph import Node
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import Type
 from nbtrace.ops.sampling import draw
@@ -114,6 +115,11 @@ pad: Primitive = Primitive(
         ([draw(rng, 6, 13)], {"starts": (5, 24), "steps": (-1, -2), "shape": (6, 25)}),
     ],
 )
+
+
+def pad_place(node: Node) -> Hashable:
+    """Equal for pads that put parts of one type in the same place."""
+    return node.attrs["starts"], node.attrs["steps"], node.operands[0].type, node.result.type
 
 
 def _update_type(base: Type, part: Type, *, starts: Shape, steps: Steps) -> Type:
