@@ -27,7 +27,7 @@ from nbtrace.ops.sizes import unstow
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
 from nbtrace.passes.donation import donated
-from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first, versions
+from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first, reads_of_latest, versions
 from nbtrace.passes.statements import is_opaque, is_stored, is_whole_product, source_of
 
 # A carry of no more elements than this is better off copied from register to register.
@@ -68,7 +68,7 @@ def _with_regions(graph: Graph) -> Graph:
         builder.nodes.append(Node(node.op, operands, attrs, node.location))
         return builder.nodes[-1].results
 
-    return reads_first(rewrite_level(graph, rule))
+    return reads_of_latest(reads_first(rewrite_level(graph, rule)))
 
 
 def _spent(

@@ -14,7 +14,7 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.rewriting import outline
-from nbtrace.ops.nested_parts import part_of
+from nbtrace.ops.nested_parts import are_disjoint
 from nbtrace.ops.slicing import slice_, update
 
 
@@ -41,14 +41,14 @@ def _forward(builder: Builder, node: Node) -> Sequence[Value] | None:
         left = {
             at(write, previous): write.operands[1]
             for number, write in enumerate(writes)
-            if all(_are_apart(write, later) for later in writes[number + 1 :])
+            if all(are_disjoint(write, later) for later in writes[number + 1 :])
         }
         versions = {old: 0} | {write.result: number for number, write in enumerate(writes, 1)}
         for read in (n for n in body.nodes if n.op is slice_ and n.operands[0] in versions):
             part, earlier = left.get(read.attrs["starts"]), writes[: versions[read.operands[0]]]
             if part is None or part.type != read.result.type or part.type.size != 1:
                 continue
-            if all(_are_apart(read, write) for write in earlier):
+            if all(are_disjoint(read, write) for write in earlier):
                 parts[read] = part
                 initial.append(
                     builder.emit(slice_, start, **{**read.attrs, "starts": at(read, first)})
@@ -70,10 +70,3 @@ def _writes(old: Value, new: Value) -> list[Node]:
         writes.append(new.node)
         new = new.node.operands[0]
     return writes[::-1] if new is old else []
-
-
-def _are_apart(first: Node, second: Node) -> bool:
-    """Whether, along some axis, each of the two has one position, and never the same."""
-    one, other = part_of(first), part_of(second)
-    axes = zip(one.starts, other.starts, one.shape, other.shape, strict=True)
-    return any(m == n == 1 and isinstance(a - b, int) and a != b for a, b, m, n in axes)

@@ -13,7 +13,12 @@ costly functions of a few elements, which then fill vectors. All else is better 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrace.control.all_steps import follows_index, for_all_steps, of_own_sizes, reads_index
+from nbtrace.control.all_steps import (
+    can_batch,
+    for_all_steps,
+    of_own_sizes,
+    reads_index,
+)
 from nbtrace.control.scan import scan, split
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of
@@ -31,7 +36,7 @@ from nbtrace.ops.slicing import slice_
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.simplify import simplify
-from nbtrace.passes.statements import THINNEST_PRODUCT, is_free, is_in_place
+from nbtrace.passes.statements import THINNEST_PRODUCT, is_free
 
 # Work on no more than this is too small for one step to keep the vector units busy.
 FEW_BYTES = 1024
@@ -72,19 +77,6 @@ def _gains(node: Node) -> bool:
         return node.result.type.is_float and min(sizes) >= THINNEST_PRODUCT
     is_costly = isinstance(node.op, Elementwise) and not node.op.is_cheap
     return is_costly and dims.estimate(node.result.type.nbytes) <= FEW_BYTES
-
-
-def _can_batch(node: Node, index: Expr | None) -> bool:
-    """A write costs little only while it works in place, one step after another."""
-    if index is not None and reads_index(node, index):
-        return follows_index(node, index)
-    if index is not None and any(
-        index.symbols & dims.symbols(*x.type.shape) for x in node.operands
-    ):
-        return False
-    primitive = primitive_of(node.op)
-    is_plain = primitive.lowering is not None and not is_in_place(node)
-    return is_plain and primitive.batching is not None and not node.has_effect
 
 
 def _fits(values: Sequence[Value], length: dims.Dim) -> bool:
@@ -135,7 +127,7 @@ def _hoist(
 ) -> Sequence[Value] | None:
     old, rows, fixed = split(body.inputs, carries, slices)
     varying = _dependents(body, old + rows, index := loop.get("index"))
-    stuck = [v for n in body.nodes if not _can_batch(n, index) for v in n.results if v in varying]
+    stuck = [v for n in body.nodes if not can_batch(n, index) for v in n.results if v in varying]
     ahead = varying - _dependents(body, old + stuck)
     moved = [n.result for n in body.nodes if ahead.issuperset(n.results) and len(n.results) == 1]
     moved = [value for value in moved if value.node and _gains(value.node)]
@@ -164,7 +156,7 @@ def _sink(
     ends |= terms
     # What the true carries need stays, and so does what leads to a node that cannot be batched.
     pinned = [value for i, value in enumerate(body.outputs) if i not in ends]
-    pinned += [v for n in body.nodes if not _can_batch(n, index) for v in n.results if v in varying]
+    pinned += [v for n in body.nodes if not can_batch(n, index) for v in n.results if v in varying]
     free = set(body.nodes) - set(needed_nodes(body.nodes, pinned))
     seeds = [n.result for n in free if n.results and n.results[0] in varying and _gains(n)]
     leaving = _dependents(body.replace(nodes=[n for n in body.nodes if n in free]), seeds)
@@ -219,7 +211,7 @@ def _frontier(
         for value in (result for result in node.results if result in wanted and result in inside):
             # But a few elements of an array that changes are stacked, and not the whole.
             is_part = node.op is slice_ and reads_index(node, index) and node.operands[0] in inside
-            if value in leaving or (is_free(node) and _can_batch(node, index) and not is_part):
+            if value in leaving or (is_free(node) and can_batch(node, index) and not is_part):
                 wanted.update(node.operands)
             else:
                 found.append(value)

@@ -15,6 +15,7 @@ from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Location, Op, node_key
 from nbtrace.ir.loops import PARALLEL, REDUCTION, SEQUENTIAL
+from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import without
 from nbtrace.passes.grouping import group
 from nbtrace.passes.statements import Reader, Statement, is_in_place
@@ -155,7 +156,8 @@ class Nest(Reader):
         result, combine = statement.result, statement.fold and statement.fold.combine
         starts_here = statement not in self._initialised
         terms: dict[Shape, list[Value]] = {}
-        if combine and starts_here:
+        is_outer_product = statement.node.op is matmul and not statement.node.attrs["depth"]
+        if combine and starts_here and not is_outer_product:
             bound = self._bound(statement)
             sizes: Any = result.type.shape
             axes: Any = ([bound[a]] if a in bound else range(size) for a, size in enumerate(sizes))

@@ -8,10 +8,12 @@ of them.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from nbtrace.ir import Graph, Node, Value, dims
+from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.lapack import lapack
+from nbtrace.ops.nested_parts import are_disjoint
+from nbtrace.ops.slicing import slice_, update
 from nbtrace.passes.statements import is_free, is_in_place, source_of
 
 # Views that outlive a write are copied in place of the whole, if they are so many times smaller.
@@ -56,6 +58,40 @@ def reads_first(graph: Graph) -> Graph:
         else:
             nodes.append(node)
     return graph.replace(nodes=nodes + waiting)
+
+
+def reads_of_latest(graph: Graph) -> Graph:
+    """Read a part that the writes so far have left alone from their result, not from the old value.
+
+    It then needs no copy. A single element is as well kept in a register.
+    """
+    writes: dict[Value, Node] = {}
+    builder, values = Builder(), dict[Value, Value]()
+
+    def latest(view: Value) -> Value | None:
+        if not (node := view.node) or source_of(view) is view:
+            return None
+        base = node.operands[0]
+        if node.op is slice_ and base in writes and view.type.size != 1:
+            while base in writes and are_disjoint(node, writes[base]):
+                base = writes[base].result
+            new = None if base in writes else values[base]
+        else:
+            new = latest(base)
+        return new and builder.emit(node.op, new, **node.attrs)
+
+    for node in graph.nodes:
+        builder.location = node.location
+        is_read = writes and node.results and not is_free(node)
+        if moved := {x: new for x in node.operands if is_read and (new := latest(x))}:
+            operands = (moved.get(x) or values.get(x, x) for x in node.operands)
+            results = builder.emit_all(node.op, operands, node.attrs)
+            values.update(zip(node.results, results, strict=True))
+        else:
+            builder.replay([node], values)
+        if node.op is update:
+            writes[node.operands[0]] = node
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
 
 
 def _sizes_of(view: Value) -> Iterator[dims.Variable]:

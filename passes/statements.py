@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from nbtrace.core.primitive import primitive_of
 from nbtrace.core.rules import Fold, Map, OnDemand, View
-from nbtrace.ir import Node, Value, dims, literal
+from nbtrace.ir import Node, Value, dims
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.loops import COSTS, PARALLEL, REDUCTION, SEQUENTIAL
 from nbtrace.ir.types import DType
 from nbtrace.ops.fused import on_demand
-from nbtrace.ops.indexing import scatter_add
+from nbtrace.ops.indexing import is_dense_scatter
 from nbtrace.ops.products import axis_groups, matmul
 from nbtrace.ops.slicing import update
 from nbtrace.passes.target import Target
@@ -29,10 +29,6 @@ SMALLEST_PRODUCT = 1024
 
 # An outermost loop with fewer iterations than this gives threads little to share.
 FEW_ITERATIONS = 32
-
-# A scatter is dense if it has this many updates for each place. Threads can then afford a copy of
-# the result each, and so it may fuse.
-DENSE_SCATTER = 4
 
 
 def is_free(node: Node) -> bool:
@@ -57,20 +53,12 @@ def is_whole_product(node: Node) -> bool:
 
 def is_in_place(node: Node) -> bool:
     lowering = primitive_of(node.op).lowering
-    return isinstance(lowering, Fold) and lowering.onto_operand and not _is_dense_scatter(node)
+    return isinstance(lowering, Fold) and lowering.onto_operand and not is_dense_scatter(node)
 
 
 def runs_alone(node: Node) -> bool:
     """A scatter in place could write anywhere, so it shares no loop."""
     return is_in_place(node) and node.op is not update
-
-
-def _is_dense_scatter(node: Node) -> bool:
-    """Onto zeros, that is a reduction like any other."""
-    if node.op is not scatter_add or literal(node.operands[0]) != 0:
-        return False
-    places, updates = (dims.estimate(operand.type.size) for operand in node.operands[:2])
-    return updates >= DENSE_SCATTER * places > 0
 
 
 def is_opaque(node: Node) -> bool:

@@ -33,6 +33,7 @@ from nbtrace.ops.external import external
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.linalg import LINEAR_ALGEBRA
+from nbtrace.ops.nested_parts import under_reshapes
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import max_, min_
 from nbtrace.ops.shapes import barrier, transpose
@@ -242,7 +243,8 @@ def _cheapest_cut(
                 edges += [(operand, result) for operand in operands]
     costs = {v: percent * dims.estimate(v.type.nbytes) + 1 for v, percent in percents.items()}
     # An array is quicker to store as it lies than transposed.
-    costs |= {v: cost + 1 for v, cost in costs.items() if v.node and v.node.op is transpose}
+    made = {v: under_reshapes(v).node for v in costs}
+    costs |= {v: costs[v] + 1 for v, node in made.items() if node and node.op is transpose}
     if lifted:  # for a budget, which a size that values decide might outgrow
         total = sum(costs.values())
         costs |= {v: total for v in costs if not isinstance(v.type.nbytes, int)}

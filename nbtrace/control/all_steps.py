@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nbtrace.autodiff.batching import bind_batched
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of, shape_of
+from nbtrace.core.rules import Fold
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.graph import Graph, Node
@@ -12,7 +13,7 @@ from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.sizes import size_dependences
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops.elementwise import add, multiply
-from nbtrace.ops.indexing import gather
+from nbtrace.ops.indexing import gather, is_dense_scatter
 from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.shapes import replaced, reshaped, transposed
 from nbtrace.ops.sizes import resize
@@ -50,6 +51,20 @@ def follows_index(node: Node, index: Expr) -> bool:
     if node.op not in (slice_, size) or variable in dims.symbols(*node.result.type.shape):
         return False
     return _slopes(node.attrs.get("starts") or (node.attrs["value"],), variable) is not None
+
+
+def can_batch(node: Node, index: Expr | None) -> bool:
+    """A write costs little only while it works in place, one step after another."""
+    if index is not None and reads_index(node, index):
+        return follows_index(node, index)
+    if index is not None and any(
+        index.symbols & dims.symbols(*x.type.shape) for x in node.operands
+    ):
+        return False
+    primitive = primitive_of(node.op)
+    is_write = isinstance(primitive.lowering, Fold) and primitive.lowering.onto_operand
+    is_plain = primitive.lowering is not None and (not is_write or is_dense_scatter(node))
+    return is_plain and primitive.batching is not None and not node.has_effect
 
 
 def for_all_steps(

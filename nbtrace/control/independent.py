@@ -29,6 +29,7 @@ from nbtrace.control.narrowing import accesses_of, outside_inner_loops, with_cel
 from nbtrace.control.predication import with_short_branches
 from nbtrace.control.scan import scan, split
 from nbtrace.control.totals import is_total, sum_of_steps
+from nbtrace.control.triangles import with_whole_products
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, primitive_of, shape_of
 from nbtrace.ir import bounds, dims, guards
@@ -36,7 +37,7 @@ from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import live_nodes
 from nbtrace.ops.elementwise import add
-from nbtrace.ops.nested_parts import part_of
+from nbtrace.ops.nested_parts import ranges
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import concatenate, slice_, sliced, update
 from nbtrace.ops.sources import filled
@@ -64,6 +65,7 @@ def counted_loop(
     independence = _Independence(opened, len(cells) + carries, index, length)
     if not independence.holds():
         loop = {"carries": carries, "slices": 0, "length": length, "reverse": False}
+        operands, body = with_whole_products(operands, body, carries, index, length)
         return scan(*operands, body=with_direct_access(body), index=index, **loop)
     parts = [reshaped(slice_(operands[x.position], **x.part._asdict()), x.shape) for x in cells]
     parts, results = split(independence.widened([*parts, *operands]), len(cells))
@@ -211,18 +213,10 @@ def _are_apart(index: Expr, write: Node, other: Node) -> bool:
     own = dims.variable(index)
     assert own.most is not None
     another = {own: bounds.loop_index(own.most + 1)}
-    for (first, last), (low, high) in zip(_ranges(write), _ranges(other), strict=True):
+    for (first, last), (low, high) in zip(ranges(write), ranges(other), strict=True):
         if first == last == low == high and dims.stride(first, own) != 0:
             return True
         low, high = (dims.substitute(end, another) for end in (low, high))
         if guards.surely(low - last - 1) or guards.surely(first - high - 1):
             return True
     return False
-
-
-def _ranges(access: Node) -> list[tuple[Dim, Dim]]:
-    """The least and the greatest position on each axis."""
-    starts, _, shape = part_of(access)
-    axes = zip(starts, access.attrs["steps"], shape, strict=True)
-    ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
-    return [(first, last) if step > 0 else (last, first) for first, last, step in ends]

@@ -41,7 +41,7 @@ from nbtrace.ops.elementwise import add, multiply, sin
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed
-from nbtrace.ops.sizes import rooms_for, stow, stowing
+from nbtrace.ops.sizes import pack, rooms_for, stow, stowing
 from nbtrace.ops.slicing import pad, slice_, sliced, update
 
 T = TypeVar("T")
@@ -122,6 +122,8 @@ def _at_largest(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
                 # Nothing reads the rest of the row. Zeros there fuse better, but cost their stores.
                 is_long = dims.estimate(dims.product(most)) >= LONG_ROW
                 op, place = (stow, {}) if is_long else (pad, _corner(shape))
+                if is_long and len(shape) > 1 and any(rooms[1:]) and shape[0] != 1:
+                    op, most = pack, (dims.product(most),)
                 outputs[position] = builder.emit(op, output, **place, shape=most)
             else:
                 outputs[position] = builder.emit(stow, output, **stowing(shape, rooms))
@@ -133,6 +135,9 @@ def _corner(shape: Shape) -> dict[str, Shape]:
 
 
 def _part(x: Array, shape: Shape) -> Array:
+    """What `_at_largest` has given room."""
+    if len(shape_of(x)) < len(shape):
+        return reshaped(sliced(x, 0, 0, dims.product(shape)), shape)
     return x if shape_of(x) == shape else slice_(x, **_corner(shape), shape=shape)
 
 

@@ -108,8 +108,9 @@ BELOW, TIED, ABOVE, UNORDERED = np.arange(4, dtype=np.int8)
 order = elementwise(
     "order",
     lambda x, y: UNORDERED - (x < y) * np.int8(3) - (x == y) * np.int8(2) - (x > y),
-    formula=lambda x, y: where(
-        x < y, BELOW, where(x > y, ABOVE, where(equal(x, y), TIED, UNORDERED))
+    # Each of its two bits takes one comparison.
+    formula=lambda x, y: (
+        where(less_equal(x, y), BELOW, ABOVE) | where((x < y) | (x > y), BELOW, TIED)
     ),
     result=BELOW.dtype,
 )
@@ -217,7 +218,8 @@ minimum = elementwise("minimum", np.minimum, REAL, partials=lambda x, y, z: _sha
 
 def _first_unless_below(x: Term, y: Term) -> tuple[Slope, Slope]:
     """As `_shares`, for scalar loops, where a choice by an integer would be a jump."""
-    return _shared(0.5 * cast(minimum(order(x, y), ABOVE)))
+    halves = where(x < y, BELOW, TIED) + where(less_equal(x, y), BELOW, TIED)
+    return _shared(0.5 * cast(halves))
 
 
 # Python's `max` and `min`, in which a NaN wins only if it comes first. Each is one instruction.

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
 from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars
+from nbtrace.ir import Node, dims, literal
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import INDEX, Type
@@ -187,3 +188,16 @@ scatter: Primitive = Primitive(
         ([draw(rng, 3, dtype=np.int8), draw(rng, 21, dtype=np.int8), rng.integers(0, 3, 21)], {}),
     ],
 )
+
+
+# A scatter is dense if it has this many updates for each place. Threads can then afford a copy of
+# the result each, and so it may fuse.
+DENSE_SCATTER = 4
+
+
+def is_dense_scatter(node: Node) -> bool:
+    """Onto zeros, that is a reduction like any other."""
+    if node.op is not scatter_add or literal(node.operands[0]) != 0:
+        return False
+    places, updates = (dims.estimate(operand.type.size) for operand in node.operands[:2])
+    return updates >= DENSE_SCATTER * places > 0

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from nbtrace.ir import Builder, Graph, Node, Value
-from nbtrace.ir.dims import Shape
+from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims
+from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.shapes import reshape
 from nbtrace.ops.slicing import slice_, update
@@ -18,6 +18,20 @@ class Part(NamedTuple):
 def part_of(node: Node) -> Part:
     shape = (node.result if node.op is slice_ else node.operands[1]).type.shape
     return Part(node.attrs["starts"], node.attrs["steps"], shape)
+
+
+def ranges(access: Node) -> list[tuple[Dim, Dim]]:
+    """The least and the greatest position on each axis of a slice or an update."""
+    axes = zip(*part_of(access), strict=True)
+    ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
+    return [(first, last) if step > 0 else (last, first) for first, last, step in ends]
+
+
+def are_disjoint(one: Node, other: Node) -> bool:
+    """Whether, along some axis, one of two slices or updates ends before the other starts."""
+    axes = zip(ranges(one), ranges(other), strict=True)
+    gaps = (gap for (a, b), (c, d) in axes for gap in (c - b, a - d))
+    return any(dims.is_nonnegative(bounds.lowest(gap - 1)) for gap in gaps)
 
 
 def under_reshapes(value: Value) -> Value:

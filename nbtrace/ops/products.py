@@ -35,7 +35,8 @@ def _matmul(left: np.ndarray, right: np.ndarray, *, batch: int, depth: int) -> n
         return left @ right
     groups: tuple = axis_groups(left.shape, right.shape, batch, depth)
     b, m, n, k = map(math.prod, groups)
-    return (left.reshape(b, m, k) @ right.reshape(b, k, n)).reshape(sum(groups[:3], ()))
+    product = np.matmul if depth else np.multiply
+    return product(left.reshape(b, m, k), right.reshape(b, k, n)).reshape(sum(groups[:3], ()))
 
 
 def _matmul_term(
@@ -74,6 +75,7 @@ def each_product(
 
 
 # [batch..., rows..., depth...] by [batch..., depth..., columns...]. The attributes count axes.
+# Without depth nothing is added, not even to 0.0, so a product of -0.0 stays that.
 matmul = Primitive(
     "matmul",
     infer=_matmul_type,

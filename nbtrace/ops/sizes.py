@@ -1,5 +1,6 @@
 """Bind a size that the program has computed, and move arrays of such sizes across boundaries."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,13 +9,14 @@ import numpy as np
 from nbtrace.core.errors import refuse_ragged
 from nbtrace.core.primitive import Array, Primitive, shape_of
 from nbtrace.core.rooms import Room, Rooms, roomy_shape
-from nbtrace.core.rules import Batching, Fold, Linear, View
+from nbtrace.core.rules import Batching, Elements, Fold, Linear, Scalars, View
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.loops import require
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops.effects import in_room
 from nbtrace.ops.sampling import draw
+from nbtrace.ops.shapes import reshaped
 
 
 def _binding_type(count: Type, *, symbol: Expr) -> list[Type]:
@@ -107,6 +109,34 @@ unstow: Primitive = Primitive(
     lowering=View(lambda index, _, *, shape: index),
     batching=_each(lambda: unstow),
     samples=lambda rng: [([draw(rng, 5, 9)], {"shape": (5, 9)})],
+)
+
+
+def _pack(x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarray:
+    *rows, _ = shape
+    return in_room(x.reshape(*rows, math.prod(x.shape[len(rows) :])), shape=shape)
+
+
+def _pack_element(_: Scalars, at: Shape, x: Elements, *, shape: Shape) -> tuple[Shape, Any]:
+    rows = len(shape) - 1
+    return (*at[:rows], dims.flat_index(at[rows:], x.shape[rows:])), x[at]
+
+
+def _pack_transpose(cotangent: Array, _: int, x: Array, *, shape: Shape) -> Array:
+    *rows, _room = shape
+    own = unstow(cotangent, shape=(*rows, dims.product(shape_of(x)[len(rows) :])))
+    return reshaped(own, shape_of(x))
+
+
+# As `stow`, but the result's last axis takes all the remaining ones, and leaves no gaps between rows.
+pack: Primitive = Primitive(
+    "pack",
+    infer=lambda x, *, shape: x.with_shape(shape),
+    evaluate=_pack,
+    derivative=Linear(_pack_transpose),
+    lowering=Fold(None, domain=lambda x, **attrs: x.shape, rule=_pack_element, in_any_order=True),
+    batching=_each(lambda: pack),
+    samples=lambda rng: [([draw(rng, 2, 5, 9)], {"shape": (2, 45)})],
 )
 
 

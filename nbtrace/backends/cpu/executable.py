@@ -15,6 +15,7 @@ from nbtrace.backends.cpu.driver import Driver
 from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.fourier import fourier_tasks
+from nbtrace.backends.cpu.jam import jam
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
@@ -35,6 +36,7 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         with_machine(epilogues),
         collapse,
         tile,
+        jam,
         with_machine(vectorise),
         with_machine(parallelise),
         with_machine(fourier_tasks),
@@ -73,7 +75,10 @@ class Executable:
         self._tables = [np.ascontiguousarray(node.attrs["value"]) for node in driver.tables]
         self._results, self.in_place = results, in_place or {}
         self._borrow, self._give_back, self._slots = borrow, give_back, driver.heap_slots
-        self._has_tasks = any(node.attrs.get("tasks", 1) != 1 for node in program.walk())
+        self._has_tasks = _has_tasks(program)
+        self._shares_in_loop = any(
+            _has_tasks(x.attrs["body"]) for x in program.nodes if x.op is loops.for_
+        )
         packing = (
             products.scratch_bytes(n, machine) for n in program.walk() if n.op is loops.product
         )
@@ -118,7 +123,9 @@ class Executable:
             source.add(f"workspace.hosts = {constant(self._hosts)}")
         run = call(jit.entry(), constant(self._main), "id(table)", "workspace.address")
         if self._has_tasks:
-            run = call(Sharing().run, constant(self._main), "id(table)", "workspace")
+            run = call(
+                Sharing(self._shares_in_loop).run, constant(self._main), "id(table)", "workspace"
+            )
         source.add(
             f"if code := {run}:",
             f"    {call(self._recover, 'code', 'table', 'workspace')}",
@@ -173,6 +180,10 @@ class Executable:
         if code == HOST_FAILED:
             callbacks.raise_kept(workspace.words)
         raise failure(self._checks[code - 1], workspace.words[pool.DETAILS :])
+
+
+def _has_tasks(program: Graph) -> bool:
+    return any(node.attrs.get("tasks", 1) != 1 for node in program.walk())
 
 
 def _host_caller(node: Node) -> Callable[[Any], None]:

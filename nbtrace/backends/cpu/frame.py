@@ -31,6 +31,7 @@ class Frame:
         leading: Their number, if they are known to be the first ones.
         is_aligned: Whether the index is a multiple of the number of lanes.
         decided: Conditions whose truth is the same throughout this part of a loop.
+        usual: Conditions of the enclosing scalar loops, with their truth away from the edges.
     """
 
     function: Function
@@ -41,6 +42,7 @@ class Frame:
     leading: int | None = None
     is_aligned: bool = True
     decided: Mapping[Dim, bool] = field(default_factory=dict)
+    usual: Mapping[Dim, bool] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "Frame":
         return dataclasses.replace(self, **changes)
@@ -152,6 +154,9 @@ class Frame:
         pointer, step = self.locate(buffer, address)
         if self.lanes == 1 or (step == 1 and (self.mask is None or buffer.private)):
             pointer.store(value)
+        elif step == -1 and self.mask is None:
+            reverse = value.shuffle(range(self.lanes)[::-1])
+            pointer.offset(type.scalar, 1 - self.lanes).store(reverse)
         elif step == 1 and self.leading and self.leading > 1:
             pointer.store(_resized(value, self.leading))
         elif step is not None and (self.mask is None or self.leading):

@@ -15,7 +15,7 @@ from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.products import emit_product
 from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
 from nbtrace.backends.cpu.routines import call_special
-from nbtrace.backends.cpu.steps import is_same_in_all_lanes, vector_steps
+from nbtrace.backends.cpu.steps import interior, is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.passes.buffer_planning import STACK
@@ -194,8 +194,9 @@ class _Emitter:
         first = frame.scalar(start)
         stop = frame.scalar(dims.minimum(start + length, node.attrs["extent"]))
         if lanes == 1:
+            inner = frame.but(usual={**frame.usual, **interior(node).decided})
             with function.loop(first, stop) as index:
-                step(frame, index)
+                step(inner, index)
         else:
             self._lane_sums = lane_sums(node, frame)
             vector_steps(node, frame, first, stop, step)

@@ -33,6 +33,7 @@ from nbtrace.backends.cpu.assembler import (
     Type,
     Variable,
 )
+from nbtrace.backends.cpu.packing import prefetch
 
 # Words of a call's context. HEAP points to pairs of an address and a size, and a failed check
 # leaves two words at DETAILS. While ALONE is set, the caller does all tasks itself. Those from HOST
@@ -43,8 +44,15 @@ CONTEXT_WORDS = DETAILS + 2
 
 # Words of a pool. Those that threads contend for lie two cache lines apart, as CPUs fetch pairs.
 _FINISHED, _HELD, _JOBS = 0, 16, 17
-_TASK, _ARGUMENTS, _CONTEXT, _WORKERS, _STOPPED, _NEVER_FREE = range(32, 38)
-_RANGE, _ASLEEP, _LOCK, _WORDS_PER_WORKER = 48, 64, 65, 32
+_TASK, _ARGUMENTS, _CONTEXT = range(32, 35)
+_WORKERS, _STOPPED, _NEVER_FREE = range(48, 51)
+_RANGE, _ASLEEP, _LOCK, _WORDS_PER_WORKER = 64, 80, 81, 32
+
+# A thread claims this fraction of its own range at a time, since each claim waits for its stores.
+_CLAIMS = 3
+
+# A stolen task drags its data along. So a thread that is done first waits for so many spins.
+_PATIENCE = 24
 
 # Some hundreds of microseconds, which is a few times what it costs to wake a worker.
 _SPINS = 8192
@@ -126,30 +134,40 @@ def _has_tasks(tasks: Register) -> Register:
 
 
 def _emit_drain(module: Module) -> None:
-    """Claim and run tasks until none is left, and return how many. Thread 0 is the caller."""
-    function = Function(module, "drain", I64, [POINTER, I64], attributes="noinline")
-    pool, thread = function.parameters
-    threads, done = word(pool, _WORKERS).load(I64) + 1, Variable(function.integer(0))
-    with function.loop(thread, thread + threads) as turn:
-        owner = (turn < threads).select(turn, turn - threads)
-        place, is_own = _worker_word(pool, owner, _RANGE), owner.eq(thread)
-        with function.loop(0, 1 << 62):
-            tasks = _read(place)
-            function.leave_unless(_has_tasks(tasks))
-            rest = is_own.select(tasks + 1, tasks - (1 << 32))
-            swap = f"cmpxchg {place}, {tasks}, {rest} seq_cst seq_cst"
-            outcome = function.emit(Type("{i64, i1}"), swap)
-            # The job is read only after a claim: it cannot end, or change, before its task has run.
-            with function.when(function.emit(BOOL, f"extractvalue {outcome}, 1")):
-                number = is_own.select(tasks & 0xFFFFFFFF, rest >> 32)
-                task, arguments, context = (
-                    word(pool, w).load(POINTER) for w in (_TASK, _ARGUMENTS, _CONTEXT)
-                )
-                stride = word(context, SCRATCH_STRIDE).load(I64)
-                scratch = word(context, SCRATCH).load(POINTER).offset("i8", thread * stride)
+    """Claim and run the tasks of one `owner`, and return how many. Thread 0 is the caller."""
+    function = Function(module, "drain", I64, [POINTER, I64, I64], attributes="noinline")
+    pool, thread, owner = function.parameters
+    place, is_own = _worker_word(pool, owner, _RANGE), owner.eq(thread)
+    done = Variable(function.integer(0))
+    with function.loop(0, 1 << 62):
+        tasks = _read(place)
+        function.leave_unless(_has_tasks(tasks))
+        front, back = tasks & 0xFFFFFFFF, tasks >> 32
+        count = is_own.select((back - front + (_CLAIMS - 1)).binary("udiv", _CLAIMS), 1)
+        swap = f"cmpxchg {place}, {tasks}, {is_own.select(tasks + count, tasks - (1 << 32))}"
+        outcome = function.emit(Type("{i64, i1}"), f"{swap} seq_cst seq_cst")
+        # The job is read only after a claim: it cannot end, or change, before its task has run.
+        with function.when(function.emit(BOOL, f"extractvalue {outcome}, 1")):
+            task, arguments, context = (
+                word(pool, w).load(POINTER) for w in (_TASK, _ARGUMENTS, _CONTEXT)
+            )
+            stride = word(context, SCRATCH_STRIDE).load(I64)
+            scratch = word(context, SCRATCH).load(POINTER).offset("i8", thread * stride)
+            first = is_own.select(front, back - 1)
+            with function.loop(first, first + count) as number:
                 function.call(VOID, task, arguments, number, scratch)
-                done.set(done.get() + 1)
+            done.set(done.get() + count)
     function.finish(done.get())
+
+
+def _steal(pool: Register, thread: Register) -> Register:
+    """Run what the other threads have left, and return how many tasks that was."""
+    function = pool.function
+    threads, done = word(pool, _WORKERS).load(I64) + 1, Variable(function.integer(0))
+    with function.loop(thread + 1, thread + threads) as turn:
+        owner = (turn < threads).select(turn, turn - threads)
+        done.set(done.get() + function.call(I64, "drain", pool, thread, owner))
+    return done.get()
 
 
 def _deal(pool: Register, count: Register) -> None:
@@ -186,16 +204,19 @@ def _emit_launch(module: Module) -> None:
     can_share &= word(context, ALONE).load(I64).eq(0)
     with function.when(can_share), function.when(_change("xchg", word(pool, _HELD), 1).eq(0)):
         for position, value in [(_TASK, task), (_ARGUMENTS, arguments), (_CONTEXT, context)]:
-            word(pool, position).store(value)
+            function.do(f"store atomic {value}, {word(pool, position)} monotonic, align 8")
         finished = _read(word(pool, _FINISHED)) + count  # it counts on from job to job
         _deal(pool, count)
         jobs = word(pool, _JOBS).load(I64) + 1
         word(pool, _JOBS).store(jobs)
         with function.when(is_worth_waking | (jobs & (_JOBS_BETWEEN_WAKES - 1)).eq(0)):
             function.call(VOID, "wake", pool)
-        finished -= function.call(I64, "drain", pool, function.integer(0))
+        zero = function.integer(0)
+        awaited = Variable(finished - function.call(I64, "drain", pool, zero, zero))
         with function.loop(0, 1 << 62) as spins:
-            with function.when(_read(word(pool, _FINISHED)).eq(finished)):
+            with function.when(spins.eq(_PATIENCE)):
+                awaited.set(awaited.get() - _steal(pool, zero))
+            with function.when(_read(word(pool, _FINISHED)).eq(awaited.get())):
                 _change("xchg", word(pool, _HELD), 0)
                 function.finish()
             _pause(function)
@@ -222,10 +243,20 @@ def _emit_work(module: Module) -> None:
         function.call(VOID, "wake", pool)
         function.finish(zero)
     idle, own = Variable(zero), _worker_word(pool, worker, _RANGE)
+    arguments = Variable(zero)  # where the last job had them
     with function.forever():
         with function.when(_has_tasks(_read(own))):
-            _change("add", word(pool, _FINISHED), function.call(I64, "drain", pool, worker))
+            # The caller has just written all three. Their lines may as well travel together.
+            for line in (own, word(pool, _TASK), arguments.get().convert("inttoptr", "ptr")):
+                prefetch(line, writes=line is own)
+            done = function.call(I64, "drain", pool, worker, worker)
+            arguments.set(_read(word(pool, _ARGUMENTS)))
+            _change("add", word(pool, _FINISHED), done)
             idle.set(zero)
+        with function.when(idle.get().eq(_PATIENCE)):
+            stolen = _steal(pool, worker)
+            with function.when(stolen > 0):
+                _change("add", word(pool, _FINISHED), stolen)
         _pause(function)
         idle.set(idle.get() + 1)
         with function.when(idle.get() > _SPINS):

@@ -16,14 +16,16 @@ TRIAL_CALLS, TRIAL_SECONDS = 3, 1e-3
 REST = 40
 
 # A call of this length always gains from threads. A shorter one runs alone if it is clearly faster.
-LONG_SECONDS = 5e-3
+# A loop hands its data back and forth at each step, so there the limit is what a trial may cost.
+LONG_SECONDS, LONG_LOOP_SECONDS = 5e-3, 5e-2
 CLEARLY = 0.95
 
 
 class Sharing:
     """Calls on several threads may mix their times up, which costs speed and nothing else."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_loop: bool = False) -> None:
+        self._long = LONG_LOOP_SECONDS if in_loop else LONG_SECONDS
         self._enter, self._is_alone, self._untimed = jit.entry(), False, TRIAL_CALLS
         self._times: dict[bool, list[float]] = {False: [], True: []}
 
@@ -36,7 +38,7 @@ class Sharing:
         code = self._call(is_alone, main, table, workspace)
         times[is_alone].append(perf_counter() - start)
         shared, alone = times.values()
-        if _are_enough(alone) or (shared and min(shared) > LONG_SECONDS):
+        if _are_enough(alone) or (shared and min(shared) > self._long):
             self._decide(shared, alone)
         return code
 

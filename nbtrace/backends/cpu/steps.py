@@ -1,9 +1,13 @@
 """The steps of a vector loop: wide ones through its interior, and narrow or masked ones elsewhere.
 
-In the interior all lanes are active, and the conditions of pads and rolls are settled.
+In the interior all lanes are active, and the conditions of pads and rolls are settled. Those of the
+enclosing loops are tested once, before it starts (unswitching).
 """
 
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from nbtrace.backends.cpu.assembler import Register, Type, Variable
 from nbtrace.backends.cpu.costs import static_cost
@@ -25,15 +29,29 @@ LARGEST_WIDE_TAIL = 60
 # A body up to this size is printed once more, for the whole vectors of a tail of unknown length.
 LARGEST_SHORT_BODY = 30
 
+# With so many tests of the enclosing loops' edges, a loop is printed once more without them.
+FEWEST_OUTER_TESTS = 6
+
 # Emits the loop's body for one value of its index.
 Step = Callable[[Frame, Register], None]
 
 
 def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
     frame = frame.but(along=dims.variable(loop.attrs["index"]))
-    low, high, decided = _interior(loop)
-    extent = loop.attrs["extent"]
-    if isinstance(extent, int) and not decided:
+    tests = [n.attrs["nonnegative"] for n in loop.attrs["body"].walk() if n.op is loops.if_]
+    if sum(dim in frame.usual for dim in tests) < FEWEST_OUTER_TESTS:
+        _steps(loop, frame, first, stop, step)
+        return
+    usual = {dim: frame.usual[dim] for dim in tests if dim in frame.usual}
+    margins = (frame.scalar(dim if truth else -dim - 1) for dim, truth in usual.items())
+    for is_usual in frame.function.branches(functools.reduce(operator.or_, margins) >= 0):
+        _steps(loop, frame.but(decided=usual) if is_usual else frame, first, stop, step)
+
+
+def _steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
+    low, high, own = interior(loop)
+    extent, decided = loop.attrs["extent"], {**frame.decided, **own}
+    if isinstance(extent, int) and not own:
         _known_steps(loop, frame, first, stop, 0, extent, step)
         return
     if (
@@ -44,7 +62,10 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
         and extent % narrow_lanes(loop)
         and 0 < high - low >= extent - LONGEST_SINGLE_EDGES
     ):
-        _single_steps(frame.but(lanes=narrow_lanes(loop)), low, high, extent, step)
+        if frame.decided and loop.attrs["kind"] == loops.PARALLEL:
+            _unrolled_edges(frame, [*range(low), *range(high, extent)], own, step)
+        else:
+            _single_steps(frame.but(lanes=narrow_lanes(loop)), low, high, extent, step)
         first, stop = frame.function.integer(low), frame.function.integer(high)
         inner = frame.but(decided=decided, is_aligned=low == 0)
         _known_steps(loop, inner, first, stop, low, high, step)
@@ -53,7 +74,7 @@ def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step
     position = Variable(first)
     # Without AVX-512, a masked store takes as long as several whole steps of a small body.
     is_small = static_cost(loop.attrs["body"].nodes) <= LARGEST_SHORT_BODY
-    has_whole_tail = is_small and wide > narrow and not decided and extent % narrow != 0
+    has_whole_tail = is_small and wide > narrow and not own and extent % narrow != 0
     end = stop.intrinsic("smin", frame.scalar(high)) - (wide - 1)
     with function.repeat_while(lambda: position.get() < stop):
         start = position.get()
@@ -77,6 +98,14 @@ def _single_steps(frame: Frame, low: int, high: int, extent: int, step: Step) ->
     """The edges, an element at a time, which spares masks that differ from step to step."""
     with frame.function.loop(0, low + extent - high) as count:
         step(_with_leading(frame, 1), (count < low).select(count, count + (high - low)))
+
+
+def _unrolled_edges(frame: Frame, edges: list[int], conditions: Iterable[Dim], step: Step) -> None:
+    """With every condition settled, each edge is a few scalar instructions."""
+    assert frame.along
+    for at in edges:
+        own = {x: dims.is_nonnegative(dims.substitute(x, {frame.along: at})) for x in conditions}
+        step(frame.but(along=None, decided={**frame.decided, **own}), frame.function.integer(at))
 
 
 def _with_leading(frame: Frame, count: int) -> Frame:
@@ -125,8 +154,15 @@ def is_same_in_all_lanes(nonnegative: Dim, frame: Frame) -> bool:
     )
 
 
-def _interior(loop: Node) -> tuple[Dim, Dim, dict[Dim, bool]]:
+class Interior(NamedTuple):
     """The range of a loop between its edges, and the conditions that are settled there."""
+
+    low: Dim
+    high: Dim
+    decided: dict[Dim, bool]
+
+
+def interior(loop: Node) -> Interior:
     index, extent = dims.variable(loop.attrs["index"]), loop.attrs["extent"]
     low: Dim = 0
     high, decided = extent, {}
@@ -140,4 +176,4 @@ def _interior(loop: Node) -> tuple[Dim, Dim, dict[Dim, bool]]:
             low, decided[node.attrs["nonnegative"]] = dims.maximum(low, at), truth
         elif dims.estimate(extent - at) <= margin:
             high, decided[node.attrs["nonnegative"]] = dims.minimum(high, at), not truth
-    return low, high, decided
+    return Interior(low, high, decided)

@@ -39,8 +39,11 @@ class _Factor(NamedTuple):
     labels: Labels
 
 
-def _sum_of_products(factors: Sequence[_Factor], labels: Labels) -> Array:
-    """Axes with one label broadcast together, and those not in `labels` are summed over."""
+def _sum_of_products(factors: Sequence[_Factor], labels: Labels, from_zero: bool = True) -> Array:
+    """Axes with one label broadcast together, and those not in `labels` are summed over.
+
+    NumPy starts even a sum of one term `from_zero`, which turns -0.0 into 0.0.
+    """
     dtype = supported_dtype(np.result_type(*(type_of(f.value).dtype for f in factors)))
     factors = [_diagonals(_Factor(as_dtype(f.value, dtype), f.labels)) for f in factors]
     sizes: dict[Hashable, Dim] = {}
@@ -68,9 +71,15 @@ def _sum_of_products(factors: Sequence[_Factor], labels: Labels) -> Array:
         )
         kept = product_labels(pair)
         left, right = (factors[i] for i in pair)
+        if {*left.labels, *right.labels} == {*kept} and dtype.kind in "fc" and from_zero:
+            left, right = map(_with_one_term, (left, right))
         product = contract(left.value, left.labels, right.value, right.labels, kept)
         factors = [*without(factors, pair), _Factor(product, kept)]
     return arranged(factors[0].value, factors[0].labels, labels)
+
+
+def _with_one_term(factor: _Factor) -> _Factor:
+    return _Factor(reshaped(factor.value, (*shape_of(factor.value), 1)), [*factor.labels, "term"])
 
 
 def _diagonals(factor: _Factor) -> _Factor:
@@ -131,7 +140,7 @@ def dot(a: Any, b: Any, out: None = None) -> Any:
 @implements(np.outer)
 def outer(a: Any, b: Any, out: None = None) -> Any:
     x, y = (reshaped(value, (type_of(value).size,)) for value in map(lift, (a, b)))
-    return wrap(_sum_of_products([_Factor(x, "i"), _Factor(y, "j")], "ij"))
+    return wrap(_sum_of_products([_Factor(x, "i"), _Factor(y, "j")], "ij", from_zero=False))
 
 
 @composite(np.linalg.outer)
