@@ -32,7 +32,7 @@ def row_indexing(graph: Graph) -> Graph:
 def _rule(builder: Builder, node: Node, in_region: bool) -> Value | None:
     if node.op is wrap_index:
         (index,) = node.operands
-        axis = _counted_axis(index)
+        axis = counted_axis(index)
         fits = axis is not None and dims.is_nonnegative(node.attrs["size"] - index.type.shape[axis])
         return index if fits else None
     if node.op is gather:
@@ -42,7 +42,7 @@ def _rule(builder: Builder, node: Node, in_region: bool) -> Value | None:
     return _one_per_row(builder, node, in_region) if node.op is scatter_add else None
 
 
-def _counted_axis(index: Value) -> int | None:
+def counted_axis(index: Value) -> int | None:
     """The axis along which an array counts 0, 1, 2 and so on, if it varies along no other."""
     shape, source = index.type.shape, source_of(index).node
     if source is None or source.op not in (iota, constant):
@@ -59,7 +59,7 @@ def _counted_axis(index: Value) -> int | None:
 
 
 def _as_iota(builder: Builder, index: Value) -> Value:
-    axis, source = _counted_axis(index), source_of(index).node
+    axis, source = counted_axis(index), source_of(index).node
     if axis is None or (source and source.op is iota):
         return index
     return staged_into(builder, lambda: [counting(axis, index.type.shape)], [])[0]
@@ -67,7 +67,7 @@ def _as_iota(builder: Builder, index: Value) -> Value:
 
 def _one_per_row(builder: Builder, node: Node, in_region: bool) -> Value | None:
     base, updates, *indices = node.operands
-    shape, axes = base.type.shape, [_counted_axis(index) for index in indices]
+    shape, axes = base.type.shape, [counted_axis(index) for index in indices]
     has_rows = bool(indices[0].type.shape) or dims.estimate(base.type.size) < FEWEST_PLACES
     if axes.count(None) != 1 or not has_rows:
         return None

@@ -236,17 +236,21 @@ class Statement:
             inside = math.prod(sizes[position + 1 :])
             # Only an innermost loop sums in short runs, as the accuracy of a long sum needs.
             is_long_sum = loop is rest[-1] and loop.kind != PARALLEL and sizes[-1] > FEW_ITERATIONS
-            if (is_small or run * inside >= target.run_bytes) and not is_long_sum:
+            # Passing a few iterations leaves as many runs, which memory serves as well as one.
+            is_few = math.prod(sizes[:position]) <= target.short_axis and bool(self.unrolled)
+            if (is_small or is_few or run * inside >= target.run_bytes) and not is_long_sum:
                 found.append(loop)
         found = [loop for loop in found if loop.kind != SEQUENTIAL]
         if depth == 0 and dims.estimate(self.result.type.nbytes) > target.cache_bytes:
             # A few long rows are better summed column by column than into a long copy per thread.
             parallel = [loop for loop in rest if loop.kind == PARALLEL]
-            is_few = [
+            are_few = [
                 x.kind == REDUCTION and dims.estimate(x.extent) < FEW_ITERATIONS for x in found
             ]
-            if parallel and any(is_few):
-                found = [x for x, few in zip(found, is_few, strict=True) if not few] or parallel[:1]
+            if parallel and any(are_few):
+                found = [x for x, few in zip(found, are_few, strict=True) if not few] or parallel[
+                    :1
+                ]
         return found
 
     def put(self, loop: Loop, depth: int) -> None:

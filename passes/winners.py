@@ -12,11 +12,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, literal, match
+from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.sizes import binders
-from nbtrace.ir.types import Type
+from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.effects import check, host_call
 from nbtrace.ops.indexing import counting, gather, scatter_add
@@ -24,12 +27,17 @@ from nbtrace.ops.reductions import broadcast, broadcast_to, max_, min_, sum_, wi
 from nbtrace.ops.shapes import replaced, reshape, reshaped
 from nbtrace.ops.sources import filled, size_as_array
 from nbtrace.passes.dead_data import dead_data
+from nbtrace.passes.row_indexing import counted_axis
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import NeedsGuards
 from nbtrace.passes.statements import source_of
 
 # With fewer candidates or elements than these, a sweep in full vectors is as quick.
 FEWEST_CANDIDATES, FEWEST_ELEMENTS = 16, 1 << 15
+
+
+_IS_AT_PLACE = "equal", ("broadcast", ("cast", "numbers")), ("broadcast", "place")
+_ONE_HOT = "where", _IS_AT_PLACE, ("broadcast", "value"), 0
 
 
 class _Term(NamedTuple):
@@ -42,7 +50,11 @@ class _Term(NamedTuple):
 
 def winners(graph: Graph) -> Graph:
     seeds = {node: axis for node in graph.nodes if (axis := _axis_of_choice(node)) is not None}
-    if not seeds or binders(graph.nodes) or any(n.op is host_call for n in graph.walk()):
+    if (
+        not (seeds or any(map(_one_in_each_row, graph.nodes)))
+        or binders(graph.nodes)
+        or any(n.op is host_call for n in graph.walk())
+    ):
         return graph
     sparse = _Sparse()
     for node in graph.nodes:
@@ -60,11 +72,33 @@ def _axis_of_choice(node: Node) -> int | None:
     if not (found and best) or best.op not in (min_, max_) or best.operands[0] is not found["x"]:
         return None
     (axis, *others), shape = best.attrs["axes"], node.result.type.shape
-    is_large = dims.estimate(dims.product(shape)) >= FEWEST_ELEMENTS and not others
-    is_float = node.result.type.is_float
-    return (
-        axis if is_large and is_float and dims.estimate(shape[axis]) >= FEWEST_CANDIDATES else None
-    )
+    return axis if node.result.type.is_float and not others and _is_worth_it(shape, axis) else None
+
+
+def _one_in_each_row(node: Node) -> _Term | None:
+    """The gradient of `x[np.arange(n), place]`, as `row_indexing` writes it."""
+    found = node.op is ew.where and match(node.result, _ONE_HOT)
+    if not found or not (node.location and node.location.is_backward):
+        return None
+    shape, axis, place = node.result.type.shape, counted_axis(found["numbers"]), found["place"]
+    if axis is None or len(found["numbers"].type.shape) != len(shape):
+        return None
+    is_placed = place.type.shape == found["value"].type.shape == replaced(shape, axis, 1)
+    is_placed = is_placed and place.type.dtype in (np.int32, np.int64) and node.result.type.is_float
+    return _Term(axis, place, found["value"]) if is_placed and _is_worth_it(shape, axis) else None
+
+
+def _within(size: Dim, place: Array, value: Array) -> list[Array]:
+    """A user's own mask may look alike, with places that match no column."""
+    place = ew.as_dtype(place, INDEX)
+    last = broadcast_to(size_as_array(size - 1), shape_of(place))
+    nearest = ew.minimum(ew.maximum(place, filled(type_of(place), 0)), last)
+    return [nearest, ew.where(ew.equal(nearest, place), value, filled(type_of(value), 0))]
+
+
+def _is_worth_it(shape: Shape, axis: int) -> bool:
+    is_large = dims.estimate(dims.product(shape)) >= FEWEST_ELEMENTS
+    return is_large and dims.estimate(shape[axis]) >= FEWEST_CANDIDATES
 
 
 def _indices(axis: int, place: Array, axes: Sequence[int]) -> list[Array]:
@@ -107,6 +141,9 @@ class _Sparse:
         if axis_of_choice is not None:
             parts = self._staged(_winner, [axis_of_choice], *node.operands, node.result)
             self.terms[node.result] = [_Term(axis_of_choice, *parts)]
+        elif one := _one_in_each_row(node):
+            parts = self._staged(_within, [node.result.type.shape[one.axis]], *one[1:])
+            self.terms[node.result] = [_Term(one.axis, *parts)]
         elif node.op is sum_ and own[0]:
             fixed = node.attrs["axes"], node.result.type
             sums = (self._staged(_summed, [x.axis, *fixed], *x[1:])[0] for x in own[0])

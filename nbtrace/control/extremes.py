@@ -15,6 +15,7 @@ import numpy as np
 from nbtrace.control.predication import selected
 from nbtrace.control.totals import is_stopped
 from nbtrace.core.primitive import Array, Primitive, primitive_of, shape_of, type_of
+from nbtrace.ir import dims
 from nbtrace.ir.graph import Graph, Node, Op, Value, node_key
 from nbtrace.ir.loops import identity
 from nbtrace.ir.types import INDEX, Type
@@ -94,10 +95,15 @@ class Search(NamedTuple):
         top = term(max_(compute(ew.where(wins, numbers, 0), like), axes=(0,)))
         winner = ew.where(top > 0, term(count) + 1 - top if is_strict else top, 0)
         step, has_won = (compute(x, Type(INDEX)) for x in (winner, top > 0))
-        return {
-            at: selected(has_won, gather(_after(initial[at], each(x)), step), initial[at])
-            for at, x in self.chosen.items()
-        }
+        earlier = compute(ew.maximum(term(step) - 1, 0), Type(INDEX))
+
+        def offered(at: int, steps: Array) -> Array:
+            if dims.is_nonnegative(shape[0] - 1):
+                return gather(steps, earlier)
+            return gather(_after(initial[at], steps), step)
+
+        pairs = self.chosen.items()
+        return {at: selected(has_won, offered(at, each(x)), initial[at]) for at, x in pairs}
 
 
 def search_of(body: Graph, carries: int, position: int, users: Users) -> Search | None:

@@ -71,6 +71,8 @@ def each_product(
         ["each"] * flag + labels
         for flag, labels in zip([*flags, not summed], matmul_labels(a, b, **attrs), strict=True)
     )
+    if not (flags[0] or product):  # so that the result lies in memory as it is wanted
+        return contract(right, of_right, left, of_left, of_result)
     return contract(left, of_left, right, of_right, of_result, product)
 
 
