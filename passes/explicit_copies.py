@@ -149,7 +149,8 @@ def _with_copies(graph: Graph, histories: Mapping[int, int], writable: Collectio
     for position, output in enumerate(graph.outputs):
         builder.location = output.node.location if output.node else builder.location
         if position not in owners:
-            outputs.append(copied(output, output in returned or not _is_computed(output)))
+            is_own = output in rescued or _is_computed(output)
+            outputs.append(copied(output, output in returned or not is_own))
             returned.add(output)
         else:
             carry = owners[position]

@@ -13,10 +13,10 @@ import numpy as np
 
 from nbtrace.control.cond import cond
 from nbtrace.control.repeat import LOOPS, sized
-from nbtrace.ir import Builder, Graph, Node, Value, dims, literal, match, rewrite
+from nbtrace.ir import Builder, Graph, Node, Value, literal, match, rewrite
 from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.nested_parts import part_of, written_back
+from nbtrace.ops.nested_parts import just_written, written_back
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
 from nbtrace.ops.shapes import reshape, transpose
@@ -35,8 +35,6 @@ MOST_PARTS = 16
 # A formula that is transposed may be needed as it was, too. So only a short one is rewritten.
 LONGEST_FORMULA = 8
 
-# So many elements stay in the first-level cache, where a second copy of them costs little.
-SMALL_PART = 1024
 
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
@@ -235,14 +233,6 @@ def _whole_slice(builder: Builder, node: Node) -> Value | None:
     return _unchanged(builder, node) if set(node.attrs["steps"]) <= {1} else None
 
 
-def _just_written(builder: Builder, node: Node) -> Value | None:
-    """A small part that is read back need not wait for its store."""
-    write = _made_by(node.operands[0], update)
-    if not write or part_of(write) != part_of(node):
-        return None
-    return write.operands[1] if dims.estimate(node.result.type.size) <= SMALL_PART else None
-
-
 def _taken_out_again(builder: Builder, node: Node) -> Value | None:
     inner = _made_by(node.operands[0], stow)
     return inner.operands[0] if inner and inner.operands[0].type == node.result.type else None
@@ -285,7 +275,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast),
     broadcast: (_unchanged, _merge_with_same),
     transpose: (_transpose, _transpose_of_formula),
-    slice_: (_whole_slice, _just_written),
+    slice_: (_whole_slice, just_written),
     pad: (_whole_slice,),
     update: (written_back,),
     resize: (_unchanged, _merge_with_same),

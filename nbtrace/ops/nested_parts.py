@@ -8,6 +8,9 @@ from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.shapes import reshape
 from nbtrace.ops.slicing import slice_, update
 
+# So many elements stay in the first-level cache, where a second copy of them costs little.
+SMALL_PART = 1024
+
 
 class Part(NamedTuple):
     starts: Shape
@@ -65,12 +68,25 @@ def _within_slice(node: Node) -> tuple[Node, Part | None] | None:
 
 def written_back(builder: Builder, node: Node) -> Value | None:
     """Python ends `a[i] += x` with a second store, of what is already there."""
-    base, read = node.operands[0], under_reshapes(node.operands[1]).node
+    base, part = node.operands[0], under_reshapes(node.operands[1])
+    if (write := base.node) and write.op is update and under_reshapes(write.operands[1]) is part:
+        return base if part_of(write) == part_of(node) else None
+    read = part.node
     is_same = read and read.op is slice_ and read.operands[0] is base
     return base if read and is_same and part_of(read) == part_of(node) else None
 
 
+def just_written(builder: Builder, node: Node) -> Value | None:
+    """A small part that is read back need not wait for its store, nor be saved a second time."""
+    write = node.operands[0].node
+    if not write or write.op is not update or part_of(write) != part_of(node):
+        return None
+    return write.operands[1] if dims.estimate(node.result.type.size) <= SMALL_PART else None
+
+
 def _rule(builder: Builder, node: Node) -> Value | None:
+    if node.op is slice_ and (written := just_written(builder, node)):
+        return written
     if node.op is update and (base := written_back(builder, node)):
         return base
     if node.op is slice_ and (found := _within_slice(node)) and found[1]:

@@ -138,6 +138,8 @@ def cast(x: Register, source: DType, target: DType) -> Register:
         return x.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", scalar)
     if source.kind == "f":
         return _float_to_integer(x, target)
+    if source == BOOL and target.kind == "f":  # one `and`, where a conversion would narrow the mask
+        return x.select(x.function.constant(x.type.of(scalar), 1), 0)
     if target.kind == "f":
         return x.convert("sitofp" if source.kind == "i" else "uitofp", scalar)
     if x.type.bits > 8 * target.itemsize:

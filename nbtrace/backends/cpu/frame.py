@@ -135,6 +135,11 @@ class Frame:
         elif step == -1 and self.mask is None:
             value = pointer.offset(type.scalar, 1 - self.lanes).load(type)
             value = value.shuffle(range(self.lanes)[::-1])
+        elif step == -1 and not self.leading:
+            backwards = range(self.lanes)[::-1]
+            start = pointer.offset(type.scalar, 1 - self.lanes)
+            value = masked_load(start, type, self._all_or_mask().shuffle(backwards))
+            value = value.shuffle(backwards)
         elif step is not None and (self.mask is None or self.leading):
             value = self.function.constant(type, 0)
             for lane in range(self.leading or self.lanes):
