@@ -36,9 +36,9 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         with_machine(epilogues),
         collapse,
         tile,
-        jam,
         with_machine(vectorise),
         with_machine(parallelise),
+        jam,
         with_machine(fourier_tasks),
     ]
 

@@ -1,80 +1,126 @@
-"""Take the sums along several rows in one loop, where they read the same vector (unroll and jam).
+"""Take several rows through one vector loop, where they share a vector (unroll and jam).
 
-    for i < n {                        for t < n/4 {
-      for j { %s += a[i,j] * x[j] } →    for j { %0[0] += a[4*t,j] * x[j]  ...  %0[3] += ... }
-      ...                                for i part=(4*t,4) { %s += %0[i-4*t] ...
+    for i < n {                          for g < n/4 {
+      for j { %y[j] += %a[i,j] }   →       for j { %y[j] += %a[4*g,j] + ... + %a[4*g+3,j] }
+                                         for r < n%4 { ... as before ... }
 
-Such a loop waits for its loads, of which this saves three in eight. Rows past the end repeat the
-last one, and their sums are not used.
+A short body waits for its loads and stores. What all rows read is now loaded once for the four,
+and what they all add to is stored once.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from nbtrace.backends.cpu.costs import static_cost
-from nbtrace.backends.nests import map_kernels, rebuilt, substituted, with_body, within
+from nbtrace.backends.nests import (
+    map_kernels,
+    narrow_lanes,
+    rebuilt,
+    substituted,
+    with_attrs,
+    with_body,
+    within,
+)
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
+from nbtrace.ir.dims import Dim
 
 ROWS = 4
 
-# With fewer rows or terms, or a larger body in the units of `loops.COSTS`, loads matter too little.
-FEWEST_ROWS, FEWEST_TERMS, LARGEST_BODY = 32, 32, 12
+
+# With fewer rows or columns, or a larger body in the units of `loops.COSTS`, it gains too little.
+FEWEST_ROWS, FEWEST_COLUMNS, LARGEST_BODY = 32, 32, 24
 
 
 def jam(graph: Graph) -> Graph:
     return map_kernels(graph, _jammed)
 
 
+def rows_at_once(outer: Node) -> int:
+    """How many iterations of a scheduled loop this pass takes together."""
+    nodes, index = outer.attrs["body"].nodes, dims.variable(outer.attrs["index"])
+    inner = [node for node in nodes if node.op is loops.for_]
+    if outer.attrs["kind"] == loops.SEQUENTIAL or "lanes" in outer.attrs or len(inner) != 1:
+        return 1
+    (loop,), body = inner, inner[0].attrs["body"].nodes
+    if any(node.op in (loops.let, loops.check, loops.if_) for node in within(nodes)):
+        return 1
+    if "lanes" not in loop.attrs or "part" in loop.attrs or any(node.regions for node in body):
+        return 1
+    rows, columns = (dims.estimate(x.attrs["extent"]) for x in (outer, loop))
+    if (
+        rows < FEWEST_ROWS
+        or columns < FEWEST_COLUMNS
+        or index in dims.symbols(loop.attrs["extent"])
+    ):
+        return 1
+    if static_cost(body) > LARGEST_BODY or static_cost(nodes) > 2 * LARGEST_BODY + 16:
+        return 1
+    along = dims.variable(loop.attrs["index"])
+    runs = {x.op for x in _shared(outer) if dims.stride(loops.address(x), along) == 1}
+    # Where each row has its own stores, those set the pace, and a load less is no gain.
+    is_bound_by_stores = loops.accumulate not in runs and any(x.op is loops.store for x in body)
+    return ROWS if runs and not is_bound_by_stores else 1
+
+
+def _shared(outer: Node) -> Iterator[Node]:
+    """The loads and the accumulations that go to the same place in every row."""
+    nodes, index = [*outer.attrs["body"].walk()], dims.variable(outer.attrs["index"])
+    own = {node.result for node in nodes if node.op is loops.alloc}
+    for node in nodes:
+        if node.op in (loops.load, loops.accumulate) and node.operands[0] not in own:
+            yield from [node] * (index not in dims.symbols(*node.attrs["index"]))
+
+
 def _jammed(outer: Node) -> Node:
     if outer.op is not loops.for_:
         return outer
-    nodes = outer.attrs["body"].nodes
-    at = next((at for at, node in enumerate(nodes) if node.op is loops.for_), None)
-    if at is None or not _gains(outer, nodes[at]) or not _can_come_first(nodes[at], nodes[:at]):
-        return with_body(outer, map(_jammed, nodes))
-    inner, index, extent = nodes[at], outer.attrs["index"], outer.attrs["extent"]
-    *term, site = inner.attrs["body"].nodes
-    tile, builder, copies, use = dims.symbol("tile"), Builder(), Builder(), Builder()
-    builder.location = copies.location = use.location = site.location
-    dtype, combine = site.operands[1].type.dtype, site.attrs["combine"]
-    sums = builder.emit(loops.alloc, dtype=dtype, shape=(ROWS,))
-    identity = builder.emit(loops.constant, value=loops.identity(combine, dtype))
-    for row in range(ROWS):
-        builder.emit_all(loops.store, [sums, identity], {"index": (row,)})
-        own = {dims.variable(index): dims.minimum(tile * ROWS + row, extent - 1)}
-        values: dict[Value, Value] = {}
-        copies.nodes += rebuilt(term, values, functools.partial(substituted, symbols=own))
-        attrs = {"index": (row,), "combine": combine}
-        copies.emit_all(loops.accumulate, [sums, values[site.operands[1]]], attrs)
-    total = use.emit(loops.load, sums, index=(index - tile * ROWS,))
-    use.emit_all(loops.accumulate, [site.operands[0], total], site.attrs)
-    rows = with_body(outer, [*nodes[:at], *use.nodes, *nodes[at + 1 :]], part=(tile * ROWS, ROWS))
-    body = [*builder.nodes, with_body(inner, copies.nodes), rows]
-    return with_body(outer, body, index=tile, extent=dims.ceil_divide(extent, ROWS))
+    if rows_at_once(outer) == 1 or any(x % ROWS != 0 for x in outer.attrs.get("part", ())):
+        return with_body(outer, map(_jammed, outer.attrs["body"].nodes))
+    nodes, extent, group = outer.attrs["body"].nodes, outer.attrs["extent"], dims.symbol("g")
+    rows = [{dims.variable(outer.attrs["index"]): ROWS * group + row} for row in range(ROWS)]
+    jammed = _Rows(rows, set(_shared(outer))).together(nodes)
+    groups, first_left = (
+        with_body(outer, jammed, index=group, extent=extent // ROWS),
+        extent // ROWS * ROWS,
+    )
+    if "part" in outer.attrs:
+        start, length = outer.attrs["part"]
+        groups = with_attrs(groups, part=(start // ROWS, length // ROWS))
+        # In all parts but the last, that is past the end.
+        first_left += ROWS * dims.maximum(first_left - start - length + 1, 0)
+    if extent % ROWS == 0:
+        return groups
+    both = Graph("", (), [groups, with_body(outer, nodes, part=(first_left, ROWS - 1))], ())
+    attrs = {"index": loops.once(), "extent": 1, "kind": loops.SEQUENTIAL, "body": both}
+    return Node(loops.for_, (), attrs, outer.location)
 
 
-def _gains(outer: Node, inner: Node) -> bool:
-    """Whether the inner loop is one long, cheap sum that reads a run which all rows share."""
-    if outer.attrs["kind"] == loops.SEQUENTIAL or "part" in {*outer.attrs, *inner.attrs}:
-        return False
-    i, j = (dims.variable(loop.attrs["index"]) for loop in (outer, inner))
-    rows, terms = (dims.estimate(loop.attrs["extent"]) for loop in (outer, inner))
-    if rows < FEWEST_ROWS or terms < FEWEST_TERMS or inner.attrs["kind"] != loops.REDUCTION:
-        return False
-    *term, site = nodes = inner.attrs["body"].nodes
-    if site.op is not loops.accumulate or j in dims.symbols(*site.attrs["index"]):
-        return False
-    if any(node.regions or not node.results for node in term) or static_cost(nodes) > LARGEST_BODY:
-        return False
-    addresses = [loops.address(node) for node in term if node.op is loops.load]
-    steps = {(i in dims.symbols(x), dims.stride(x, j)) for x in addresses}
-    return {(False, 1), (True, 1)} <= steps
+class _Rows:
+    """Copies nodes for each of some rows, which differ in the value of one symbol."""
 
+    def __init__(self, rows: Sequence[dict[dims.Variable, Dim]], shared: set[Node]) -> None:
+        self._edits = [functools.partial(substituted, symbols=row) for row in rows]
+        self._values: list[dict[Value, Value]] = [{} for _ in rows]
+        self._shared = shared
 
-def _can_come_first(inner: Node, before: Sequence[Node]) -> bool:
-    """Whether the terms of a sum need nothing that the same row has done before it."""
-    made = {value for node in before for value in node.results}
-    made |= {node.operands[0] for node in within(before) if node.op.effect}
-    *term, _ = inner.attrs["body"].nodes
-    has_lets = any(node.op in (loops.let, loops.check) for node in within(before))
-    return not has_lets and all(made.isdisjoint(node.operands) for node in term)
+    def together(self, nodes: Sequence[Node]) -> list[Node]:
+        builder = Builder()
+        for node in nodes:
+            builder.location = node.location
+            if node.op is loops.for_:
+                # The rows hide each other's latency, so a step needs only one vector of each.
+                body = self.together(node.attrs["body"].nodes)
+                builder.add(with_body(node, body, lanes=narrow_lanes(node), vectors=1))
+            elif node not in self._shared:
+                for values, edit in zip(self._values, self._edits, strict=True):
+                    builder.nodes += rebuilt([node], values, edit)
+            elif node.op is loops.load:
+                (loaded,) = builder.emit_all(node.op, node.operands, node.attrs)
+                for values in self._values:
+                    values[node.result] = loaded
+            else:
+                buffer, term = node.operands
+                terms = (values.get(term, term) for values in self._values)
+                combine = functools.partial(builder.emit, loops.OPS[node.attrs["combine"]])
+                builder.emit_all(node.op, [buffer, functools.reduce(combine, terms)], node.attrs)
+        return builder.nodes

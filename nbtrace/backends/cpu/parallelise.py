@@ -10,6 +10,7 @@ number of them.
 
 from nbtrace.backends.cpu.collapse import collapse, collapsed
 from nbtrace.backends.cpu.costs import work
+from nbtrace.backends.cpu.jam import rows_at_once
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.partials import shared_places, with_copies
 from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
@@ -46,7 +47,7 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
     is_brief = dims.is_nonnegative(2 * LEAST_TASK_WORK - 1 - bounds.highest(work(loop)))
     if is_brief or (isinstance(most, int) and most < 2):
         return [kernel]
-    extent, lanes = loop.attrs["extent"], loop.attrs.get("lanes", 1)
+    extent, lanes = loop.attrs["extent"], loop.attrs.get("lanes") or rows_at_once(loop)
     length = dims.maximum(dims.ceil_divide(extent, dims.maximum(most, 1) * lanes), 1) * lanes
     task, tasks = dims.symbol("task"), dims.ceil_divide(extent, length)
     part = with_body(loop, loop.attrs["body"].nodes, part=(task * length, length))

@@ -8,7 +8,6 @@ A transposed array's lines are then used up while they are in the cache. And sum
 get a tile of rows inside the loop over the columns, so that they stay in registers.
 """
 
-from nbtrace.backends.cpu.costs import static_cost
 from nbtrace.backends.nests import ACCESSES, map_kernels, with_body, within
 from nbtrace.ir import Graph, Node, dims, loops
 from nbtrace.ir.dims import Dim
@@ -23,10 +22,6 @@ FEWEST_ELEMENTS = 4096
 FAR = 8
 
 LONGEST_SHORT_ROW = 64
-
-# Of longer rows a tile takes few, since the CPU fetches ahead along only so many. And it gains only
-# if the sums' stores are what it waits for: in a body up to this size, which stores nothing else.
-LONG_ROWS, LARGEST_SUM = 8, 10
 
 
 def tile(graph: Graph) -> Graph:
@@ -50,7 +45,7 @@ def _tiled(outer: Node) -> Node:
         first, second = (first, second) if m >= n or m >= SIDE * SIDE else (second, first)
         return with_body(first, [with_body(second, [with_body(rows, [columns])])])
     if m >= 2 * SIDE and interchanged(outer):
-        tiles, rows = _strips(outer, SIDE if n <= LONGEST_SHORT_ROW else LONG_ROWS)
+        tiles, rows = _strips(outer)
         return with_body(tiles, [rows])
     return outer
 
@@ -58,15 +53,16 @@ def _tiled(outer: Node) -> Node:
 def interchanged(outer: Node) -> Node | None:
     """The pair the other way round, if it has sums down short rows."""
     inner = _innermost_pair(outer)
-    if inner is None or "part" in inner.attrs:
+    if (
+        inner is None
+        or "part" in inner.attrs
+        or dims.estimate(inner.attrs["extent"]) > LONGEST_SHORT_ROW
+    ):
         return None
     body = inner.attrs["body"].nodes
     if not any(
         _steps(node, outer, inner) == (0, 1) for node in body if node.op is loops.accumulate
     ):
-        return None
-    is_plain_sum = static_cost(body) <= LARGEST_SUM and all(n.op is not loops.store for n in body)
-    if dims.estimate(inner.attrs["extent"]) > LONGEST_SHORT_ROW and not is_plain_sum:
         return None
     return with_body(inner, [with_body(outer, body)])
 
@@ -86,8 +82,8 @@ def _steps(access: Node, *nest: Node) -> tuple[Dim | None, ...]:
     return tuple(dims.stride(address, dims.variable(loop.attrs["index"])) for loop in nest)
 
 
-def _strips(loop: Node, side: int = SIDE) -> tuple[Node, Node]:
+def _strips(loop: Node) -> tuple[Node, Node]:
     """A loop over tiles, as yet empty, and the loop over one tile."""
-    index, extent = dims.symbol("tile"), dims.ceil_divide(loop.attrs["extent"], side)
-    part = with_body(loop, loop.attrs["body"].nodes, part=(index * side, side))
+    index, extent = dims.symbol("tile"), dims.ceil_divide(loop.attrs["extent"], SIDE)
+    part = with_body(loop, loop.attrs["body"].nodes, part=(index * SIDE, SIDE))
     return with_body(loop, [], index=index, extent=extent), part
