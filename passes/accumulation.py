@@ -100,6 +100,8 @@ class _Sums:
             # With more updates, many to one place would each be rounded against the total.
             places, part = dims.estimate(value.type.size), node.operands[node.op is scatter_add]
             is_few = is_small(part, value) and places >= FEWEST_PLACES
+            # A sweep would have to test each element's place between the steps.
+            is_few |= node.op is pad and abs(node.attrs["steps"][-1]) > 1 and is_large(value)
             is_few |= node.op is pad and bool(
                 bounds.unknowns(*node.attrs["starts"], part.type.size)
             )

@@ -24,6 +24,7 @@ from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import invoke
 from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sizes import unstow
+from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
 from nbtrace.passes.donation import donated
@@ -90,7 +91,12 @@ def _rows_in_place(node: Node) -> tuple[Value, ...]:
     """A scan's operands. It reads the first rows of a stack where they are."""
 
     def whole(x: Value) -> Value:
-        stack = x.node.operands[0] if x.node and x.node.op is unstow else x
+        if not (made := x.node) or made.op not in (unstow, slice_):
+            return x
+        (stack,), place = made.operands, made.attrs
+        is_corner = made.op is unstow or ({*place["starts"]}, {*place["steps"]}) == ({0}, {1})
+        if not is_corner or (made.op is slice_ and not is_stored(stack)):
+            return x
         return stack if stack.type.shape[1:] == x.type.shape[1:] else x
 
     first = node.attrs.get("carries", 0)

@@ -14,7 +14,7 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.rewriting import outline
-from nbtrace.ops.nested_parts import are_disjoint
+from nbtrace.ops.nested_parts import are_disjoint, part_of
 from nbtrace.ops.slicing import slice_, update
 
 
@@ -41,14 +41,14 @@ def _forward(builder: Builder, node: Node) -> Sequence[Value] | None:
         left = {
             at(write, previous): write.operands[1]
             for number, write in enumerate(writes)
-            if all(are_disjoint(write, later) for later in writes[number + 1 :])
+            if all(are_disjoint(part_of(write), part_of(later)) for later in writes[number + 1 :])
         }
         versions = {old: 0} | {write.result: number for number, write in enumerate(writes, 1)}
         for read in (n for n in body.nodes if n.op is slice_ and n.operands[0] in versions):
             part, earlier = left.get(read.attrs["starts"]), writes[: versions[read.operands[0]]]
             if part is None or part.type != read.result.type or part.type.size != 1:
                 continue
-            if all(are_disjoint(read, write) for write in earlier):
+            if all(are_disjoint(part_of(read), part_of(write)) for write in earlier):
                 parts[read] = part
                 initial.append(
                     builder.emit(slice_, start, **{**read.attrs, "starts": at(read, first)})

@@ -12,7 +12,7 @@ from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.lapack import lapack
-from nbtrace.ops.nested_parts import are_disjoint
+from nbtrace.ops.nested_parts import are_disjoint, part_of
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.passes.statements import is_free, is_in_place, source_of
 
@@ -73,7 +73,7 @@ def reads_of_latest(graph: Graph) -> Graph:
             return None
         base = node.operands[0]
         if node.op is slice_ and base in writes and view.type.size != 1:
-            while base in writes and are_disjoint(node, writes[base]):
+            while base in writes and are_disjoint(part_of(node), part_of(writes[base])):
                 base = writes[base].result
             new = None if base in writes else values[base]
         else:

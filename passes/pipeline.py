@@ -30,6 +30,7 @@ from nbtrace.passes.split_complex import split_complex
 from nbtrace.passes.swaps import swaps
 from nbtrace.passes.symmetric_products import symmetric_products
 from nbtrace.passes.target import Target
+from nbtrace.passes.wavefronts import wavefronts
 from nbtrace.passes.winners import winners
 from nbtrace.passes.zero_guards import zero_guards
 
@@ -63,6 +64,7 @@ def default_pipeline() -> list[Pass]:
         accumulation,
         swaps,
         loop_batching,
+        wavefronts,
         forwarding,
         symmetric_products,
         overlays,

@@ -196,6 +196,16 @@ def _reshape_of_broadcast(builder: Builder, node: Node) -> Value | None:
     return builder.emit(broadcast, builder.emit(reshape, source, shape=smaller), shape=shape)
 
 
+def _reshape_of_formula(builder: Builder, node: Node) -> Value | None:
+    """Operands that were reshaped, for a result that is reshaped back."""
+    made, shape = node.operands[0].node, node.result.type.shape
+    if not (made and isinstance(made.op, ew.Elementwise) and made.op.is_cheap):
+        return None
+    inner = [_made_by(x, reshape) for x in made.operands]
+    sources = [x.operands[0] for x in inner if x and x.operands[0].type.shape == shape]
+    return builder.emit(made.op, *sources, **made.attrs) if len(sources) == len(inner) else None
+
+
 def _transpose(builder: Builder, node: Node) -> Value | None:
     (x,), axes = node.operands, node.attrs["axes"]
     if list(axes) == sorted(axes):
@@ -210,6 +220,17 @@ def _transpose(builder: Builder, node: Node) -> Value | None:
     return None
 
 
+def _is_outer_product(x: Value) -> bool:
+    """Of two vectors, so that `_transpose` turns it round."""
+    made = _made_by(x, matmul)
+    return bool(
+        made
+        and not any(made.attrs.values())
+        and len(x.type.shape) == 2
+        and len(made.operands[0].type.shape) == 1
+    )
+
+
 def _transpose_of_formula(builder: Builder, node: Node) -> Value | None:
     """A loop over columns becomes ops on transposes, whose result is then transposed back."""
     axes, formula, leaves = node.attrs["axes"], list[Node](), list[Value]()
@@ -219,7 +240,7 @@ def _transpose_of_formula(builder: Builder, node: Node) -> Value | None:
         if made and isinstance(made.op, ew.Elementwise) and made.op.is_cheap:
             formula.append(made)
             stack += made.operands
-        elif literal(x) is None and not _made_by(x, broadcast):
+        elif literal(x) is None and not _made_by(x, broadcast) and not _is_outer_product(x):
             leaves.append(x)
     inner = [_made_by(x, transpose) for x in leaves]
     cancels = (x and all(x.attrs["axes"][a] == at for at, a in enumerate(axes)) for x in inner)
@@ -272,7 +293,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     ew.multiply: (_square_of_hypot,),
     ew.bitwise_and: (_and_false,),
     ew.cast: (_unchanged,),
-    reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast),
+    reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast, _reshape_of_formula),
     broadcast: (_unchanged, _merge_with_same),
     transpose: (_transpose, _transpose_of_formula),
     slice_: (_whole_slice, just_written),

@@ -37,7 +37,7 @@ from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.rewriting import live_nodes
 from nbtrace.ops.elementwise import add
-from nbtrace.ops.nested_parts import ranges
+from nbtrace.ops.nested_parts import part_of, ranges
 from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import concatenate, slice_, sliced, update
 from nbtrace.ops.sources import filled
@@ -213,7 +213,9 @@ def _are_apart(index: Expr, write: Node, other: Node) -> bool:
     own = dims.variable(index)
     assert own.most is not None
     another = {own: bounds.loop_index(own.most + 1)}
-    for (first, last), (low, high) in zip(ranges(write), ranges(other), strict=True):
+    for (first, last), (low, high) in zip(
+        ranges(part_of(write)), ranges(part_of(other)), strict=True
+    ):
         if first == last == low == high and dims.stride(first, own) != 0:
             return True
         low, high = (dims.substitute(end, another) for end in (low, high))

@@ -8,7 +8,7 @@ the body may depend on that, but not those of its inputs and outputs.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import compress
@@ -23,7 +23,14 @@ from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.control.footprints import footprint, is_large
-from nbtrace.control.undoing import CLEARLY, History, bytes_of, cost_of, histories
+from nbtrace.control.undoing import (
+    CLEARLY,
+    History,
+    bytes_of,
+    history_of,
+    is_worth_undoing,
+    lasting_reads,
+)
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rooms import rooms_taken
@@ -161,8 +168,10 @@ class LoopDerivative:
         slices: int,
         length: Dim | None,
         index: Expr | None,
+        reverse: bool = False,
     ) -> None:
         self._body, self._carries, self._slices = body, carries, slices
+        self._rising = None if reverse else index
         self._indexed: dict[str, Any] = {} if index is None else {"index": index}
         active, others = varying_carries(body, carries, needed), list(needed[carries:])
         self.varies = active + influenced_outputs(body, active + others)[carries:]
@@ -171,11 +180,13 @@ class LoopDerivative:
             with setting(_keeps_parts, True):
                 step = self._divide(active + others, length)
         versions = [x for history in self._undone for x in history.versions]
-        # Each saved value comes from the loop's constants, from its arrays, from undoing the writes
-        # to a carry, or from a new stack.
+        # Each saved value comes from the loop's constants, from its arrays, from a carry's last
+        # value as it is or with writes undone, or from a new stack.
         self._fixed = [p for p in step.saved if carries + slices <= p < len(needed)]
         self._sliced = [p for p in step.saved if carries <= p < carries + slices]
-        self._restored = {p: x.value for p, x in step.saved.items() if x.value in versions}
+        self._restored = {
+            p: x.value for p, x in step.saved.items() if x.value in {*versions, *self._lasting}
+        }
         self._stacked = [
             p for p in step.saved if p not in {*self._fixed, *self._sliced, *self._restored}
         ]
@@ -199,14 +210,13 @@ class LoopDerivative:
             runs=FEW_STEPS if length is None else length,
             keeps_parts=length is None or _keeps_parts.get(),
         )
-        step, self._undone = self._with_undoing(cut, length)
-        return step
+        return self._with_last_values(cut, length)
 
     def _saves_sparse_carry(self, step: partition.Split) -> bool:
         """Whether it keeps all of an array of which an inner loop reads only a few elements."""
         body, carries = self._body, self._carries
         given = self._joint.graph.inputs[carries : len(body.inputs)]
-        free = {*given, *(x for history in self._undone for x in history.versions)}
+        free = {*given, *self._lasting, *(x for history in self._undone for x in history.versions)}
         types = {x.value.type for x in step.saved.values() if x.value not in free}
         alike = {
             at for at, x in enumerate(body.inputs[:carries]) if x.type in types and is_large(x)
@@ -214,25 +224,53 @@ class LoopDerivative:
         has_loop = bool(alike) and any(node.op is scan for node in body.walk())
         return has_loop and not alike <= footprint(body).swept
 
-    def _with_undoing(
+    def _with_last_values(
         self, cut: Callable[..., partition.Split], length: Dim | None
-    ) -> tuple[partition.Split, list[History]]:
-        """The split of a step, and the carries that it is cheaper to undo than to save from."""
-        plain = cut()
+    ) -> partition.Split:
+        """The split of a step. It notes what is better taken from the carries' last values."""
+        graph, best = self._joint.graph, cut()
+        self._undone: list[History] = []
+        self._lasting: dict[Value, int] = {}  # slices, with the positions of their carries
         if length is None or binders(self._body.nodes):
-            return plain, []
-        if not (found := [*histories(self._joint.graph, self._carries, length)]):
-            return plain, []
-        step = cut(free=(free := {x for history in found for x in history.versions}))
-        given = set(self._joint.graph.inputs[self._carries : len(self._body.inputs)])
-        before, after = ({x.value for x in own.saved.values()} - given for own in (plain, step))
-        used = [history for history in found if not after.isdisjoint(history.versions)]
-        cost = bytes_of([*(after - free)]) + sum(cost_of(history, length) for history in used)
-        return (step, used) if CLEARLY * cost < bytes_of([*before]) else (plain, [])
+            return best
+        found = [x for at in range(self._carries) if (x := history_of(graph, at))]
+        given = set(graph.inputs[self._carries : len(self._body.inputs)])
 
-    def needed_of(self, results: Sequence[Array]) -> list[Array]:
-        """A pullback keeps alive only the last values of the carries that it undoes."""
-        return [results[history.position] for history in self._undone]
+        def kept(step: partition.Split) -> set[Value]:
+            return {x.value for x in step.saved.values()} - given
+
+        def share(at: int) -> float:
+            """A loop around this one may have to save a last value. These are its bytes a step."""
+            return dims.estimate(graph.inputs[at].type.nbytes) / max(dims.estimate(length), 1)
+
+        least = bytes_of([*kept(best)]) / CLEARLY
+        index = self._rising
+        reads = (
+            (x, own)
+            for own in found
+            for x in (lasting_reads(graph, own, index, length) if index is not None else ())
+        )
+        if lasting := {x: own.position for x, own in reads if x.type.size != 1}:
+            step = cut(free=lasting)
+            used = {x: at for x, at in lasting.items() if x in kept(step)}
+            cost: float = bytes_of([*(kept(step) - {*used})])
+            # Most often the loop around it can undo, so that only a great share speaks against it.
+            weight = 1 if _keeps_parts.get() else 1 / 8
+            cost += weight * sum(map(share, {*used.values()}))
+            if cost < least:
+                best, least, self._lasting = step, cost, used
+        if found := [x for x in found if is_worth_undoing(graph, x, share(x.position))]:
+            step = cut(free=(free := {x for history in found for x in history.versions}))
+            undone = [history for history in found if not kept(step).isdisjoint(history.versions)]
+            cost = bytes_of([*(kept(step) - free)])
+            if cost + sum(x.cost() + share(x.position) for x in undone) < least:
+                best, self._lasting, self._undone = step, {}, undone
+        return best
+
+    def needed_of(self, results: Sequence[Array]) -> dict[int, Array]:
+        """A pullback keeps alive only the last values that it reads, by their positions."""
+        positions = [*(history.position for history in self._undone), *self._lasting.values()]
+        return {at: results[at] for at in positions}
 
     def note_rooms(self, outputs: Sequence[Array]) -> None:
         """If the forward loop has run already, its rooms have sizes."""
@@ -248,7 +286,7 @@ class LoopDerivative:
         cotangents: Sequence[Masked | None],
         length: Dim,
         reverse: bool,
-        states: Sequence[Array] = (),
+        last_values: Mapping[int, Array] = {},
     ) -> list[Masked | None]:
         body, carries, slices, varies = self._body, self._carries, self._slices, self.varies
         given = [c is not None and varying for c, varying in zip(cotangents, varies, strict=True)]
@@ -269,16 +307,21 @@ class LoopDerivative:
         )
         stacks, logs = split(stacks, len(self._stacked))
         saved = [*stacks, *(operands[position] for position in self._sliced)]
+        states = [last_values[history.position] for history in self._undone]
+        finals = {at: last_values[at] for at in self._lasting.values()}
 
         def backward_step(*values: Array) -> list[Array]:
-            flow, totals, lasts, log, rows, rest = split(
-                values, *map(len, (flows, sums, states, logs, saved))
+            flow, totals, lasts, log, rows, ends, rest = split(
+                values, *map(len, (flows, sums, states, logs, saved, finals))
             )
             rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
             overwritten, versions = map(_part, log, self._logged), dict[Value, Array]()
             for history, last in zip(self._undone, lasts, strict=True):
-                own = history.undone(last, [next(overwritten) for _ in history.writes])
+                own = history.undone(last, overwritten)
                 versions.update(zip(history.versions, own, strict=True))
+            for x, at in self._lasting.items():
+                assert x.node
+                versions[x] = slice_(ends[[*finals].index(at)], **x.node.attrs)
             rows += [versions[x] for x in self._restored.values()]
             gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
             of_carry, of_slice, of_constant = split(
@@ -295,7 +338,7 @@ class LoopDerivative:
         for rows in compress(cotangents[carries:], by_row):
             value, mask, reached = packed([rows], [None])
             arrays += [value, mask, broadcast_to(reached, (length,))]
-        constants = [operands[position] for position in self._fixed]
+        constants = [*finals.values(), *(operands[position] for position in self._fixed)]
         loop = [*flows, *sums, *states], arrays, constants, length, not reverse
         pulled = scan_over(backward.name, backward_step, *loop, **self._indexed)
         *carried, _, stacked = split(pulled, len(flows), len(sums), len(states))
@@ -308,7 +351,8 @@ def _linearize(
     operands: Sequence[Array], needed: Sequence[bool], *, body: Graph, **loop: Any
 ) -> Linearized:
     length = loop["length"]
-    own = LoopDerivative(body, needed, loop["carries"], loop["slices"], length, loop.get("index"))
+    steps = length, loop.get("index"), loop["reverse"]
+    own = LoopDerivative(body, needed, loop["carries"], loop["slices"], *steps)
     own.note_rooms(outputs := scan(*operands, body=own.forward, **loop))
     results, stacks = split(outputs, len(body.outputs))
     pullback = functools.partial(
@@ -317,7 +361,7 @@ def _linearize(
         stacks,
         length=length,
         reverse=loop["reverse"],
-        states=own.needed_of(results),
+        last_values=own.needed_of(results),
     )
     return Linearized(results, pullback, own.varies, has_branch=has_branch(body))
 

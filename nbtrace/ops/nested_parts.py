@@ -23,15 +23,15 @@ def part_of(node: Node) -> Part:
     return Part(node.attrs["starts"], node.attrs["steps"], shape)
 
 
-def ranges(access: Node) -> list[tuple[Dim, Dim]]:
-    """The least and the greatest position on each axis of a slice or an update."""
-    axes = zip(*part_of(access), strict=True)
+def ranges(part: Part) -> list[tuple[Dim, Dim]]:
+    """The least and the greatest position on each axis."""
+    axes = zip(*part, strict=True)
     ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
     return [(first, last) if step > 0 else (last, first) for first, last, step in ends]
 
 
-def are_disjoint(one: Node, other: Node) -> bool:
-    """Whether, along some axis, one of two slices or updates ends before the other starts."""
+def are_disjoint(one: Part, other: Part) -> bool:
+    """Whether, along some axis, one ends before the other starts."""
     axes = zip(ranges(one), ranges(other), strict=True)
     gaps = (gap for (a, b), (c, d) in axes for gap in (c - b, a - d))
     return any(dims.is_nonnegative(bounds.lowest(gap - 1)) for gap in gaps)
@@ -103,4 +103,13 @@ def _rule(builder: Builder, node: Node) -> Value | None:
 
 
 def with_single_parts(graph: Graph) -> Graph:
-    return rewrite_level(graph, _rule)
+    """A part that is read twice is then one value too, which a loop's backward saves once."""
+    reads: dict[object, Value] = {}
+
+    def rule(builder: Builder, node: Node) -> Value | None:
+        if (simpler := _rule(builder, node)) or node.op is not slice_:
+            return simpler
+        first = reads.setdefault((node.operands[0], part_of(node)), node.result)
+        return None if first is node.result else first
+
+    return rewrite_level(graph, rule)

@@ -33,6 +33,9 @@ LEAST_WORK_TO_WAKE = 150_000
 # LLVM's time grows faster than a function's size, so longer runs of kernels are cut into functions.
 MOST_KERNELS_PER_FUNCTION = 32
 
+# That sends a scalar loop's values through memory, so a step of up to this size stays whole.
+MOST_INLINED_NODES = 512
+
 _STEPS = (loops.kernel, loops.host, loops.routine)
 
 
@@ -138,7 +141,9 @@ class _Steps:
         self._kernels(kernels, in_loop)
 
     def _kernels(self, kernels: Sequence[Node], in_loop: bool) -> None:
-        if len(kernels) > MOST_KERNELS_PER_FUNCTION:
+        size = sum(len(kernel.attrs["body"].nodes) for kernel in kernels)
+        is_scalar_step = in_loop and size <= MOST_INLINED_NODES and all(map(_is_straight, kernels))
+        if len(kernels) > MOST_KERNELS_PER_FUNCTION and not is_scalar_step:
             for start in range(0, len(kernels), MOST_KERNELS_PER_FUNCTION):
                 self._apart(kernels[start : start + MOST_KERNELS_PER_FUNCTION], in_loop)
             return

@@ -31,6 +31,9 @@ ROWS = 4
 FEWEST_ROWS, FEWEST_COLUMNS, LARGEST_BODY = 32, 32, 24
 
 
+_APART = (loops.let, loops.check, loops.if_)
+
+
 def jam(graph: Graph) -> Graph:
     return map_kernels(graph, _jammed)
 
@@ -42,7 +45,9 @@ def rows_at_once(outer: Node) -> int:
     if outer.attrs["kind"] == loops.SEQUENTIAL or "lanes" in outer.attrs or len(inner) != 1:
         return 1
     (loop,), body = inner, inner[0].attrs["body"].nodes
-    if any(node.op in (loops.let, loops.check, loops.if_) for node in within(nodes)):
+    if any(
+        node.op in _APART or node.attrs.get("combine", "add") != "add" for node in within(nodes)
+    ):
         return 1
     if "lanes" not in loop.attrs or "part" in loop.attrs or any(node.regions for node in body):
         return 1

@@ -153,6 +153,8 @@ def are_known_numbers(operands: Sequence[Any]) -> bool:
 
 def _divides(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Any]:
     def divide(a: Dim, b: Dim) -> Any:
+        if isinstance(b, int) and b < 0:  # as for a range that counts down
+            return function(-a, -b) * (1 if function is operator.floordiv else -1)
         if not guards.at_least(b, 1):
             a, b = guards.concrete(a), guards.concrete(b)
         return function(a, b)
