@@ -154,8 +154,17 @@ class _Independence:
         if not (accesses := accesses_of(self._body, position)):
             return False
         (writes, reads), index = accesses, self._index
+        versions = [node.operands[0] for node in writes]  # the last first
+
+        def keeps_order(write: Node, other: Node) -> bool:
+            """As whole arrays, all steps of one access come before all steps of the next."""
+            if other.op is update:
+                return _are_apart(index, write, other)
+            is_before = other.operands[0] in versions[writes.index(write) :]
+            return _are_apart(index, write, other, side=1 if is_before else -1)
+
         pairs = itertools.product(writes, writes + reads)
-        if all(walked_axis(w, dims.variable(index)) and _are_apart(index, w, x) for w, x in pairs):
+        if all(walked_axis(w, dims.variable(index)) and keeps_order(w, x) for w, x in pairs):
             self._writes.update(writes)
         return self._writes.issuperset(writes)
 
@@ -208,11 +217,17 @@ class _Independence:
         return list(itertools.starmap(located, enumerate(body.outputs)))
 
 
-def _are_apart(index: Expr, write: Node, other: Node) -> bool:
-    """Whether no element that one step writes is touched by another step."""
+def _are_apart(index: Expr, write: Node, other: Node, side: int = 0) -> bool:
+    """Whether no element that one step writes is touched by another step.
+
+    With a `side` of 1 only the later steps count, and with -1 only the earlier ones.
+    """
     own = dims.variable(index)
     assert own.most is not None
-    another = {own: bounds.loop_index(own.most + 1)}
+    count = {0: own.most + 1, 1: own.most - index, -1: index}[side]
+    another = {
+        own: index + side * (1 + bounds.loop_index(count)) if side else bounds.loop_index(count)
+    }
     for (first, last), (low, high) in zip(
         ranges(part_of(write)), ranges(part_of(other)), strict=True
     ):

@@ -112,10 +112,7 @@ def _window(x: Value, index: Expr) -> _Window | None:
     slopes = [dims.stride(end, own) for end in (starts[axis], starts[axis] + shape[axis])]
     if 0 not in slopes or not all(isinstance(slope, int) for slope in slopes):
         return None
-
-    def over_steps(dim: Dim) -> list[dims.Variable]:
-        return [own] * (own in dims.symbols(dim))
-
+    over_steps = bounds.only(own)
     first, count = bounds.lowest(starts[axis], over_steps), bounds.highest(shape[axis], over_steps)
     hull = Part(replaced(starts, axis, first), steps, replaced(shape, axis, count))
     return _Window(node.operands[0], hull, starts[axis] - first, is_transposed)

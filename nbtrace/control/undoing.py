@@ -86,9 +86,7 @@ def _written_by_loop(node: Node, at: int) -> list[Part]:
 
 
 def _box(part: Part, index: Variable) -> Part:
-    def over_steps(dim: Dim) -> list[Variable]:
-        return [index] * (index in dims.symbols(dim))
-
+    over_steps = bounds.only(index)
     ends = [(bounds.lowest(a, over_steps), bounds.highest(b, over_steps)) for a, b in ranges(part)]
     return Part(tuple(a for a, _ in ends), (1,) * len(ends), tuple(b - a + 1 for a, b in ends))
 
@@ -110,10 +108,10 @@ def lasting_reads(body: Graph, history: History, index: Expr, length: Dim) -> It
 
 
 def is_worth_undoing(body: Graph, history: History, last: float) -> bool:
-    """Whether a step reads much more than it writes. An inner loop may read all of a version."""
+    """Whether a step reads much more than it writes. Any op but a slice may read all."""
     own = [n for n in body.nodes if not {*n.operands}.isdisjoint(history.versions)]
     reads = [n.result for n in own if n.op is slice_]
-    reads += history.versions[:1] * any(n.regions for n in own)
+    reads += history.versions[:1] * any(n.op not in (slice_, update) for n in own)
     return CLEARLY * (last + history.cost()) < bytes_of(reads)
 
 

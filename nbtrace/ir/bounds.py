@@ -21,7 +21,12 @@ def indices(*sizes: Dim) -> list[Variable]:
     return [variable for variable in unknowns(*sizes) if not variable.is_late]
 
 
-Varying = Callable[[Dim], list[Variable]]  # one of those two
+Varying = Callable[[Dim], list[Variable]]  # one of those two, or what `only` gives
+
+
+def only(index: Variable) -> Varying:
+    """For bounds over the steps of one loop, which may depend on the loops around it."""
+    return lambda dim: [index] * (index in dims.symbols(dim))
 
 
 def lowest(dim: Dim, over: Varying = indices) -> Dim:

@@ -128,7 +128,7 @@ def _pack_transpose(cotangent: Array, _: int, x: Array, *, shape: Shape) -> Arra
     return reshaped(own, shape_of(x))
 
 
-# As `stow`, but the result's last axis takes all the remaining ones, and leaves no gaps between rows.
+# As `stow`, but the result's last axis takes all the remaining ones, with no gaps between rows.
 pack: Primitive = Primitive(
     "pack",
     infer=lambda x, *, shape: x.with_shape(shape),

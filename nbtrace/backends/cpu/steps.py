@@ -29,6 +29,9 @@ LARGEST_WIDE_TAIL = 60
 # A body up to this size is printed once more, for the whole vectors of a tail of unknown length.
 LARGEST_SHORT_BODY = 30
 
+# If a vector has no more lanes than this, the rest of such a tail goes one by one.
+MOST_SINGLE_LANES = 4
+
 # With so many tests of the enclosing loops' edges, a loop is printed once more without them.
 FEWEST_OUTER_TESTS = 6
 
@@ -72,26 +75,37 @@ def _steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step
         return
     function, wide, narrow = frame.function, loop.attrs["lanes"], narrow_lanes(loop)
     position = Variable(first)
-    # Without AVX-512, a masked store takes as long as several whole steps of a small body.
-    is_small = static_cost(loop.attrs["body"].nodes) <= LARGEST_SHORT_BODY
-    has_whole_tail = is_small and wide > narrow and not own and extent % narrow != 0
-    end = stop.intrinsic("smin", frame.scalar(high)) - (wide - 1)
-    with function.repeat_while(lambda: position.get() < stop):
-        start = position.get()
-        with function.loop(start, (start >= frame.scalar(low)).select(end, start), wide) as index:
-            step(frame.but(lanes=wide, decided=decided, is_aligned=low == 0), index)
-            position.set(index + wide)
-        if has_whole_tail:
-            with function.loop(position.get(), stop - (narrow - 1), narrow) as index:
-                step(frame.but(lanes=narrow), index)
-                position.set(index + narrow)
-        index = position.get()
+
+    def whole_steps(inner: Frame, end: Register) -> None:
+        with function.loop(position.get(), end, inner.lanes) as index:
+            step(inner, index)
+            position.set(index + inner.lanes)
+
+    def masked_step() -> None:
+        index, inner = position.get(), frame.but(lanes=narrow)
         with function.when(index < stop):
-            inner = frame.but(lanes=narrow)
-            if loop.attrs["extent"] % narrow != 0:
+            if extent % narrow != 0:
                 inner = inner.masked(first_lanes((stop - index).intrinsic("smin", narrow), narrow))
             step(inner, index)
             position.set(index + narrow)
+
+    end = stop.intrinsic("smin", frame.scalar(high)) - (wide - 1)
+    inside = frame.but(lanes=wide, decided=decided, is_aligned=low == 0)
+    is_small = static_cost(loop.attrs["body"].nodes) <= LARGEST_SHORT_BODY
+    if not is_small or wide == narrow or own or extent % narrow == 0:
+        with function.repeat_while(lambda: position.get() < stop):
+            start = position.get()
+            whole_steps(inside, (start >= frame.scalar(low)).select(end, start))
+            masked_step()
+        return
+    # Without AVX-512, a masked access takes as long as several whole steps of a small body.
+    whole_steps(inside, end)
+    whole_steps(frame.but(lanes=narrow), stop - (narrow - 1))
+    if narrow > MOST_SINGLE_LANES:
+        masked_step()
+        return
+    with function.loop(position.get(), stop) as index:
+        step(_with_leading(frame.but(lanes=narrow, is_aligned=False), 1), index)
 
 
 def _single_steps(frame: Frame, low: int, high: int, extent: int, step: Step) -> None:
