@@ -38,7 +38,7 @@ class History(NamedTuple):
         """New nodes that read what each write replaces."""
         steps = zip(self.versions, self.versions[1:], self.writes, strict=False)
         return [
-            Node(slice_, [old], part._asdict(), new.node and new.node.location)
+            Node(slice_, [old], part._asdict(), new.node.location if new.node else None)
             for old, new, parts in steps
             for part in parts
         ]

@@ -27,7 +27,7 @@ def ranges(part: Part) -> list[tuple[Dim, Dim]]:
     """The least and the greatest position on each axis."""
     axes = zip(*part, strict=True)
     ends = ((start, start + step * (count - 1), step) for start, step, count in axes)
-    return [(first, last) if step > 0 else (last, first) for first, last, step in ends]
+    return [(a, b) if dims.is_nonnegative(step) else (b, a) for a, b, step in ends]
 
 
 def are_disjoint(one: Part, other: Part) -> bool:
