@@ -6,6 +6,7 @@
 
 Tied candidates share the gradient, which this cannot do. So it is a speculation too: the program
 checks that each row has one winner, and is otherwise compiled again without this pass.
+The gradient of one element from each row, which a search in a loop ends with, takes the same way.
 """
 
 import functools

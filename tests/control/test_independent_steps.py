@@ -174,3 +174,55 @@ def test_a_determinant_by_minors_is_a_nest_of_loops():
 
 def test_a_long_polynomial_is_a_loop():
     check_loops(lambda p, x: np.polyval(p, x).sum(), normal(128), normal(9) / 3, loops=1)
+
+
+def shifted_down(a):
+    x = a[0].copy()
+    for i in range(len(x) - 1):
+        x[i] = x[i] * np.sin(x[i + 1])
+    return np.sum(x * a[1])
+
+
+def shifted_up_from_the_end(a):
+    x = a[0].copy()
+    for i in range(len(x) - 1, 2, -1):
+        x[i] = np.maximum(x[i], x[i - 3] + 0.5)
+    return np.sum(x * a[1])
+
+
+def read_after_its_write(a):
+    x, total = a[0].copy(), 0.0
+    for i in range(1, len(x)):
+        x[i] = np.sin(a[1, i])
+        total += x[i - 1] * x[i]
+    return total
+
+
+def read_before_an_earlier_write(a):
+    x, total = a[0].copy(), 0.0
+    for i in range(1, len(x)):
+        total += x[i - 1] * x[i]
+        x[i] = np.sin(a[1, i])
+    return total
+
+
+def read_after_a_later_write(a):
+    x, total = a[0].copy(), 0.0
+    for i in range(len(x) - 1):
+        x[i] = np.sin(a[1, i])
+        total += x[i + 1] * x[i]
+    return total
+
+
+@pytest.mark.parametrize(
+    ("function", "loops"),
+    [
+        (shifted_down, 0),
+        (shifted_up_from_the_end, 0),
+        (read_after_its_write, 0),
+        (read_before_an_earlier_write, 1),
+        (read_after_a_later_write, 1),
+    ],
+)
+def test_steps_may_meet_where_whole_arrays_keep_their_order(function, loops):
+    check_loops(function, normal(2, 70), loops=loops)

@@ -136,3 +136,42 @@ def test_a_checkpointed_step_keeps_no_more_than_it_was_told_to():
     graph = nt.inspect(nt.grad(loss))(normal(6, 70), normal(30, 9, 6))["loop_batching"].graph
     backward = [node for node in graph.nodes if node.op.name == "scan"][-1]
     assert ops(backward.attrs["body"]).count("matmul") >= 4
+
+
+def test_a_search_in_a_loop_sends_its_gradient_to_the_winners():
+    def loss(centres, points):
+        total = 0.0
+        for point in points:
+            best = np.inf
+            for centre in centres:
+                if (distance := np.sum((point - centre) ** 2)) < best:
+                    best = distance
+            total += best
+        return total
+
+    centres, points = normal(32, 3), normal(1100, 3)
+    assert nt.inspect(nt.grad(loss))(centres, points)["winners"].diff()
+    nearest = ((points[:, None] - centres) ** 2).sum(2).argmin(1)
+    expected = np.zeros_like(centres)
+    np.add.at(expected, nearest, 2 * (centres[nearest] - points))
+    np.testing.assert_allclose(nt.trace(nt.grad(loss))(centres, points), expected, 1e-10, 1e-12)
+
+
+def test_a_one_hot_mask_may_match_no_column():
+    def loss(w, x, labels):
+        is_label = np.arange(40)[None].astype(np.int32) == labels[:, None]
+        return np.sum(np.sin(np.where(is_label, w * x, 0).sum(1)))
+
+    labels = np.random.default_rng(0).integers(-5, 45, 1000).astype(np.int32)
+    check(nt.grad(loss), normal(40), normal(1000, 40), labels, configurations=[{}])
+
+
+@pytest.mark.parametrize(
+    "product",
+    [np.outer, lambda x, y: np.einsum("i,j", x, y), lambda x, y: np.tensordot(x, y, 0)],
+)
+def test_an_outer_product_has_numpys_sign_of_zero(product):
+    x, y = np.array([-1.0, 2.0]), np.zeros(9)
+    for backend in ("cpu", "numpy"):
+        got = nt.trace(product, backend=backend)(x, y)
+        np.testing.assert_array_equal(np.signbit(got), np.signbit(product(x, y)))

@@ -2,9 +2,9 @@
 
 Each thread is dealt a range of the tasks, in an atomic word on a cache line of its own. So claiming
 one is cheap, and from kernel to kernel a thread finds its own data in its cache. It takes its tasks
-from the front, and then steals from the back of the others' ranges. The caller never waits for a
-worker to start, only for one to finish a task; so a busy machine, or a pool that another caller
-holds, costs speed and nothing else.
+from the front, a few at a time, and then steals from the back of the others' ranges. The caller
+never waits long for a worker to start, only for one to finish what it has claimed; so a busy
+machine, or a pool that another caller holds, costs speed and nothing else.
 
 The words that threads exchange are atomic, so this also holds on CPUs that order memory weakly. A
 job's other words are published by the writes of its ranges, and a task's results by the count of

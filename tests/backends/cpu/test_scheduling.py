@@ -172,3 +172,37 @@ def test_every_kind_of_tail(size):
         return e, e.sum(1), np.log1p(np.exp(x)).max(1), (x * x).sum(0)
 
     check(f, normal(6, size, dtype="f4"), configurations=COMPILED[:1])
+
+
+@pytest.mark.sampled(one_in=2)
+@pytest.mark.parametrize("shape", [(35, 67), (36, 68), (1001, 333)], ids=str)
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int64])
+def test_rows_that_share_a_vector_are_jammed(shape, dtype):
+    def f(a, x, y):
+        return a @ x, y @ a
+
+    args = [(9 * normal(*own)).astype(dtype) for own in (shape, shape[1:], shape[:1])]
+    assert nt.inspect(f)(*args)["jam"].diff()
+    check(f, *args, configurations=COMPILED)
+
+
+@pytest.mark.parametrize("shape", [(33, 35), pytest.param((17, 18, 19), marks=pytest.mark.slow)])
+def test_a_stencils_gradient_at_the_edges_and_between_them(shape):
+    def loss(x):
+        inside = (slice(1, -1),) * x.ndim
+        around = sum(np.roll(x, by, axis)[inside] for axis in range(x.ndim) for by in (1, -1))
+        return np.sum(np.sin(around - x[inside]))
+
+    check(nt.grad(loss), normal(*shape), configurations=COMPILED)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int8])
+def test_reversed_slices_of_every_length(dtype):
+    def f(x, y):
+        out = np.zeros_like(x)
+        for k in range(1, len(x)):
+            out[:k][::-1] += x[:k] * y[:k][::-1]
+        return out
+
+    x, y = ((3 * normal(50, seed=seed)).astype(dtype) for seed in range(2))
+    check(f, x, y, configurations=[{}])
