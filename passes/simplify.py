@@ -35,7 +35,6 @@ MOST_PARTS = 16
 # A formula that is transposed may be needed as it was, too. So only a short one is rewritten.
 LONGEST_FORMULA = 8
 
-
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
     ("multiply", "x", 1),

@@ -22,10 +22,13 @@ from nbtrace.ir.rewriting import map_regions, rewrite_level, substitute_sizes
 from nbtrace.ops.slicing import update
 from nbtrace.passes.statements import is_free
 
+# Enough to fill the time that a few dependent operations take.
 ROWS = 4
 
 # A longer step keeps the CPU busy by itself. Shorter rows would be mostly edges.
 MOST_OPS, FEWEST_COLUMNS = 16, 48
+
+Arrays = Sequence[Array]
 
 
 def wavefronts(graph: Graph) -> Graph:
@@ -53,28 +56,31 @@ def _rule(builder: Builder, outer: Node) -> Sequence[Value] | None:
 
 
 def _only_loop(outer: Node) -> Node | None:
-    """The loop over the columns, if it is all of a row's work, and takes single elements."""
+    """The loop over the columns, if it is all of a row's work and alike in every row."""
+    if not _is_plain(outer) or len((body := outer.attrs["body"]).nodes) != 1:
+        return None
+    (inner,), row = body.nodes, dims.variable(outer.attrs["index"])
+    if not _is_plain(inner) or row in dims.symbols(inner.attrs["length"]):
+        return None
+    carried = {*zip(body.inputs, body.outputs, strict=False)}
+    passes_on = carried == {*zip(inner.operands, inner.results, strict=False)}
+    reads_old = not {*inner.operands[len(carried) :]}.isdisjoint(body.inputs[: len(carried)])
+    return inner if passes_on and not reads_old and _is_short(inner.attrs["body"]) else None
 
-    def is_plain(loop: Node) -> bool:
-        is_indexed = loop.op is scan and "index" in loop.attrs and not loop.attrs["slices"]
-        return is_indexed and len(loop.results) == loop.attrs["carries"] and not loop.has_effect
 
-    if not is_plain(outer) or len((body := outer.attrs["body"]).nodes) != 1:
-        return None
-    if not is_plain(inner := body.nodes[0]) or outer.attrs["index"].symbols & dims.symbols(
-        inner.attrs["length"]
-    ):
-        return None
-    nodes, carried = inner.attrs["body"].nodes, {*zip(body.inputs, body.outputs, strict=False)}
-    if carried != {*zip(inner.operands, inner.results, strict=False)}:
-        return None
-    if not {*inner.operands[len(carried) :]}.isdisjoint(body.inputs[: len(carried)]):
-        return None
-    parts = (x.operands[1] if x.op is update else x.results[0] for x in nodes if x.results)
-    is_scalar = all(x.type.size == 1 for x in parts) and all(
-        x.results and not x.regions for x in nodes
-    )
-    return inner if is_scalar and sum(not is_free(x) for x in nodes) <= MOST_OPS else None
+def _is_plain(loop: Node) -> bool:
+    """Whether it is a counted loop with nothing but carries and constants."""
+    is_indexed = loop.op is scan and "index" in loop.attrs and not loop.attrs["slices"]
+    return is_indexed and len(loop.results) == loop.attrs["carries"] and not loop.has_effect
+
+
+def _is_short(step: Graph) -> bool:
+    """Whether it is a few ops on single elements."""
+    if any(node.regions or len(node.results) != 1 for node in step.nodes):
+        return False
+    parts = (x.operands[1] if x.op is update else x.result for x in step.nodes)
+    is_scalar = all(part.type.size == 1 for part in parts)
+    return is_scalar and sum(not is_free(node) for node in step.nodes) <= MOST_OPS
 
 
 def _lag(outer: Node, inner: Node) -> int | None:
@@ -103,55 +109,41 @@ def _columns_apart(write: Node, other: Node, row: Variable, column: Variable) ->
     return None
 
 
-def _in_waves(outer: Node, inner: Node, lag: int, *operands: Array) -> Sequence[Array]:
-    rows, columns = outer.attrs["length"], inner.attrs["length"]
+def _in_waves(outer: Node, inner: Node, lag: int, *operands: Array) -> Arrays:
+    """Each band of rows has a triangle of head starts, the steps together, and another triangle."""
+    rows, columns, body = outer.attrs["length"], inner.attrs["length"], inner.attrs["body"]
     initial, constants = split(operands, inner.attrs["carries"])
-
-    def step(row: Dim, column: Dim, carries: Sequence[Array]) -> Sequence[Array]:
-        sizes = {
-            dims.variable(x.attrs["index"]): x.attrs["length"] - 1 - at
-            if x.attrs["reverse"]
-            else at
-            for x, at in ((outer, row), (inner, column))
-        }
-        return replay(substitute_sizes(inner.attrs["body"], sizes), [*carries, *constants])
-
-    def loop(
-        count: Dim, body: Callable[..., Sequence[Array]], carries: Sequence[Array]
-    ) -> Sequence[Array]:
-        index = bounds.loop_index(count)
-        return scan_over(
-            inner.attrs["body"].name,
-            lambda *own: body(index, own),
-            carries,
-            [],
-            [],
-            count,
-            False,
-            index=index,
-        )
-
-    def run(row: Dim, first: Dim, stop: Dim, carries: Sequence[Array]) -> Sequence[Array]:
-        return loop(stop - first, lambda j, own: step(row, first + j, own), carries)
-
-    # So many steps are taken by all the rows together.
     shared = dims.maximum(columns - (ROWS - 1) * lag, 0)
+
+    def step(row: Dim, column: Dim, carries: Arrays) -> Arrays:
+        sizes = _index_at(outer, row) | _index_at(inner, column)
+        return replay(substitute_sizes(body, sizes), [*carries, *constants])
+
+    def loop(count: Dim, each: Callable[[Dim, Arrays], Arrays], carries: Arrays) -> Arrays:
+        at = bounds.loop_index(count)
+        return scan_over(body.name, lambda *x: each(at, x), carries, [], [], count, False, index=at)
+
+    def run(row: Dim, first: Dim, stop: Dim, carries: Arrays) -> Arrays:
+        return loop(stop - first, lambda j, x: step(row, first + j, x), carries)
 
     def head_start(r: Dim) -> Dim:
         return dims.minimum((ROWS - 1 - r) * lag, columns)
 
-    def together(top: Dim, j: Dim, carries: Sequence[Array]) -> Sequence[Array]:
+    def together(top: Dim, j: Dim, carries: Arrays) -> Arrays:
         for r in range(ROWS):
             carries = step(top + r, j + (ROWS - 1 - r) * lag, carries)
         return carries
 
-    def band(number: Dim, carries: Sequence[Array]) -> Sequence[Array]:
+    def band(number: Dim, carries: Arrays) -> Arrays:
         top = ROWS * number
-        carries = loop(ROWS, lambda r, own: run(top + r, 0, head_start(r), own), carries)
+        carries = loop(ROWS, lambda r, x: run(top + r, 0, head_start(r), x), carries)
         carries = loop(shared, functools.partial(together, top), carries)
-        return loop(
-            ROWS, lambda r, own: run(top + r, head_start(r) + shared, columns, own), carries
-        )
+        return loop(ROWS, lambda r, x: run(top + r, head_start(r) + shared, columns, x), carries)
 
     carries, done = loop(rows // ROWS, band, initial), rows // ROWS * ROWS
-    return loop(rows - done, lambda r, own: run(done + r, 0, columns, own), carries)
+    return loop(rows - done, lambda r, x: run(done + r, 0, columns, x), carries)
+
+
+def _index_at(loop: Node, step: Dim) -> dict[Variable, Dim]:
+    index, last = dims.variable(loop.attrs["index"]), loop.attrs["length"] - 1
+    return {index: last - step if loop.attrs["reverse"] else step}

@@ -23,14 +23,7 @@ from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.control.footprints import footprint, is_large
-from nbtrace.control.undoing import (
-    CLEARLY,
-    History,
-    bytes_of,
-    history_of,
-    is_worth_undoing,
-    lasting_reads,
-)
+from nbtrace.control.undoing import History, Steps, cheapest_recovery
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rooms import rooms_taken
@@ -210,7 +203,15 @@ class LoopDerivative:
             runs=FEW_STEPS if length is None else length,
             keeps_parts=length is None or _keeps_parts.get(),
         )
-        return self._with_last_values(cut, length)
+        self._undone: Sequence[History] = ()
+        self._lasting: Mapping[Value, int] = {}
+        if length is None or binders(self._body.nodes):
+            return cut()
+        graph = self._joint.graph
+        given = graph.inputs[self._carries : len(self._body.inputs)]
+        loop = Steps(graph, self._carries, given, length, self._rising)
+        step, self._undone, self._lasting = cheapest_recovery(loop, cut, _keeps_parts.get())
+        return step
 
     def _saves_sparse_carry(self, step: partition.Split) -> bool:
         """Whether it keeps all of an array of which an inner loop reads only a few elements."""
@@ -223,49 +224,6 @@ class LoopDerivative:
         }
         has_loop = bool(alike) and any(node.op is scan for node in body.walk())
         return has_loop and not alike <= footprint(body).swept
-
-    def _with_last_values(
-        self, cut: Callable[..., partition.Split], length: Dim | None
-    ) -> partition.Split:
-        """The split of a step. It notes what is better taken from the carries' last values."""
-        graph, best = self._joint.graph, cut()
-        self._undone: list[History] = []
-        self._lasting: dict[Value, int] = {}  # slices, with the positions of their carries
-        if length is None or binders(self._body.nodes):
-            return best
-        found = [x for at in range(self._carries) if (x := history_of(graph, at))]
-        given = set(graph.inputs[self._carries : len(self._body.inputs)])
-
-        def kept(step: partition.Split) -> set[Value]:
-            return {x.value for x in step.saved.values()} - given
-
-        def share(at: int) -> float:
-            """A loop around this one may have to save a last value. These are its bytes a step."""
-            return dims.estimate(graph.inputs[at].type.nbytes) / max(dims.estimate(length), 1)
-
-        least = bytes_of([*kept(best)]) / CLEARLY
-        index = self._rising
-        reads = (
-            (x, own)
-            for own in found
-            for x in (lasting_reads(graph, own, index, length) if index is not None else ())
-        )
-        if lasting := {x: own.position for x, own in reads if x.type.size != 1}:
-            step = cut(free=lasting)
-            used = {x: at for x, at in lasting.items() if x in kept(step)}
-            cost: float = bytes_of([*(kept(step) - {*used})])
-            # Most often the loop around it can undo, so that only a great share speaks against it.
-            weight = 1 if _keeps_parts.get() else 1 / 8
-            cost += weight * sum(map(share, {*used.values()}))
-            if cost < least:
-                best, least, self._lasting = step, cost, used
-        if found := [x for x in found if is_worth_undoing(graph, x, share(x.position))]:
-            step = cut(free=(free := {x for history in found for x in history.versions}))
-            undone = [history for history in found if not kept(step).isdisjoint(history.versions)]
-            cost = bytes_of([*(kept(step) - free)])
-            if cost + sum(x.cost() + share(x.position) for x in undone) < least:
-                best, self._lasting, self._undone = step, {}, undone
-        return best
 
     def needed_of(self, results: Sequence[Array]) -> dict[int, Array]:
         """A pullback keeps alive only the last values that it reads, by their positions."""
@@ -308,11 +266,10 @@ class LoopDerivative:
         stacks, logs = split(stacks, len(self._stacked))
         saved = [*stacks, *(operands[position] for position in self._sliced)]
         states = [last_values[history.position] for history in self._undone]
-        finals = {at: last_values[at] for at in self._lasting.values()}
 
         def backward_step(*values: Array) -> list[Array]:
-            flow, totals, lasts, log, rows, ends, rest = split(
-                values, *map(len, (flows, sums, states, logs, saved, finals))
+            flow, totals, lasts, log, rows, rest = split(
+                values, *map(len, (flows, sums, states, logs, saved))
             )
             rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
             overwritten, versions = map(_part, log, self._logged), dict[Value, Array]()
@@ -321,7 +278,7 @@ class LoopDerivative:
                 versions.update(zip(history.versions, own, strict=True))
             for x, at in self._lasting.items():
                 assert x.node
-                versions[x] = slice_(ends[[*finals].index(at)], **x.node.attrs)
+                versions[x] = slice_(last_values[at], **x.node.attrs)
             rows += [versions[x] for x in self._restored.values()]
             gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
             of_carry, of_slice, of_constant = split(
@@ -338,7 +295,7 @@ class LoopDerivative:
         for rows in compress(cotangents[carries:], by_row):
             value, mask, reached = packed([rows], [None])
             arrays += [value, mask, broadcast_to(reached, (length,))]
-        constants = [*finals.values(), *(operands[position] for position in self._fixed)]
+        constants = [operands[position] for position in self._fixed]
         loop = [*flows, *sums, *states], arrays, constants, length, not reverse
         pulled = scan_over(backward.name, backward_step, *loop, **self._indexed)
         *carried, _, stacked = split(pulled, len(flows), len(sums), len(states))

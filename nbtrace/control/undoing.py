@@ -9,9 +9,10 @@ backward loop then starts from the last `a`, and puts each old column back.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from nbtrace.autodiff.partition import Split
 from nbtrace.core.primitive import Array
 from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Expr, Variable
@@ -22,6 +23,9 @@ from nbtrace.ops.slicing import slice_, update
 
 # Either is done only if that saves this many times less.
 CLEARLY = 2
+
+# Most often a loop around this one can undo its writes, and so need not save its last values.
+CHANCE_OF_SAVING = 1 / 8
 
 
 class History(NamedTuple):
@@ -54,10 +58,61 @@ class History(NamedTuple):
 
     def cost(self) -> int:
         """Of the log, in bytes for each step."""
-        return bytes_of([node.result for node in self.overwritten()])
+        return _bytes([node.result for node in self.overwritten()])
 
 
-def history_of(body: Graph, position: int) -> History | None:
+class Steps(NamedTuple):
+    """A loop, by the joint graph of one step. The inputs that are `given` cost nothing to keep.
+
+    `rising` is its index, if that counts upwards.
+    """
+
+    graph: Graph
+    carries: int
+    given: Sequence[Value]
+    length: Dim
+    rising: Expr | None
+
+
+class Recovery(NamedTuple):
+    """The split of a step, and the saved values that come from the carries' last values.
+
+    Those are the versions that are `undone`, and `lasting` slices, with their carries' positions.
+    """
+
+    step: Split
+    undone: Sequence[History] = ()
+    lasting: Mapping[Value, int] = {}
+
+
+def cheapest_recovery(loop: Steps, cut: Callable[..., Split], outer_saves: bool) -> Recovery:
+    """`cut(free)` splits a step. If `outer_saves`, a loop around this one keeps last values."""
+    graph, best = loop.graph, Recovery(cut())
+    histories = [x for at in range(loop.carries) if (x := _history(graph, at))]
+
+    def kept(step: Split) -> set[Value]:
+        return {x.value for x in step.saved.values()}.difference(loop.given)
+
+    def share(at: int) -> float:
+        """The bytes of a last value, for each step."""
+        return dims.estimate(graph.inputs[at].type.nbytes) / max(dims.estimate(loop.length), 1)
+
+    least = _bytes(kept(best.step)) / CLEARLY
+    if lasting := {x: own.position for own in histories for x in _lasting_reads(loop, own)}:
+        step = cut(free=lasting)
+        used = {x: at for x, at in lasting.items() if x in kept(step)}
+        lasts = sum(map(share, {*used.values()})) * (1 if outer_saves else CHANCE_OF_SAVING)
+        if (cost := _bytes(kept(step) - {*used}) + lasts) < least:
+            best, least = Recovery(step, lasting=used), cost
+    if histories := [x for x in histories if _is_worth_undoing(graph, x, share(x.position))]:
+        step = cut(free=(free := {x for history in histories for x in history.versions}))
+        undone = [history for history in histories if not kept(step).isdisjoint(history.versions)]
+        if _bytes(kept(step) - free) + sum(x.cost() + share(x.position) for x in undone) < least:
+            best = Recovery(step, undone)
+    return best
+
+
+def _history(body: Graph, position: int) -> History | None:
     """None unless a step changes the carry, and only in parts that are known before it does."""
     versions, writes = [body.outputs[position]], list[list[Part]]()
     while node := versions[-1].node:
@@ -75,7 +130,7 @@ def _written_by_loop(node: Node, at: int) -> list[Part]:
     if node.op.name != "scan" or at >= node.attrs["carries"] or "index" not in node.attrs:
         return []
     body, index = node.attrs["body"], dims.variable(node.attrs["index"])
-    history = None if binders(body.nodes) else history_of(body, at)
+    history = None if binders(body.nodes) else _history(body, at)
     boxes = [_box(part, index) for own in (history.writes if history else ()) for part in own]
     whole = node.results[at].type.shape
     # With no step, nothing has checked that they lie within the array.
@@ -91,31 +146,37 @@ def _box(part: Part, index: Variable) -> Part:
     return Part(tuple(a for a, _ in ends), (1,) * len(ends), tuple(b - a + 1 for a, b in ends))
 
 
-def lasting_reads(body: Graph, history: History, index: Expr, length: Dim) -> Iterator[Value]:
-    """The slices of a carry that stay as they are until a loop which counts upwards ends."""
-    later = {dims.variable(index): index + 1 + bounds.loop_index(length - 1 - index)}
+def _lasting_reads(loop: Steps, history: History) -> Iterator[Value]:
+    """The slices of a carry that stay as they are to the end. One element is as quickly saved."""
+    if (index := loop.rising) is None:
+        return
+    later = {dims.variable(index): index + 1 + bounds.loop_index(loop.length - 1 - index)}
     ahead = [
         Part(*(tuple(dims.substitute(x, later) for x in entries) for entries in part))
         for own in history.writes
         for part in own
     ]
-    for node in body.nodes:
-        if node.op is slice_ and node.operands[0] in history.versions:
+    for node in loop.graph.nodes:
+        if (
+            node.op is slice_
+            and node.operands[0] in history.versions
+            and node.result.type.size != 1
+        ):
             rest = history.writes[history.versions.index(node.operands[0]) :]
             writes = [*(part for own in rest for part in own), *ahead]
             if all(are_disjoint(part_of(node), part) for part in writes):
                 yield node.result
 
 
-def is_worth_undoing(body: Graph, history: History, last: float) -> bool:
+def _is_worth_undoing(body: Graph, history: History, last: float) -> bool:
     """Whether a step reads much more than it writes. Any op but a slice may read all."""
     own = [n for n in body.nodes if not {*n.operands}.isdisjoint(history.versions)]
     reads = [n.result for n in own if n.op is slice_]
     reads += history.versions[:1] * any(n.op not in (slice_, update) for n in own)
-    return CLEARLY * (last + history.cost()) < bytes_of(reads)
+    return CLEARLY * (last + history.cost()) < _bytes(reads)
 
 
-def bytes_of(values: Sequence[Value]) -> int:
+def _bytes(values: Iterable[Value]) -> int:
     """As rows of stacks, which are as wide as their widest."""
     return sum(math.prod(map(_widest, x.type.shape)) * x.type.dtype.itemsize for x in values)
 

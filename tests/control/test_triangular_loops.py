@@ -52,6 +52,14 @@ def read_and_overwritten_later(a):
     return np.sum(a * a)
 
 
+def with_stacked_results(a):
+    a, found = a.copy(), []
+    for t in range(1, len(a)):
+        a[t] += np.sin(a[t - 1])
+        found.append(np.outer(a[t], a[t - 1]))
+    return np.sum(np.sin(np.array(found)))
+
+
 def rotations(a):
     a, n = a.copy(), len(a)
     for j in range(n):
@@ -81,7 +89,15 @@ def test_a_backward_finds_in_the_array_what_a_step_has_read(fn, most):
 @pytest.mark.sampled(one_in=2)
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(
-    "fn", [doolittle, rows_from_the_last, relaxation, read_and_overwritten_later, rotations]
+    "fn",
+    [
+        doolittle,
+        rows_from_the_last,
+        relaxation,
+        read_and_overwritten_later,
+        rotations,
+        with_stacked_results,
+    ],
 )
 def test_gradients(fn, dynamic):
     check_slope(fn, matrix(37), dynamic=dynamic)
@@ -92,7 +108,9 @@ def test_gradients(fn, dynamic):
 def test_second_derivatives(fn):
     a, direction = matrix(35), normal(35, 35, seed=1)
     gradient = nt.trace(nt.grad(fn))
-    curvature = nt.trace(nt.grad(lambda a: np.sum(nt.grad(fn)(a) * direction)))(a)
+    second = nt.grad(lambda a: np.sum(nt.grad(fn)(a) * direction))
+    curvature = nt.trace(second)(a)
+    assert len(traced_graph(second, a).nodes) < 1000  # no loop has unrolled
     estimate = (gradient(a + 1e-7 * direction) - gradient(a - 1e-7 * direction)) / 2e-7
     np.testing.assert_allclose(curvature, estimate, 0, 1e-6 * abs(estimate).max())
 

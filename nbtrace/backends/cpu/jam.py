@@ -19,19 +19,18 @@ from nbtrace.backends.nests import (
     substituted,
     with_attrs,
     with_body,
-    within,
 )
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
 
+# With more, their running sums and factors would not fit in the registers.
 ROWS = 4
 
+# With fewer rows or columns than this, it gains too little.
+FEWEST = 32
 
-# With fewer rows or columns, or a larger body in the units of `loops.COSTS`, it gains too little.
-FEWEST_ROWS, FEWEST_COLUMNS, LARGEST_BODY = 32, 32, 24
-
-
-_APART = (loops.let, loops.check, loops.if_)
+# So it does with a larger inner body, or a larger row's work in all, in the units of `loops.COSTS`.
+LARGEST_BODY, LARGEST_ROW = 24, 64
 
 
 def jam(graph: Graph) -> Graph:
@@ -40,31 +39,31 @@ def jam(graph: Graph) -> Graph:
 
 def rows_at_once(outer: Node) -> int:
     """How many iterations of a scheduled loop this pass takes together."""
-    nodes, index = outer.attrs["body"].nodes, dims.variable(outer.attrs["index"])
-    inner = [node for node in nodes if node.op is loops.for_]
-    if outer.attrs["kind"] == loops.SEQUENTIAL or "lanes" in outer.attrs or len(inner) != 1:
+    if not (inner := _vector_loop(outer)):
         return 1
-    (loop,), body = inner, inner[0].attrs["body"].nodes
-    if any(
-        node.op in _APART or node.attrs.get("combine", "add") != "add" for node in within(nodes)
-    ):
+    body, along = inner.attrs["body"].nodes, dims.variable(inner.attrs["index"])
+    if min(dims.estimate(loop.attrs["extent"]) for loop in (outer, inner)) < FEWEST:
         return 1
-    if "lanes" not in loop.attrs or "part" in loop.attrs or any(node.regions for node in body):
+    if static_cost(body) > LARGEST_BODY or static_cost([outer]) > LARGEST_ROW:
         return 1
-    rows, columns = (dims.estimate(x.attrs["extent"]) for x in (outer, loop))
-    if (
-        rows < FEWEST_ROWS
-        or columns < FEWEST_COLUMNS
-        or index in dims.symbols(loop.attrs["extent"])
-    ):
-        return 1
-    if static_cost(body) > LARGEST_BODY or static_cost(nodes) > 2 * LARGEST_BODY + 16:
-        return 1
-    along = dims.variable(loop.attrs["index"])
     runs = {x.op for x in _shared(outer) if dims.stride(loops.address(x), along) == 1}
     # Where each row has its own stores, those set the pace, and a load less is no gain.
     is_bound_by_stores = loops.accumulate not in runs and any(x.op is loops.store for x in body)
     return ROWS if runs and not is_bound_by_stores else 1
+
+
+def _vector_loop(outer: Node) -> Node | None:
+    """The only loop in independent rows of plain arithmetic and sums, if all have it alike."""
+    nodes = [*outer.attrs["body"].walk()]
+    inner = [node for node in nodes if node.regions]
+    if outer.attrs["kind"] == loops.SEQUENTIAL or len(inner) != 1 or "lanes" not in inner[0].attrs:
+        return None
+    is_plain = all(
+        node.op not in (loops.let, loops.check) and node.attrs.get("combine", "add") == "add"
+        for node in nodes
+    )
+    is_alike = outer.attrs["index"].symbols.isdisjoint(dims.symbols(inner[0].attrs["extent"]))
+    return inner[0] if is_plain and is_alike and "part" not in inner[0].attrs else None
 
 
 def _shared(outer: Node) -> Iterator[Node]:
@@ -84,10 +83,8 @@ def _jammed(outer: Node) -> Node:
     nodes, extent, group = outer.attrs["body"].nodes, outer.attrs["extent"], dims.symbol("g")
     rows = [{dims.variable(outer.attrs["index"]): ROWS * group + row} for row in range(ROWS)]
     jammed = _Rows(rows, set(_shared(outer))).together(nodes)
-    groups, first_left = (
-        with_body(outer, jammed, index=group, extent=extent // ROWS),
-        extent // ROWS * ROWS,
-    )
+    groups = with_body(outer, jammed, index=group, extent=extent // ROWS)
+    first_left = extent // ROWS * ROWS
     if "part" in outer.attrs:
         start, length = outer.attrs["part"]
         groups = with_attrs(groups, part=(start // ROWS, length // ROWS))
@@ -95,6 +92,7 @@ def _jammed(outer: Node) -> Node:
         first_left += ROWS * dims.maximum(first_left - start - length + 1, 0)
     if extent % ROWS == 0:
         return groups
+    # A loop of one step holds the two.
     both = Graph("", (), [groups, with_body(outer, nodes, part=(first_left, ROWS - 1))], ())
     attrs = {"index": loops.once(), "extent": 1, "kind": loops.SEQUENTIAL, "body": both}
     return Node(loops.for_, (), attrs, outer.location)
