@@ -8,8 +8,8 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Graph, Node, Value
 from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.fused import fused
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.passes.ownership import continued, overwritten
-from nbtrace.passes.statements import is_in_place
 from nbtrace.passes.target import Target
 
 

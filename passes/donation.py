@@ -18,10 +18,11 @@ from nbtrace.ir.rewriting import needed_nodes, rewrite_level
 from nbtrace.ir.sizes import late_sizes
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.effects import host_op
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.memory import write_back
 from nbtrace.ops.slicing import concatenate, update
 from nbtrace.passes.ownership import Lifetimes, overwritten, reads_first, versions
-from nbtrace.passes.statements import is_free, is_in_place, source_of
+from nbtrace.passes.statements import is_free, source_of
 
 
 class Write(NamedTuple):

@@ -18,17 +18,12 @@ from nbtrace.ir.rewriting import map_regions, needed_nodes
 from nbtrace.ir.sizes import size_dependences
 from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.fused import fused, on_demand
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.passes.donation import late_nodes, may_fail
 from nbtrace.passes.grouping import Item, group, node_of
 from nbtrace.passes.ownership import overwritten
 from nbtrace.passes.recomputation import MOST_RECOMPUTED, Recomputation
-from nbtrace.passes.statements import (
-    Statement,
-    is_free,
-    is_in_place,
-    is_opaque,
-    is_stored,
-)
+from nbtrace.passes.statements import Statement, is_free, is_opaque, is_stored
 from nbtrace.passes.target import Target
 
 

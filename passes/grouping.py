@@ -14,10 +14,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.slicing import pad, pad_place
 from nbtrace.passes.overlap import spares
 from nbtrace.passes.ownership import overwritten
-from nbtrace.passes.statements import Loop, Statement, is_in_place, runs_alone, source_of
+from nbtrace.passes.statements import Loop, Statement, runs_alone, source_of
 
 Item = Statement | Node  # a node here is opaque
 

@@ -13,12 +13,7 @@ costly functions of a few elements, which then fill vectors. All else is better 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtrace.control.all_steps import (
-    can_batch,
-    for_all_steps,
-    of_own_sizes,
-    reads_index,
-)
+from nbtrace.control.all_steps import can_batch, for_all_steps, of_own_sizes, reads_index
 from nbtrace.control.scan import scan, split
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of

@@ -15,10 +15,11 @@ from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.graph import Location, Op, node_key
 from nbtrace.ir.loops import PARALLEL, REDUCTION, SEQUENTIAL
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import without
 from nbtrace.passes.grouping import group
-from nbtrace.passes.statements import Reader, Statement, is_in_place
+from nbtrace.passes.statements import Reader, Statement
 from nbtrace.passes.target import Target
 
 # The name of a kernel that gives a reduction its starting value.

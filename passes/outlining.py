@@ -22,9 +22,10 @@ from nbtrace.ir.graph import node_key
 from nbtrace.ir.rewriting import live_nodes
 from nbtrace.ir.sizes import binders
 from nbtrace.ops.fused import invoke
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.memory import write_back
 from nbtrace.passes.fusion import name_after
-from nbtrace.passes.statements import is_free, is_in_place, is_opaque, is_whole_product, source_of
+from nbtrace.passes.statements import is_free, is_opaque, is_whole_product, source_of
 
 # A shorter program compiles in about a second anyway. These counts leave out views.
 LEAST_NODES = 800

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.sizes import binders, mentioned
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.nested_parts import are_disjoint, part_of
 from nbtrace.ops.slicing import slice_, update
-from nbtrace.passes.statements import is_free, is_in_place, source_of
+from nbtrace.passes.statements import is_free, source_of
 
 # Views that outlive a write are copied in place of the whole, if they are so many times smaller.
 SMALL_VIEWS = 4

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 from nbtrace.autodiff.min_cut import min_vertex_cut
 from nbtrace.ir import Node, Value, dims
 from nbtrace.ir.loops import PARALLEL, SEQUENTIAL
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.passes.grouping import Item, node_of, stored_reads
 from nbtrace.passes.ownership import overwritten
-from nbtrace.passes.statements import Loop, Statement, is_in_place, is_stored, runs_alone
+from nbtrace.passes.statements import Loop, Statement, is_stored, runs_alone
 from nbtrace.passes.target import Target
 
 # The most ops that one kernel repeats, and the most copies of them that it computes on demand.

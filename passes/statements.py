@@ -17,7 +17,7 @@ from nbtrace.ir.dims import Dim, Expr, Shape
 from nbtrace.ir.loops import COSTS, PARALLEL, REDUCTION, SEQUENTIAL
 from nbtrace.ir.types import DType
 from nbtrace.ops.fused import on_demand
-from nbtrace.ops.indexing import is_dense_scatter
+from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.products import axis_groups, matmul
 from nbtrace.ops.slicing import update
 from nbtrace.passes.target import Target
@@ -49,11 +49,6 @@ def is_whole_product(node: Node) -> bool:
     groups = axis_groups(left, right, **node.attrs)
     _, m, n, k = (dims.estimate(dims.product(group)) for group in groups)
     return min(m, n, k) >= THINNEST_PRODUCT and m * n * k >= SMALLEST_PRODUCT
-
-
-def is_in_place(node: Node) -> bool:
-    lowering = primitive_of(node.op).lowering
-    return isinstance(lowering, Fold) and lowering.onto_operand and not is_dense_scatter(node)
 
 
 def runs_alone(node: Node) -> bool:
@@ -248,9 +243,8 @@ class Statement:
                 x.kind == REDUCTION and dims.estimate(x.extent) < FEW_ITERATIONS for x in found
             ]
             if parallel and any(are_few):
-                found = [x for x, few in zip(found, are_few, strict=True) if not few] or parallel[
-                    :1
-                ]
+                others = [x for x, few in zip(found, are_few, strict=True) if not few]
+                found = others or parallel[:1]
         return found
 
     def put(self, loop: Loop, depth: int) -> None:

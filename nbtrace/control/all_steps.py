@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from nbtrace.autodiff.batching import bind_batched
 from nbtrace.core.errors import attributed_to
 from nbtrace.core.primitive import Array, bind, primitive_of, shape_of
-from nbtrace.core.rules import Fold
 from nbtrace.ir import dims
 from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.graph import Graph, Node
@@ -13,7 +12,7 @@ from nbtrace.ir.rewriting import free_symbols
 from nbtrace.ir.sizes import size_dependences
 from nbtrace.ir.types import INDEX, Type
 from nbtrace.ops.elementwise import add, multiply
-from nbtrace.ops.indexing import gather, is_dense_scatter
+from nbtrace.ops.indexing import gather, is_in_place
 from nbtrace.ops.reductions import broadcast_to, spread, without
 from nbtrace.ops.shapes import replaced, reshaped, transposed
 from nbtrace.ops.sizes import resize
@@ -62,8 +61,7 @@ def can_batch(node: Node, index: Expr | None) -> bool:
     ):
         return False
     primitive = primitive_of(node.op)
-    is_write = isinstance(primitive.lowering, Fold) and primitive.lowering.onto_operand
-    is_plain = primitive.lowering is not None and (not is_write or is_dense_scatter(node))
+    is_plain = primitive.lowering is not None and not is_in_place(node)
     return is_plain and primitive.batching is not None and not node.has_effect
 
 

@@ -23,17 +23,18 @@ from nbtrace.autodiff.joint import differentiate, has_branch, influenced_outputs
 from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.control.footprints import footprint, is_large
+from nbtrace.control.stacks import from_row, with_equal_rows
 from nbtrace.control.undoing import History, Steps, cheapest_recovery
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rooms import rooms_taken
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
-from nbtrace.ir import bounds, dims
-from nbtrace.ir.dims import Dim, Expr, Shape
+from nbtrace.ir import bounds
+from nbtrace.ir.dims import Dim, Expr
 from nbtrace.ir.graph import Attrs, Graph, Value
 from nbtrace.ir.loops import require
-from nbtrace.ir.rewriting import Builder, at_step, substitute_sizes
+from nbtrace.ir.rewriting import at_step, substitute_sizes
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.sizes import binders
 from nbtrace.ir.types import Type
@@ -41,15 +42,12 @@ from nbtrace.ops.elementwise import add, multiply, sin
 from nbtrace.ops.reductions import broadcast_to, sum_
 from nbtrace.ops.sampling import Generator, draw
 from nbtrace.ops.shapes import reshaped, transposed
-from nbtrace.ops.sizes import pack, rooms_for, stow, stowing
-from nbtrace.ops.slicing import pad, slice_, sliced, update
+from nbtrace.ops.slicing import slice_, sliced, update
 
 T = TypeVar("T")
 
 # What is assumed of a `while`, which most often iterates until something has converged.
 FEW_STEPS = 8
-
-LONG_ROW = 1024
 
 
 def split(items: Sequence[T], *counts: int) -> list[list[T]]:
@@ -110,37 +108,6 @@ def varying_carries(body: Graph, carries: int, flags: Sequence[bool]) -> list[bo
     return settle(active, lambda active: influenced_outputs(body, active + others))
 
 
-def _at_largest(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
-    """The rows of a stack are alike, so an output whose size follows the index is given room."""
-    builder, outputs = Builder(), list(body.outputs)
-    for position, output in enumerate(outputs):
-        shape = output.type.shape
-        if index is not None and any(rooms := rooms_for(shape, index.symbols)):
-            builder.location = output.node.location if output.node else None
-            if is_counted:
-                most = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
-                # Nothing reads the rest of the row. Zeros there fuse better, but cost their stores.
-                is_long = dims.estimate(dims.product(most)) >= LONG_ROW
-                op, place = (stow, {}) if is_long else (pad, _corner(shape))
-                if is_long and len(shape) > 1 and any(rooms[1:]) and shape[0] != 1:
-                    op, most = pack, (dims.product(most),)
-                outputs[position] = builder.emit(op, output, **place, shape=most)
-            else:
-                outputs[position] = builder.emit(stow, output, **stowing(shape, rooms))
-    return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)
-
-
-def _corner(shape: Shape) -> dict[str, Shape]:
-    return {"starts": (0,) * len(shape), "steps": (1,) * len(shape)}
-
-
-def _part(x: Array, shape: Shape) -> Array:
-    """What `_at_largest` has given room."""
-    if len(shape_of(x)) < len(shape):
-        return reshaped(sliced(x, 0, 0, dims.product(shape)), shape)
-    return x if shape_of(x) == shape else slice_(x, **_corner(shape), shape=shape)
-
-
 # Set while the loops inside another must save what they read of their constants.
 _keeps_parts: ContextVar[bool] = ContextVar("keeps_parts", default=False)
 
@@ -189,7 +156,7 @@ class LoopDerivative:
         outputs = [*step.forward.outputs[: len(body.outputs)], *kept]
         forward = step.forward.replace(nodes=[*step.forward.nodes, *logs], outputs=outputs)
         self.forward, self._backward = (
-            _at_largest(forward, index, length is not None),
+            with_equal_rows(forward, index, length is not None),
             step.backward,
         )
 
@@ -271,8 +238,10 @@ class LoopDerivative:
             flow, totals, lasts, log, rows, rest = split(
                 values, *map(len, (flows, sums, states, logs, saved))
             )
-            rows = [_part(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)]
-            overwritten, versions = map(_part, log, self._logged), dict[Value, Array]()
+            rows = [
+                from_row(x, own.type.shape) for x, own in zip(rows, backward.inputs, strict=False)
+            ]
+            overwritten, versions = map(from_row, log, self._logged), dict[Value, Array]()
             for history, last in zip(self._undone, lasts, strict=True):
                 own = history.undone(last, overwritten)
                 versions.update(zip(history.versions, own, strict=True))

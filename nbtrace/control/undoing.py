@@ -99,15 +99,16 @@ def cheapest_recovery(loop: Steps, cut: Callable[..., Split], outer_saves: bool)
 
     least = _bytes(kept(best.step)) / CLEARLY
     if lasting := {x: own.position for own in histories for x in _lasting_reads(loop, own)}:
-        step = cut(free=lasting)
-        used = {x: at for x, at in lasting.items() if x in kept(step)}
+        saved = kept(step := cut(free=lasting))
+        used = {x: at for x, at in lasting.items() if x in saved}
         lasts = sum(map(share, {*used.values()})) * (1 if outer_saves else CHANCE_OF_SAVING)
-        if (cost := _bytes(kept(step) - {*used}) + lasts) < least:
+        if (cost := _bytes(saved - {*used}) + lasts) < least:
             best, least = Recovery(step, lasting=used), cost
     if histories := [x for x in histories if _is_worth_undoing(graph, x, share(x.position))]:
-        step = cut(free=(free := {x for history in histories for x in history.versions}))
-        undone = [history for history in histories if not kept(step).isdisjoint(history.versions)]
-        if _bytes(kept(step) - free) + sum(x.cost() + share(x.position) for x in undone) < least:
+        free = {x for history in histories for x in history.versions}
+        saved = kept(step := cut(free=free))
+        undone = [history for history in histories if not saved.isdisjoint(history.versions)]
+        if _bytes(saved - free) + sum(x.cost() + share(x.position) for x in undone) < least:
             best = Recovery(step, undone)
     return best
 

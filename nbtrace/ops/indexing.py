@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.primitive import Array, Primitive, shape_of, type_of
+from nbtrace.core.primitive import Array, Primitive, primitive_of, shape_of, type_of
 from nbtrace.core.rules import Batching, Elements, Fold, Linear, Map, Scalars
 from nbtrace.ir import Node, dims, literal
 from nbtrace.ir.dims import Dim, Shape
@@ -195,7 +195,13 @@ scatter: Primitive = Primitive(
 DENSE_SCATTER = 4
 
 
-def is_dense_scatter(node: Node) -> bool:
+def is_in_place(node: Node) -> bool:
+    """Whether it writes onto its first operand, as an update or a sparse scatter does."""
+    lowering = primitive_of(node.op).lowering
+    return isinstance(lowering, Fold) and lowering.onto_operand and not _is_dense_scatter(node)
+
+
+def _is_dense_scatter(node: Node) -> bool:
     """Onto zeros, that is a reduction like any other."""
     if node.op is not scatter_add or literal(node.operands[0]) != 0:
         return False

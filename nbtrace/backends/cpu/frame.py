@@ -132,13 +132,12 @@ class Frame:
             value = masked_load(pointer, type, self._all_or_mask())
         elif step == 1 and self.leading and self.leading > 1:
             value = _resized(pointer.load(type.widened(self.leading)), self.lanes)
-        elif step == -1 and self.mask is None:
-            value = pointer.offset(type.scalar, 1 - self.lanes).load(type)
-            value = value.shuffle(range(self.lanes)[::-1])
-        elif step == -1 and not self.leading:
-            backwards = range(self.lanes)[::-1]
-            start = pointer.offset(type.scalar, 1 - self.lanes)
-            value = masked_load(start, type, self._all_or_mask().shuffle(backwards))
+        elif step == -1 and (self.mask is None or not self.leading):
+            backwards, start = range(self.lanes)[::-1], pointer.offset(type.scalar, 1 - self.lanes)
+            if self.mask is None:
+                value = start.load(type)
+            else:
+                value = masked_load(start, type, self.mask.shuffle(backwards))
             value = value.shuffle(backwards)
         elif step is not None and (self.mask is None or self.leading):
             value = self.function.constant(type, 0)
