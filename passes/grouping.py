@@ -10,15 +10,15 @@ uses it end up in a loop over the columns.
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
 from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.slicing import pad, pad_place
-from nbtrace.passes.overlap import spares
+from nbtrace.passes.overlap import direction
 from nbtrace.passes.ownership import overwritten
-from nbtrace.passes.statements import Loop, Statement, runs_alone, source_of
+from nbtrace.passes.statements import WORTH_SHARING, Loop, Statement, runs_alone, source_of
 
 Item = Statement | Node  # a node here is opaque
 
@@ -32,8 +32,8 @@ _Link = tuple[int, int] | None
 # A group gives up its best axis only for a flow of data that is at most this many times smaller.
 MUCH_SMALLER = 8
 
-# A statement with so many iterations is worth threads, which need an outer loop of some length.
-WORTH_SHARING, FEWEST_TO_SHARE = 32_768, 8
+# Threads need an outer loop of some length.
+FEWEST_TO_SHARE = 8
 
 
 def node_of(item: Item) -> Node:
@@ -67,7 +67,7 @@ class _Group:
         self.successors: dict[_Group, list[_Link]] = {}
         self.predecessors: dict[_Group, list[_Link]] = {}
         self.choices: list[_Choice] = []
-        self.iterations = 0
+        self.iterations, self.has_write = 0, is_in_place(node_of(item))
         if isinstance(item, Statement) and not runs_alone(item.node):
             self.choices = [{position: loop} for loop in item.candidates(depth)]
             self.iterations = item.iterations
@@ -87,6 +87,8 @@ def group(
     """
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
     wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
+    # A write that cannot share a loop with all of its formula must not take a part of it.
+    wishes.sort(key=lambda wish: _reads_both_sides(groups[wish.later], items))
     by_node = {node_of(item): own for item, own in zip(items, groups, strict=True)}
     for earlier, later in orders:
         by_node[earlier].precede(by_node[later], [None])
@@ -164,6 +166,18 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
         earlier.precede(later, [] if is_alike else [None])
 
 
+def _reads_both_sides(write: _Group, items: Any) -> bool:
+    """Whether it is a write that some reader of the old values cannot share its first loop with."""
+    if not write.has_write or not write.choices:
+        return False
+    ((position, loop),) = write.choices[0].items()
+    shared = {items[position]: loop}
+    for earlier in write.predecessors:
+        alike = (x for choice in earlier.choices for x in choice.values() if x.extent == loop.extent)
+        shared |= {items[earlier.position]: x for x in islice(alike, 1)}
+    return direction(shared) is None
+
+
 def _flows(groups: list[_Group]) -> list[int]:
     """The iterations that each statement stands between: a mean may link two large sweeps."""
     before, after = ({g: g.iterations for g in groups} for _ in range(2))
@@ -175,7 +189,7 @@ def _flows(groups: list[_Group]) -> list[int]:
 
 
 def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> Iterator[_Choice]:
-    links = first.successors.get(second, [])
+    links, has_write = first.successors.get(second, []), first.has_write or second.has_write
 
     def fits(choice: _Choice) -> bool:
         pair = wish.earlier, wish.later
@@ -185,11 +199,12 @@ def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> It
             a, b = (items[i].axis_walked(choice[i], wish.value) for i in pair)
             if a is None or a != b:
                 return False
-        return all(link and honours(choice, *link) for link in links)
+        if not all(link and honours(choice, *link) for link in links):
+            return False
+        return not has_write or direction({items[i]: x for i, x in choice.items()}) is not None
 
     def honours(choice: _Choice, earlier: int, later: int) -> bool:
-        item, others = items[later], (choice[later], items[earlier], choice[earlier])
-        return item.follows(*others) and (not is_in_place(item.node) or spares(item, *others))
+        return items[later].follows(choice[later], items[earlier], choice[earlier])
 
     for own in first.choices:
         if joint := next(filter(fits, (own | other for other in second.choices)), None):
@@ -241,6 +256,7 @@ def _merge(first: _Group, second: _Group) -> tuple[_Group, _Group] | None:
         moved.position = position
     kept.members += gone.members
     kept.iterations = max(kept.iterations, gone.iterations)
+    kept.has_write |= gone.has_write
     for later, links in gone.successors.items():
         del later.predecessors[gone]
         if later is not kept:

@@ -19,6 +19,7 @@ from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import without
 from nbtrace.passes.grouping import group
+from nbtrace.passes.overlap import direction
 from nbtrace.passes.statements import Reader, Statement
 from nbtrace.passes.target import Target
 
@@ -84,7 +85,10 @@ class Nest(Reader):
             # Reading back what the last iteration stored would take longer than its arithmetic.
             dtype = first.result.type.dtype
             self._latest[first.result] = self._add(loops.alloc, dtype=dtype, shape=()).result
-        with self._loop(own[0].extent, kind):
+        way = direction(dict(zip(statements, own, strict=True)))
+        assert way is not None, "grouping has made sure of that"
+        order = {"kind": SEQUENTIAL, "direction": way} if way else {"kind": kind}
+        with self._loop(own[0].extent, **order):
             self._body(statements)
         self._latest.clear()
 
@@ -141,7 +145,7 @@ class Nest(Reader):
             elif axis in bound or shape[axis] == 1:
                 fill((*index, bound.get(axis, 0)))
             else:
-                with self._loop(shape[axis], PARALLEL) as i:
+                with self._loop(shape[axis], kind=PARALLEL) as i:
                     fill((*index, i))
 
         fill(())
@@ -248,14 +252,14 @@ class Nest(Reader):
         return self._add(loops.if_, nonnegative=nonnegative, **sides).result
 
     @contextmanager
-    def _loop(self, extent: Dim, kind: str) -> Iterator[Expr]:
+    def _loop(self, extent: Dim, **order: object) -> Iterator[Expr]:
         index = dims.symbol(_INDEX_NAMES[len(self._indices) % len(_INDEX_NAMES)])
         self._indices.append(index)
         self._scopes.append(_Scope([], {}))
         yield index
         self._indices.pop()
         body = Graph("", (), self._scopes.pop().nodes, ())
-        self._add(loops.for_, index=index, extent=extent, kind=kind, body=body)
+        self._add(loops.for_, index=index, extent=extent, **order, body=body)
 
     def _add(self, op: Op, *operands: Value, **attrs: Any) -> Node:
         self._scopes[-1].nodes.append(Node(op, operands, attrs, self._location))

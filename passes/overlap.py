@@ -2,23 +2,50 @@
 
 b[1:-1] = b[1:-1] + a[2:]     one loop: each element is read only by the step that writes it
 a[k+1:] -= a[k]               one loop: no step writes row k
-u[1:] = u[1:] - u[:-1]        two loops: a step reads what its neighbour writes
+u[:-1] = u[:-1] + u[1:]       one loop upwards: a step reads what a later one writes
+u[1:] = u[1:] - u[:-1]        one loop downwards
+u[1:-1] = u[2:] - u[:-2]      two loops
 """
+
+from collections.abc import Mapping
 
 from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Shape
+from nbtrace.ir.loops import DOWNWARDS, UPWARDS
+from nbtrace.ops.slicing import update
 from nbtrace.passes.statements import COMPUTED, Loop, Statement
 
+EITHER_WAY = 0
 
-def spares(write: Statement, loop: Loop, reader: Statement, its_loop: Loop) -> bool:
-    """Whether no iteration of `loop` writes what another iteration of `its_loop` reads."""
+
+def direction(shared: Mapping[Statement, Loop]) -> int | None:
+    """Which way a loop must run for its reads to see the old values. None if neither will do."""
+    writes = (x for x in shared if x.node.op is update)
+    needs = {_needed(w, shared[w], *reader) for w in writes for reader in shared.items()}
+    needs.discard(EITHER_WAY)
+    # Of the checks that fail, the first must be the one that is reported.
+    if len(needs) > 1 or (needs and any(x.node.has_effect for x in shared)):
+        return None
+    return needs.pop() if needs else EITHER_WAY
+
+
+def _needed(write: Statement, loop: Loop, reader: Statement, its_loop: Loop) -> int | None:
     own = dims.variable(loop.symbol)
     axis = next(axis for axis, entry in enumerate(write.place) if own in dims.symbols(entry))
     in_step = dims.substitute(write.place[axis], {own: its_loop.symbol})
-    return all(
-        at[axis] == in_step or _are_apart(write, reader, at)
+    leads = [
+        (at[axis] - in_step) * write.node.attrs["steps"][axis]
         for at in reader.reads.get(write.node.operands[0], ())
-    )
+        if at[axis] != in_step and not _are_apart(write, reader, at)
+    ]
+    if not leads:
+        return EITHER_WAY
+    if not write.may_run_in_order(loop) or dims.variable(COMPUTED) in dims.symbols(*leads):
+        return None
+    for way in (UPWARDS, DOWNWARDS):
+        if all(dims.is_nonnegative(bounds.lowest(way * lead)) for lead in leads):
+            return way
+    return None
 
 
 def _are_apart(write: Statement, reader: Statement, index: Shape) -> bool:

@@ -25,6 +25,7 @@ from nbtrace.ops.slicing import concatenate, pad, pad_place, roll, slice_, updat
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
 from nbtrace.passes.pass_through import constant_carries, unchanged_results
+from nbtrace.passes.statements import is_free
 
 # Each multiplication adds half a unit of rounding error; up to here that stays within pow's own.
 HIGHEST_EXPANDED_POWER = 6
@@ -205,6 +206,17 @@ def _reshape_of_formula(builder: Builder, node: Node) -> Value | None:
     return builder.emit(made.op, *sources, **made.attrs) if len(sources) == len(inner) else None
 
 
+def _resize_of_formula(builder: Builder, node: Node) -> Value | None:
+    """Under the name that its readers have for its size, a formula can share their loop."""
+    made = node.operands[0].node
+    if not (made and isinstance(made.op, ew.Elementwise) and made.op.is_cheap):
+        return None
+    if not all(is_free(x.node) for x in made.operands if x.node):
+        return None
+    operands = (builder.emit(resize, x, **node.attrs) for x in made.operands)
+    return builder.emit(made.op, *operands, **made.attrs)
+
+
 def _transpose(builder: Builder, node: Node) -> Value | None:
     (x,), axes = node.operands, node.attrs["axes"]
     if list(axes) == sorted(axes):
@@ -298,7 +310,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     slice_: (_whole_slice, just_written),
     pad: (_whole_slice,),
     update: (written_back,),
-    resize: (_unchanged, _merge_with_same),
+    resize: (_unchanged, _merge_with_same, _resize_of_formula),
     unstow: (_taken_out_again,),
     roll: (_whole_roll,),
     concatenate: (_single_part, _many_parts),

@@ -30,6 +30,9 @@ SMALLEST_PRODUCT = 1024
 # An outermost loop with fewer iterations than this gives threads little to share.
 FEW_ITERATIONS = 32
 
+# A statement with so many iterations is worth threads.
+WORTH_SHARING = 32_768
+
 
 def is_free(node: Node) -> bool:
     lowering = primitive_of(node.op).lowering
@@ -246,6 +249,11 @@ class Statement:
                 others = [x for x, few in zip(found, are_few, strict=True) if not few]
                 found = others or parallel[:1]
         return found
+
+    def may_run_in_order(self, loop: Loop) -> bool:
+        """Whether it loses no threads if this loop's steps run one after another."""
+        is_short = dims.estimate(loop.extent) < WORTH_SHARING
+        return loop is self.loops[-1] and is_short and not self._target.spreads_rows
 
     def put(self, loop: Loop, depth: int) -> None:
         """Make a loop the one at this depth."""

@@ -19,6 +19,10 @@ PARALLEL = "parallel"  # they write to different places
 REDUCTION = "reduction"  # they accumulate into the same places, in any order
 SEQUENTIAL = "sequential"  # they must run in order
 
+# The `direction` of a sequential loop whose iterations may overwrite what earlier ones have read,
+# but never read what those have written. So consecutive ones can still be the lanes of a vector.
+UPWARDS, DOWNWARDS = 1, -1
+
 OPS: dict[str, Op] = {}
 
 
@@ -151,6 +155,7 @@ def _for(
     extent: Dim,
     kind: str,
     body: Graph,
+    direction: int = 0,
     lanes: int = 1,
     vectors: int = 1,
     part: Shape = (),
@@ -165,7 +170,7 @@ def _for(
     """
     require(kind in (PARALLEL, REDUCTION, SEQUENTIAL), f"no loop is {kind}")
     require(not body.inputs and not body.outputs, "a loop's body has no inputs or outputs")
-    require(lanes == 1 or kind != SEQUENTIAL, "a sequential loop cannot be vectorised")
+    require(lanes == 1 or kind != SEQUENTIAL or direction != 0, "a recurrence cannot be vectorised")
     require(not across or kind != SEQUENTIAL, "a sequential loop cannot be spread")
     return ()
 

@@ -196,7 +196,8 @@ class _Emitter:
         if lanes == 1:
             inner = frame.but(usual={**frame.usual, **interior(node).decided})
             with function.loop(first, stop) as index:
-                step(inner, index)
+                is_downwards = node.attrs.get("direction") == loops.DOWNWARDS
+                step(inner, stop - 1 - index if is_downwards else index)
         else:
             self._lane_sums = lane_sums(node, frame)
             vector_steps(node, frame, first, stop, step)

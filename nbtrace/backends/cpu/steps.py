@@ -41,6 +41,9 @@ Step = Callable[[Frame, Register], None]
 
 def vector_steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step) -> None:
     frame = frame.but(along=dims.variable(loop.attrs["index"]))
+    if loop.attrs.get("direction") == loops.DOWNWARDS:
+        _downward_steps(loop, frame, stop, step)
+        return
     tests = [n.attrs["nonnegative"] for n in loop.attrs["body"].walk() if n.op is loops.if_]
     if sum(dim in frame.usual for dim in tests) < FEWEST_OUTER_TESTS:
         _steps(loop, frame, first, stop, step)
@@ -61,7 +64,7 @@ def _steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step
         isinstance(extent, int)
         and isinstance(low, int)
         and isinstance(high, int)
-        and "part" not in loop.attrs
+        and {"part", "direction"}.isdisjoint(loop.attrs)
         and extent % narrow_lanes(loop)
         and 0 < high - low >= extent - LONGEST_SINGLE_EDGES
     ):
@@ -106,6 +109,17 @@ def _steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step
         return
     with function.loop(position.get(), stop) as index:
         step(_with_leading(frame.but(lanes=narrow, is_aligned=False), 1), index)
+
+
+def _downward_steps(loop: Node, frame: Frame, stop: Register, step: Step) -> None:
+    """Whole vectors from the end, and then what is left at the start."""
+    function, narrow, left = frame.function, narrow_lanes(loop), Variable(stop)
+    for lanes in dict.fromkeys([loop.attrs["lanes"], narrow]):
+        with function.repeat_while(lambda lanes=lanes: left.get() >= lanes):
+            left.set(left.get() - lanes)
+            step(frame.but(lanes=lanes, is_aligned=False), left.get())
+    with function.when(left.get() > 0):
+        step(frame.but(lanes=narrow).masked(first_lanes(left.get(), narrow)), function.integer(0))
 
 
 def _single_steps(frame: Frame, low: int, high: int, extent: int, step: Step) -> None:

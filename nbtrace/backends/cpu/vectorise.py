@@ -63,7 +63,8 @@ def _as_vector_loop(loop: Node, machine: Machine) -> list[tuple[Node, float]]:
     lanes = _lanes(loop, machine)
     # All lanes go through the same inner loops, so those cannot start where this one's index says.
     has_tiles = bool(own_indices(loop) - {loop.attrs["index"]})
-    if lanes == 1 or loop.attrs["kind"] == loops.SEQUENTIAL or has_tiles:
+    is_recurrence = loop.attrs["kind"] == loops.SEQUENTIAL and "direction" not in loop.attrs
+    if lanes == 1 or is_recurrence or has_tiles:
         return []
     loop = staged(loop)
     private = dims.total(
