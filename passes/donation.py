@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from nbtrace.control.repeat import sized
 from nbtrace.ir import Builder, Graph, Node, Value
-from nbtrace.ir.rewriting import needed_nodes, rewrite_level
+from nbtrace.ir.rewriting import needed_nodes
 from nbtrace.ir.sizes import late_sizes
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.effects import host_op
@@ -61,7 +61,7 @@ def donated(graph: Graph) -> tuple[Graph, set[Value]]:
     nodes = [node for node in graph.nodes if node.op is not write_back]
     lifetimes = Lifetimes(reads_first(graph.replace(nodes=nodes, outputs=outputs)))
     chosen: dict[int, Value] = {}
-    whole = set()
+    stores: dict[Value, Node] = {}  # from a value to the mark of the input that it is stored in
     for j, mark in marks.items():
         (old, new), chain = mark.operands, [*versions(mark.operands[1])]
         is_chain = chain[-1] is old and early.isdisjoint(x.node for x in chain)
@@ -69,19 +69,36 @@ def donated(graph: Graph) -> tuple[Graph, set[Value]]:
             chosen |= {j: old} if mark.attrs["is_whole"] or _is_exact(new) else {}
         elif mark.attrs["is_whole"]:
             chosen[j] = old
-            whole.add(old)
-
-    def unmarked(builder: Builder, node: Node) -> Value | None:
-        if node.op is not write_back:
-            return None
-        rank = len(node.result.type.shape)
-        place = {"starts": (0,) * rank, "steps": (1,) * rank}
-        is_stored = node.operands[0] in whole
-        return builder.emit(update, *node.operands, **place) if is_stored else node.operands[1]
-
-    graph = _after_failures(reads_first(rewrite_level(graph, unmarked)), set(chosen.values()))
+            stores[_first_to_store(mark, lifetimes, early)] = mark
+    graph = _after_failures(reads_first(_with_stores(graph, stores)), set(chosen.values()))
     lifetimes = Lifetimes(graph)
     return graph, {old for j, old in chosen.items() if lifetimes.origin(j) is old}
+
+
+def _first_to_store(mark: Node, lifetimes: Lifetimes, early: set[Node]) -> Value:
+    """After `b += 3`, later writes to `b` are made in its own memory if that sum is."""
+    old, new = mark.operands
+    first = lifetimes.first_version(new)
+    is_late = early.isdisjoint(x.node for x in versions(new))
+    if first is new or not (first.node and isinstance(first.node.op, ew.Elementwise)):
+        return mark.result
+    is_own = lifetimes.is_spent(old, first.node) and lifetimes.is_one_output(new)
+    return first if is_late and is_own else mark.result
+
+
+def _with_stores(graph: Graph, stores: dict[Value, Node]) -> Graph:
+    """Without the marks. Each of these values is written to its input as soon as it is made."""
+    builder, values = Builder(), dict[Value, Value]()
+    for node in graph.nodes:
+        if node.op is write_back:
+            values[node.result] = values.get(node.operands[1], node.operands[1])
+        else:
+            builder.replay([node], values)
+        for x in (x for x in node.results if x in stores):
+            builder.location, rank = node.location, len(x.type.shape)
+            place = {"starts": (0,) * rank, "steps": (1,) * rank}
+            values[x] = builder.emit(update, stores[x].operands[0], values[x], **place)
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
 
 
 def outputs_in_place(graph: Graph) -> dict[int, Value]:

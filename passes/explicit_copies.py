@@ -22,6 +22,7 @@ from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import rewrite_level
 from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import invoke
+from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import merges_axes, reshape
 from nbtrace.ops.sizes import unstow
 from nbtrace.ops.slicing import slice_
@@ -137,6 +138,11 @@ def _with_copies(graph: Graph, histories: Mapping[int, int], writable: Collectio
             return values.get(view, view)
         return builder.emit(view.node.op, early(view.node.operands[0]), **view.node.attrs)
 
+    def rescue(view: Value) -> Value:
+        if view.node and view.node.op is broadcast:
+            return builder.emit(broadcast, rescue(*view.node.operands), **view.node.attrs)
+        return builder.emit(copy, early(view))
+
     for node in graph.nodes:
         if not rescued.isdisjoint(node.results):
             continue
@@ -146,7 +152,7 @@ def _with_copies(graph: Graph, histories: Mapping[int, int], writable: Collectio
             is_own = operand in writable or _is_computed(operand)
             survivors = lifetimes.survivors(node, operand) if is_own else None
             needs[position] = survivors is None
-            values |= {view: builder.emit(copy, early(view)) for view in survivors or ()}
+            values |= {view: rescue(view) for view in survivors or ()}
             rescued.update(survivors or ())
         results = builder.emit_all(node.op, [*map(copied, node.operands, needs)], node.attrs)
         values.update(zip(node.results, results, strict=True))
@@ -155,7 +161,7 @@ def _with_copies(graph: Graph, histories: Mapping[int, int], writable: Collectio
     for position, output in enumerate(graph.outputs):
         builder.location = output.node.location if output.node else builder.location
         if position not in owners:
-            is_own = output in rescued or _is_computed(output)
+            is_own = _is_computed(values[output] if output in rescued else output)
             outputs.append(copied(output, output in returned or not is_own))
             returned.add(output)
         else:

@@ -14,6 +14,7 @@ from nbtrace.ir.sizes import binders, mentioned
 from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.lapack import lapack
 from nbtrace.ops.nested_parts import are_disjoint, part_of
+from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.passes.statements import is_free, source_of
 
@@ -101,6 +102,12 @@ def _sizes_of(view: Value) -> Iterator[dims.Variable]:
         (view,) = view.node.operands
 
 
+def _under_broadcasts(view: Value) -> Value:
+    while view.node and view.node.op is broadcast:
+        (view,) = view.node.operands
+    return view
+
+
 class Lifetimes:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -125,7 +132,7 @@ class Lifetimes:
         later = [view for at, view in self._reads[operand] if at >= self._positions[node]]
         later.remove(operand)
         views = list(dict.fromkeys(later))
-        size = sum(dims.estimate(view.type.size) for view in views)
+        size = sum(dims.estimate(_under_broadcasts(view).type.size) for view in views)
         is_small = operand not in views and size * SMALL_VIEWS <= dims.estimate(operand.type.size)
         # A view cannot be copied before its place is known.
         is_small = is_small and all(
@@ -136,11 +143,22 @@ class Lifetimes:
     def origin(self, output: int) -> Value | None:
         """The input that an output is, after writes which could all be done in its memory."""
         value = self._graph.outputs[output]
-        if value.node and self._graph.outputs.count(value) > 1:
+        if value.node and not self.is_one_output(value):
             return None
-        while node := value.node:
-            operand = continued(value)
-            if operand is None or self.survivors(node, operand) is None:
-                return None
+        first = self.first_version(value)
+        return None if first.node else first
+
+    def first_version(self, value: Value) -> Value:
+        """The earliest value in whose memory all the writes that lead to this one could be done."""
+        while value.node and (operand := continued(value)):
+            if self.survivors(value.node, operand) is None:
+                break
             value = operand
         return value
+
+    def is_one_output(self, value: Value) -> bool:
+        return self._graph.outputs.count(value) == 1
+
+    def is_spent(self, value: Value, node: Node) -> bool:
+        """Whether nothing after this node reads the value."""
+        return all(at <= self._positions[node] for at, _ in self._reads[value])

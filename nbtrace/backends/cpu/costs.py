@@ -22,7 +22,7 @@ LANE_REDUCTION_COST = 8
 # For each lane that is moved on its own.
 LANE_COSTS = {loops.load: 2, loops.store: 3, loops.accumulate: 6}
 
-# For a vector that is shuffled out of short records, or into them.
+# For a vector that is shuffled out of every other element or of short records, or into those.
 FIELD_COST = 5
 
 # A vector that is cut short is stored in pieces, and a load that follows has to wait for them.
@@ -103,7 +103,9 @@ class _Walk:
         elif step in (0, 1, -1):
             cost = MEMORY_COST
             self.stores += step == 1 and node.op is not loops.load and not path
-        elif node.op is not loops.accumulate and is_field(node, step):
+        elif (node.op is loops.load and step == 2) or (
+            node.op is not loops.accumulate and is_field(node, step)
+        ):
             cost = FIELD_COST
         else:
             cost = (LANE_COSTS[node.op] + (step is None)) * self._lanes

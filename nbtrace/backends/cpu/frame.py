@@ -139,6 +139,11 @@ class Frame:
             else:
                 value = masked_load(start, type, self.mask.shuffle(backwards))
             value = value.shuffle(backwards)
+        elif step == 2 and self.mask is None:
+            # The second vector starts one early, so as to end at the last lane's element.
+            low, high = (pointer.offset(type.scalar, at).load(type) for at in (0, self.lanes - 1))
+            lanes = range(0, 2 * self.lanes, 2)
+            value = low.shuffle([lane + (lane >= self.lanes) for lane in lanes], high)
         elif step is not None and (self.mask is None or self.leading):
             value = self.function.constant(type, 0)
             for lane in range(self.leading or self.lanes):

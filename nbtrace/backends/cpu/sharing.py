@@ -15,6 +15,9 @@ TRIAL_CALLS, TRIAL_SECONDS = 3, 1e-3
 # The better way is then kept for this many times as long as trying the worse one took.
 REST = 40
 
+# A passing load can spoil one trial. So running alone starts with this rest, which then doubles.
+FIRST_REST_ALONE = 2.5
+
 # A call of this length always gains from threads. A shorter one runs alone if it is clearly faster.
 # A loop hands its data back and forth at each step, so there the limit is what a trial may cost.
 LONG_SECONDS, LONG_LOOP_SECONDS = 5e-3, 5e-2
@@ -27,6 +30,7 @@ class Sharing:
     def __init__(self, in_loop: bool = False) -> None:
         self._long = LONG_LOOP_SECONDS if in_loop else LONG_SECONDS
         self._enter, self._is_alone, self._untimed = jit.entry(), False, TRIAL_CALLS
+        self._rest: float = REST
         self._times: dict[bool, list[float]] = {False: [], True: []}
 
     def run(self, main: int, table: int, workspace: Any) -> int:
@@ -53,9 +57,11 @@ class Sharing:
 
     def _decide(self, shared: list[float], alone: list[float]) -> None:
         self._times = {False: [], True: []}
-        self._is_alone = bool(alone) and _settled(alone) < CLEARLY * _settled(shared)
+        is_alone = bool(alone) and _settled(alone) < CLEARLY * _settled(shared)
+        rest_alone = min(2 * self._rest, REST) if self._is_alone else FIRST_REST_ALONE
+        self._is_alone, self._rest = is_alone, rest_alone if is_alone else REST
         better, worse = (alone, shared) if self._is_alone else (shared, alone)
-        self._untimed = int(REST * sum(worse) / max(_settled(better), 1e-6))
+        self._untimed = int(self._rest * sum(worse) / max(_settled(better), 1e-6))
 
 
 def _are_enough(times: list[float]) -> bool:
