@@ -65,13 +65,10 @@ def _steps(loop: Node, frame: Frame, first: Register, stop: Register, step: Step
         and isinstance(low, int)
         and isinstance(high, int)
         and {"part", "direction"}.isdisjoint(loop.attrs)
-        and extent % narrow_lanes(loop)
+        and (extent % narrow_lanes(loop) or frame.decided)
         and 0 < high - low >= extent - LONGEST_SINGLE_EDGES
     ):
-        if frame.decided and loop.attrs["kind"] == loops.PARALLEL:
-            _unrolled_edges(frame, [*range(low), *range(high, extent)], own, step)
-        else:
-            _single_steps(frame.but(lanes=narrow_lanes(loop)), low, high, extent, step)
+        low, high = _known_edges(loop, frame, low, high, own, step)
         first, stop = frame.function.integer(low), frame.function.integer(high)
         inner = frame.but(decided=decided, is_aligned=low == 0)
         _known_steps(loop, inner, first, stop, low, high, step)
@@ -120,6 +117,23 @@ def _downward_steps(loop: Node, frame: Frame, stop: Register, step: Step) -> Non
             step(frame.but(lanes=lanes, is_aligned=False), left.get())
     with function.when(left.get() > 0):
         step(frame.but(lanes=narrow).masked(first_lanes(left.get(), narrow)), function.integer(0))
+
+
+def _known_edges(
+    loop: Node, frame: Frame, low: int, high: int, conditions: Iterable[Dim], step: Step
+) -> tuple[int, int]:
+    """The steps at both ends of a known range. Returns what is left between them."""
+    extent, narrow = loop.attrs["extent"], narrow_lanes(loop)
+    if extent % narrow == 0 and high - low >= 3 * narrow:
+        # At a constant index the masks are constants too.
+        low, high = -(-low // narrow) * narrow, high // narrow * narrow
+        for index in (*range(0, low, narrow), *range(high, extent, narrow)):
+            step(frame.but(lanes=narrow), frame.function.integer(index))
+    elif frame.decided and loop.attrs["kind"] == loops.PARALLEL:
+        _unrolled_edges(frame, [*range(low), *range(high, extent)], conditions, step)
+    else:
+        _single_steps(frame.but(lanes=narrow), low, high, extent, step)
+    return low, high
 
 
 def _single_steps(frame: Frame, low: int, high: int, extent: int, step: Step) -> None:
