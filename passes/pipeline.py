@@ -8,6 +8,7 @@ from typing import Any
 from nbtrace.ir import Graph
 from nbtrace.passes.accumulation import accumulation
 from nbtrace.passes.buffer_planning import buffer_planning
+from nbtrace.passes.column_major import column_major
 from nbtrace.passes.common_subexpressions import common_subexpressions
 from nbtrace.passes.constant_folding import constant_folding
 from nbtrace.passes.correlations import correlations
@@ -67,6 +68,7 @@ def default_pipeline() -> list[Pass]:
         wavefronts,
         forwarding,
         symmetric_products,
+        column_major,
         overlays,
     ]
 
