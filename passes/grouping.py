@@ -173,7 +173,9 @@ def _reads_both_sides(write: _Group, items: Any) -> bool:
     ((position, loop),) = write.choices[0].items()
     shared = {items[position]: loop}
     for earlier in write.predecessors:
-        alike = (x for choice in earlier.choices for x in choice.values() if x.extent == loop.extent)
+        alike = (
+            x for choice in earlier.choices for x in choice.values() if x.extent == loop.extent
+        )
         shared |= {items[earlier.position]: x for x in islice(alike, 1)}
     return direction(shared) is None
 

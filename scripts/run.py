@@ -47,6 +47,9 @@ TASKS = {
 def run(program: str, *arguments: str) -> None:
     # Installing compiles no bytecode, since little of it is needed. So an import must keep it.
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    # Some machines pin NumPy's BLAS to an old CPU's kernels, which would flatter any comparison.
+    if any(x.startswith("benchmarks/") for x in arguments):
+        env.pop("OPENBLAS_CORETYPE", None)
     if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=env):
         sys.exit(status)
 

@@ -12,6 +12,7 @@ from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Regis
 from nbtrace.backends.cpu.fourier import emit_fourier
 from nbtrace.backends.cpu.frame import Buffer, Frame
 from nbtrace.backends.cpu.jit import Machine
+from nbtrace.backends.cpu.prefetching import prefetch_next_row
 from nbtrace.backends.cpu.products import emit_product
 from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
 from nbtrace.backends.cpu.routines import call_special
@@ -91,6 +92,7 @@ class _Emitter:
             buffer = self.buffers[node.operands[0]]
             if can_shuffle(node, buffer, frame):
                 return load_field(node, buffer, frame)
+            prefetch_next_row(node, buffer, frame)
             return frame.load(buffer, loops.address(node))
         if node.op is loops.constant:
             return frame.function.constant(arithmetic.register_type(dtype), node.attrs["value"])

@@ -5,10 +5,8 @@ strided view serves, a convolution's windows among them, and products share this
 """
 
 from nbtrace.backends.cpu.assembler import (
-    I32,
     I64,
     POINTER,
-    VOID,
     Function,
     Module,
     Register,
@@ -16,17 +14,12 @@ from nbtrace.backends.cpu.assembler import (
     Variable,
 )
 from nbtrace.backends.cpu.frame import first_lanes, masked_load
+from nbtrace.backends.cpu.prefetching import prefetch
 
 WIDEST_TRANSPOSE = 8
 
 # A panel takes a little of many rows, which the CPU cannot foresee. So it asks for a later panel's.
 PREFETCH_BYTES = 256
-
-
-def prefetch(place: Register, writes: bool) -> None:
-    """What will be written goes into the first-level cache, and the rest into the second."""
-    flags = (place.function.constant(I32, n) for n in (writes, 2 + writes, 1))
-    place.function.call(VOID, "llvm.prefetch.p0", place, *flags)
 
 
 def entry(table: Register, position: Register | int) -> Register:
@@ -68,7 +61,7 @@ def pack(module: Module, vector: Type, width: int, is_along_depth: bool) -> str:
                 for whole in function.branches(count.eq(width)):
                     with function.loop(0, k) as p:
                         source = first.offset(scalar, entry(depths, p))
-                        prefetch(source.offset("i8", PREFETCH_BYTES), writes=False)
+                        prefetch(source.offset("i8", PREFETCH_BYTES), writes=False, is_near=False)
                         row = source.load(wide) if whole else masked_load(source, wide, mask)
                         to.offset(scalar, p * width).store(row)
                 function.finish()
