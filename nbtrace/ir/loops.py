@@ -139,6 +139,8 @@ choose = _op("choose", lambda then, otherwise, *, nonnegative: then)  # between 
 load = _op("load", _load)
 store = _op("store", _store, effect=True)
 accumulate = _op("accumulate", _store, effect=True)
+# A hint that the element at this position in the buffer will soon be read, or written.
+prefetch = _op("prefetch", lambda buffer, *, at, writes: (), effect=True)
 
 
 def address(node: Node) -> Dim:

@@ -14,9 +14,8 @@ from nbtrace.backends.cpu.assembler import (
     Type,
     Variable,
 )
-from nbtrace.backends.cpu.frame import first_lanes, masked_load, masked_store
+from nbtrace.backends.cpu.frame import first_lanes, masked_load, masked_store, prefetch
 from nbtrace.backends.cpu.packing import WIDEST_TRANSPOSE, at_most_last, entry, pack
-from nbtrace.backends.cpu.prefetching import prefetch
 
 # With 2 of 16 or 4 of 32 registers across, six rows leave just enough for the operands.
 TILE_ROWS = 6
@@ -118,7 +117,7 @@ def _tile(module: Module, kind: Kind, size: int, vectors: int) -> str:
         done = k & -WIDEST_TRANSPOSE if is_unrolled else function.integer(0)
         if is_unrolled:
             for r, v in itertools.product(range(size), range(vectors)):
-                prefetch(out.offset(scalar, out_stride * r + v * lanes), writes=True, is_near=True)
+                prefetch(out.offset(scalar, out_stride * r + v * lanes), writes=True)
             with function.loop(0, done, WIDEST_TRANSPOSE) as p:
                 first, stride = left_offset(p), TILE_ROWS if kind.packs_left else 1
                 for ahead in range(WIDEST_TRANSPOSE):

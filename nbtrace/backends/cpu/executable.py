@@ -16,6 +16,7 @@ from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.fourier import fourier_tasks
 from nbtrace.backends.cpu.jam import jam
+from nbtrace.backends.cpu.prefetching import prefetching
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
@@ -39,6 +40,7 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         with_machine(vectorise),
         with_machine(parallelise),
         jam,
+        prefetching,
         with_machine(fourier_tasks),
     ]
 

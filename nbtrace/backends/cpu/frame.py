@@ -254,6 +254,12 @@ def masked_store(pointer: Register, value: Register, mask: Register) -> None:
     pointer.function.call(VOID, f"llvm.masked.store.{value.type.suffix}.p0", *operands)
 
 
+def prefetch(place: Register, level: int = 1, writes: bool = False) -> None:
+    """Into the cache of that level. No address can make it fault."""
+    flags = (place.function.constant(I32, n) for n in (writes, 4 - level, 1))
+    place.function.call(VOID, "llvm.prefetch.p0", place, *flags)
+
+
 def _alignment(pointer: Register, type: Type) -> Register:
     return pointer.function.constant(I32, alignment(type))
 

@@ -10,16 +10,15 @@ from nbtrace.backends.cpu import arithmetic
 from nbtrace.backends.cpu.accumulators import Accumulator, LaneSums, invariant_sites, lane_sums
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Register, Type, Variable
 from nbtrace.backends.cpu.fourier import emit_fourier
-from nbtrace.backends.cpu.frame import Buffer, Frame
+from nbtrace.backends.cpu.frame import Buffer, Frame, prefetch
 from nbtrace.backends.cpu.jit import Machine
-from nbtrace.backends.cpu.prefetching import prefetch_next_row
 from nbtrace.backends.cpu.products import emit_product
 from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
 from nbtrace.backends.cpu.routines import call_special
 from nbtrace.backends.cpu.steps import interior, is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
 from nbtrace.ir.graph import Graph, Node, Value
-from nbtrace.passes.buffer_planning import STACK
+from nbtrace.passes.buffer_planning import ALIGNMENT, STACK
 
 
 def emit_kernel(
@@ -92,7 +91,6 @@ class _Emitter:
             buffer = self.buffers[node.operands[0]]
             if can_shuffle(node, buffer, frame):
                 return load_field(node, buffer, frame)
-            prefetch_next_row(node, buffer, frame)
             return frame.load(buffer, loops.address(node))
         if node.op is loops.constant:
             return frame.function.constant(arithmetic.register_type(dtype), node.attrs["value"])
@@ -126,6 +124,13 @@ class _Emitter:
     def _store(self, node: Node, frame: Frame) -> None:
         buffer, value = node.operands
         frame.store(self.buffers[buffer], loops.address(node), self._scalars[value])
+
+    def _prefetch(self, node: Node, frame: Frame) -> None:
+        buffer = self.buffers[node.operands[0]]
+        if frame.lanes > 1 and frame.mask is None:
+            start = frame.locate(buffer, node.attrs["at"])[0]
+            for line in range(0, frame.lanes * buffer.dtype.itemsize, ALIGNMENT):
+                prefetch(start.offset("i8", line), writes=node.attrs["writes"])
 
     def _accumulate(self, node: Node, frame: Frame) -> None:
         buffer, combine = self.buffers[node.operands[0]], node.attrs["combine"]

@@ -13,8 +13,7 @@ from nbtrace.backends.cpu.assembler import (
     Type,
     Variable,
 )
-from nbtrace.backends.cpu.frame import first_lanes, masked_load
-from nbtrace.backends.cpu.prefetching import prefetch
+from nbtrace.backends.cpu.frame import first_lanes, masked_load, prefetch
 
 WIDEST_TRANSPOSE = 8
 
@@ -61,7 +60,7 @@ def pack(module: Module, vector: Type, width: int, is_along_depth: bool) -> str:
                 for whole in function.branches(count.eq(width)):
                     with function.loop(0, k) as p:
                         source = first.offset(scalar, entry(depths, p))
-                        prefetch(source.offset("i8", PREFETCH_BYTES), writes=False, is_near=False)
+                        prefetch(source.offset("i8", PREFETCH_BYTES), level=2)
                         row = source.load(wide) if whole else masked_load(source, wide, mask)
                         to.offset(scalar, p * width).store(row)
                 function.finish()

@@ -33,7 +33,7 @@ from nbtrace.backends.cpu.assembler import (
     Type,
     Variable,
 )
-from nbtrace.backends.cpu.prefetching import prefetch
+from nbtrace.backends.cpu.frame import prefetch
 
 # Words of a call's context. HEAP points to pairs of an address and a size, and a failed check
 # leaves two words at DETAILS. While ALONE is set, the caller does all tasks itself. Those from HOST
@@ -248,7 +248,7 @@ def _emit_work(module: Module) -> None:
         with function.when(_has_tasks(_read(own))):
             # The caller has just written all three. Their lines may as well travel together.
             for line in (own, word(pool, _TASK), arguments.get().convert("inttoptr", "ptr")):
-                prefetch(line, writes=line is own, is_near=line is own)
+                prefetch(line, 1 if line is own else 2, writes=line is own)
             done = function.call(I64, "drain", pool, worker, worker)
             arguments.set(_read(word(pool, _ARGUMENTS)))
             _change("add", word(pool, _FINISHED), done)

@@ -1,33 +1,82 @@
-"""While one step of a loop reads a row of a large array, ask for the next step's row.
+"""Ask for the elements of large arrays some time before a vector loop gets to them.
 
-The CPU foresees a stream of addresses by itself, but not the jump to another stream. That costs
-most where a step reads only a part of its row, as in a triangular solve.
+    for j lanes=32 {                   for j lanes=32 {
+      %0 = load %x[i,j]          →       prefetch %x at=1000*i+j+512 writes=False
+                                         %0 = load %x[i,j]
+
+The CPU does that by itself for a plain sweep. It falls behind where a loop has several streams
+and much arithmetic, and it cannot foresee the jump from one step's row to the next step's.
 """
 
-from nbtrace.backends.cpu.assembler import I32, VOID, Register
-from nbtrace.backends.cpu.frame import Buffer, Frame
-from nbtrace.ir import Node, bounds, dims, loops
+import os
+from collections.abc import Iterator, Sequence
 
-LINE_BYTES = 64
+from nbtrace.backends.nests import ACCESSES, map_steps, with_body
+from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
+from nbtrace.ir.dims import Dim
+from nbtrace.ir.repeats import once_each
+from nbtrace.ir.sizes import bound_symbols
 
-# A smaller array stays in the second-level cache, and longer rows would not fit in the first.
-LEAST_BYTES, LONGEST_ROW_BYTES = 1 << 20, 1 << 14
+# A smaller array stays in the second-level cache.
+LEAST_BYTES = int(os.environ.get("BIG", 4 << 20))
+
+# How far ahead it asks: about what a loop goes through while main memory answers.
+AHEAD_BYTES = int(os.environ.get("D", 4096))
+
+# If a step of an outer loop takes a row no longer than this, it asks for the next step's row.
+LONGEST_ROW_BYTES = 16 * 1024
 
 
-def prefetch(place: Register, writes: bool, is_near: bool) -> None:
-    """Into the first-level cache if it `is_near`, and else into the second."""
-    flags = (place.function.constant(I32, n) for n in (writes, 2 + is_near, 1))
-    place.function.call(VOID, "llvm.prefetch.p0", place, *flags)
+def prefetching(graph: Graph) -> Graph:
+    return map_steps(graph, {loops.kernel: once_each(_kernel)})
 
 
-def prefetch_next_row(load: Node, buffer: Buffer, frame: Frame) -> None:
-    address, array = loops.address(load), load.operands[0].type
+def _kernel(kernel: Node) -> list[Node]:
+    body = kernel.attrs["body"]
+    far = {x for x, buffer in zip(body.inputs, kernel.operands, strict=True) if _is_far(buffer)}
+    return [with_body(kernel, _with_prefetches(body.nodes, far)) if far else kernel]
+
+
+def _is_far(buffer: Value) -> bool:
+    """Whether it is large, or a long row of a large stack."""
+    size, made = dims.estimate(buffer.type.nbytes), buffer.node
+    is_row = made is not None and made.op in (loops.subview, loops.choose)
+    if made and is_row and size > LONGEST_ROW_BYTES:
+        return any(map(_is_far, made.operands))
+    return size > LEAST_BYTES
+
+
+def _with_prefetches(nodes: Sequence[Node], far: set[Value]) -> Iterator[Node]:
+    for node in nodes:
+        if node.op is not loops.for_:
+            yield node
+        elif "lanes" in node.attrs:
+            yield with_body(node, [*_prefetches(node, far), *node.attrs["body"].nodes])
+        else:
+            yield with_body(node, _with_prefetches(node.attrs["body"].nodes, far))
+
+
+def _prefetches(loop: Node, far: set[Value]) -> Iterator[Node]:
+    """One for each array that the loop streams through, ahead of the access that leads."""
+    along, inner = dims.variable(loop.attrs["index"]), [*loop.attrs["body"].walk()]
+    unknown = frozenset().union(*map(bound_symbols, inner))
+    accesses = [x for x in inner if x.op in ACCESSES and x.operands[0] in far]
+    leading: dict[Value, Dim] = {}
+    for node in accesses:
+        buffer, address = node.operands[0], loops.address(node)
+        is_stream = dims.stride(address, along) == 1 and unknown.isdisjoint(dims.symbols(address))
+        if is_stream and dims.is_nonnegative(address - leading.get(buffer, address)):
+            leading[buffer] = address
+    for buffer, address in leading.items():
+        writes = any(x.operands[0] is buffer and x.op is not loops.load for x in accesses)
+        at = address + _ahead(address, along, buffer.type.dtype.itemsize)
+        yield Node(loops.prefetch, [buffer], {"at": at, "writes": writes}, loop.location)
+
+
+def _ahead(address: Dim, along: dims.Variable, itemsize: int) -> int:
+    """In elements."""
     steps = bounds.indices(address)
-    if frame.mask is not None or not steps or dims.symbols(address) - {*steps} != {frame.along}:
-        return
-    ahead, size = dims.stride(address, steps[-1]), buffer.dtype.itemsize
-    is_row = isinstance(ahead, int) and frame.lanes < abs(ahead) <= LONGEST_ROW_BYTES // size
-    if is_row and frame.step(address) == 1 and dims.estimate(array.nbytes) > LEAST_BYTES:
-        start, _ = frame.locate(buffer, address + ahead)
-        for offset in range(0, frame.lanes * size, LINE_BYTES):
-            prefetch(start.offset("i8", offset), writes=False, is_near=True)
+    row = steps and dims.symbols(address) == {*steps, along} and dims.stride(address, steps[-1])
+    if isinstance(row, int) and AHEAD_BYTES // 8 <= abs(row) * itemsize <= LONGEST_ROW_BYTES:
+        return row
+    return AHEAD_BYTES // itemsize
