@@ -22,6 +22,7 @@ from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
+from nbtrace.passes.outer_products import outer_products
 from nbtrace.passes.outlining import outlining
 from nbtrace.passes.overlays import overlays
 from nbtrace.passes.row_indexing import row_indexing
@@ -64,6 +65,7 @@ def default_pipeline() -> list[Pass]:
         dead_data,
         accumulation,
         swaps,
+        outer_products,
         loop_batching,
         wavefronts,
         forwarding,

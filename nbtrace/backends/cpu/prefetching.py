@@ -8,7 +8,6 @@ The CPU does that by itself for a plain sweep. It falls behind where a loop has 
 and much arithmetic, and it cannot foresee the jump from one step's row to the next step's.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 
 from nbtrace.backends.nests import ACCESSES, map_steps, with_body
@@ -17,14 +16,14 @@ from nbtrace.ir.dims import Dim
 from nbtrace.ir.repeats import once_each
 from nbtrace.ir.sizes import bound_symbols
 
-# A smaller array stays in the second-level cache.
-LEAST_BYTES = int(os.environ.get("BIG", 4 << 20))
+# A smaller array stays in the caches, and gains nothing.
+LEAST_BYTES = 4 * 1024 * 1024
 
 # How far ahead it asks: about what a loop goes through while main memory answers.
-AHEAD_BYTES = int(os.environ.get("D", 4096))
+AHEAD_BYTES = 4096
 
-# If a step of an outer loop takes a row no longer than this, it asks for the next step's row.
-LONGEST_ROW_BYTES = 16 * 1024
+# Where each step of an outer loop takes one row of such a length, it asks for the next step's.
+SHORTEST_ROW_BYTES, LONGEST_ROW_BYTES = 512, 16 * 1024
 
 
 def prefetching(graph: Graph) -> Graph:
@@ -77,6 +76,6 @@ def _ahead(address: Dim, along: dims.Variable, itemsize: int) -> int:
     """In elements."""
     steps = bounds.indices(address)
     row = steps and dims.symbols(address) == {*steps, along} and dims.stride(address, steps[-1])
-    if isinstance(row, int) and AHEAD_BYTES // 8 <= abs(row) * itemsize <= LONGEST_ROW_BYTES:
+    if isinstance(row, int) and SHORTEST_ROW_BYTES <= abs(row) * itemsize <= LONGEST_ROW_BYTES:
         return row
     return AHEAD_BYTES // itemsize
