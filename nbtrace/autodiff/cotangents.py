@@ -43,13 +43,16 @@ def pullback_of(
             values[position] = None
         return functools.partial(pull, values)
     varying = () if is_transposing else positions
+    if type(derivative) is Linear:
+        kept = [_for_its_type(x) for x in operands]
+        return lambda xs: [_transposed(xs[0], derivative, at, kept, attrs) for at in positions]
     match derivative:
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
             read: Container[int] = _read_by_partials(*arguments, **attrs)
         case Bilinear():
             read = [1 - position for position in positions]
-        case Linear() | Selection():
+        case Selection():
             read = [i for i, operand in enumerate(operands) if not type_of(operand).is_inexact]
         case _:
             read = range(len(values))
@@ -59,6 +62,16 @@ def pullback_of(
         return _pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
 
     return pullback
+
+
+def _for_its_type(x: Array) -> Array:
+    """Indices stay as they are."""
+    if type(x) is np.ndarray:
+        return _of_type(x.dtype, x.shape) if x.dtype.kind in "fc" else x
+    return Value(x.type) if x.type.is_inexact else x
+
+
+_of_type = functools.lru_cache(256)(lambda dtype, shape: Value(Type(dtype, shape)))
 
 
 @functools.cache
@@ -132,8 +145,6 @@ def _pull_back(
                 contracted(x, factors, at, labels[at], is_flat_factor(1 - at, varying, attrs))
                 for at in positions
             ]
-        case Linear():
-            return [_transposed(x, derivative, at, operands, attrs) for at in positions]
     raise AssertionError("a custom derivative brings its own pullback")
 
 

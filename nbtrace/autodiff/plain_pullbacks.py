@@ -43,7 +43,7 @@ def pulled_plainly(formulas: Sequence[Formula], values: Sequence[Array], x: Mask
         if value.dtype != x.value.dtype or not _is_finite(value):
             return []
         mask = x.mask
-        if _has_no_zeros(value):
+        if (mask or flat) and _has_no_zeros(value):
             mask = None
         elif flat and not (other is not None and known_number(values[other])):
             own = Lazy(functools.partial(_is_not, flat, x.value.shape, values))

@@ -6,8 +6,9 @@ they become a graph, and under another tape they are differentiated again.
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ from nbtrace.core.rules import Custom, Linear, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location, Value
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
-from nbtrace.ops.elementwise import stop_gradient
+from nbtrace.ops.elementwise import multiply, square, stop_gradient
 from nbtrace.ops.sources import filled
 from nbtrace.ops.ties import unequal
 
@@ -57,7 +58,8 @@ class Taped(Reusable):
         self.slot = slot or Slot()
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     """If the step reads or writes only a small `part` of an array, that is its first operand.
 
     Eagerly, only a pullback that `may_raise` needs to run on behalf of its `location`.
@@ -72,7 +74,13 @@ class Entry(NamedTuple):
 
 
 class Tape(Differentiator):
-    """One that `is_transposing` records a pullback, whose constants vary with the real inputs."""
+    """One that `is_transposing` records a pullback, whose constants vary with the real inputs.
+
+    Attributes:
+        is_swept_at_once: Then no plain eager step needs its line, which takes a while to find.
+    """
+
+    is_swept_at_once = False
 
     def __init__(self, is_transposing: bool = False) -> None:
         super().__init__(slope)
@@ -125,13 +133,20 @@ class Tape(Differentiator):
                 return super().apply(primitive, operands, attrs)
             values.append(x)
         is_plain = slots and not self._is_modelling and self.is_plain(primitive, operands)
+        if (
+            primitive is multiply
+            and operands[0] is operands[1]
+            and slots
+            and not self._is_modelling
+        ):
+            return self.apply(square, operands[:1], {})
         if not is_plain or primitive.portable or nan_origins.get():
             return super().apply(primitive, operands, attrs)
         value = np.asarray(primitive.evaluate(*values, **attrs))
         assert primitive.derivative
         pullback = pullback_of(primitive.derivative, values, value, attrs, positions, False)
-        result = Taped(value, self)
-        self.entries.append(Entry(slots, [result.slot], pullback, user_location()))
+        result, line = Taped(value, self), None if self.is_swept_at_once else user_location()
+        self.entries.append(Entry(slots, [result.slot], pullback, line))
         self._numbering.note(primitive, operands, attrs, result)
         return [result]
 
@@ -284,13 +299,16 @@ def linearize(
     *,
     is_transposing: bool = False,
     warns: bool = False,
+    at_once: bool = False,
 ) -> tuple[list[Array], Pullback]:
     """Run `function`. The pullback maps its results' cotangents to the arguments' masked ones.
 
     If it `warns`, that is of an argument that reaches the results through comparisons alone.
+    With `at_once`, the caller promises to pull back before anything else happens.
     """
     tape = Tape(is_transposing)
     tape.is_transform, tape.comparisons = True, Comparisons() if warns else None
+    tape.is_swept_at_once = at_once
     inputs = [Taped(argument, tape) for argument in arguments]
     try:
         with interpreting(tape):

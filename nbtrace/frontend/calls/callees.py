@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import is_users
 from nbtrace.frontend.calls.attributes import member_of
 from nbtrace.frontend.calls.effects import at_run_time
 from nbtrace.frontend.calls.folding import (
@@ -15,7 +16,13 @@ from nbtrace.frontend.calls.folding import (
     looking_inside,
     refuse_unavailable,
 )
-from nbtrace.frontend.calls.functions import Function, of_python, rewrapped, wraps_users_function
+from nbtrace.frontend.calls.functions import (
+    Function,
+    as_converted,
+    of_python,
+    rewrapped,
+    wraps_users_function,
+)
 from nbtrace.frontend.calls.libraries import python_of
 from nbtrace.frontend.calls.protocols import asks_operands, overridable, read_as_array
 from nbtrace.frontend.calls.proxies import (
@@ -56,7 +63,14 @@ from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
 from nbtrace.frontend.tracers.grown_lists import with_arrays
 from nbtrace.frontend.tracers.plain_ops import expanded, taped_result
-from nbtrace.frontend.tracers.registry import NUMPYS, OVERLOADS, Overload, When, overloads_of
+from nbtrace.frontend.tracers.registry import (
+    NUMPYS,
+    OVERLOADS,
+    REGISTERED,
+    Overload,
+    When,
+    overloads_of,
+)
 from nbtrace.frontend.tracers.unavailable import is_grown
 
 # These look at their caller's frame.
@@ -73,7 +87,16 @@ _ASKING = {len: "__len__", float: "__float__", int: "__int__", bool: "__bool__"}
 def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
     if type(function) in NUMPYS and not current_trace() and function not in OVERLOADS:
         return functools.partial(_eagerly, hooks, function, is_used)
+    if not current_trace() and _is_users_own(function):
+        return as_converted(hooks, function)
     return _callee(hooks, function, is_used)
+
+
+def _is_users_own(function: Any) -> bool:
+    """Whether it is a plain function that the long way would only convert."""
+    if not is_convertible(function) or function in OVERLOADS or function in REGISTERED:
+        return False
+    return is_users(function.__globals__.get("__name__")) and resolve(function) is Answer.CONVERT
 
 
 def _eagerly(hooks: Hooks, function: Any, is_used: bool, /, *args: Any, **kwargs: Any) -> Any:

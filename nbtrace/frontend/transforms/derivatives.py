@@ -101,7 +101,7 @@ def _within_budget(function: Callable[..., Sequence[Array]]) -> Callable[..., Se
 
 
 def linearized(
-    fn: Callable[..., tuple[Any, Any]], arguments: tuple[Any, ...]
+    fn: Callable[..., tuple[Any, Any]], arguments: tuple[Any, ...], at_once: bool = False
 ) -> tuple[list[Array], Packing, Any, Callable[..., tuple[Any, ...]]]:
     """For a function that returns (out, aux): out's values and packing, aux, and the pullback."""
     values, packing = differentiable(arguments)
@@ -116,7 +116,7 @@ def linearized(
 
     try:
         with leaving_no_tracers():
-            results, pull = linearize(_within_budget(run), values, warns=True)
+            results, pull = linearize(_within_budget(run), values, warns=True, at_once=at_once)
     except ValueError as error:
         # NumPy replaces a refusal that it meets while storing into a plain array.
         if isinstance(error.__cause__, TraceError):
@@ -222,7 +222,7 @@ def value_and_grad(
                 raise TypeError(located("with has_aux=True the function must return (value, aux)"))
             return tuple(result) if has_aux else (result, None)
 
-        outputs, packing, aux, pullback = linearized(run, arguments)
+        outputs, packing, aux, pullback = linearized(run, arguments, at_once=True)
         value = packing.rebuild(outputs)
         if is_numeric(value):
             require_real(outputs[0])

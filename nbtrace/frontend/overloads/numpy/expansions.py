@@ -6,7 +6,6 @@ values shows: as a refusal, a check or a region. Such a call goes on taking its 
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from nbtrace.frontend.tracers.values import lift
 from nbtrace.ir import Value
 from nbtrace.ir.graph import Attrs, Graph, Node
 from nbtrace.ir.sizes import is_binder
+from nbtrace.ops.sources import full
 
 # Staging a call takes as long as making it a few times.
 CALLS_BEFORE_STAGING = 4
@@ -45,7 +45,7 @@ MOST_NODES = 64
 
 _calls: dict[Any, int] = {}
 
-_AS_IT_IS = nullcontext()
+_quietly = np.errstate(all="ignore")(Tape.apply)
 
 
 def learn(
@@ -158,7 +158,10 @@ class _Expansion:
         self._graph, self._make = graph, _maker(result)
         self._is_view = result.viewing is not None
         self._is_certain = bool(result.viewing and result.viewing.certain)
-        values = [*graph.inputs, *(x for node in graph.nodes for x in node.results)]
+        fills = [node for node in graph.nodes if node.op is full]
+        steps = [node for node in graph.nodes if node.op is not full]
+        self._fills = [np.asarray(full.evaluate(**node.attrs)) for node in fills]
+        values = [*graph.inputs, *(x for node in (*fills, *steps) for x in node.results)]
         self._output = values.index(graph.outputs[0])
         self._steps = [
             (
@@ -167,14 +170,15 @@ class _Expansion:
                 node.attrs,
                 not quiet.isdisjoint(node.results),
             )
-            for node in graph.nodes
+            for node in steps
         ]
 
     def __call__(self, tape: Tape, arrays: list[Any]) -> ArrayTracer:
         values = [x._value if isinstance(x, ArrayTracer) else lift(x) for x in arrays]
+        values += self._fills
         for op, positions, attrs, is_quiet in self._steps:
-            with np.errstate(all="ignore") if is_quiet else _AS_IT_IS:
-                values += tape.apply(op, [*map(values.__getitem__, positions)], attrs)
+            apply = _quietly if is_quiet else Tape.apply
+            values += apply(tape, op, [*map(values.__getitem__, positions)], attrs)
         result = self._make(values[self._output])
         if self._is_view:
             result.become_view(View(arrays[0], self._read, self._is_certain), values[0])
