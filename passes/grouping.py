@@ -88,7 +88,7 @@ def group(
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
     wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
     # A write that cannot share a loop with all of its formula must not take a part of it.
-    wishes.sort(key=lambda wish: _reads_both_sides(groups[wish.later], items))
+    wishes.sort(key=lambda wish: _reads_both_sides(groups[wish.later], items, depth))
     by_node = {node_of(item): own for item, own in zip(items, groups, strict=True)}
     for earlier, later in orders:
         by_node[earlier].precede(by_node[later], [None])
@@ -101,7 +101,7 @@ def group(
             first, second = sorted(pair, key=lambda g: g.position)
             if first is second or len(first.members) + len(second.members) > most:
                 continue
-            choices = list(_joint_choices(first, second, wish, items))
+            choices = list(_joint_choices(first, second, wish, items, depth))
             flow = min(flows[wish.earlier], flows[wish.later])
             if not choices or any(_would_lose(g, choices, flow) for g in pair):
                 continue
@@ -166,7 +166,7 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
         earlier.precede(later, [] if is_alike else [None])
 
 
-def _reads_both_sides(write: _Group, items: Any) -> bool:
+def _reads_both_sides(write: _Group, items: Any, depth: int) -> bool:
     """Whether it is a write that some reader of the old values cannot share its first loop with."""
     if not write.has_write or not write.choices:
         return False
@@ -177,7 +177,7 @@ def _reads_both_sides(write: _Group, items: Any) -> bool:
             x for choice in earlier.choices for x in choice.values() if x.extent == loop.extent
         )
         shared |= {items[earlier.position]: x for x in islice(alike, 1)}
-    return direction(shared) is None
+    return direction(shared, depth) is None
 
 
 def _flows(groups: list[_Group]) -> list[int]:
@@ -190,7 +190,9 @@ def _flows(groups: list[_Group]) -> list[int]:
     return [min(before[g], after[g]) for g in groups]
 
 
-def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> Iterator[_Choice]:
+def _joint_choices(
+    first: _Group, second: _Group, wish: _Wish, items: Any, depth: int
+) -> Iterator[_Choice]:
     links, has_write = first.successors.get(second, []), first.has_write or second.has_write
 
     def fits(choice: _Choice) -> bool:
@@ -203,7 +205,8 @@ def _joint_choices(first: _Group, second: _Group, wish: _Wish, items: Any) -> It
                 return False
         if not all(link and honours(choice, *link) for link in links):
             return False
-        return not has_write or direction({items[i]: x for i, x in choice.items()}) is not None
+        shared = {items[i]: loop for i, loop in choice.items()} if has_write else {}
+        return direction(shared, depth) is not None
 
     def honours(choice: _Choice, earlier: int, later: int) -> bool:
         return items[later].follows(choice[later], items[earlier], choice[earlier])

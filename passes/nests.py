@@ -85,7 +85,7 @@ class Nest(Reader):
             # Reading back what the last iteration stored would take longer than its arithmetic.
             dtype = first.result.type.dtype
             self._latest[first.result] = self._add(loops.alloc, dtype=dtype, shape=()).result
-        way = direction(dict(zip(statements, own, strict=True)))
+        way = direction(dict(zip(statements, own, strict=True)), len(self._indices))
         assert way is not None, "grouping has made sure of that"
         order = {"kind": SEQUENTIAL, "direction": way} if way else {"kind": kind}
         with self._loop(own[0].extent, **order):

@@ -18,11 +18,12 @@ from nbtrace.passes.statements import COMPUTED, Loop, Statement
 EITHER_WAY = 0
 
 
-def direction(shared: Mapping[Statement, Loop]) -> int | None:
+def direction(shared: Mapping[Statement, Loop], depth: int) -> int | None:
     """Which way a loop must run for its reads to see the old values. None if neither will do."""
-    writes = (x for x in shared if x.node.op is update)
-    needs = {_needed(w, shared[w], *reader) for w in writes for reader in shared.items()}
-    needs.discard(EITHER_WAY)
+    needs = set()
+    for write in (x for x in shared if x.node.op is update):
+        own = {_needed(write, shared[write], *reader) for reader in shared.items()} - {EITHER_WAY}
+        needs |= own if not own or write.may_run_in_order(depth) else {None}
     # Of the checks that fail, the first must be the one that is reported.
     if len(needs) > 1 or (needs and any(x.node.has_effect for x in shared)):
         return None
@@ -40,7 +41,7 @@ def _needed(write: Statement, loop: Loop, reader: Statement, its_loop: Loop) -> 
     ]
     if not leads:
         return EITHER_WAY
-    if not write.may_run_in_order(loop) or dims.variable(COMPUTED) in dims.symbols(*leads):
+    if dims.variable(COMPUTED) in dims.symbols(*leads):
         return None
     for way in (UPWARDS, DOWNWARDS):
         if all(dims.is_nonnegative(bounds.lowest(way * lead)) for lead in leads):

@@ -133,7 +133,10 @@ class Lifetimes:
         later.remove(operand)
         views = list(dict.fromkeys(later))
         size = sum(dims.estimate(_under_broadcasts(view).type.size) for view in views)
-        is_small = operand not in views and size * SMALL_VIEWS <= dims.estimate(operand.type.size)
+        # The copy of what a write moves within its array can often share that write's loop.
+        is_moved = node.op is update and views == [node.operands[1]]
+        is_small = is_moved or size * SMALL_VIEWS <= dims.estimate(operand.type.size)
+        is_small = is_small and operand not in views
         # A view cannot be copied before its place is known.
         is_small = is_small and all(
             self._bound_at.get(x, -1) < self._positions[node] for v in views for x in _sizes_of(v)

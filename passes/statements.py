@@ -250,10 +250,10 @@ class Statement:
                 found = others or parallel[:1]
         return found
 
-    def may_run_in_order(self, loop: Loop) -> bool:
-        """Whether it loses no threads if this loop's steps run one after another."""
-        is_short = dims.estimate(loop.extent) < WORTH_SHARING
-        return loop is self.loops[-1] and is_short and not self._target.spreads_rows
+    def may_run_in_order(self, depth: int) -> bool:
+        """Whether the loop at this depth is the last, and would lose no threads by that."""
+        is_short = dims.estimate(self.loops[-1].extent) < WORTH_SHARING
+        return len(self.loops) == depth + 1 and is_short and not self._target.spreads_rows
 
     def put(self, loop: Loop, depth: int) -> None:
         """Make a loop the one at this depth."""

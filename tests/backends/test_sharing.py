@@ -23,9 +23,9 @@ def share_run_alone(monkeypatch):
     own = sharing.Sharing()
     workspace = SimpleNamespace(words=words, address=0, pool=SimpleNamespace(threads=2))
 
-    def run(*seconds):
+    def run(*seconds, calls=10_000):
         costs[:], ways[:] = seconds, []
-        for _ in range(10_000):
+        for _ in range(calls):
             own.run(0, 0, workspace)
         assert not words[pool.ALONE]
         return np.mean(ways)
@@ -41,3 +41,8 @@ def test_it_follows_whichever_is_faster(share_run_alone):
 
 def test_a_long_call_never_runs_alone(share_run_alone):
     assert share_run_alone(0.1, 0.01) == 0
+
+
+def test_a_passing_load_is_soon_forgotten(share_run_alone):
+    assert share_run_alone(4e-3, 2e-4, calls=8) > 0
+    assert share_run_alone(1e-4, 2e-4, calls=1000) < 0.2

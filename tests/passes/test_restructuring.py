@@ -175,3 +175,26 @@ def test_an_outer_product_has_numpys_sign_of_zero(product):
     for backend in ("cpu", "numpy"):
         got = nt.trace(product, backend=backend)(x, y)
         np.testing.assert_array_equal(np.signbit(got), np.signbit(product(x, y)))
+
+
+def test_a_gradient_s_outer_products_become_one_product():
+    def loss(a, x):
+        for _ in range(6):
+            x = np.tanh(a @ x) @ a / 40
+        return np.sum(x * x) + np.sum(np.sin(a))
+
+    def own_sum(u, v):
+        return sum(np.outer(u[i], v[i]) for i in range(6))
+
+    def depths(fn, *args):
+        graph = nt.inspect(fn, backend="numpy")(*args)["outer_products"].graph
+        return [
+            x.attrs["depth"]
+            for x in graph.walk()
+            if x.op.name == "matmul" and x.result.type.shape == (40, 33)
+        ]
+
+    args = normal(40, 33), normal(33)
+    assert depths(nt.grad(loss), *args) == [1]
+    assert depths(own_sum, normal(6, 40), normal(6, 33)) == [0] * 6
+    check_gradient(loss, *args)

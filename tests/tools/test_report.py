@@ -35,7 +35,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
             "collapse",
             "tile",
         ),
-        *("vectorise", "parallelise", "jam", "fourier_tasks", "buffer_planning"),
+        *("vectorise", "parallelise", "jam", "prefetching", "fourier_tasks", "buffer_planning"),
     ]
     assert {stage.program for stage in report.stages} == {"main"}
     assert all(stage.seconds > 0 for stage in report.stages[1:])

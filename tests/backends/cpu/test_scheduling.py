@@ -5,6 +5,7 @@ import pytest
 from support import assert_same, check, normal
 
 import nbtrace as nt
+from nbtrace.ir import dims
 from nbtrace.passes.buffer_planning import ARENA, bytes_needed
 
 COMPILED = [{}, {"dynamic": True}]
@@ -206,3 +207,37 @@ def test_reversed_slices_of_every_length(dtype):
 
     x, y = ((3 * normal(50, seed=seed)).astype(dtype) for seed in range(2))
     check(f, x, y, configurations=[{}])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int8])
+@pytest.mark.parametrize("columns", [63, 64, 131])
+def test_every_other_element_up_to_the_last(dtype, columns):
+    def f(x):
+        return x[::2, ::2] + x[1::2, ::2], x[:, 1::2] * 2
+
+    check(f, (9 * normal(6, columns)).astype(dtype), configurations=COMPILED[:1])
+
+
+@pytest.mark.parametrize("columns", [24, 32, 48])
+def test_edges_of_rows_that_are_whole_vectors(columns):
+    def loss(x):
+        around = x[:-2, 2:-2] + x[2:, 2:-2] + x[1:-1, :-4] + x[1:-1, 4:] + x[1:-1, 3:-1]
+        return np.sum(np.sin(around - x[1:-1, 2:-2]))
+
+    check(nt.grad(loss), normal(21, columns), configurations=COMPILED[:1])
+
+
+def test_only_large_arrays_are_prefetched_and_a_solve_asks_for_its_next_row():
+    def solve(lower, x):
+        x = x.copy()
+        for i in range(len(x)):
+            x[i] -= lower[i, :i] @ x[:i] / len(x)
+        return x
+
+    def hints(n):
+        return nodes(nt.inspect(solve)(normal(n, n), normal(n))["prefetching"], "prefetch")
+
+    (hint,) = hints(800)
+    at = hint.attrs["at"]
+    assert dims.substitute(at, dict.fromkeys(dims.symbols(at), 0)) == 800 and not hints(100)
+    check(solve, normal(800, 800), normal(800), configurations=COMPILED[:1])
