@@ -24,7 +24,7 @@ from nbtrace.ops.elementwise import copy
 from nbtrace.ops.fused import invoke
 from nbtrace.ops.reductions import broadcast
 from nbtrace.ops.shapes import merges_axes, reshape
-from nbtrace.ops.sizes import unstow
+from nbtrace.ops.sizes import stow, unstow
 from nbtrace.ops.slicing import slice_
 from nbtrace.ops.sources import constant
 from nbtrace.passes import carries
@@ -70,7 +70,7 @@ def _with_regions(graph: Graph) -> Graph:
         builder.nodes.append(Node(node.op, operands, attrs, node.location))
         return builder.nodes[-1].results
 
-    return reads_of_latest(reads_first(rewrite_level(graph, rule)))
+    return reads_of_latest(reads_first(rewrite_level(_stacks_in_rooms(graph), rule)))
 
 
 def _spent(
@@ -103,6 +103,28 @@ def _rows_in_place(node: Node) -> tuple[Value, ...]:
     first = node.attrs.get("carries", 0)
     last = first + node.attrs.get("slices", 0)
     return (*node.operands[:first], *map(whole, node.operands[first:last]), *node.operands[last:])
+
+
+def _stacks_in_rooms(graph: Graph) -> Graph:
+    """A scan writes a stack straight into the first rows of the room that it is stowed in."""
+    stows = [x for x in graph.nodes if x.op is stow and "rooms" not in x.attrs]
+    uses, rooms = graph.use_counts(), dict[Value, Value]()
+    for (stack,), room in ((x.operands, x.result) for x in stows):
+        loop = stack.node
+        is_stack = loop and loop.op is scan and stack in loop.results[loop.attrs["carries"] :]
+        if is_stack and uses[stack] == 1 and stack.type.shape[1:] == room.type.shape[1:]:
+            rooms[stack] = room
+    builder, values = Builder(), dict[Value, Value]()
+    for node in graph.nodes:
+        if not rooms.keys().isdisjoint(node.results):
+            builder.location, results = node.location, [rooms.get(x, x) for x in node.results]
+            rows = tuple(x.type.shape[0] for x in results[node.attrs["carries"] :])
+            operands = [values.get(x, x) for x in node.operands]
+            made = builder.emit_all(scan, operands, {**node.attrs, "stack_rows": rows})
+            values.update(zip(results, made, strict=True))
+        elif rooms.keys().isdisjoint(node.operands):
+            builder.replay([node], values)
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
 
 
 def _in_place(node: Node, regions: list[Graph]) -> list[tuple[int, int]]:

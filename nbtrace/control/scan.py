@@ -5,6 +5,9 @@ the same with slices for the arrays, and returns the new carries and then the va
 
 A scan may bind a symbol as its `index`, which is the position of the step's slices. Sizes inside
 the body may depend on that, but not those of its inputs and outputs.
+
+After `explicit_copies`, a scan may read and write the first rows of longer stacks. That is what
+`reads_rooms` and `stack_rows` say.
 """
 
 import functools
@@ -70,7 +73,8 @@ def _scan_type(
     require([value.type for value in body.inputs] == expected, "the operands do not fit the body")
     final, stacked = split([value.type for value in body.outputs], carries)
     require(final == initial, "a carry changes its type")
-    return final + [type.with_shape((length, *type.shape)) for type in stacked]
+    rows = zip(loop.get("stack_rows") or [length] * len(stacked), stacked, strict=True)
+    return final + [type.with_shape((count, *type.shape)) for count, type in rows]
 
 
 def _scan(
@@ -81,11 +85,13 @@ def _scan(
     length: int,
     reverse: bool,
     index: Expr | None = None,
+    stack_rows: Sequence[int] = (),
     **_: Any,
 ) -> list[np.ndarray]:
     carry, arrays, constants = split(operands, carries, slices)
     types: list[Any] = [value.type for value in body.outputs[carries:]]
-    stacks = [np.empty((length, *type.shape), type.dtype) for type in types]
+    counts = stack_rows or [length] * len(types)
+    stacks = [np.empty((n, *x.shape), x.dtype) for n, x in zip(counts, types, strict=True)]
     for step in range(length)[:: -1 if reverse else 1]:
         operands = (*carry, *(x[step, ...] for x in arrays), *constants)
         outputs = evaluate_graph(at_step(body, index, step), operands)

@@ -22,7 +22,7 @@ from nbtrace.ops.nested_parts import Part, are_disjoint, part_of, ranges
 from nbtrace.ops.slicing import slice_, update
 
 # Either is done only if that saves this many times less.
-CLEARLY = 2
+CLEARLY = 1.5
 
 # Most often a loop around this one can undo its writes, and so need not save its last values.
 CHANCE_OF_SAVING = 1 / 8
@@ -94,14 +94,15 @@ def cheapest_recovery(loop: Steps, cut: Callable[..., Split], outer_saves: bool)
         return {x.value for x in step.saved.values()}.difference(loop.given)
 
     def share(at: int) -> float:
-        """The bytes of a last value, for each step."""
-        return dims.estimate(graph.inputs[at].type.nbytes) / max(dims.estimate(loop.length), 1)
+        """The bytes that keeping a last value is likely to cost, for each step."""
+        size = dims.estimate(graph.inputs[at].type.nbytes) * (outer_saves or CHANCE_OF_SAVING)
+        return size / max(dims.estimate(loop.length), 1)
 
     least = _bytes(kept(best.step)) / CLEARLY
     if lasting := {x: own.position for own in histories for x in _lasting_reads(loop, own)}:
         saved = kept(step := cut(free=lasting))
         used = {x: at for x, at in lasting.items() if x in saved}
-        lasts = sum(map(share, {*used.values()})) * (1 if outer_saves else CHANCE_OF_SAVING)
+        lasts = sum(map(share, {*used.values()}))
         if (cost := _bytes(saved - {*used}) + lasts) < least:
             best, least = Recovery(step, lasting=used), cost
     if histories := [x for x in histories if _is_worth_undoing(graph, x, share(x.position))]:
