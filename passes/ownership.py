@@ -51,7 +51,8 @@ def reads_first(graph: Graph) -> Graph:
     for at, node in enumerate(graph.nodes):
         is_early = any(last_read.get(node.operands[i], 0) > at for i, _ in overwritten(node))
         follows = any(x.node in waiting for x in node.operands)
-        if not node.has_effect and (is_early or (follows and is_free(node))):
+        goes_on = node.op is update and node.operands[0].node in waiting
+        if not node.has_effect and (is_early or goes_on or (follows and is_free(node))):
             waiting.append(node)
         elif follows:
             due = needed_nodes(waiting, node.operands)

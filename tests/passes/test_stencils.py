@@ -102,3 +102,19 @@ def test_the_transposes_around_a_formula_cancel():
         }
         """,
     )
+
+
+def test_a_nest_s_gradient_copies_neither_its_array_nor_its_inner_stacks():
+    def orthogonalise(q, a, steps):
+        for k in range(steps):
+            q[:, k] = a[:, k]
+            for j in range(k):
+                q[:, k] -= (q[:, j] @ q[:, k]) * q[:, j]
+            q[:, k] /= np.sqrt(q[:, k] @ q[:, k])
+
+    gradient, args = gradient_of(orthogonalise), (normal(60, 40), normal(60, 40, seed=1), 40)
+    graph = nt.inspect(gradient, backend="cpu")(*args)["explicit_copies"].graph
+    inside = [x for node in graph.nodes for region in node.regions for x in region.walk()]
+    assert max(x.result.type.size for x in inside if x.op.name in ("copy", "stow")) <= 60
+    for backend in ("cpu", "numpy"):
+        assert_same(nt.trace(gradient, backend=backend)(*args), gradient(*args))
