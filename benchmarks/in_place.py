@@ -25,6 +25,9 @@ implicit_lines heat_3d viterbi normal_equations rank_two_update"""
 # Long enough for the threads of OpenBLAS and of numba to stop spinning.
 PAUSE_SECONDS = 0.15
 
+# The systems take turns, and each one's best round counts, since a shared machine's speed drifts.
+ROUNDS = 4
+
 
 def best_seconds(function, arguments, seconds=0.15):
     """The arguments are put back before each call. Returns the time, and the result."""
@@ -125,10 +128,9 @@ def on_jax(function):
     return run
 
 
-def jax_seconds(function, arguments):
+def jax_seconds(run, arguments):
     import jax
 
-    run = on_jax(function)
     on_device = jax.device_put(arguments)
     seconds, _ = best_seconds(lambda _: jax.block_until_ready(run(*on_device)), [np.zeros(1)])
     return seconds, run(*on_device)[0]
@@ -159,24 +161,18 @@ def check_gradient(loss, step, floats, arguments):
 def measure(name):
     function, make = KERNELS[name]
     arguments = make()
-    times = {}
-    times["numpy"], truth = best_seconds(function, arguments)
-
-    def note(system, seconds, result):
-        np.testing.assert_allclose(result, truth, 0, 1e-7 * abs(truth).max(), err_msg=system)
-        times[system] = min(seconds, times.get(system, seconds))
-
-    for form in on_numba(function):
-        time.sleep(PAUSE_SECONDS)
-        note("numba", *best_seconds(form, arguments))
-    if name in FOR_JAX.split():
-        time.sleep(PAUSE_SECONDS)
-        note("jax", *jax_seconds(function, arguments))
-    time.sleep(PAUSE_SECONDS)
-    note("nbtrace", *best_seconds(nt.trace(function), arguments))
     loss, step, floats = gradient_of(function, arguments)
-    times["gradient"] = best_seconds(step, arguments)[0]
     check_gradient(loss, step, floats, arguments)
+    forms = [("numpy", function), *(("numba", form) for form in on_numba(function))]
+    forms += [("jax", on_jax(function))] if name in FOR_JAX.split() else []
+    forms += [("nbtrace", nt.trace(function)), ("gradient", step)]
+    times, truth = {}, best_seconds(function, arguments)[1]
+    for system, form in forms * ROUNDS:
+        time.sleep(PAUSE_SECONDS)
+        seconds, result = (jax_seconds if system == "jax" else best_seconds)(form, arguments)
+        times[system] = min(seconds, times.get(system, seconds))
+        if form is not step:
+            np.testing.assert_allclose(result, truth, 0, 1e-7 * abs(truth).max(), err_msg=system)
     return times
 
 

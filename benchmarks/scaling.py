@@ -175,6 +175,24 @@ def graphs():
             )
 
 
+def nested(x, count, depth):
+    """Loops within loops, none of which is unrolled or has independent steps."""
+    for _ in range(count):
+        x = np.sin(nested(x, count, depth - 1) if depth > 1 else x) + 0.1 * x
+    return x
+
+
+def nests():
+    def compiling(count, depth):
+        gradient = nt.grad(lambda x, count: np.sum(nested(x, count, depth)))
+        return seconds(lambda: nt.inspect(gradient)(np.ones(5), count))
+
+    print("Tracing and optimising the gradient of 8 nested loops against 4:")
+    for kind, count in ("fixed", 20), ("data", np.int64(20)):
+        shallow, deep = (min(compiling(count, depth) for _ in range(3)) for depth in (4, 8))
+        print(f"  {deep / shallow:.1f}x the time ({deep:.2f} s) if their counts are {kind}.")
+
+
 def loops():
     @nt.trace
     def spin(x, count):
@@ -190,7 +208,8 @@ def loops():
 
 
 def main():
-    parts = {part.__name__: part for part in (calls, cache, threads, memory, work, graphs, loops)}
+    functions = calls, cache, threads, memory, work, graphs, nests, loops
+    parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="part", help=", ".join(parts))
     names = parser.parse_args().names or parts

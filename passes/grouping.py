@@ -10,7 +10,7 @@ uses it end up in a loop over the columns.
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
@@ -88,7 +88,7 @@ def group(
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
     wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
     # A write that cannot share a loop with all of its formula must not take a part of it.
-    wishes.sort(key=lambda wish: _reads_both_sides(groups[wish.later], items, depth))
+    wishes.sort(key=lambda wish: _is_held_apart(groups[wish.later], items, depth))
     by_node = {node_of(item): own for item, own in zip(items, groups, strict=True)}
     for earlier, later in orders:
         by_node[earlier].precede(by_node[later], [None])
@@ -166,7 +166,7 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
         earlier.precede(later, [] if is_alike else [None])
 
 
-def _reads_both_sides(write: _Group, items: Any, depth: int) -> bool:
+def _is_held_apart(write: _Group, items: Any, depth: int) -> bool:
     """Whether it is a write that some reader of the old values cannot share its first loop with."""
     if not write.has_write or not write.choices:
         return False
@@ -176,7 +176,8 @@ def _reads_both_sides(write: _Group, items: Any, depth: int) -> bool:
         alike = (
             x for choice in earlier.choices for x in choice.values() if x.extent == loop.extent
         )
-        shared |= {items[earlier.position]: x for x in islice(alike, 1)}
+        if its_loop := next(alike, None):
+            shared[items[earlier.position]] = its_loop
     return direction(shared, depth) is None
 
 

@@ -20,9 +20,10 @@ EITHER_WAY = 0
 
 def direction(shared: Mapping[Statement, Loop], depth: int) -> int | None:
     """Which way a loop must run for its reads to see the old values. None if neither will do."""
-    needs = set()
+    needs: set[int | None] = set()
     for write in (x for x in shared if x.node.op is update):
-        own = {_needed(write, shared[write], *reader) for reader in shared.items()} - {EITHER_WAY}
+        readers = (x for x in shared if write.node.operands[0] in x.reads)
+        own = {_needed(write, shared[write], x, shared[x]) for x in readers} - {EITHER_WAY}
         needs |= own if not own or write.may_run_in_order(depth) else {None}
     # Of the checks that fail, the first must be the one that is reported.
     if len(needs) > 1 or (needs and any(x.node.has_effect for x in shared)):
@@ -31,12 +32,13 @@ def direction(shared: Mapping[Statement, Loop], depth: int) -> int | None:
 
 
 def _needed(write: Statement, loop: Loop, reader: Statement, its_loop: Loop) -> int | None:
+    """The direction that one reader asks for. A read leads by how far ahead of the write it is."""
     own = dims.variable(loop.symbol)
     axis = next(axis for axis, entry in enumerate(write.place) if own in dims.symbols(entry))
     in_step = dims.substitute(write.place[axis], {own: its_loop.symbol})
     leads = [
         (at[axis] - in_step) * write.node.attrs["steps"][axis]
-        for at in reader.reads.get(write.node.operands[0], ())
+        for at in reader.reads[write.node.operands[0]]
         if at[axis] != in_step and not _are_apart(write, reader, at)
     ]
     if not leads:

@@ -45,7 +45,7 @@ def pullback_of(
     varying = () if is_transposing else positions
     if type(derivative) is Linear:
         kept = [_for_its_type(x) for x in operands]
-        return lambda xs: [_transposed(xs[0], derivative, at, kept, attrs) for at in positions]
+        return functools.partial(_pull_linear, derivative, kept, attrs, positions)
     match derivative:
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
@@ -64,8 +64,14 @@ def pullback_of(
     return pullback
 
 
+def _pull_linear(
+    rule: Linear, operands: Sequence[Array], attrs: Attrs, positions: Sequence[int], arriving: Any
+) -> Cotangents:
+    return [_transposed(arriving[0], rule, at, operands, attrs) for at in positions]
+
+
 def _for_its_type(x: Array) -> Array:
-    """Indices stay as they are."""
+    """What stands in for a float array whose elements nobody reads. Indices stay as they are."""
     if type(x) is np.ndarray:
         return _of_type(x.dtype, x.shape) if x.dtype.kind in "fc" else x
     return Value(x.type) if x.type.is_inexact else x

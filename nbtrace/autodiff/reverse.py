@@ -132,14 +132,10 @@ class Tape(Differentiator):
                 del x, values  # or a write would find a further holder of its array
                 return super().apply(primitive, operands, attrs)
             values.append(x)
-        is_plain = slots and not self._is_modelling and self.is_plain(primitive, operands)
-        if (
-            primitive is multiply
-            and operands[0] is operands[1]
-            and slots
-            and not self._is_modelling
-        ):
-            return self.apply(square, operands[:1], {})
+        is_followed = slots and not self._is_modelling
+        if is_followed and primitive is multiply and operands[0] is operands[1]:
+            return self.apply(square, operands[:1], {})  # as the long way would find
+        is_plain = is_followed and self.is_plain(primitive, operands)
         if not is_plain or primitive.portable or nan_origins.get():
             return super().apply(primitive, operands, attrs)
         value = np.asarray(primitive.evaluate(*values, **attrs))

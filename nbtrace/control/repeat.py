@@ -30,7 +30,7 @@ from nbtrace.control.scan import (
     swapped,
 )
 from nbtrace.core.primitive import Array, Primitive, Sample, shape_of, type_of
-from nbtrace.core.rooms import Room
+from nbtrace.core.rooms import FIRST_OUTER_ROOM, FIRST_ROOM, Room, present_sizes
 from nbtrace.core.rules import Batching, Custom, Linearized, Mapped, Pushed
 from nbtrace.core.staging import evaluate_graph, replay, stage, stage_like
 from nbtrace.ir import dims
@@ -83,7 +83,9 @@ def counted_while(
         return [*carry, add(count, filled(Type(INDEX), 1)), *rows]
 
     values = [*operands[:carries], filled(Type(INDEX), 0), *operands[carries:]]
-    loop = {"length": dims.from_variable(room := Room()), "room": room} | loop
+    is_outer = present_sizes(dims.symbols(*(x.type.size for x in body.outputs[carries:])))
+    room = Room(first=FIRST_OUTER_ROOM if is_outer else FIRST_ROOM)
+    loop = {"length": dims.from_variable(room), "room": room} | loop
     counted = stage_like(body.name, counting, values)
     results = while_(*values, body=counted, carries=carries + 1, **loop)
     return [*results[:carries], *results[carries + 1 :]], results[carries]

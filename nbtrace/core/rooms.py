@@ -20,6 +20,9 @@ T = TypeVar("T")
 
 FIRST_ROOM = 32
 
+# Of a room whose rows have rooms themselves, since the sizes in such a nest multiply.
+FIRST_OUTER_ROOM = 2
+
 
 class NeedsRoom(BaseException):
     """A room has grown, so run again. It is no error, hence its base."""
@@ -28,9 +31,9 @@ class NeedsRoom(BaseException):
 class Room(Variable):
     __slots__ = ("size",)
 
-    def __init__(self, held: Dim = dims.NOMINAL_SIZE) -> None:
-        super().__init__("room", FIRST_ROOM, 2 * dims.estimate(held))
-        self.size = FIRST_ROOM
+    def __init__(self, held: Dim = dims.NOMINAL_SIZE, first: int = FIRST_ROOM) -> None:
+        super().__init__("room", first, 2 * dims.estimate(held))
+        self.size = first
 
     def __repr__(self) -> str:
         return "room"

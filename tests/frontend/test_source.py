@@ -77,11 +77,12 @@ def test_a_long_expression(module, transform, terms):
     assert_same(transform(nt.value_and_grad(f))(X), (f(X), np.array([*map(f, np.eye(3))])))
 
 
-def test_a_nest_of_loops_is_not_traced_twice_for_each_level(module, monkeypatch):
+@pytest.mark.parametrize("count", ["50", "int(x)"])
+def test_a_nest_of_loops_is_not_traced_twice_for_each_level(module, monkeypatch, count):
     depth, lines = 7, ["def f(x, out):", "    total = 0"]
     for level in range(depth):
         indent = "    " * (level + 1)
-        lines += [f"{indent}part{level} = 0.0", f"{indent}for i{level} in range(50):"]
+        lines += [f"{indent}part{level} = 0.0", f"{indent}for i{level} in range({count}):"]
     lines += ["    " * (depth + 1) + x for x in ("out[0] += np.cbrt(x)", "part6 += out[0]")]
     lines += ["    " * (n + 1) + f"part{n - 1} += part{n}" for n in range(depth - 1, 0, -1)]
     f = module("\n".join(["import numpy as np", *lines, "    return part0"])).f
@@ -89,4 +90,16 @@ def test_a_nest_of_loops_is_not_traced_twice_for_each_level(module, monkeypatch)
     attempt = carrying.Loop._attempt
     monkeypatch.setattr(carrying.Loop, "_attempt", lambda loop: seen.append(1) or attempt(loop))
     nt.inspect(f, backend="numpy", opt_level=0)(np.float64(2), np.zeros(1))
-    assert len(seen) < 2**depth
+    assert len(seen) < 2**depth - 1
+
+
+def test_the_gradient_of_a_deep_nest_with_few_steps_takes_little_memory():
+    def nested(x, count, depth):
+        for _ in range(count):
+            x = nested(x, count, depth - 1) if depth else np.sin(x) + 0.3 * x
+        return x
+
+    gradient = nt.grad(lambda x, count: np.sum(nested(x, count, 7)))
+    x, traced = np.linspace(0.1, 1, 5), nt.trace(gradient)
+    for count in (1, 2):
+        np.testing.assert_allclose(traced(x, np.int64(count)), gradient(x, count), 1e-9)

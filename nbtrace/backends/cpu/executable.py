@@ -16,8 +16,8 @@ from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.fourier import fourier_tasks
 from nbtrace.backends.cpu.jam import jam
-from nbtrace.backends.cpu.prefetching import prefetching
 from nbtrace.backends.cpu.parallelise import parallelise
+from nbtrace.backends.cpu.prefetching import prefetching
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
 from nbtrace.backends.cpu.vectorise import vectorise

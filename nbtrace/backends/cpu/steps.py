@@ -112,7 +112,7 @@ def _downward_steps(loop: Node, frame: Frame, stop: Register, step: Step) -> Non
     """Whole vectors from the end, and then what is left at the start."""
     function, narrow, left = frame.function, narrow_lanes(loop), Variable(stop)
     for lanes in dict.fromkeys([loop.attrs["lanes"], narrow]):
-        with function.repeat_while(lambda lanes=lanes: left.get() >= lanes):
+        with function.loop(lanes - 1, left.get(), lanes):
             left.set(left.get() - lanes)
             step(frame.but(lanes=lanes, is_aligned=False), left.get())
     with function.when(left.get() > 0):

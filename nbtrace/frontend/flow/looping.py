@@ -219,17 +219,18 @@ def _for(items: Any, body: Body, source: _Source) -> Exit | None:
 
 def _until(items: Counted, step: Body, source: _Source) -> Exit | None:
     """A loop whose count is a value. If that fails, one that each call knows is made static."""
-    key, position = (source.function.__code__, "count"), [0]
+    key, position = (source.function.__code__, "count"), {"step": 0}  # a loop recalls it by name
     may_be_static = items.count.is_known or _takes_values()
     if may_be_static and _treatment(key) != STAGED:
         return _counted(items._replace(count=int(items.count)), step, source)
 
     def advance() -> Exit | None:
-        item, position[0] = items.item(position[0]), position[0] + 1
+        item = items.item(position["step"])
+        position["step"] += 1
         return step(item)
 
     def test() -> Any:
-        return position[0] < Number(lift(items.count))
+        return position["step"] < Number(lift(items.count))
 
     def run() -> Exit | None:
         return _repeated(truth(test()), test, advance, [source.reach, position], source.name)
