@@ -37,7 +37,7 @@ from nbtrace.passes.carries import Home, plan_carries
 from nbtrace.passes.donation import outputs_in_place
 from nbtrace.passes.grouping import group
 from nbtrace.passes.nests import Nest, starts_outside
-from nbtrace.passes.ownership import overwritten
+from nbtrace.passes.ownership import overwritten, versions
 from nbtrace.passes.statements import (
     Statement,
     is_free,
@@ -78,7 +78,8 @@ class _Program:
             for operand, result in self._overwritten(node, uses):
                 self._continued_by[operand] = result
         for value in graph.inputs:  # what is written to one stays in its buffer
-            self._buffers.setdefault(self._continued(value)[-1], self._buffers[value])
+            last = self._buffers.setdefault(self._continued(value)[-1], self._buffers[value])
+            assert last is self._buffers[value], "a write in place would miss its array"
         for node in graph.nodes:
             self.builder.location = node.location
             if node.op is constant:
@@ -125,7 +126,9 @@ class _Program:
         if node.op in LOOPS:
             plan = plan_carries(node, self._target)
             for carry, operand, result in zip(plan, node.operands, node.results, strict=False):
-                is_own = uses[operand] == 1 and operand.node and operand.node.op is not constant
+                # What was written into an input of this graph has to stay in that input's buffer.
+                made = [*versions(operand)][-1].node
+                is_own = uses[operand] == 1 and made and made.op is not constant
                 if carry.home is Home.IN_PLACE and is_own:
                     yield operand, result
 

@@ -63,3 +63,29 @@ def test_one_program_serves_any_length_with_carries_stacked_twice(reverse):
     for width in (2, 37):
         check(lambda start, xs: run(start, xs[2:]), normal(width), normal(7, width), dynamic=True)
         check(run, normal(width), normal(0, width))
+
+
+def scaled_inside(a, b):
+    for _ in range(20):
+        a[0] += 1
+        for _ in range(20):
+            a *= 0.99
+
+
+def copied_inside(a, b):
+    for j in range(1, 20):
+        a[j - 1] = 0.3 * a[j]
+        for i in range(j):
+            a[j] = 0.3 * b[i]
+            b[...] = a
+
+
+@pytest.mark.parametrize("kernel", [scaled_inside, copied_inside])
+def test_a_write_to_a_part_before_an_inner_loop_that_rewrites_the_whole(kernel):
+    def f(a, b):
+        kernel(a := a.copy(), b := b.copy())
+        return a, b
+
+    args = normal(24, 5), normal(24, 5, seed=1)
+    check(f, *args)
+    check(nt.grad(lambda a, b: np.sum(np.sin(sum(f(a, b)))), (0, 1)), *args)
