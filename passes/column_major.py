@@ -83,7 +83,8 @@ def _surely(count: Dim) -> int:
 
 
 class _Families:
-    """
+    """The large arrays that are sliced or passed on, in sets that must share a layout.
+
     Attributes:
         passed: The members that come of another, and so need no transposing.
     """
@@ -141,11 +142,14 @@ class _Families:
 
 
 def _gain_of_part(access: Node, surely: int, likely: int) -> int:
-    *_, rows, columns = shape = part_of(access).shape
+    """A part of one column gains if it runs along the axis that would then be contiguous."""
+    shape, whole = part_of(access).shape, access.operands[0].type.shape
     size = dims.product(shape)
-    if columns != 1:
+    if shape[-1] != 1:
         return -likely * dims.estimate(size)
-    return surely * _surely(size) if rows != 1 and _surely(size) >= SHORTEST_COLUMN else 0
+    counts = [count for count, extent in zip(shape[:-1], whole, strict=False) if extent != 1]
+    is_column = _surely(size) >= SHORTEST_COLUMN and counts[-1] != 1
+    return surely * _surely(size) * is_column
 
 
 def _last_first(entries: Sequence[T]) -> tuple[T, ...]:
@@ -153,6 +157,8 @@ def _last_first(entries: Sequence[T]) -> tuple[T, ...]:
 
 
 class _Rewrite:
+    """Builds one graph again, with the `turned` values in their new layout."""
+
     def __init__(self, turned: set[Value], passed: set[Value]) -> None:
         self._turned, self._passed = turned, passed & turned
         self._builder = Builder()

@@ -87,7 +87,15 @@ def test_before_and_after():
     )
 
 
-@pytest.mark.parametrize("fn", [filter_, there_and_back, until_small])
+def row_by_row(x):
+    y = np.zeros(len(x))
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            y[i] = np.sin(y[i]) + x[i, j]
+    return y
+
+
+@pytest.mark.parametrize("fn", [filter_, there_and_back, until_small, row_by_row])
 def test_sweeps_over_columns(fn):
     assert is_turned(fn, normal(37, 41))
     check(fn, normal(37, 41))
