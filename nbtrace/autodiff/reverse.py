@@ -18,6 +18,7 @@ from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Reusable, Total, part_of
+from nbtrace.autodiff.shifts import idle_extremes
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
 from nbtrace.core.nans import nan_origins
@@ -62,7 +63,8 @@ class Taped(Reusable):
 class Entry:
     """If the step reads or writes only a small `part` of an array, that is its first operand.
 
-    Eagerly, only a pullback that `may_raise` needs to run on behalf of its `location`.
+    Eagerly, only a pullback that `may_raise` needs to run on behalf of its `location`. A staged
+    `step` with a plain rule is kept, with its `result`, since that keeps no memory alive.
     """
 
     operands: list[Slot]
@@ -71,6 +73,8 @@ class Entry:
     location: Location | None
     part: Part | None = None
     may_raise: bool = False
+    step: Step | None = None
+    result: Taped | None = None
 
 
 class Tape(Differentiator):
@@ -157,7 +161,7 @@ class Tape(Differentiator):
         if derivative is None or not any(needed):
             return self.parent.apply(primitive, primals, attrs)
         positions = tuple(compress(range(len(needed)), needed))
-        varies = None
+        varies, is_custom = None, type(derivative) is Custom
         is_eager = self.parent is EVALUATE and needed[0] and not nan_origins.get()
         if is_eager and type(derivative) is Linear and (part := part_of(step, primals)):
             del primals[0]  # or the array would have a further holder
@@ -182,9 +186,10 @@ class Tape(Differentiator):
         if any(taped):
             sources = [owned[position].slot for position in positions]
             slots = [value.slot if value else None for value in taped]
-            self.entries.append(
-                Entry(sources, slots, pullback, user_location(), None, type(derivative) is Custom)
-            )
+            entry = Entry(sources, slots, pullback, user_location(), None, is_custom)
+            if self.stage and not is_custom:
+                entry.step, entry.result = step, taped[0]
+            self.entries.append(entry)
         return [new or result for new, result in zip(taped, results, strict=True)]
 
     def _on_part(
@@ -313,10 +318,12 @@ def linearize(
     finally:
         entries, comparisons, tape.comparisons = tape.close(), tape.comparisons, None
     wanted = [value.slot for value in inputs]
+    idle = idle_extremes(entries, seeds) if tape.stage else ()
+    swept = [x for x in entries if x.results[0] not in idle] if idle else entries
 
     def pullback(cotangents: Sequence[Masked | Array | None]) -> list[Masked | None]:
         with setting(node_weight, BACKWARD_WEIGHT):
-            gradients = sweep(reversed(entries), zip(seeds, cotangents, strict=True), wanted)
+            gradients = sweep(reversed(swept), zip(seeds, cotangents, strict=True), wanted)
         if comparisons:
             comparisons.warn(entries, compress(wanted, (x is None for x in gradients)))
         return gradients
