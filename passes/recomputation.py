@@ -31,6 +31,9 @@ READ_COST, WRITE_COST = 5, 8
 # So many times as much if it is in main memory.
 MAIN_MEMORY = 4
 
+# Arithmetic costs so many times as much in a recurrence, which takes one element at a time.
+WITHOUT_VECTORS = 4
+
 
 class _Use(NamedTuple):
     """A statement in the kernel: the loop that it shares, unless it is computed on demand."""
@@ -95,7 +98,9 @@ class Recomputation:
             if not isinstance(member, Statement) or runs_alone(member.node) or not member.loops:
                 return {}
             shares = member.loops[0].kind != SEQUENTIAL
-            add(_Use(member, member.loops[0] if shares else None, member.iterations, 1, True))
+            is_scalar = all(loop.kind == SEQUENTIAL for loop in member.loops)
+            evaluations = member.iterations * (WITHOUT_VECTORS if is_scalar else 1)
+            add(_Use(member, member.loops[0] if shares else None, evaluations, 1, True))
         uses: dict[Value, _Use] = {}
         copies = 0
         while pending and len(uses) < MOST_RECOMPUTED:

@@ -63,7 +63,9 @@ def _on_floats(name: str, x: Register, *others: Register) -> Register:
             return abs(x)
         case (("maximum" | "minimum"), (y,)):
             # One instruction on x86, which gives y if either is NaN; so only x is left to check.
-            return x.ne(x).select(x, (x > y if name == "maximum" else x < y).select(x, y))
+            # Without the fence LLVM joins the two choices, which takes three times as long.
+            chosen = (x > y if name == "maximum" else x < y).select(x, y)
+            return x.ne(x).select(x, chosen.intrinsic("arithmetic.fence"))
         case (("floor_divide" | "remainder"), (y,)):
             return _float_divmod(x, y)[name == "remainder"]
     return maths.by_lane(name, x, *others)

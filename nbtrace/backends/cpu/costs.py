@@ -14,6 +14,9 @@ from nbtrace.backends.nests import (
 from nbtrace.ir import Node, dims, loops
 from nbtrace.ir.dims import Dim
 
+# The most hardware vectors in one step, which hide the latency of long chains of arithmetic.
+MOST_VECTORS = 4
+
 MEMORY_COST = 2
 LOOP_COST = 4
 TERM_BYTES = 32  # of a product, for each unit
@@ -57,7 +60,8 @@ def vector_cost(loop: Node, lanes: int) -> float:
     walk.visit(loop.attrs["body"].nodes, ())
     steps, rest = divmod(dims.estimate(trips(loop)), lanes)
     tail = walk.each + PARTIAL_STORE_COST * walk.stores if rest else 0
-    return LOOP_COST + walk.once + steps * walk.each + tail
+    is_one_step = isinstance(trips(loop), int) and steps < MOST_VECTORS  # and so no loop at all
+    return LOOP_COST * (not is_one_step) + walk.once + steps * walk.each + tail
 
 
 class _Walk:
@@ -102,10 +106,8 @@ class _Walk:
             cost = LANE_REDUCTION_COST if axes is None else MEMORY_COST if axes else 1
         elif step in (0, 1, -1):
             cost = MEMORY_COST
-            self.stores += step == 1 and node.op is not loops.load and not path
-        elif (node.op is loops.load and step == 2) or (
-            node.op is not loops.accumulate and is_field(node, step)
-        ):
+            self.stores += step == 1 and node.op is loops.store and not path
+        elif (node.op is loops.load and step == 2) or is_field(node, step):
             cost = FIELD_COST
         else:
             cost = (LANE_COSTS[node.op] + (step is None)) * self._lanes

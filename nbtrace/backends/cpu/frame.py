@@ -149,6 +149,11 @@ class Frame:
             for lane in range(self.leading or self.lanes):
                 element = pointer.offset(type.scalar, self.scalar(step * lane))
                 value = value.insert(lane, element.load(type.widened(1)))
+        elif self.mask is None:  # a gather instruction takes longer on most CPUs
+            offsets, value = self._offsets(buffer, address), self.function.constant(type, 0)
+            for lane in range(self.lanes):
+                element = buffer.pointer.offset(type.scalar, offsets.lane(lane))
+                value = value.insert(lane, element.load(type.widened(1)))
         else:
             pointers = self._pointers(pointer, step, type)
             name = f"llvm.masked.gather.{type.suffix}.{pointers.type.suffix}"
@@ -188,8 +193,24 @@ class Frame:
         if not buffer.private and self.step(address) == 0:
             value = arithmetic.reduce_lanes(combine, buffer.dtype, value)
             frame = self.but(along=None, lanes=1, mask=None, leading=None)
+        elif not buffer.private and self.step(address) == 1 and self.leading:
+            self._accumulate_in_pieces(buffer, address, combine, value)
+            return
         old = frame.load(buffer, address)
         frame.store(buffer, address, arithmetic.apply(combine, buffer.dtype, old, value))
+
+    def _accumulate_in_pieces(
+        self, buffer: Buffer, address: Dim, combine: str, value: Register
+    ) -> None:
+        """Each a power of two. LLVM would keep a running vector of 13 lanes as 13 scalars."""
+        assert self.leading
+        done = 0
+        while done < self.leading:
+            lanes = 1 << (self.leading - done).bit_length() - 1
+            piece = value.shuffle(range(done, done + lanes)) if lanes > 1 else value.lane(done)
+            whole = self.but(lanes=lanes, mask=None, leading=None)
+            whole.accumulate(buffer, address + done, combine, piece)
+            done += lanes
 
     def _accumulate_by_lane(
         self, buffer: Buffer, address: Dim, combine: str, value: Register
@@ -205,13 +226,16 @@ class Frame:
     def locate(self, buffer: Buffer, address: Dim) -> tuple[Register, Dim | None]:
         """Lane 0's pointer and the step to the next; or with no step, each lane's pointer."""
         scalar, step = arithmetic.memory_scalar(buffer.dtype), self.step(address)
-        if not buffer.private:
-            offset = self.vector(address) if step is None else self.scalar(address)
-            return buffer.pointer.offset(scalar, offset), step
-        if step == 0:
+        if step is None or (buffer.private and step != 0):
+            return buffer.pointer.offset(scalar, self._offsets(buffer, address)), None
+        if buffer.private:
             return buffer.pointer.offset(scalar, self.scalar(address * self.lanes)), 1
-        offsets = self.vector(address * self.lanes) + self.lane_numbers()
-        return buffer.pointer.offset(scalar, offsets), None
+        return buffer.pointer.offset(scalar, self.scalar(address)), step
+
+    def _offsets(self, buffer: Buffer, address: Dim) -> Register:
+        if buffer.private:
+            return self.vector(address * self.lanes) + self.lane_numbers()
+        return self.vector(address)
 
     def _pointers(self, pointer: Register, step: Dim | None, type: Type) -> Register:
         if step is None:

@@ -13,7 +13,13 @@ from nbtrace.backends.cpu.fourier import emit_fourier
 from nbtrace.backends.cpu.frame import Buffer, Frame, prefetch
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.products import emit_product
-from nbtrace.backends.cpu.records import can_shuffle, load_field, record_stores, store_records
+from nbtrace.backends.cpu.records import (
+    accumulate_field,
+    can_shuffle,
+    load_field,
+    record_stores,
+    store_records,
+)
 from nbtrace.backends.cpu.routines import call_special
 from nbtrace.backends.cpu.steps import interior, is_same_in_all_lanes, vector_steps
 from nbtrace.ir import dims, loops
@@ -140,13 +146,15 @@ class _Emitter:
         self._combine(node, frame, value)
 
     def _combine(self, site: Node, frame: Frame, value: Register) -> None:
+        buffer = self.buffers[site.operands[0]]
         if site in self._accumulators:
             self._accumulators[site].add(value)
         elif site in self._lane_sums:
             self._lane_sums[site].add(frame, value)
+        elif can_shuffle(site, buffer, frame):
+            accumulate_field(site, buffer, frame, value)
         else:
-            buffer, combine = self.buffers[site.operands[0]], site.attrs["combine"]
-            frame.accumulate(buffer, loops.address(site), combine, value)
+            frame.accumulate(buffer, loops.address(site), site.attrs["combine"], value)
 
     def _check(self, node: Node, frame: Frame) -> None:
         holds, *details = (self._scalars[x].splat(frame.lanes) for x in node.operands)

@@ -11,11 +11,13 @@ from nbtrace.backends.cpu.frame import Buffer, Frame, for_memory, from_memory
 from nbtrace.ir import Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Dim
 
+FIELD_COUNTS = (2, 3, 4)
+
 
 def is_field(access: Node, step: Dim | None) -> bool:
     """Whether lanes that are a `step` apart have the same field of consecutive records."""
     shape, index = access.operands[0].type.shape, access.attrs["index"]
-    return step in (2, 3, 4) and shape[-1] == step and isinstance(index[-1], int)
+    return step in FIELD_COUNTS and shape[-1] == step and isinstance(index[-1], int)
 
 
 def can_shuffle(access: Node, buffer: Buffer, frame: Frame) -> bool:
@@ -30,6 +32,19 @@ def load_field(load: Node, buffer: Buffer, frame: Frame) -> Register:
     pointer, _ = frame.locate(buffer, loops.address(load) - field)
     records = pointer.load(Type(arithmetic.memory_scalar(buffer.dtype), size * frame.lanes))
     return from_memory(buffer, records.shuffle(range(field, size * frame.lanes, size)))
+
+
+def accumulate_field(site: Node, buffer: Buffer, frame: Frame, value: Register) -> None:
+    """LLVM makes one load and one store of those for several fields."""
+    field, size = site.attrs["index"][-1], dims.estimate(site.operands[0].type.shape[-1])
+    pointer, count = frame.locate(buffer, loops.address(site) - field)[0], size * frame.lanes
+    records = pointer.load(Type(arithmetic.memory_scalar(buffer.dtype), count))
+    terms = value.shuffle([at // size for at in range(count)])
+    combined = arithmetic.apply(
+        site.attrs["combine"], buffer.dtype, from_memory(buffer, records), terms
+    )
+    picks = [at + count * (at % size == field) for at in range(count)]
+    pointer.store(records.shuffle(picks, for_memory(buffer, combined)))
 
 
 def record_stores(

@@ -4,8 +4,8 @@
       for j < 1024 {             →       for i part=(32*t,32) { for j part=(32*u,32) {
         %0 = load %x[j,i]                  %0 = load %x[j,i]
 
-A transposed array's lines are then used up while they are in the cache. And sums down short rows
-get a tile of rows inside the loop over the columns, so that they stay in registers.
+A transposed array's lines are then used up while they are in the cache. For sums down short rows,
+`vectorise` may put a tile of rows inside the loop over the columns, which keeps them in registers.
 """
 
 from nbtrace.backends.nests import ACCESSES, map_kernels, with_body, within
@@ -44,10 +44,16 @@ def _tiled(outer: Node) -> Node:
         (first, rows), (second, columns) = map(_strips, (outer, inner))
         first, second = (first, second) if m >= n or m >= SIDE * SIDE else (second, first)
         return with_body(first, [with_body(second, [with_body(rows, [columns])])])
-    if m >= 2 * SIDE and interchanged(outer):
-        tiles, rows = _strips(outer)
-        return with_body(tiles, [rows])
     return outer
+
+
+def in_tiles_of_rows(outer: Node) -> Node | None:
+    """For a long pair that may be `interchanged`: a loop over tiles, each of which may be."""
+    is_long = "part" not in outer.attrs and dims.estimate(outer.attrs["extent"]) >= 2 * SIDE
+    if not (is_long and interchanged(outer)):
+        return None
+    tiles, rows = _strips(outer)
+    return with_body(tiles, [rows])
 
 
 def interchanged(outer: Node) -> Node | None:

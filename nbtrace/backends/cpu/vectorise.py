@@ -8,11 +8,11 @@ it is contiguous. An outer one wins where the inner loops are short or sequentia
 a part of the body, the loop is distributed.
 """
 
-from nbtrace.backends.cpu.costs import LOOP_COST, static_cost, vector_cost, work
+from nbtrace.backends.cpu.costs import LOOP_COST, MOST_VECTORS, static_cost, vector_cost, work
 from nbtrace.backends.cpu.distribute import distributed
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.staging import staged
-from nbtrace.backends.cpu.tile import interchanged
+from nbtrace.backends.cpu.tile import in_tiles_of_rows, interchanged
 from nbtrace.backends.nests import (
     ACCESSES,
     map_kernels,
@@ -23,9 +23,7 @@ from nbtrace.backends.nests import (
 )
 from nbtrace.ir import Graph, Node, dims, loops
 
-# A step takes several hardware vectors, to hide the latency of long chains of arithmetic. These
-# are the most, and the size of code up to which a step may grow, in the units of `loops.COSTS`.
-MOST_VECTORS = 4
+# The size of code up to which a step of several vectors may grow, in the units of `loops.COSTS`.
 LARGEST_STEP = 800
 
 # Without a costly op, more than two vectors only help a body this small, where the loop's own
@@ -47,7 +45,7 @@ def best_schedule(node: Node, machine: Machine) -> tuple[Node, float]:
     """The cheapest schedule of a node outside any vector loop, and its cost."""
     if node.op is not loops.for_:
         return node, dims.estimate(work(node))
-    options = [_as_scalar_loop(node, machine)]
+    options = [_as_scalar_loop(in_tiles_of_rows(node) or node, machine)]
     options += _as_vector_loop(node, machine)
     if "part" in node.attrs and (swapped := interchanged(node)):
         options += _as_vector_loop(swapped, machine)

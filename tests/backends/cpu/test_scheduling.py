@@ -241,3 +241,19 @@ def test_only_large_arrays_are_prefetched_and_a_solve_asks_for_its_next_row():
     at = hint.attrs["at"]
     assert dims.substitute(at, dict.fromkeys(dims.symbols(at), 0)) == 800 and not hints(100)
     check(solve, normal(800, 800), normal(800), configurations=COMPILED[:1])
+
+
+@pytest.mark.parametrize("width", [3, 7, 13, 15, 27])
+def test_sums_down_rows_that_fill_no_whole_vector(width):
+    def loss(w, x):
+        return np.sum(np.exp(x @ w))
+
+    args = normal(width) / 9, normal(3001, width)
+    expected = np.exp(args[1] @ args[0]) @ args[1]
+    assert_same(nt.trace(nt.grad(loss))(*args), expected)
+
+
+def test_a_recurrence_leaves_a_division_to_a_vector_loop():
+    graph = nt.inspect(lambda x: np.cumsum((1 / x)[::-1]))(normal(100_000))["lower"].graph
+    (serial,) = (x for x in graph.walk() if x.attrs.get("kind") == "sequential")
+    assert "divide" not in [node.op.name for node in serial.attrs["body"].walk()]
