@@ -149,7 +149,7 @@ def test_parallelise_gives_each_task_its_own_partial_sums_and_leaves_small_work_
     assert not nodes(large["vectorise"], "alloc")
     _, sweep, combine = nodes(large["parallelise"], "kernel")
     (partials,) = nodes(large["parallelise"], "alloc")
-    assert partials.result.type.shape == (sweep.attrs["tasks"], 10) == (64, 10)
+    assert partials.result.type.shape == (sweep.attrs["tasks"], 16) == (64, 16)  # whole lines
     assert combine.operands[0] is partials.result
 
 

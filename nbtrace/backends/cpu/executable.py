@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nbtrace.backends.cpu import callbacks, clock, jit, pool, products, results
+from nbtrace.backends.cpu.alignment import alignment
 from nbtrace.backends.cpu.collapse import collapse
 from nbtrace.backends.cpu.driver import Driver
 from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
@@ -17,6 +18,7 @@ from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.fourier import fourier_tasks
 from nbtrace.backends.cpu.jam import jam
 from nbtrace.backends.cpu.parallelise import parallelise
+from nbtrace.backends.cpu.planes import planes
 from nbtrace.backends.cpu.prefetching import prefetching
 from nbtrace.backends.cpu.sharing import Sharing
 from nbtrace.backends.cpu.tile import tile
@@ -35,6 +37,8 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
     with_machine = functools.partial(given, machine=machine)
     return [
         with_machine(epilogues),
+        planes,
+        alignment,
         collapse,
         tile,
         with_machine(vectorise),

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from nbtrace.backends.nests import map_steps
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Expr, Shape
+from nbtrace.ir.types import DType
+from nbtrace.passes.buffer_planning import ALIGNMENT
 
 
 class WithCopies(NamedTuple):
@@ -45,11 +47,11 @@ def with_copies(kernel: Node, shared: Mapping[Value, Node]) -> WithCopies:
         index, combine = site.attrs["index"], site.attrs["combine"]
         turn = max((a + 1 for a, entry in enumerate(index) if entry in vector_indices), default=0)
         order = [*range(turn, len(index)), *range(turn)]
-        shape = (tasks, *_permuted(buffer.type.shape, order))
+        shape = (tasks, *_in_whole_lines(_permuted(buffer.type.shape, order), buffer.type.dtype))
         partials = before.emit(loops.alloc, dtype=buffer.type.dtype, shape=shape)
         parameter = Value(partials.type, name="partials")
         copies[buffer] = parameter, order
-        _fill(start, parameter, task, combine)
+        _fill(start, parameter, task, _permuted(buffer.type.shape, order), combine)
         combine_copies(after, partials, operands.pop(buffer), order, combine)
         operands[parameter] = partials
 
@@ -63,6 +65,11 @@ def with_copies(kernel: Node, shared: Mapping[Value, Node]) -> WithCopies:
     inner = map_steps(body, {loops.accumulate: redirected}).replace(inputs=operands)
     kernel = Node(loops.kernel, operands.values(), {**kernel.attrs, "body": inner}, kernel.location)
     return WithCopies(before.nodes, start.nodes, kernel, after.nodes)
+
+
+def _in_whole_lines(shape: Shape, dtype: DType) -> Shape:
+    """A copy of a vector is aligned, and shares no cache line with that of another task."""
+    return (dims.round_up(shape[0], ALIGNMENT // dtype.itemsize),) if len(shape) == 1 else shape
 
 
 def _permuted(entries: Shape, order: Sequence[int]) -> Shape:
@@ -93,11 +100,11 @@ def _store_identity(builder: Builder, buffer: Value, index: Shape, combine: str)
     builder.emit_all(loops.store, [buffer, value], {"index": index})
 
 
-def _fill(builder: Builder, partials: Value, task: Expr, combine: str) -> None:
+def _fill(builder: Builder, partials: Value, task: Expr, shape: Shape, combine: str) -> None:
     def emit(inner: Builder, at: Shape) -> None:
         _store_identity(inner, partials, (task, *at), combine)
 
-    _nest(builder, partials.type.shape[1:], loops.PARALLEL, emit)
+    _nest(builder, shape, loops.PARALLEL, emit)
 
 
 def combine_copies(
@@ -125,6 +132,6 @@ def combine_copies(
 
     nest = Builder()
     nest.location = builder.location
-    _nest(nest, partials.type.shape[1:], loops.PARALLEL, element)
+    _nest(nest, _permuted(out.type.shape, order), loops.PARALLEL, element)
     body = Graph("combine", [source, destination], nest.nodes, ())
     builder.emit_all(loops.kernel, [partials, out], {"body": body})
