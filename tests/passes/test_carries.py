@@ -18,6 +18,8 @@ def written(c, x):
 STEPS = {
     "accumulated": (lambda c, x: (c + x, None), Home.IN_PLACE),
     "written": (written, Home.IN_PLACE),
+    "read on the way": (lambda c, x: (np.sin(c) + x, None), Home.IN_PLACE),
+    "read first": (lambda c, x: (c + np.sum(c * x), None), Home.IN_PLACE),
     "shifted": (lambda c, x: (np.roll(c, 1) + x, None), Home.ALTERNATING),
     "reversed": (lambda c, x: (c[::-1] + c * x, None), Home.ALTERNATING),
     "read again": (lambda c, x: (c + x, np.sum(c * (c + x).sum())), Home.ALTERNATING),
