@@ -48,11 +48,6 @@ def median_seconds(call):
     return statistics.median(times)
 
 
-def clean_environment():
-    """Some machines set OPENBLAS_CORETYPE, which pins NumPy to an old kernel."""
-    return {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-
-
 def chosen_names(known, description):
     """Those on the command line, or else all."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
@@ -108,7 +103,7 @@ def own_figures(build):
 def started_workers(stack, systems, rounds):
     """Pairs of a system and a process in which it has started."""
     caches = stack.enter_context(tempfile.TemporaryDirectory())
-    env = clean_environment() | {
+    env = os.environ | {
         "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch",
         "NBTRACE_CACHE_DIR": f"{caches}/nbtrace",
     }

@@ -6,6 +6,7 @@ dropout. Each system has a process of its own, and the two must agree on every s
 
 import argparse
 import json
+import os
 import resource
 import runpy
 import statistics
@@ -15,7 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from compare import TUNED_MALLOC, clean_environment
+from compare import TUNED_MALLOC
 
 MODEL, BATCH, LENGTH, RATE, STEPS = "distilbert/distilgpt2", 4, 128, 1e-4, 7
 
@@ -76,7 +77,7 @@ def main():
     for number in range(args.rounds):
         for system, own in runs.items():
             tuning = TUNED_MALLOC if number % 2 and system != "nbtrace" else {}
-            env = clean_environment() | tuning | {"NBTRACE_CACHE_DIR": ""}
+            env = os.environ | tuning | {"NBTRACE_CACHE_DIR": ""}
             command = [sys.executable, __file__, "--measure", system]
             own.append(json.loads(subprocess.check_output(command, env=env).splitlines()[-1]))
     np.testing.assert_allclose(*(own[0]["losses"] for own in runs.values()), rtol=1e-4)

@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 
-from compare import clean_environment, median_seconds
+from compare import median_seconds
 from systems import plain_numpy, torch_problem
 from workloads import WORKLOADS
 
@@ -89,7 +89,7 @@ def main():
     for name in args.names or WORKLOADS:
         command = [sys.executable, __file__, name, *["--bytes-only"] * args.bytes_only, "--measure"]
         ours, theirs = (
-            json.loads(subprocess.check_output([*command, system], env=clean_environment()))
+            json.loads(subprocess.check_output([*command, system]))
             for system in ("nbtrace", "torch")
         )
         ratios.append(ours["bytes"] / theirs["bytes"])

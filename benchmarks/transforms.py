@@ -4,13 +4,14 @@ Each measurement has a process of its own, and the two systems' results are comp
 """
 
 import argparse
+import os
 import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import numpy as np
-from compare import clean_environment, median_seconds, seconds
+from compare import median_seconds, seconds
 
 
 def draw(*shape, dtype="f8"):
@@ -120,7 +121,7 @@ def flat(tree):
 
 def measure(system, name):
     command = [sys.executable, __file__, "--measure", system, name]
-    environment = clean_environment() | {"NBTRACE_CACHE_DIR": ""}
+    environment = os.environ | {"NBTRACE_CACHE_DIR": ""}
     return pickle.loads(subprocess.check_output(command, env=environment))
 
 

@@ -49,7 +49,7 @@ def run(program: str, *arguments: str) -> None:
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     # Some machines pin NumPy's BLAS to an old CPU's kernels, which would flatter any comparison.
     if any(x.startswith("benchmarks/") for x in arguments):
-        env.pop("OPENBLAS_CORETYPE", None)
+        env = {key: value for key, value in env.items() if not key.startswith("OPENBLAS_")}
     if status := subprocess.call([PROGRAMS / program, *arguments], cwd=ROOT, env=env):
         sys.exit(status)
 
