@@ -12,11 +12,13 @@ masked, since an infinite weight would turn its zeros into NaN. So a large produ
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 
+import numpy as np
+
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Shape
-from nbtrace.ops.elementwise import multiply, not_equal, where
+from nbtrace.ops.elementwise import add, multiply, negative, not_equal, reinterpret, where
 from nbtrace.ops.products import arranged, matmul, matmul_labels
 from nbtrace.ops.reductions import broadcast_to, spread, sum_, without
 from nbtrace.ops.shapes import reshaped
@@ -38,6 +40,7 @@ def correlations(graph: Graph) -> Graph:
 def _rule(builder: Builder, node: Node) -> Value | None:
     if node.op is not overlap_add or len(set(node.attrs["axes"])) < len(node.attrs["axes"]):
         return None
+    is_float = node.result.type.is_float
     (x,), axes = node.operands, node.attrs["axes"]
     positions = dims.product(x.type.shape[: -len(axes)])
     if not 0 < dims.estimate(node.result.type.size) <= MOST_GROWTH * dims.estimate(positions):
@@ -45,11 +48,11 @@ def _rule(builder: Builder, node: Node) -> Value | None:
     symbols = tuple(dims.symbol("i") for _ in x.type.shape)
     source, at = through_views(x, symbols)
     is_whole = len(at) == len(symbols) and {*at} == {*symbols} and source.type.size == x.type.size
-    if source.node and source.node.op is matmul and is_whole:
+    if source.node and source.node.op is matmul and is_whole and is_float:
         operands, order = source.node.operands, [*map(at.index, symbols)]
         rule = None if is_whole_product(source.node) else _of_product(source.node, order, axes)
     else:
-        operands = x.node.operands if x.node and x.node.op is multiply else (x,)
+        operands = x.node.operands if x.node and x.node.op is multiply and is_float else (x,)
         used = [dims.symbols(*through_views(factor, symbols)[1]) for factor in operands]
         data = _data([*map(dims.variable, symbols)], used, axes)
         rule = None if data is None else lambda *factors: [_correlation(factors, data, axes)]
@@ -95,18 +98,18 @@ def _correlation(factors: Sequence[Array], data: int, axes: Sequence[int], depth
     rank = len(shape) - len(axes)
     offsets = range(rank, len(shape))
     values = reshaped(_first(factors[data], offsets), shape[:rank])
-    terms = _padded_windows(values, axes, shape[rank:])
-    for kernel in without(factors, (data,)):
-        weights = _first(kernel, axes)
-        for axis in offsets:
-            weights = flipped(weights, axis)
-        ones = filled(type_of(_first(values, without(range(rank), tuple(axes)))), 1)
-        inside = broadcast_to(_padded_windows(ones, axes, shape[rank:]), shape_of(terms))
-        zero = filled(type_of(terms), 0)
-        terms = where(
-            not_equal(inside, zero), multiply(terms, broadcast_to(weights, shape_of(terms))), zero
-        )
-    return sum_(terms, axes=tuple(range(rank - depth, len(shape))))
+    summed = tuple(range(rank - depth, len(shape)))
+    if len(factors) == 1:
+        return sum_(_padded_windows(values, axes, shape[rank:]), axes=summed)
+    weights = negative(_first(factors[1 - data], axes))
+    for axis in offsets:
+        weights = flipped(weights, axis)
+    # Each zero among the values becomes -0.0, so only the padding has no bit set.
+    terms = _padded_windows(negative(add(values, filled(type_of(values), 0))), axes, shape[rank:])
+    bits = reinterpret(terms, dtype=np.dtype(f"i{type_of(terms).dtype.itemsize}"))
+    products = multiply(terms, broadcast_to(weights, shape_of(terms)))
+    is_inside = not_equal(bits, filled(type_of(bits), 0))
+    return sum_(where(is_inside, products, filled(type_of(terms), 0)), axes=summed)
 
 
 def _first(x: Array, axes: Sequence[int]) -> Array:

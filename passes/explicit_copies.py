@@ -114,6 +114,8 @@ def _stacks_in_rooms(graph: Graph) -> Graph:
         is_stack = loop and loop.op is scan and stack in loop.results[loop.attrs["carries"] :]
         if is_stack and uses[stack] == 1 and stack.type.shape[1:] == room.type.shape[1:]:
             rooms[stack] = room
+    if not rooms:
+        return graph
     builder, values = Builder(), dict[Value, Value]()
     for node in graph.nodes:
         if not rooms.keys().isdisjoint(node.results):

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nbtrace.ir import Node, Value, dims
+from nbtrace.ir.dims import Dim
 from nbtrace.ops.indexing import is_in_place
 from nbtrace.ops.slicing import pad, pad_place
 from nbtrace.passes.overlap import direction
@@ -88,7 +89,8 @@ def group(
     groups = [_Group(position, item, depth) for position, item in enumerate(items)]
     wishes = sorted(_connect(items, groups), key=lambda wish: wish[:3], reverse=True)
     # A write that cannot share a loop with all of its formula must not take a part of it.
-    wishes.sort(key=lambda wish: _is_held_apart(groups[wish.later], items, depth))
+    held_apart = {at for at, own in enumerate(groups) if _is_held_apart(own, items, depth)}
+    wishes.sort(key=lambda wish: wish.later in held_apart)
     by_node = {node_of(item): own for item, own in zip(items, groups, strict=True)}
     for earlier, later in orders:
         by_node[earlier].precede(by_node[later], [None])
@@ -131,7 +133,7 @@ def group(
 def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
     """Add the dependences, and yield the pairs that gain from a merge."""
     producers = {v: i for i, item in enumerate(items) for v in node_of(item).results}
-    last_reader: dict[tuple[Value, int | None], int] = {}
+    last_reader: dict[tuple[Value, int | None, Dim], int] = {}
     readers: dict[Value, list[int]] = defaultdict(list)
     last_pad: dict[Any, int] = {}
     item: Any
@@ -148,10 +150,12 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
                 groups[origin].precede(here, [None if is_whole else (origin, position)])
                 if here.choices and groups[origin].choices and not is_whole:
                     yield _Wish(2 * weight, position, origin, value)  # saves a store and a load
-            axes = {item.axis_walked(choice[position], value) for choice in here.choices} - {None}
-            for sibling in {last_reader.get((value, axis), position) for axis in axes} - {position}:
+            own = (choice[position] for choice in here.choices)
+            walks = {(value, item.axis_walked(loop, value), loop.extent) for loop in own}
+            walks = {walk for walk in walks if walk[1] is not None}
+            for sibling in {last_reader.get(walk, position) for walk in walks} - {position}:
                 yield _Wish(weight, position, sibling, value)  # saves a load
-            last_reader.update({(value, axis): position for axis in axes})
+            last_reader.update(dict.fromkeys(walks, position))
         if here.choices and item.node.op is pad and item.result.type.is_float:
             place = pad_place(item.node)
             if (other := last_pad.get(place)) is not None:  # as for two fields on one grid

@@ -13,13 +13,13 @@ reads it anyway. The formula then goes straight into place.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
-from nbtrace.ir.rewriting import live_nodes, map_regions, rewrite_level
+from nbtrace.ir.rewriting import live_nodes, map_regions, rewrite_level, with_replaced
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import Part, part_of
 from nbtrace.ops.slicing import pad, slice_, update
@@ -92,16 +92,14 @@ def _with_copied_mirrors(graph: Graph) -> Graph:
         for node in _formula(write)
         if (part := _reads(node, write)) and part.shape and part == _mirrored(part_of(write))
     }
-    builder, values = Builder(), dict[Value, Value]()
-    for node in graph.nodes:
-        if not (part := mirrors.get(node)):
-            builder.replay([node], values)
-            continue
-        builder.location, (base,) = node.location, node.operands
-        old = builder.emit(ew.copy, builder.emit(slice_, values.get(base, base), **part._asdict()))
+
+    def from_copy(builder: Builder, node: Node, new: Callable[[Value], Value]) -> Value:
+        part = mirrors[node]
+        old = builder.emit(ew.copy, builder.emit(slice_, new(node.operands[0]), **part._asdict()))
         everything = Part((0,) * len(part.shape), (1,) * len(part.shape), part.shape)
-        values[node.result] = builder.emit(slice_, old, **_mirrored(everything)._asdict())
-    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
+        return builder.emit(slice_, old, **_mirrored(everything)._asdict())
+
+    return with_replaced(graph, mirrors, from_copy)
 
 
 def _mirrored(part: Part) -> Part:
@@ -121,19 +119,16 @@ def _rewritten(graph: Graph) -> Graph:
         is_kept = write.operands[0] in graph.outputs or graph.outputs.count(write.result) > 1
         return _covers(write, MOST) and (is_kept or _reads_neighbours(write))
 
-    builder, values = Builder(), dict[Value, Value]()
-    for node in graph.nodes:
-        if not is_better_whole(node):
-            builder.replay([node], values)
-            continue
-        builder.location = node.location
-        base, part = (values.get(x, x) for x in node.operands)
-        everywhere = builder.emit(full, value=np.True_, shape=part.type.shape)
-        mask, new = (
-            builder.emit(pad, x, **node.attrs, shape=base.type.shape) for x in (everywhere, part)
-        )
-        values[node.result] = builder.emit(ew.where, mask, new, base)
-    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
+    return with_replaced(graph, {*filter(is_better_whole, graph.nodes)}, _as_overlay)
+
+
+def _as_overlay(builder: Builder, write: Node, new: Callable[[Value], Value]) -> Value:
+    base, part = map(new, write.operands)
+    everywhere = builder.emit(full, value=np.True_, shape=part.type.shape)
+    mask, padded = (
+        builder.emit(pad, x, **write.attrs, shape=base.type.shape) for x in (everywhere, part)
+    )
+    return builder.emit(ew.where, mask, padded, base)
 
 
 def _covers(node: Node, share: float) -> bool:
@@ -167,4 +162,4 @@ def _formula(write: Node) -> Iterator[Node]:
 
 
 def _are_one_addition(users: Sequence[Node]) -> bool:
-    return len(users) == 1 and users[0].op is ew.add
+    return len(users) == 1 and users[0].op in (ew.add, ew.subtract)

@@ -22,13 +22,14 @@ from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
-from nbtrace.passes.outer_products import outer_products
 from nbtrace.passes.outlining import outlining
 from nbtrace.passes.overlays import overlays
+from nbtrace.passes.product_sums import product_sums
 from nbtrace.passes.row_indexing import row_indexing
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
 from nbtrace.passes.split_complex import split_complex
+from nbtrace.passes.stencil_sums import stencil_sums
 from nbtrace.passes.swaps import swaps
 from nbtrace.passes.symmetric_products import symmetric_products
 from nbtrace.passes.target import Target
@@ -65,12 +66,13 @@ def default_pipeline() -> list[Pass]:
         dead_data,
         accumulation,
         swaps,
-        outer_products,
+        product_sums,
         loop_batching,
         wavefronts,
         forwarding,
         symmetric_products,
         column_major,
+        stencil_sums,
         overlays,
     ]
 

@@ -1,7 +1,7 @@
 """Leave out the chain rule's guards, and check instead that the derivatives are finite.
 
     %1 = chain %dy, %p                     %1 = multiply %dy, %p
-    return %1                      →       %2 = check (isfinite (sum (multiply %1, 0)))
+    return %1                      →       %2 = check (isfinite (sum %1))
                                            return %1
 
 A guard changes only a product that is not finite, and such a product spreads to whatever is summed
@@ -10,13 +10,13 @@ the program again with `zero_guards` in this pass's place.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nbtrace.control.repeat import LOOPS, while_
-from nbtrace.core.primitive import Array, primitive_of, shape_of, type_of
+from nbtrace.core.primitive import Array, primitive_of, shape_of
 from nbtrace.core.rules import Bilinear, Linear, Selection
 from nbtrace.core.staging import staged_into
-from nbtrace.ir import Builder, Graph, Node, Value, rewrite
+from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.graph import Attrs
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.chain import chain
@@ -26,8 +26,9 @@ from nbtrace.ops.effects import check, host_call
 from nbtrace.ops.fourier import fft
 from nbtrace.ops.linalg import solve
 from nbtrace.ops.memory import write_back
+from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import sum_
-from nbtrace.ops.sources import filled
+from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.zero_guards import (
     PRODUCTS,
@@ -38,7 +39,11 @@ from nbtrace.passes.zero_guards import (
 )
 
 # Besides the linear ops, these too never make a finite number of one that is not.
-_SPREADING = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.copy, chain, recurrence, solve, fft)
+_ARITHMETIC = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.copy, chain)
+_SPREADING = (*_ARITHMETIC, recurrence, solve, fft)
+
+# And these drop no element of an operand, unless their result is empty.
+_WHOLLY = (*_ARITHMETIC, sum_, reshape, transpose, matmul, chain_matmul)
 
 
 class NeedsGuards(Exception):
@@ -125,7 +130,23 @@ def _to_check(graph: Graph) -> list[Value]:
             spoiled.update(node.results)
     read = [*(x for node in readers for x in node.operands), *graph.outputs]
     earliest = _earliest(graph, suspects) if any(n.op is write_back for n in readers) else {}
-    return [*dict.fromkeys(earliest.get(x, x) for x in read if x in suspects)]
+    checked = dict.fromkeys(earliest.get(x, x) for x in read if x in suspects)
+    covered = _covered(graph, checked)
+    return [x for x in checked if x not in covered]
+
+
+def _covered(graph: Graph, checked: Iterable[Value]) -> set[Value]:
+    """The values of which every element spreads to a checked one, as to a bias's gradient."""
+    found, own = set[Value](), set(checked)
+    for node in reversed(graph.nodes):
+        if (
+            node.op in _WHOLLY
+            and node.result in own
+            and dims.is_nonnegative(node.result.type.size - 1)
+        ):
+            found.update(node.operands)
+            own.update(node.operands)
+    return found
 
 
 def _earliest(graph: Graph, suspects: set[Value]) -> dict[Value, Value]:
@@ -142,10 +163,7 @@ def _earliest(graph: Graph, suspects: set[Value]) -> dict[Value, Value]:
 
 
 def _check_finite(*values: Array) -> list[Array]:
-    """Zero times a number is zero, and else NaN. Sums of that fuse with what makes the values."""
-    totals = (
-        sum_(ew.multiply(x, filled(type_of(x), 0)), axes=tuple(range(len(shape_of(x)))))
-        for x in values
-    )
+    """Sums fuse with what makes the values. One that overflows only costs the guards' time."""
+    totals = (sum_(x, axes=tuple(range(len(shape_of(x))))) for x in values)
     holds = functools.reduce(ew.bitwise_and, map(ew.isfinite, totals))
     return [check(holds, error=NeedsGuards, message="a derivative is not finite")]

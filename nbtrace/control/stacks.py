@@ -1,5 +1,7 @@
 """Stack values whose sizes differ from step to step, for a loop's backward, and read them back."""
 
+import math
+
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.ir import Builder, Graph, bounds, dims
 from nbtrace.ir.dims import Expr, Shape
@@ -29,6 +31,15 @@ def with_equal_rows(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
             else:
                 outputs[position] = builder.emit(stow, output, **stowing(shape, rooms))
     return body.replace(nodes=[*body.nodes, *builder.nodes], outputs=outputs)
+
+
+def row_elements(shape: Shape) -> int:
+    """How many a step writes to its row in the mean. A short row is always written whole."""
+    most, least = (
+        math.prod(max(dims.estimate(end(size)), 0) for size in shape)
+        for end in (bounds.highest, bounds.lowest)
+    )
+    return (most + least) // 2 if most >= LONG_ROW else most
 
 
 def _corner(shape: Shape) -> dict[str, Shape]:

@@ -8,11 +8,11 @@ Otherwise the loop may save what it overwrites, where that is far less than what
 backward loop then starts from the last `a`, and puts each old column back.
 """
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbtrace.autodiff.partition import Split
+from nbtrace.control.stacks import row_elements
 from nbtrace.core.primitive import Array
 from nbtrace.ir import bounds, dims
 from nbtrace.ir.dims import Dim, Expr, Variable
@@ -179,9 +179,4 @@ def _is_worth_undoing(body: Graph, history: History, last: float) -> bool:
 
 
 def _bytes(values: Iterable[Value]) -> int:
-    """As rows of stacks, which are as wide as their widest."""
-    return sum(math.prod(map(_widest, x.type.shape)) * x.type.dtype.itemsize for x in values)
-
-
-def _widest(size: Dim) -> int:
-    return dims.estimate(bounds.highest(size))
+    return sum(row_elements(x.type.shape) * x.type.dtype.itemsize for x in values)

@@ -82,6 +82,27 @@ def rewrite_level(graph: Graph, rule: Rule | None) -> Graph:
     return graph.replace(nodes=builder.nodes, outputs=[values.get(v, v) for v in graph.outputs])
 
 
+def with_replaced(
+    graph: Graph,
+    chosen: Collection[Node],
+    replace: Callable[[Builder, Node, Callable[[Value], Value]], Value],
+) -> Graph:
+    """With `replace(builder, node, new)` in place of each chosen node, which has one result.
+
+    Unlike a rule, it gets the node as it was, and `new` gives what has become of any earlier value.
+    """
+    if not chosen:
+        return graph
+    builder, values = Builder(), dict[Value, Value]()
+    for node in graph.nodes:
+        if node in chosen:
+            builder.location = node.location
+            values[node.result] = replace(builder, node, lambda x: values.get(x, x))
+        else:
+            builder.replay([node], values)
+    return graph.replace(nodes=builder.nodes, outputs=[values.get(x, x) for x in graph.outputs])
+
+
 def map_regions(graph: Graph, transform: Callable[[Graph], Graph]) -> Graph:
     """Transform the regions of a graph's own nodes. Those that share one still do so afterwards."""
     if not any(node.regions for node in graph.nodes):

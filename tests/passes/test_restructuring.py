@@ -187,7 +187,7 @@ def test_a_gradient_s_outer_products_become_one_product():
         return sum(np.outer(u[i], v[i]) for i in range(6))
 
     def depths(fn, *args):
-        graph = nt.inspect(fn, backend="numpy")(*args)["outer_products"].graph
+        graph = nt.inspect(fn, backend="numpy")(*args)["product_sums"].graph
         return [
             x.attrs["depth"]
             for x in graph.walk()
@@ -198,3 +198,50 @@ def test_a_gradient_s_outer_products_become_one_product():
     assert depths(nt.grad(loss), *args) == [1]
     assert depths(own_sum, normal(6, 40), normal(6, 33)) == [0] * 6
     check_gradient(loss, *args)
+
+
+@pytest.mark.parametrize(
+    ("formula", "products"),
+    [
+        (lambda x, w: np.sin(x.T @ x), 2),
+        (lambda x, w: np.sin(x @ x.T), 2),
+        (lambda x, w: np.sin(x @ w) * np.cos((w.T @ x.T).T), 3),
+        (lambda x, w: np.sin(x @ w) * np.cos(x @ w.T), 4),
+    ],
+)
+def test_a_gradient_s_products_with_a_common_factor_become_one(formula, products):
+    def loss(x, w):
+        return np.sum(formula(x, w))
+
+    args = normal(20, 12) / 3, normal(12, 12)
+    graph = nt.inspect(nt.grad(loss), backend="numpy")(*args)["product_sums"].graph
+    assert ops(graph).count("matmul") == products
+    check_gradient(loss, *args)
+
+
+def test_a_zero_cotangent_is_not_taken_for_a_convolution_s_padding():
+    def pulled(k, dy):
+        return nt.vjp(lambda x: (sliding_window_view(x, 3) * k).sum(1), np.ones(8))[1](dy)[0]
+
+    k, dy = np.array([2.0, -3, 5]), np.array([0.0, -0.0, 1, 0, -2, -0.0])
+    np.testing.assert_array_equal(nt.trace(pulled)(k, dy), np.convolve(dy, k))
+
+
+def test_a_stencil_s_gradient_scales_once_and_leaves_what_is_added_to():
+    def loss(u, v):
+        u = u.copy()
+        u[1:-1] -= 0.3 * (v[2:] - v[:-2])
+        return np.sum(np.sin(u))
+
+    args = normal(50), normal(50, seed=1)
+    graph = nt.inspect(nt.grad(loss, (0, 1)), backend="numpy")(*args)["stencil_sums"].graph
+    backward = [node.op.name for node in graph.nodes if node.location.is_backward]
+    assert [backward.count(op) for op in ("update", "multiply", "pad")] == [0, 1, 2]
+    check_gradient(loss, *args)
+
+
+def test_a_user_s_own_sum_of_pads_keeps_its_rounding():
+    def own(x):
+        return np.pad(0.1 * x, (2, 0)) + np.pad(0.1 * x, (0, 2)) + np.pad(-0.1 * x, 1)
+
+    np.testing.assert_array_equal(nt.trace(own)(normal(200)), own(normal(200)))
