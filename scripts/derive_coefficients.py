@@ -43,7 +43,7 @@ class Constant(NamedTuple):
 
 
 def exp_problem() -> Problem:
-    reach = mp.ln2 * SLACK
+    reach = mp.ln2 / 2 * SLACK
     return Problem(lambda r: (mp.expm1(r) - r) / r**2, lambda r: r**2 / mp.exp(r), -reach, reach)
 
 
@@ -139,7 +139,6 @@ def split(value: mpf, *widths: int) -> Constant:
 def precision(bits: int, exponent_bits: int, erf_limit: float, **terms: int) -> dict:
     """The fields of one `Coefficients` record."""
     problems = {
-        "exp": exp_problem(),
         "expm1": expm1_problem(),
         "log": log_problem(lambda s: 2 * s, 3),
         "tanh": series_problem(mp.tanh, lambda r: r, 3, mp.ln2 / 4 * SLACK),
@@ -168,7 +167,6 @@ from typing import NamedTuple
 class Coefficients(NamedTuple):
     """The polynomials P and the split constants of one precision."""
 
-    exp: tuple[float, ...]  # exp(r) = 1 + r + r**2 P(r), for |r| <= ln 2
     expm1: tuple[float, ...]  # expm1(r) = r + r**2 P(r), for |r| <= ln 2 / 2
     log: tuple[float, ...]  # log((1 + s) / (1 - s)) = 2 s + s**3 P(s**2), for |s| <= 3 - sqrt 8
     tanh: tuple[float, ...]  # tanh(r) = r + r**3 P(r**2), for |r| <= ln 2 / 4
@@ -205,11 +203,9 @@ def source() -> str:
     """The text of the file."""
     # Each polynomial is the shortest that keeps its function to about 3 ULP. The logarithm's has
     # one term more, without which log(e) is not 1.
-    single = precision(
-        FLOAT_BITS, 8, 4.0, exp=6, expm1=5, log=3, tanh=2, sin=3, cos=3, arctan=5, erf=8
-    )
+    single = precision(FLOAT_BITS, 8, 4.0, expm1=5, log=3, tanh=2, sin=3, cos=3, arctan=5, erf=8)
     double = precision(
-        DOUBLE_BITS, 11, 6.0, exp=12, expm1=10, log=7, tanh=6, sin=6, cos=6, arctan=12, erf=23
+        DOUBLE_BITS, 11, 6.0, expm1=10, log=7, tanh=6, sin=6, cos=6, arctan=12, erf=23
     )
     sections = [
         record("FLOAT", single),
@@ -226,8 +222,8 @@ def source() -> str:
         ),
         constant(
             "FLOAT_POWER_EXP",
-            "The same for `Coefficients.exp`.",
-            fit(exp_problem(), 7, DOUBLE_BITS),
+            "The same for `Coefficients.expm1`.",
+            fit(exp_problem(), 6, DOUBLE_BITS),
         ),
         constant(
             "DOUBLE_POWER_LOG",

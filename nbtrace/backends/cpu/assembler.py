@@ -420,8 +420,8 @@ class Function:
 class Module:
     """Functions that are compiled together."""
 
-    def __init__(self, has_fma: bool) -> None:
-        self.has_fma = has_fma
+    def __init__(self, has_fma: bool, has_avx512: bool = False) -> None:
+        self.has_fma, self.has_avx512 = has_fma, has_avx512
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, str] = {}
         self.imports: dict[str, int] = {}  # addresses that the process does not export by name

@@ -9,7 +9,6 @@ from typing import NamedTuple
 class Coefficients(NamedTuple):
     """The polynomials P and the split constants of one precision."""
 
-    exp: tuple[float, ...]  # exp(r) = 1 + r + r**2 P(r), for |r| <= ln 2
     expm1: tuple[float, ...]  # expm1(r) = r + r**2 P(r), for |r| <= ln 2 / 2
     log: tuple[float, ...]  # log((1 + s) / (1 - s)) = 2 s + s**3 P(s**2), for |s| <= 3 - sqrt 8
     tanh: tuple[float, ...]  # tanh(r) = r + r**3 P(r**2), for |r| <= ln 2 / 4
@@ -23,14 +22,6 @@ class Coefficients(NamedTuple):
 
 
 FLOAT = Coefficients(
-    exp=(  # relative error 2**-24.5
-        0.5000003576278687,
-        0.16666607558727264,
-        0.041660863906145096,
-        0.008336329832673073,
-        0.0014112584758549929,
-        0.00019601709209382534,
-    ),
     expm1=(  # relative error 2**-25.7
         0.4999999701976776,
         0.16666533052921295,
@@ -87,20 +78,6 @@ FLOAT = Coefficients(
 )
 
 DOUBLE = Coefficients(
-    exp=(  # relative error 2**-55.2
-        0.4999999999999991,
-        0.16666666666667007,
-        0.041666666666709394,
-        0.008333333333256348,
-        0.0013888888882707998,
-        0.00019841269901441056,
-        2.4801591257526478e-05,
-        2.755729834890615e-06,
-        2.755606555400507e-07,
-        2.5055271254103504e-08,
-        2.1069614471829756e-09,
-        1.5930593391209974e-10,
-    ),
     expm1=(  # relative error 2**-54.5
         0.5000000000000007,
         0.1666666666666657,
@@ -213,15 +190,14 @@ FLOAT_POWER_LOG = (  # relative error 2**-37.6
     0.2358137599125274,
 )
 
-# The same for `Coefficients.exp`.
-FLOAT_POWER_EXP = (  # relative error 2**-30.5
-    0.5000000124171172,
-    0.16666674749872584,
-    0.04166650805580682,
-    0.008332462706031083,
-    0.001389409186276604,
-    0.00020120518408079537,
-    2.4426167821533142e-05,
+# The same for `Coefficients.expm1`.
+FLOAT_POWER_EXP = (  # relative error 2**-33.9
+    0.5000000075879711,
+    0.16666665772549738,
+    0.041666265176592006,
+    0.008333509845809479,
+    0.0013946862946151945,
+    0.00019788570973030894,
 )
 
 # log((1 + s) / (1 - s)) = 2 s + 2/3 s**3 + s**5 P(s**2), for |s| <= 3 - sqrt 8.

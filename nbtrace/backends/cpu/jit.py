@@ -77,12 +77,16 @@ class Machine:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def has_avx512(self) -> bool:
+        return self._has("avx512f")
+
+    @property
     def vector_bytes(self) -> int:
-        return 64 if self._has("avx512f") else 32 if self._has("avx") else 16
+        return 64 if self.has_avx512 else 32 if self._has("avx") else 16
 
     @property
     def vector_registers(self) -> int:
-        return 32 if self._has("avx512f") or self.is_arm else 16
+        return 32 if self.has_avx512 or self.is_arm else 16
 
     @property
     def has_fma(self) -> bool:

@@ -4,8 +4,9 @@ Each function reduces its argument to a short interval, evaluates a polynomial t
 reduction. One implementation serves floats and doubles. Lanes never interact, so a result does not
 depend on the vector's width or on what its neighbours hold.
 
-Only cheap instructions that every vector unit has are used. Rounding to an integer, and moving an
-integer between a number's value and its bits, are done by adding `Precision.rounder`.
+They need only cheap instructions that every vector unit has. Rounding to an integer, and moving an
+integer between a number's value and its bits, are done by adding `Precision.rounder`. With AVX-512,
+`exp` and `log` take a shorter way to the same bits.
 """
 
 import math
@@ -13,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nbtrace.backends.cpu import coefficients
+from nbtrace.backends.cpu import avx512, coefficients
 from nbtrace.backends.cpu.assembler import Function, Module, Operand, Register, Type, Variable
 
 LN2 = 0.6931471805599453
@@ -109,28 +110,36 @@ def _power_of_two(biased_exponent: Register) -> Register:
 
 
 def exp(x: Register) -> Register:
-    return _exp(x, precision_of(x).constants.exp)
+    return _exp(x, precision_of(x).constants.expm1)
 
 
 def half_exp(x: Register) -> Register:
     """`exp(x) / 2`, which is finite for a little longer."""
-    return _exp(x, precision_of(x).constants.exp, 0.5)
+    return _exp(x, precision_of(x).constants.expm1, 0.5)
 
 
 def _exp(x: Register, terms: Sequence[float], factor: float = 1) -> Register:
-    """With `x = 2 k ln 2 + r`, `exp(x) = exp(r) * 2**k * 2**k`.
-
-    Each factor is a normal number, so the last product overflows and underflows as it should, with
-    no special cases. At the lower clamp the factors are zero, so a masked score such as -1e9 meets
-    no subnormal, which would be slow.
-    """
+    """With `x = k ln 2 + r`, `exp(x) = exp(r) * 2**k`."""
     precision = precision_of(x)
     limit = 2 * LN2 * precision.bias
-    x = _clamp(x, -limit, limit)
-    k, exponent = _nearest_multiple(x, 2 * LN2, precision.bias)
-    r = _subtract_multiple(x, k, [2 * piece for piece in precision.constants.ln2])
-    scale = _power_of_two(exponent)
-    return polynomial(r, terms).multiply_add(r, 1).multiply_add(r, 1) * (scale * factor) * scale
+    x = _at_most(x, limit) if avx512.serves(x) else _clamp(x, -limit, limit)
+    k, exponent = _nearest_multiple(x, LN2, 2 * precision.bias)
+    r = _subtract_multiple(x, k, precision.constants.ln2)
+    reduced = polynomial(r, terms).multiply_add(r, 1).multiply_add(r, 1) * factor
+    if avx512.serves(x):
+        return avx512.scaled(reduced, k, is_zero=x < -limit)
+    return _scaled_in_halves(reduced, exponent)
+
+
+def _scaled_in_halves(x: Register, exponent: Register) -> Register:
+    """`x * 2**k`, given the bits of `k + 2 * bias`.
+
+    Each half is a normal number, so the last product overflows and underflows as it should, with
+    no special cases. For the least `k` the halves are zero, so a masked score such as -1e9 meets
+    no subnormal, which would be slow.
+    """
+    half = exponent.binary("lshr", 1)
+    return x * _power_of_two(half) * _power_of_two(exponent - half)
 
 
 def _reduced_expm1(r: Register) -> Register:
@@ -252,7 +261,12 @@ def _with_log_special_cases(x: Register, result: Register) -> Register:
 
 
 def log(x: Register) -> Register:
-    return _with_log_special_cases(x, _reduced_log(*_reduce_log(x), precision_of(x).constants.log))
+    terms = precision_of(x).constants.log
+    if not avx512.serves(x):
+        return _with_log_special_cases(x, _reduced_log(*_reduce_log(x), terms))
+    k, m = avx512.exponent(x), avx512.significand(x)
+    is_high = m >= math.sqrt(2)
+    return _reduced_log(is_high.select(k + 1, k), is_high.select(m * 0.5, m) - 1, terms)
 
 
 def log1p(x: Register) -> Register:
@@ -339,9 +353,7 @@ def _pair_exp(x: Pair) -> Register:
     r = r_high + r_low
     leading = _exact_sum(r.like(1), r_high)
     rest = polynomial(r, DOUBLE.constants.expm1).multiply_add(r * r, leading.low + r_low)
-    # Scale by 2**k in two halves, for the reasons given in `_exp`.
-    half = exponent.binary("lshr", 1)
-    return (leading.high + rest) * _power_of_two(half) * _power_of_two(exponent - half)
+    return _scaled_in_halves(leading.high + rest, exponent)
 
 
 def _float_power(size: Register, y: Register) -> Register:

@@ -41,7 +41,7 @@ def quiet_floating_point():
 
 def build(emit, arity, scalar, lanes, has_fma):
     """A module whose `main` maps `emit` over a table of (size, operands...) into an output."""
-    module = Module(has_fma)
+    module = Module(has_fma, jit.host().has_avx512)
     function = Function(module, "main", I64, [POINTER, POINTER], exported=True)
     table, output = function.parameters
     inputs = [table.offset("i64", 1 + position).load(POINTER) for position in range(arity)]
