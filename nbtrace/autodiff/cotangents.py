@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,21 @@ from nbtrace.ops.terms import Term, term
 Cotangents = Sequence[Masked | None]
 
 
+@dataclass(slots=True)
+class EagerPullback:
+    """A pullback of real ndarrays. Both forms take what it has `kept` first.
+
+    The `unguarded` one takes a bare cotangent and gives bare ones, which may be NaN in place of 0.
+    """
+
+    guarded: Callable[[Any, Cotangents], Cotangents]
+    unguarded: Callable[[Any, Array], Sequence[Array]]
+    kept: Any
+
+    def __call__(self, cotangents: Cotangents) -> Cotangents:
+        return self.guarded(self.kept, cotangents)
+
+
 def pullback_of(
     derivative: Derivative,
     operands: Sequence[Array],
@@ -38,14 +54,18 @@ def pullback_of(
     values = [*operands, result]
     is_eager = type(result) is np.ndarray and result.dtype.kind == "f" and not is_transposing
     if is_eager and type(derivative) is Partials and not attrs:
-        unread, pull = _eager_rule(derivative.rule, len(values), positions)
+        unread, guarded, unguarded = _eager_rule(derivative.rule, len(values), positions)
         for position in unread:
             values[position] = None
-        return functools.partial(pull, values)
+        if unguarded:
+            return EagerPullback(guarded, unguarded, values)
+        return functools.partial(guarded, values)
     varying = () if is_transposing else positions
     if type(derivative) is Linear:
-        kept = [_for_its_type(x) for x in operands]
-        return functools.partial(_pull_linear, derivative, kept, attrs, positions)
+        kept = derivative, [*map(_for_its_type, operands)], attrs, positions
+        if is_eager:
+            return EagerPullback(_pull_linear, _transposes, kept)
+        return functools.partial(_pull_linear, kept)
     match derivative:
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
@@ -64,10 +84,18 @@ def pullback_of(
     return pullback
 
 
-def _pull_linear(
-    rule: Linear, operands: Sequence[Array], attrs: Attrs, positions: Sequence[int], arriving: Any
-) -> Cotangents:
+# A linear op's rule, its operands and attributes, and the positions of the operands that vary.
+_LinearStep = tuple[Linear, Sequence[Array], Attrs, Sequence[int]]
+
+
+def _pull_linear(step: _LinearStep, arriving: Any) -> Cotangents:
+    rule, operands, attrs, positions = step
     return [_transposed(arriving[0], rule, at, operands, attrs) for at in positions]
+
+
+def _transposes(step: _LinearStep, x: Array) -> list[Array]:
+    rule, operands, attrs, positions = step
+    return [rule.transpose(np.asarray(x), at, *operands, **attrs) for at in positions]
 
 
 def _for_its_type(x: Array) -> Array:
@@ -83,8 +111,8 @@ _of_type = functools.lru_cache(256)(lambda dtype, shape: Value(Type(dtype, shape
 @functools.cache
 def _eager_rule(
     rule: Callable[..., Any], count: int, positions: tuple[int, ...]
-) -> tuple[set[int], Callable[..., Cotangents]]:
-    """For real ndarrays: which of the operands and the result go unread, and the pullback."""
+) -> tuple[set[int], Callable[..., Cotangents], Callable[..., Sequence[Array]] | None]:
+    """For real ndarrays: which of the operands and the result go unread, and the pullbacks."""
     formulas = plain_formulas(rule, count, positions)
 
     def pull(values: list[Any], cotangents: Any) -> Cotangents:
@@ -94,7 +122,14 @@ def _eager_rule(
         *operands, result = (Value(type_of(x.value)) if y is None else y for y in values)
         return _pull_back(Partials(rule), operands, result, {}, x, positions, positions)
 
-    return {*range(count)} - _read_by_partials(rule, count - 1, positions, len(positions)), pull
+    products = [product for product, _, _ in formulas]
+
+    def unguarded(values: list[Any], x: Array) -> list[Array]:
+        # A choice between constants is made in double precision.
+        return [np.asarray(f(x, *values), x.dtype) if f else x for f in products]
+
+    read = _read_by_partials(rule, count - 1, positions, len(positions))
+    return {*range(count)} - read, pull, unguarded if formulas else None
 
 
 def _is_eager(x: Masked) -> bool:

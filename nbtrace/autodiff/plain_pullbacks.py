@@ -4,8 +4,8 @@ Each op's partials are written out once as a Python function. Where a product is
 general rule decides which zero beats which infinity.
 """
 
+import cmath
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +40,7 @@ def pulled_plainly(formulas: Sequence[Formula], values: Sequence[Array], x: Mask
             pulled.append(x)
             continue
         value = np.asarray(product(x.value, *values))
-        if value.dtype != x.value.dtype or not _is_finite(value):
+        if value.dtype != x.value.dtype or not is_plainly_finite(value):
             return []
         mask = x.mask
         if (mask or flat) and _has_no_zeros(value):
@@ -62,15 +62,15 @@ def pulled_through_product(factors: Sequence[Array], position: int, x: Masked) -
         return None
     multiply, other = (np.matmul, other.T) if other.ndim == 2 else (np.multiply.outer, other)
     value = multiply(other, cotangent) if position else multiply(cotangent, other)
-    is_plain = _is_finite(value) and _has_no_zeros(value)
+    is_plain = is_plainly_finite(value) and _has_no_zeros(value)
     return Masked(value, None, x.hides_nan, x.reached) if is_plain else None
 
 
-def _is_finite(x: np.ndarray) -> bool:
+def is_plainly_finite(x: np.ndarray) -> bool:
     """As `is_finite`, whose sum takes longer to start. A large product would wake the BLAS."""
     if not x.ndim:
-        return math.isfinite(x)
-    return math.isfinite(np.vdot(x, x)) if x.size <= SMALL else is_finite(x)
+        return cmath.isfinite(x)
+    return cmath.isfinite(np.vdot(x, x)) if x.size <= SMALL else is_finite(x)
 
 
 def _has_no_zeros(x: np.ndarray) -> bool:

@@ -18,6 +18,7 @@ from nbtrace.autodiff.differentiator import Differentiator
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Reusable, Total, part_of
+from nbtrace.autodiff.plain_sweep import plain_sweep
 from nbtrace.autodiff.shifts import idle_extremes
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
@@ -82,9 +83,11 @@ class Tape(Differentiator):
 
     Attributes:
         is_swept_at_once: Then no plain eager step needs its line, which takes a while to find.
+        is_plain_throughout: No step so far has a custom rule, or works on a small part.
     """
 
     is_swept_at_once = False
+    is_plain_throughout = True
 
     def __init__(self, is_transposing: bool = False) -> None:
         super().__init__(slope)
@@ -167,6 +170,7 @@ class Tape(Differentiator):
             del primals[0]  # or the array would have a further holder
             return [self._on_part(step, part, owned, primals, positions)]
         if isinstance(derivative, Custom):
+            self.is_plain_throughout = False
             with interpreting(self.parent):
                 linearized = derivative.linearize(primals, needed, **attrs)
             results, varies = linearized.results, linearized.varies
@@ -196,7 +200,7 @@ class Tape(Differentiator):
         self, step: Step, part: Part, owned: list[Any], rest: list[Array], at: tuple[int, ...]
     ) -> Taped:
         """`rest` has the primals of the operands after the first, and `at` those that vary."""
-        whole = owned[0]
+        whole, self.is_plain_throughout = owned[0], False
         if not part.is_written:  # a view would keep this version of the whole array alive
             result = Taped(part.view(whole.primal).copy(), self)
         elif whole.has_memory_to_itself():
@@ -305,7 +309,8 @@ def linearize(
     """Run `function`. The pullback maps its results' cotangents to the arguments' masked ones.
 
     If it `warns`, that is of an argument that reaches the results through comparisons alone.
-    With `at_once`, the caller promises to pull back before anything else happens.
+    With `at_once`, the caller promises to pull back before anything else happens, from the first
+    result alone, and needs no masks.
     """
     tape = Tape(is_transposing)
     tape.is_transform, tape.comparisons = True, Comparisons() if warns else None
@@ -319,11 +324,18 @@ def linearize(
         entries, comparisons, tape.comparisons = tape.close(), tape.comparisons, None
     wanted = [value.slot for value in inputs]
     idle = idle_extremes(entries, seeds) if tape.stage else ()
+    is_plain = (
+        at_once and tape.parent is EVALUATE and tape.is_plain_throughout and not nan_origins.get()
+    )
     swept = [x for x in entries if x.results[0] not in idle] if idle else entries
 
     def pullback(cotangents: Sequence[Masked | Array | None]) -> list[Masked | None]:
         with setting(node_weight, BACKWARD_WEIGHT):
-            gradients = sweep(reversed(swept), zip(seeds, cotangents, strict=True), wanted)
+            gradients = (
+                plain_sweep(reversed(swept), seeds[0], cotangents[0], wanted)
+                if is_plain and type(cotangents[0]) is np.ndarray
+                else None
+            ) or sweep(reversed(swept), zip(seeds, cotangents, strict=True), wanted)
         if comparisons:
             comparisons.warn(entries, compress(wanted, (x is None for x in gradients)))
         return gradients

@@ -333,3 +333,31 @@ def test_a_remainder_does_not_depend_on_an_infinite_divisor(remainder):
     slope = nt.grad(lambda x, y: remainder(x, x * y).sum())
     for way in (slope, nt.trace(slope)):
         assert_same(way(np.array([2.0]), np.array([np.inf])), np.ones(1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_eager_gradient_is_swept_again_with_guards_if_it_is_not_finite(dtype):
+    def loss(x):
+        return np.sum(np.log(x)[1:] * np.maximum(x[1:], 1))
+
+    for first in (2, 0, -1, np.nan):
+        with np.errstate(all="ignore"):
+            gradient = nt.grad(loss)(np.array([first, 0.5, 4], dtype))
+        assert gradient.dtype == dtype
+        np.testing.assert_allclose(gradient, [0, 2, 1 + np.log(4)], 1e-6)
+
+
+def test_a_custom_backward_runs_once_though_the_gradient_is_not_finite():
+    calls = []
+
+    class Twice(nt.Function):
+        def forward(self, x):
+            return 2 * x
+
+        def backward(self, dy):
+            calls.append(dy)
+            return 2 * dy
+
+    with np.errstate(all="ignore"):
+        gradient = nt.grad(lambda x: np.sum(Twice()(np.sqrt(x))))(np.array([0.0, 4]))
+    assert gradient.tolist() == [np.inf, 0.5] and len(calls) == 1

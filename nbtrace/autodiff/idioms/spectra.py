@@ -159,7 +159,10 @@ class Spectra:
 
     def __init__(self, differentiate: Differentiate) -> None:
         self._differentiate = differentiate
-        self._known: Any = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def _known(self) -> Any:
+        return weakref.WeakValueDictionary()
 
     def note(self, level: Level, step: Step, results: Sequence[Array]) -> None:
         if step.primitive in (eigh, svd):

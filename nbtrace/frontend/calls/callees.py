@@ -94,7 +94,7 @@ def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
 
 def _is_users_own(function: Any) -> bool:
     """Whether it is a plain function that the long way would only convert."""
-    if not is_convertible(function) or function in OVERLOADS or function in REGISTERED:
+    if type(function) is not types.FunctionType or function in OVERLOADS or function in REGISTERED:
         return False
     return is_users(function.__globals__.get("__name__")) and resolve(function) is Answer.CONVERT
 

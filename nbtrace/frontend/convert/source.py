@@ -35,13 +35,24 @@ def converted_code(function: types.FunctionType) -> types.CodeType | None:
     # A function that cloudpickle has brought from a script has lost its file's name.
     for file in code.co_filename, str(namespace.get("__file__", "")):
         for _ in ("as it is cached", "as it is now"):
-            text = "".join(linecache.getlines(file, namespace))
+            text = _joined(file, linecache.getlines(file, namespace))
             if new := text and _convert(
                 code, file, code.co_qualname, text, "@pytest_ar" in namespace
             ):
                 return new
             linecache.checkcache(file)
     return None
+
+
+# By file: the lines that `linecache` gave last, and their text.
+_texts: dict[str, tuple[list[str], str]] = {}
+
+
+def _joined(file: str, lines: list[str]) -> str:
+    """An eager derivative asks at each call of a function, however long its file is."""
+    if (known := _texts.get(file)) is None or known[0] is not lines:
+        known = _texts[file] = lines, "".join(lines)
+    return known[1]
 
 
 def why_no_source(function: types.FunctionType) -> str:

@@ -104,6 +104,8 @@ def set_aside() -> AbstractContextManager[Any]:
 def checked() -> Iterator[None]:
     with set_aside() as records:
         yield
+    if not records:
+        return
     shared = {id(record.container) for record in records if record.is_shared}
     while more := {id(r.container) for r in records if shared & {*map(id, r.sources)}} - shared:
         shared |= more

@@ -112,7 +112,9 @@ def leaving_plain_arrays() -> Iterator[list[Any]]:
     run = eager_run.get()
     with setting(_made, []) as made, setting(eager_run, run or EagerRun()) as own_run:
         yield kept
+    if not made:
+        return
     holders = own_run.holders if own_run else {}
     own = {id(array) for tracer in tracers_among(kept) for array in getattr(tracer, "chain", ())}
-    alive = (x for x in (ref() for ref in made or ()) if is_constant_array(x) and id(x) not in own)
+    alive = (x for x in (ref() for ref in made) if is_constant_array(x) and id(x) not in own)
     replace_everywhere([weakref.ref(x) for x in alive], released, holders)

@@ -37,7 +37,7 @@ def replace_everywhere(
 
     Most are in the noted `holders`. The whole heap is searched only for any that remain.
     """
-    for is_noted in (True, False) if references else ():
+    for is_noted in (True, False):
         olds = [x for reference in references if (x := reference()) is not None]
         news = {id(old): new for old in olds if (new := replacement(old)) is not old}
         olds = [old for old in olds if id(old) in news]
@@ -79,10 +79,10 @@ def leaving_no_tracers() -> Iterator[None]:
         return
     with setting(eager_run, run := EagerRun([])):
         yield
-    made = run.tracers or []
-    replace_everywhere(made, _plain, run.holders)
-    # A library's value that is built again around plain arrays is a real one.
-    replace_everywhere(made, _rebuilt, run.holders)
+    if alive := [reference for reference in run.tracers or () if reference() is not None]:
+        replace_everywhere(alive, _plain, run.holders)
+        # A library's value that is built again around plain arrays is a real one.
+        replace_everywhere(alive, _rebuilt, run.holders)
 
 
 def _plain(x: Any) -> Any:

@@ -1,0 +1,45 @@
+"""Sweep an eager tape with no masks and no guards, and see afterwards whether that was right.
+
+A guard changes only a product that is not finite, and such a product spreads to whatever is summed
+from it. So if the gradients are finite, they are the guarded sweep's. Compiled programs speculate
+in the same way (`passes/speculation.py`).
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtrace.autodiff.cotangents import EagerPullback
+from nbtrace.autodiff.masks import Masked
+from nbtrace.autodiff.plain_pullbacks import is_plainly_finite
+
+_ON_HOST = (np.ndarray, np.generic)
+
+
+@np.errstate(all="ignore")
+def plain_sweep(
+    backwards: Iterable[Any], slot: object, seed: np.ndarray, wanted: Sequence[object]
+) -> list[Masked | None] | None:
+    """From the cotangent of one slot. None if the guarded sweep has to decide.
+
+    Each entry must have one result, and a pullback that can be run again.
+    """
+    totals: dict[object, Any] = {slot: seed}
+    for entry in backwards:
+        if (x := totals.pop(entry.results[0], None)) is None:
+            continue
+        if type(pullback := entry.pullback) is EagerPullback:
+            pulled = pullback.unguarded(pullback.kept, x)
+        else:
+            amounts = pullback([Masked(np.asarray(x))])
+            if any(y and y.reached is not None for y in amounts):
+                return None
+            pulled = [y and y.value for y in amounts]
+        for operand, y in zip(entry.operands, pulled, strict=True):
+            if isinstance(y, _ON_HOST):
+                totals[operand] = totals[operand] + y if operand in totals else y
+            elif y is not None:
+                return None
+    found = [Masked(np.asarray(totals[x])) if x in totals else None for x in wanted]
+    return found if all(is_plainly_finite(x.value) for x in found if x) else None
