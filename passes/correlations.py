@@ -18,7 +18,7 @@ from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.staging import staged_into
 from nbtrace.ir import Builder, Graph, Node, Value, dims, rewrite
 from nbtrace.ir.dims import Shape
-from nbtrace.ops.elementwise import add, multiply, negative, not_equal, reinterpret, where
+from nbtrace.ops.elementwise import equal, multiply, not_equal, reinterpret, where
 from nbtrace.ops.products import arranged, matmul, matmul_labels
 from nbtrace.ops.reductions import broadcast_to, spread, sum_, without
 from nbtrace.ops.shapes import reshaped
@@ -101,11 +101,12 @@ def _correlation(factors: Sequence[Array], data: int, axes: Sequence[int], depth
     summed = tuple(range(rank - depth, len(shape)))
     if len(factors) == 1:
         return sum_(_padded_windows(values, axes, shape[rank:]), axes=summed)
-    weights = negative(_first(factors[1 - data], axes))
+    weights = _first(factors[1 - data], axes)
     for axis in offsets:
         weights = flipped(weights, axis)
     # Each zero among the values becomes -0.0, so only the padding has no bit set.
-    terms = _padded_windows(negative(add(values, filled(type_of(values), 0))), axes, shape[rank:])
+    zero = filled(type_of(values), -0.0)
+    terms = _padded_windows(where(equal(values, zero), zero, values), axes, shape[rank:])
     bits = reinterpret(terms, dtype=np.dtype(f"i{type_of(terms).dtype.itemsize}"))
     products = multiply(terms, broadcast_to(weights, shape_of(terms)))
     is_inside = not_equal(bits, filled(type_of(bits), 0))

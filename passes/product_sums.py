@@ -66,7 +66,7 @@ def product_sums(graph: Graph) -> Graph:
 
 
 def _is_sum(node: Node) -> bool:
-    return node.op is add and node.location is not None and node.location.is_backward
+    return node.op is add and node.is_backward
 
 
 def _terms(total: Node, inner: set[Value]) -> list[Value]:

@@ -42,8 +42,7 @@ def stencil_sums(graph: Graph) -> Graph:
 
 
 def _is_cotangent_sum(node: Node) -> bool:
-    is_derivative = node.location is not None and node.location.is_backward
-    return node.op is ew.add and is_derivative and node.result.type.is_float
+    return node.op is ew.add and node.is_backward and node.result.type.is_float
 
 
 def _terms(total: Value, uses: Counter[Value]) -> list[Value]:

@@ -79,7 +79,7 @@ def _axis_of_choice(node: Node) -> int | None:
 def _one_in_each_row(node: Node) -> _Term | None:
     """The gradient of `x[np.arange(n), place]`, as `row_indexing` writes it."""
     found = node.op is ew.where and match(node.result, _ONE_HOT)
-    if not found or not (node.location and node.location.is_backward):
+    if not found or not node.is_backward:
         return None
     shape, axis, place = node.result.type.shape, counted_axis(found["numbers"]), found["place"]
     if axis is None or len(found["numbers"].type.shape) != len(shape):
@@ -173,8 +173,7 @@ class _Sparse:
             return self._reshaped(node, first)
         is_scaling = node.op in (ew.multiply, ew.negative) or (node.op is ew.divide and first)
         # In the user's own arithmetic, zero times infinity is NaN, and cannot be left out.
-        is_derivative = node.location and node.location.is_backward
-        if not (is_scaling and is_derivative) or sum(map(bool, own)) != 1:
+        if not (is_scaling and node.is_backward) or sum(map(bool, own)) != 1:
             return None
         at = 0 if first else 1
 

@@ -92,11 +92,7 @@ def _ban(node: Node, runs: dims.Dim | None = None) -> str | None:
         return None
     if node.op in (matmul, chain_matmul, sparse_product, fft, external, *LINEAR_ALGEBRA):
         return PRODUCT
-    is_mask = (
-        node.location
-        and node.location.is_backward
-        and not any(x.type.is_inexact for x in node.results[:1])
-    )
+    is_mask = node.is_backward and not any(x.type.is_inexact for x in node.results[:1])
     if isinstance(fold := primitive_of(node.op).lowering, Fold) and not is_mask:
         terms = dims.product(fold.domain(*(x.type for x in node.operands), **node.attrs))
         before, after = map(dims.estimate, (terms, node.result.type.size))

@@ -89,6 +89,11 @@ class Node:
         self.results = tuple([Value(type, self) for type in op.result_types(self.operands, attrs)])
 
     @property
+    def is_backward(self) -> bool:
+        """Whether it belongs to a gradient, and not to the user's own arithmetic."""
+        return self.location is not None and self.location.is_backward
+
+    @property
     def result(self) -> Value:
         (only,) = self.results
         return only

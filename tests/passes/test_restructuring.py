@@ -227,6 +227,23 @@ def test_a_zero_cotangent_is_not_taken_for_a_convolution_s_padding():
     np.testing.assert_array_equal(nt.trace(pulled)(k, dy), np.convolve(dy, k))
 
 
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_an_infinite_weight_times_a_zero_of_either_sign_is_nan(zero):
+    scale = np.ones(38)
+    scale[5] = zero
+    gradient = nt.grad(lambda x, k: np.sum((sliding_window_view(x, 3) @ k) * scale))
+    got = nt.trace(gradient)(np.ones(40), np.array([np.inf, 1, 1]))
+    np.testing.assert_array_equal(got, [*[np.inf] * 5, np.nan, *[np.inf] * 32, 2, 1])
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda x: np.pad(x + 0.0, 2), lambda x: x + np.pad(x[:2] + 1, (0, 398))]
+)
+def test_a_user_s_own_sum_with_zeros_keeps_their_signs(formula):
+    x = np.array([0.0, -0.0] * 200)
+    np.testing.assert_array_equal(np.signbit(nt.trace(formula)(x)), np.signbit(formula(x)))
+
+
 def test_a_stencil_s_gradient_scales_once_and_leaves_what_is_added_to():
     def loss(u, v):
         u = u.copy()
