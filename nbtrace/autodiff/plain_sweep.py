@@ -26,6 +26,7 @@ def plain_sweep(
     Each entry must have one result, and a pullback that can be run again.
     """
     totals: dict[object, Any] = {slot: seed}
+    sums = set()  # the slots whose totals are new arrays, which nothing else holds
     for entry in backwards:
         if (x := totals.pop(entry.results[0], None)) is None:
             continue
@@ -37,9 +38,16 @@ def plain_sweep(
                 return None
             pulled = [y and y.value for y in amounts]
         for operand, y in zip(entry.operands, pulled, strict=True):
-            if isinstance(y, _ON_HOST):
-                totals[operand] = totals[operand] + y if operand in totals else y
-            elif y is not None:
+            if y is None:
+                continue
+            if not isinstance(y, _ON_HOST):
                 return None
+            if operand in sums:
+                totals[operand] += y
+            elif operand in totals:
+                totals[operand] = totals[operand] + y
+                sums.add(operand)
+            else:
+                totals[operand] = y
     found = [Masked(np.asarray(totals[x])) if x in totals else None for x in wanted]
     return found if all(is_plainly_finite(x.value) for x in found if x) else None

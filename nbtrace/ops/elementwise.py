@@ -327,24 +327,28 @@ log2 = _logarithm("log2", lambda x: 1 / math.log(2) / x)
 log10 = _logarithm("log10", lambda x: 1 / math.log(10) / x)
 
 
-def _expit(x: Any, exp: Any, where: Any) -> Any:
-    """The exponential never overflows, and x and -x share it."""
-    small = exp(-where(x < 0, -x, x))
+def _expit(x: Any, exp: Any, absolute: Any, where: Any) -> Any:
+    """The exponential never overflows, and x, -x and a `logaddexp` share it."""
+    small = exp(-absolute(x))
     return where(x < 0, small, 1) / (1 + small)
 
 
 # The logistic function. Its slope y * (1 - y) would cancel on the right, and tanh's does not.
 expit = elementwise(
     "expit",
-    lambda x: _expit(x, np.exp, np.where),
+    lambda x: _expit(x, np.exp, np.absolute, np.where),
     partials=lambda x, y: levelling(0.25 * tanh_slope(0.5 * x)),
-    formula=lambda x: _expit(x, exp, where),
+    formula=lambda x: _expit(x, exp, absolute, where),
 )
 
 
+def _gap(x: Term, y: Term) -> Any:
+    """Two infinities of one sign have none, as a tie has."""
+    return where(isinf(x) & equal(x, y), 0, x - y)
+
+
 def _logaddexp_partials(x: Term, y: Term, z: Term) -> tuple[Slope, ...]:
-    """Two infinities of one sign share, as a tie does."""
-    gap = where(isinf(x) & equal(x, y), 0, x - y)
+    gap = _gap(x, y)
     return *levelling(expit(gap)), *levelling(expit(-gap))
 
 
@@ -352,7 +356,7 @@ logaddexp = elementwise(
     "logaddexp",
     np.logaddexp,
     partials=_logaddexp_partials,
-    formula=lambda x, y: maximum(x, y) + log1p(exp(where(equal(x, y), 0, -absolute(x - y)))),
+    formula=lambda x, y: maximum(x, y) + log1p(exp(-absolute(_gap(x, y)))),
 )
 
 # NumPy has no erf, and SciPy is optional.
