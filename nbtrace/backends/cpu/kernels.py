@@ -19,6 +19,7 @@ from nbtrace.backends.cpu.records import (
     load_field,
     record_stores,
     store_records,
+    whole_accumulations,
 )
 from nbtrace.backends.cpu.routines import call_special
 from nbtrace.backends.cpu.steps import interior, is_same_in_all_lanes, vector_steps
@@ -45,6 +46,7 @@ def emit_kernel(
     function = Function(module, name, I64, parameters, attributes=attributes, noalias=True)
     scratch, details, *sizes = function.parameters[count:]
     emitter = _Emitter(scratch, details, check_codes, machine)
+    emitter.whole_records = whole_accumulations(body)
     written = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
     for value, pointer in zip(body.inputs, function.parameters, strict=False):
         emitter.buffers[value] = Buffer(pointer, value.type.dtype, is_written=value in written)
@@ -59,6 +61,7 @@ class _Emitter:
     ) -> None:
         self._scratch, self._details, self._codes, self._machine = scratch, details, codes, machine
         self.buffers: dict[Value, Buffer] = {}
+        self.whole_records: set[Node] = set()
         self._scalars: dict[Value, Register] = {}
         self._accumulators: dict[Node, Accumulator] = {}
         self._lane_sums: dict[Node, LaneSums] = {}  # of the enclosing vector loop
@@ -151,7 +154,7 @@ class _Emitter:
             self._accumulators[site].add(value)
         elif site in self._lane_sums:
             self._lane_sums[site].add(frame, value)
-        elif can_shuffle(site, buffer, frame):
+        elif site in self.whole_records and can_shuffle(site, buffer, frame):
             accumulate_field(site, buffer, frame, value)
         else:
             frame.accumulate(buffer, loops.address(site), site.attrs["combine"], value)

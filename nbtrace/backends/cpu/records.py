@@ -34,6 +34,15 @@ def load_field(load: Node, buffer: Buffer, frame: Frame) -> Register:
     return from_memory(buffer, records.shuffle(range(field, size * frame.lanes, size)))
 
 
+def whole_accumulations(kernel: Graph) -> set[Node]:
+    """Those that, between them, add to every field of their records, and so may rewrite all."""
+    sets: dict[object, list[Node]] = {}
+    for node in kernel.walk():
+        if node.op is loops.accumulate and node.attrs["index"]:
+            sets.setdefault((node.operands[0], node.attrs["index"][:-1]), []).append(node)
+    return {node for sites in sets.values() if _is_whole(sites) for node in sites}
+
+
 def accumulate_field(site: Node, buffer: Buffer, frame: Frame, value: Register) -> None:
     """LLVM makes one load and one store of those for several fields."""
     field, size = site.attrs["index"][-1], dims.estimate(site.operands[0].type.shape[-1])
@@ -62,7 +71,8 @@ def record_stores(
 
 def _is_whole(stores: Sequence[Node]) -> bool:
     size = dims.estimate(stores[0].operands[0].type.shape[-1])
-    return [store.attrs["index"][-1] for store in stores] == [*range(size)]
+    fields = [store.attrs["index"][-1] for store in stores]
+    return len(fields) == size and fields == [*range(size)]
 
 
 def store_records(first: Node, buffer: Buffer, frame: Frame, fields: Sequence[Register]) -> None:
