@@ -6,6 +6,7 @@ they become a graph, and under another tape they are differentiated again.
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -280,7 +281,8 @@ def sweep(
 
     # An infinite partial that a mask will drop is nothing to warn about.
     with np.errstate(all="ignore"), setting(sizes_as_they_are, True):
-        send(seeds)
+        with _as_backward_of(None if is_eager else user_location()):  # two may be for one slot
+            send(seeds)
         for entry in backwards:
             if entry.part and is_eager and _is_on_host(totals.get(entry.results[0])):
                 through_part(entry, entry.part)
@@ -289,9 +291,13 @@ def sweep(
             elif is_eager and not entry.may_raise:
                 send(zip(entry.operands, entry.pullback(arriving), strict=True))
             else:
-                with attributed_to(entry.location and entry.location._replace(is_backward=True)):
+                with _as_backward_of(entry.location):
                     send(zip(entry.operands, entry.pullback(arriving), strict=True))
         return [*map(whole, wanted)]
+
+
+def _as_backward_of(line: Location | None) -> AbstractContextManager[object]:
+    return attributed_to(line and line._replace(is_backward=True))
 
 
 def _is_on_host(amount: Masked | None) -> bool:

@@ -1,11 +1,12 @@
-"""Find the maxima that only keep a formula in range, and so need no derivative.
+"""Find the maxima that only keep a logsumexp in range, and so need no derivative.
 
     top = x.max()
     e = exp(x - top)            x - top moves by -t if top moves by t, so e grows by exp(-t)
-    p = e / e.sum()             and so does its sum: p stays as it is
+    y = log(e.sum()) + top      and the logarithm of its sum moves by -t: y stays as it is
 
 The cotangent of such a maximum is zero but for rounding. To leave it out spares the backward a
-search for the winners, and two sums.
+search for the winners, and two sums. In `e / e.sum()` it cancels too, but there it stays: it gives
+the winner minus the sum of the others' slopes, which keeps its digits where `1 - p` would not.
 """
 
 from collections.abc import Iterable, Sequence
@@ -29,13 +30,14 @@ class Shift(NamedTuple):
     """If the `extreme` moves by t, a value moves by `rate * t`, or `grows` by `exp(rate * t)`.
 
     Each of the extreme's elements has its own t. `axes` gives, for each axis of the value, the
-    extreme's axis that runs along it, or None.
+    extreme's axis that runs along it, or None. A value that `is_bare` is a multiple of the extreme.
     """
 
     extreme: Any
     rate: Fraction
     grows: bool
     axes: tuple[int | None, ...]
+    is_bare: bool = True
 
 
 def idle_extremes(entries: Iterable[Any], outputs: Iterable[object]) -> set[object]:
@@ -64,14 +66,16 @@ def idle_extremes(entries: Iterable[Any], outputs: Iterable[object]) -> set[obje
 def _shift(step: Step, given: Sequence[Shift | None], shape: Sequence[Any]) -> Shift | None:
     """That of a step's result, if it has such a form."""
     op, first = step.primitive, next(filter(None, given))
-    if any(x and x._replace(rate=first.rate) != first for x in given):
+    if any(x and x._replace(rate=first.rate, is_bare=first.is_bare) != first for x in given):
         return None
     rates = [x.rate if x else Fraction() for x in given]
     joins, parts = (ew.multiply, ew.divide) if first.grows else (ew.add, ew.subtract)
     if op is joins or op is parts:
-        return first._replace(rate=rates[0] + (rates[1] if op is joins else -rates[1]))
+        rate = rates[0] + (rates[1] if op is joins else -rates[1])
+        is_added_back = any(x and x.is_bare for x in given)
+        return first._replace(rate=rate, is_bare=False) if rate or is_added_back else None
     if op is (ew.log if first.grows else ew.exp):
-        return first._replace(grows=not first.grows)
+        return first._replace(grows=not first.grows, is_bare=False)
     if op is ew.negative:
         return first if first.grows else first._replace(rate=-first.rate)
     if op in (ew.add, ew.subtract):  # of two values that grow

@@ -13,8 +13,8 @@ def top(x, axis=1):
     return x.max(axis, keepdims=True)
 
 
-def softmax(x, scale=1.0, axis=1):
-    e = np.exp((x - top(x)) / scale)
+def softmax(x, axis=1):
+    e = np.exp(x - top(x))
     return e / e.sum(axis, keepdims=True)
 
 
@@ -27,17 +27,17 @@ def with_both(formula):
 
 
 IDLE = {
-    "softmax": softmax,
-    "with a temperature": lambda x: softmax(x, 0.3),
     "logsumexp": with_both(lambda x, m: log_sum(x, m)[:, 0] + m[..., 0]),
     "soft minimum": lambda x: log_sum(x, m := x.min(1)[:, None], -4.0) / -4 + m,
-    "log softmax": with_both(lambda x, m: (x - m) - log_sum(x, m)),
+    "subtracted": with_both(lambda x, m: x - (m + log_sum(x, m))),
     "of everything": lambda x: np.log(np.sum(WEIGHTS**2 * np.exp(x - (m := x.max())))) + m,
-    "transposed": lambda x: (e := np.exp(x.T - x.max(1))) / e.sum(0),
-    "two terms": with_both(lambda x, m: np.exp(-m) / (np.exp(-m) + np.exp(x - m))),
+    "transposed": lambda x: np.log(np.exp(x.T - (m := x.max(1))).sum(0)) + m,
+    "two terms": with_both(lambda x, m: np.log(np.exp(-m) + np.exp(x - m)) + m),
 }
 
 FELT = {
+    "softmax": softmax,
+    "log softmax": with_both(lambda x, m: (x - m) - log_sum(x, m)),
     "alone": top,
     "not added back": with_both(log_sum),
     "added back twice": with_both(lambda x, m: log_sum(x, m) + 2 * m),
@@ -77,3 +77,8 @@ def test_the_curvature_of_a_logsumexp_at_a_tie():
     p = np.exp(x[0]) / np.exp(x).sum()
     hessian = nt.trace(nt.hessian(lambda x: np.sum(IDLE["logsumexp"](x))))(x)
     np.testing.assert_allclose(hessian.reshape(4, 4), np.diag(p) - np.outer(p, p), atol=1e-15)
+
+
+def test_the_winner_of_a_softmax_keeps_the_digits_of_its_slope():
+    gradient = nt.trace(nt.grad(lambda x: softmax(x)[0, 0]))(np.array([[0.0, -80]]))
+    np.testing.assert_allclose(gradient, [[np.exp(-80), -np.exp(-80)]], 1e-13)

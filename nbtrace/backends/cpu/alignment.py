@@ -104,15 +104,15 @@ def _can_be_padded(family: Sequence[Use]) -> bool:
 def _starts(family: Sequence[Use]) -> Counter[int]:
     """For each place in a line, how many loads there are in sweeps that begin there."""
     starts, line = Counter[int](), ALIGNMENT // family[0].buffer.type.dtype.itemsize
-    for _, node, path, _ in family:
+    for use in family:
+        node, path = use.node, use.path
         if node.op not in ACCESSES or not path or path[-1].attrs["kind"] == loops.SEQUENTIAL:
             continue
         loop = path[-1]
         # Rows of whole vectors take their edges in vectors too.
         low = interior(loop).low if loop.attrs["extent"] % line != 0 else 0
         if isinstance(start := node.attrs["index"][-1] - loop.attrs["index"] + low, int):
-            count = dims.estimate(dims.product(x.attrs["extent"] for x in path))
-            starts[start % line] += count * (1 if node.op is loops.load else STORE_COST)
+            starts[start % line] += use.times * (1 if node.op is loops.load else STORE_COST)
     return starts
 
 

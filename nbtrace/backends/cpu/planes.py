@@ -67,13 +67,13 @@ def _is_by_field(use: Use) -> bool:
 def _is_swept_often(own: Iterable[Use]) -> bool:
     """Whether it is only read, and by an innermost loop that runs again and again."""
     is_swept = False
-    for buffer, node, path, _ in own:
+    for use in own:
+        buffer, node, path, _ = use
         if node.op is not loops.load:
             return False
-        reads = dims.estimate(dims.product(loop.attrs["extent"] for loop in path))
         records = dims.estimate(dims.product(buffer.type.shape[:-1]))
         is_moved = path and dims.stride(
             node.attrs["index"][-2], dims.variable(path[-1].attrs["index"])
         )
-        is_swept |= is_moved == 1 and reads >= FEWEST_SWEEPS * records
+        is_swept |= is_moved == 1 and use.times >= FEWEST_SWEEPS * records
     return is_swept

@@ -1,5 +1,6 @@
 """Store some of a program's buffers in another layout. `planes` and `alignment` choose them."""
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -42,6 +43,11 @@ class Use(NamedTuple):
     node: Node
     path: tuple[Node, ...]
     loop: Node | None = None
+
+    @property
+    def times(self) -> int:
+        """About how often it runs. The product of the extents themselves can be a huge formula."""
+        return math.prod(dims.estimate(loop.attrs["extent"]) for loop in self.path)
 
 
 def uses(nodes: Sequence[Node], path: tuple[Node, ...] = ()) -> Iterator[Use]:
