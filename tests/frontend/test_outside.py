@@ -632,6 +632,17 @@ def test_an_eager_gradient_that_stores_does_not_search_the_heap(monkeypatch):
     assert_same((nt.grad(loss)(V), state.last, best, log), (2 * V, *[V @ V] * 2, [(V @ V, 2 * V)]))
 
 
+def test_storing_the_last_result_alone_does_not_search_the_heap(monkeypatch):
+    state = types.SimpleNamespace()
+
+    def loss(v):
+        state.last = np.sum(v * v)
+        return state.last
+
+    monkeypatch.setattr(gc, "get_referrers", None)
+    assert_same((nt.grad(loss)(V), state.last), (2 * V, V @ V))
+
+
 def test_a_user_s_module_may_have_the_name_of_a_standard_one(tmp_path, monkeypatch):
     (tmp_path / "wave.py").write_text("speed = 1.0\ndef energy(u):\n    return speed * u**2\n")
     monkeypatch.syspath_prepend(tmp_path)

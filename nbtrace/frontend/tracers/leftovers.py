@@ -38,7 +38,8 @@ def replace_everywhere(
     Most are in the noted `holders`. The whole heap is searched only for any that remain.
     """
     for is_noted in (True, False):
-        olds = [x for reference in references if (x := reference()) is not None]
+        # A name bound with `:=` would outlive the list, and keep its last object alive.
+        olds = [x for x in (reference() for reference in references) if x is not None]
         news = {id(old): new for old in olds if (new := replacement(old)) is not old}
         olds = [old for old in olds if id(old) in news]
         if not olds:
