@@ -69,7 +69,7 @@ def _is_repeatable(value: Value, depth: int = DEEPEST_SHARED) -> bool:
     return bool(node and node.op is scatter_add and literal(node.operands[0]) == 0)
 
 
-def _is_sum(node: Node) -> bool:
+def is_cotangent_sum(node: Node) -> bool:
     """A user's own sums keep their order, and the signs of their zeros."""
     return node.op is add and node.is_backward
 
@@ -87,7 +87,11 @@ class _Sums:
         found, stack = [], [root]
         while stack:
             value = stack.pop()
-            if value.node and _is_sum(value.node) and (value is root or self._may_move(value)):
+            if (
+                value.node
+                and is_cotangent_sum(value.node)
+                and (value is root or self._may_move(value))
+            ):
                 stack += value.node.operands[::-1]
             else:
                 found.append(value)
@@ -99,7 +103,7 @@ class _Sums:
             return True
         if node is None or not self._may_move(value):
             return False
-        if _is_sum(node):
+        if is_cotangent_sum(node):
             return all(map(self.is_sparse, self.terms(value)))
         if node.op in (scatter_add, pad):
             # With more updates, many to one place would each be rounded against the total.
@@ -124,7 +128,7 @@ class _Sums:
 
     def _chosen(self) -> dict[Value, list[Value]]:
         """The sums that have a sparse term. A few pads alone stay as they are, and fuse."""
-        adds = [node for node in self._graph.nodes if _is_sum(node)]
+        adds = [node for node in self._graph.nodes if is_cotangent_sum(node)]
         inner = {x for node in adds for x in node.operands if self._uses[x] == 1}
         sums = {n.result: self.terms(n.result) for n in adds if n.result not in inner}
         return {

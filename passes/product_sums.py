@@ -22,6 +22,7 @@ from nbtrace.ops.elementwise import add
 from nbtrace.ops.products import matmul
 from nbtrace.ops.shapes import reshaped, transpose, transposed
 from nbtrace.ops.slicing import concatenate
+from nbtrace.passes.accumulation import is_cotangent_sum
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.statements import THINNEST_PRODUCT, is_whole_product
 
@@ -46,7 +47,7 @@ def product_sums(graph: Graph) -> Graph:
     graph = map_regions(graph, product_sums)
     if sum(node.op is matmul for node in graph.nodes) < 2:
         return graph
-    uses, sums = graph.use_counts(), [node for node in graph.nodes if _is_sum(node)]
+    uses, sums = graph.use_counts(), [node for node in graph.nodes if is_cotangent_sum(node)]
     inner = {x for node in sums for x in node.operands if uses[x] == 1}
     inner |= {y for x in inner for y in _turned(x)[:1] if uses[y] == 1}
     terms = {node: _terms(node, inner) for node in sums if node.result not in inner}
@@ -65,15 +66,11 @@ def product_sums(graph: Graph) -> Graph:
     return graph.replace(nodes=live_nodes(graph.nodes, graph.outputs))
 
 
-def _is_sum(node: Node) -> bool:
-    return node.op is add and node.is_backward
-
-
 def _terms(total: Node, inner: set[Value]) -> list[Value]:
     """Of a tree of sums, whose `inner` values nothing else reads."""
     terms, stack = [], [*total.operands]
     while stack:
-        if (x := stack.pop()) in inner and x.node and _is_sum(x.node):
+        if (x := stack.pop()) in inner and x.node and is_cotangent_sum(x.node):
             stack += x.node.operands
         else:
             terms.append(x)

@@ -19,6 +19,7 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import Part, part_of
 from nbtrace.ops.slicing import pad, slice_, update
 from nbtrace.ops.sources import full
+from nbtrace.passes.accumulation import is_cotangent_sum
 
 # With a weight beyond this or its inverse, the unscaled sum might be out of range.
 LARGEST_WEIGHT = 1e6
@@ -29,7 +30,7 @@ def stencil_sums(graph: Graph) -> Graph:
         return graph
     graph = map_regions(graph, stencil_sums)
     uses = graph.use_counts()
-    sums = [node for node in graph.nodes if _is_cotangent_sum(node)]
+    sums = [node for node in graph.nodes if _is_float_sum(node)]
     partial = {node.operands[0] for node in sums if uses[node.operands[0]] == 1}
     terms = {node: _terms(node.result, uses) for node in sums if node.result not in partial}
     chosen = {node: own for node, own in terms.items() if any(map(_pad_of, own))}
@@ -41,14 +42,14 @@ def stencil_sums(graph: Graph) -> Graph:
     return graph.replace(nodes=live_nodes(graph.nodes, graph.outputs)) if chosen else graph
 
 
-def _is_cotangent_sum(node: Node) -> bool:
-    return node.op is ew.add and node.is_backward and node.result.type.is_float
+def _is_float_sum(node: Node) -> bool:
+    return is_cotangent_sum(node) and node.result.type.is_float
 
 
 def _terms(total: Value, uses: Counter[Value]) -> list[Value]:
     """In the order in which they were added."""
     later: list[Value] = []
-    while total.node and _is_cotangent_sum(total.node) and (not later or uses[total] == 1):
+    while total.node and _is_float_sum(total.node) and (not later or uses[total] == 1):
         total, term = total.node.operands
         later.append(term)
     return [total, *later[::-1]]
