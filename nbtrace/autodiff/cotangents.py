@@ -2,16 +2,11 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from nbtrace.autodiff.masks import Lazy, Masked
-from nbtrace.autodiff.plain_pullbacks import plain_formulas, pulled_plainly, pulled_through_product
 from nbtrace.autodiff.slopes import contracted, is_flat_factor, product_labels, resolved, scaled
-from nbtrace.core.nans import nan_origins
-from nbtrace.core.primitive import EVALUATE, Array, current_interpreter, shape_of, type_of
+from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.core.rules import Bilinear, Derivative, Linear, Partials, Selection, Slope, Weights
 from nbtrace.ir.graph import Attrs, Value
 from nbtrace.ir.types import BOOL, Type
@@ -24,121 +19,39 @@ from nbtrace.ops.terms import Term, term
 Cotangents = Sequence[Masked | None]
 
 
-@dataclass(slots=True)
-class EagerPullback:
-    """A pullback of real ndarrays. Both forms take what it has `kept` first.
-
-    The `unguarded` one takes a bare cotangent and gives bare ones, which may be NaN in place of 0.
-    """
-
-    guarded: Callable[[Any, Cotangents], Cotangents]
-    unguarded: Callable[[Any, Array], Sequence[Array]]
-    kept: Any
-
-    def __call__(self, cotangents: Cotangents) -> Cotangents:
-        return self.guarded(self.kept, cotangents)
-
-
 def pullback_of(
     derivative: Derivative,
     operands: Sequence[Array],
     result: Array,
     attrs: Attrs,
     positions: tuple[int, ...],
-    is_transposing: bool,
+    is_transposing: bool = False,
 ) -> Callable[[Cotangents], Cotangents]:
     """To the operands at `positions`. Unless it `is_transposing`, the others are constants.
 
     It holds only the values that the rule will read. The others' types stand in for them.
     """
-    values = [*operands, result]
-    is_eager = type(result) is np.ndarray and result.dtype.kind == "f" and not is_transposing
-    if is_eager and type(derivative) is Partials and not attrs:
-        unread, guarded, unguarded = _eager_rule(derivative.rule, len(values), positions)
-        for position in unread:
-            values[position] = None
-        if unguarded:
-            return EagerPullback(guarded, unguarded, values)
-        return functools.partial(guarded, values)
-    varying = () if is_transposing else positions
-    if type(derivative) is Linear:
-        kept = derivative, [*map(_for_its_type, operands)], attrs, positions
-        if is_eager:
-            return EagerPullback(_pull_linear, _transposes, kept)
-        return functools.partial(_pull_linear, kept)
+    values, varying = [*operands, result], () if is_transposing else positions
     match derivative:
         case Partials(rule):
             arguments = rule, len(operands), positions, len(varying)
-            read: Container[int] = _read_by_partials(*arguments, **attrs)
+            read: Container[int] = read_by_partials(*arguments, **attrs)
         case Bilinear():
             read = [1 - position for position in positions]
-        case Selection():
+        case Linear() | Selection():
             read = [i for i, operand in enumerate(operands) if not type_of(operand).is_inexact]
         case _:
             read = range(len(values))
     *operands, result = [x if i in read else Value(type_of(x)) for i, x in enumerate(values)]
 
     def pullback(cotangents: Any) -> Cotangents:
-        return _pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
+        return pull_back(derivative, operands, result, attrs, cotangents[0], positions, varying)
 
     return pullback
 
 
-# A linear op's rule, its operands and attributes, and the positions of the operands that vary.
-_LinearStep = tuple[Linear, Sequence[Array], Attrs, Sequence[int]]
-
-
-def _pull_linear(step: _LinearStep, arriving: Any) -> Cotangents:
-    rule, operands, attrs, positions = step
-    return [_transposed(arriving[0], rule, at, operands, attrs) for at in positions]
-
-
-def _transposes(step: _LinearStep, x: Array) -> list[Array]:
-    rule, operands, attrs, positions = step
-    return [rule.transpose(np.asarray(x), at, *operands, **attrs) for at in positions]
-
-
-def _for_its_type(x: Array) -> Array:
-    """What stands in for a float array whose elements nobody reads. Indices stay as they are."""
-    if type(x) is np.ndarray:
-        return _of_type(x.dtype, x.shape) if x.dtype.kind in "fc" else x
-    return Value(x.type) if x.type.is_inexact else x
-
-
-_of_type = functools.lru_cache(256)(lambda dtype, shape: Value(Type(dtype, shape)))
-
-
 @functools.cache
-def _eager_rule(
-    rule: Callable[..., Any], count: int, positions: tuple[int, ...]
-) -> tuple[set[int], Callable[..., Cotangents], Callable[..., Sequence[Array]] | None]:
-    """For real ndarrays: which of the operands and the result go unread, and the pullbacks."""
-    formulas = plain_formulas(rule, count, positions)
-
-    def pull(values: list[Any], cotangents: Any) -> Cotangents:
-        (x,) = cotangents
-        if _is_eager(x) and (pulled := pulled_plainly(formulas, values, x)):
-            return pulled
-        *operands, result = (Value(type_of(x.value)) if y is None else y for y in values)
-        return _pull_back(Partials(rule), operands, result, {}, x, positions, positions)
-
-    products = [product for product, _, _ in formulas]
-
-    def unguarded(values: list[Any], x: Array) -> list[Array]:
-        # A choice between constants is made in double precision.
-        return [np.asarray(f(x, *values), x.dtype) if f else x for f in products]
-
-    read = _read_by_partials(rule, count - 1, positions, len(positions))
-    return {*range(count)} - read, pull, unguarded if formulas else None
-
-
-def _is_eager(x: Masked) -> bool:
-    is_plain = type(x.value) is np.ndarray and current_interpreter() is EVALUATE
-    return is_plain and not nan_origins.get()
-
-
-@functools.cache
-def _read_by_partials(
+def read_by_partials(
     rule: Callable[..., Any], arity: int, positions: tuple[int, ...], varying: int, **attrs: Any
 ) -> set[int]:
     partials = rule(*(Term(None, (), number) for number in range(arity + 1)), **attrs)
@@ -152,7 +65,7 @@ def _read_by_partials(
     return read
 
 
-def _pull_back(
+def pull_back(
     derivative: Derivative,
     operands: Sequence[Array],
     result: Array,
@@ -167,6 +80,8 @@ def _pull_back(
             return [
                 scaled(x, partials[at], forwards=False, varying=len(varying)) for at in positions
             ]
+        case Linear():
+            return [_transposed(x, derivative, at, operands, attrs) for at in positions]
         case Selection(rule, is_branch):
             return [_selected(x, rule(at, *operands), is_branch) for at in positions]
         case Weights(rule):
@@ -175,10 +90,6 @@ def _pull_back(
             repeated = x._replace(value=repeat(x.value), mask=x.mask and Lazy(repeat, x.mask))
             return [scaled(repeated, rule(operand, result, axes), forwards=False)]
         case Bilinear():
-            if _is_eager(x) and (attrs["batch"], attrs["depth"]) == (0, 1):
-                pulled = [pulled_through_product(operands, at, x) for at in positions]
-                if all(pulled):
-                    return pulled
             left, right, own = product_labels(operands, attrs)
             labels = (own, right, left), (left, own, right)
             factors = [conjugated(y) if 1 - i in positions else y for i, y in enumerate(operands)]

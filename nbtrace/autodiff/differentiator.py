@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from nbtrace.autodiff.idioms import jumps, squares
 from nbtrace.autodiff.idioms.kinks import CHOOSING, COMPARING, Kinks, with_twins
-from nbtrace.autodiff.idioms.numbering import Numbering
+from nbtrace.autodiff.idioms.numbering import Numbering, key_of
 from nbtrace.autodiff.idioms.spectra import Differentiate, Spectra
 from nbtrace.autodiff.idioms.steps import Followed, Level, Step
+from nbtrace.autodiff.slopes import known_number
 from nbtrace.core.primitive import Array, Primitive, current_interpreter, interpreting, type_of
 from nbtrace.core.rules import Bilinear, Custom, Linear, Partials, Selection, Weights
 from nbtrace.ir.graph import Attrs
@@ -20,8 +22,9 @@ from nbtrace.ops.linalg import eig
 from nbtrace.ops.products import matmul
 from nbtrace.ops.terms import compute, term
 
-_IN_IDIOMS = {*COMPARING, *squares.ROOTS, ew.arctan2, ew.power, ew.cast, ew.derived_as}
-
+# An idiom may begin at these ops, and at the others once a value has been compared with 0.
+_BEGINNING = {*squares.ROOTS, ew.arctan2, ew.power, ew.cast, ew.derived_as}
+_AFTER_TESTS = {*COMPARING, *CHOOSING}
 
 _PLAIN_RULES = (Partials, Linear, Bilinear, Selection, Weights)
 
@@ -55,31 +58,32 @@ class Differentiator(Level):
         step = Step(primitive, [x or y for x, y in zip(own, operands, strict=True)], attrs)
         if self._is_modelling:
             return self.differentiated(step)
-        if primitive is ew.multiply and squares.are_same(self, *own) and own[0].type.is_float:
+        if primitive is ew.multiply and self.is_square(*own):
             return self.apply(ew.square, own[:1], {})
-        if self.is_plain(primitive, step.operands):
+        keys = [*map(key_of, step.operands)]
+        if self.is_plain(primitive, step.operands, keys) and all(
+            x.is_plain_real() for x in own if x
+        ):
             (result,) = results = self.differentiated(step)
             if isinstance(result, Followed):  # not if all its partials are 0
-                self._numbering.note(*step, result)
+                self._numbering.note(primitive, keys, attrs, result)
             return results
         if current_interpreter() is self:
             return self._with_jumps(step)
         with interpreting(self):
             return self._with_jumps(step)
 
-    def is_plain(self, primitive: Primitive, operands: Sequence[Array]) -> bool:
-        """Whether no idiom can begin, go on or end at this step. Most are like that."""
-        if type(primitive.derivative) not in _PLAIN_RULES or primitive in _IN_IDIOMS:
+    def is_square(self, x: Array, y: Array) -> bool:
+        """Whether their product is the square of a real value of this level."""
+        return squares.are_same(self, x, y) and x.type.is_float
+
+    def is_plain(self, primitive: Primitive, operands: Sequence[Array], keys: list[Any]) -> bool:
+        """Whether no idiom can begin at an op, as at most. `keys` say which operands are equal."""
+        if primitive in _BEGINNING or type(primitive.derivative) not in _PLAIN_RULES:
+            return primitive is ew.power and known_number(operands[1]) != 0.5
+        if (primitive is ew.multiply or primitive is matmul) and keys[0] is keys[1]:
             return False
-        number = None
-        for x in operands:
-            if isinstance(x, Followed) and x.interpreter is self:
-                if x.jumps or x.kink or x.root or x.spectra or type(x) is Followed:
-                    return False
-                if x.number is number and (primitive is ew.multiply or primitive is matmul):
-                    return False
-                number = x.number
-        return primitive not in CHOOSING or not self._kinks.has_comparisons
+        return not (primitive.portable or (self._kinks.comparisons and primitive in _AFTER_TESTS))
 
     def _with_jumps(self, step: Step) -> list[Array]:
         results = self._with_idioms(step)
@@ -122,7 +126,7 @@ class Differentiator(Level):
         return [self._noted(step, result)]
 
     def _noted(self, step: Step, result: Followed) -> Followed:
-        self._numbering.note(*step, result)
+        self._numbering.note(step.primitive, map(key_of, step.operands), step.attrs, result)
         self._spectra.note(self, step, [result])
         if not result.spectra:
             return result

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.cotangents import EagerPullback
+from nbtrace.autodiff.eager_pullbacks import EagerPullback, is_plainly_finite
 from nbtrace.autodiff.masks import Masked
-from nbtrace.autodiff.plain_pullbacks import is_plainly_finite
 
 _ON_HOST = (np.ndarray, np.generic)
 
@@ -37,17 +36,16 @@ def plain_sweep(
             if any(y and y.reached is not None for y in amounts):
                 return None
             pulled = [y and y.value for y in amounts]
-        for operand, y in zip(entry.operands, pulled, strict=True):
-            if y is None:
-                continue
+        for operand, y in zip(entry.operands, pulled):  # noqa: B905  (`strict` is slow)
             if not isinstance(y, _ON_HOST):
-                return None
-            if operand in sums:
+                if y is not None:
+                    return None
+            elif operand not in totals:
+                totals[operand] = y
+            elif operand in sums:
                 totals[operand] += y
-            elif operand in totals:
+            else:
                 totals[operand] = totals[operand] + y
                 sums.add(operand)
-            else:
-                totals[operand] = y
     found = [Masked(np.asarray(totals[x])) if x in totals else None for x in wanted]
     return found if all(is_plainly_finite(x.value) for x in found if x) else None

@@ -16,6 +16,8 @@ import numpy as np
 from nbtrace.autodiff.comparisons import Comparisons
 from nbtrace.autodiff.cotangents import Cotangents, pullback_of
 from nbtrace.autodiff.differentiator import Differentiator
+from nbtrace.autodiff.eager_pullbacks import eager_pullback
+from nbtrace.autodiff.idioms.numbering import key_of
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
 from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Reusable, Total, part_of
@@ -38,7 +40,7 @@ from nbtrace.core.primitive import (
     sizes_as_they_are,
     type_of,
 )
-from nbtrace.core.rules import Custom, Linear, Linearized, Pullback
+from nbtrace.core.rules import Custom, Derivative, Linear, Linearized, Pullback
 from nbtrace.ir.graph import Attrs, Location, Value
 from nbtrace.ir.scopes import setting
 from nbtrace.ir.types import Type
@@ -58,7 +60,7 @@ class Taped(Reusable):
 
     def __init__(self, primal: Array, tape: Interpreter, slot: Slot | None = None) -> None:
         Followed.__init__(self, primal, tape)
-        self.slot = slot or Slot()
+        self.slot = slot or self.number
 
 
 @dataclass(slots=True)
@@ -93,12 +95,16 @@ class Tape(Differentiator):
     def __init__(self, is_transposing: bool = False) -> None:
         super().__init__(slope)
         self.is_transposing = is_transposing
+        self.is_eager = self.parent is EVALUATE and not is_transposing
         self.comparisons: Comparisons | None = None
         # A derivative of a derivative is often 0 for that reason, and nobody needs to be told.
-        for outer in self.parent.lineage():
+        for outer in self.parent.lineage() if self._is_inner else ():
             if isinstance(outer, Tape) and outer.is_transform:
                 outer.comparisons = None
         self.entries: list[Entry] = []
+
+    def pause(self, is_paused: bool) -> None:
+        self.is_paused, self.is_eager = is_paused, self.parent is EVALUATE and not is_paused
 
     def slot(self, value: Array) -> Slot | None:
         """The value's slot, if this tape follows it."""
@@ -125,33 +131,38 @@ class Tape(Differentiator):
         return entries
 
     def apply(self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs) -> list[Array]:
+        if self.is_eager and not (self._is_modelling or nan_origins.get()):
+            return self.apply_eagerly(primitive, operands, attrs)
+        return super().apply(primitive, operands, attrs)
+
+    def apply_eagerly(
+        self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs
+    ) -> list[Array]:
         """Most eager steps are on real ndarrays, and meet no idiom. They take a short way."""
-        if self.parent is not EVALUATE or self.is_paused or self.is_transposing:
-            return super().apply(primitive, operands, attrs)
+        if primitive is multiply and (x := operands[0]) is operands[1] and self.is_square(x, x):
+            primitive, operands = square, [x]
         values: list[Any] = []
-        slots: list[Slot] = []
+        keys, slots = [], []
         positions: tuple[int, ...] = ()
         for x in operands:
-            if type(x) is Taped and x.interpreter is self and x.type.dtype.kind == "f":
+            if type(x) is Taped and x.interpreter is self and x.is_plain_real():
                 positions += (len(values),)
                 slots.append(x.slot)
+                keys.append(x.number)
                 x = x.primal
+            else:
+                keys.append(key_of(x))
             if type(x) is not np.ndarray or (primitive in ON_PARTS and x.size >= LEAST_ELEMENTS):
-                del x, values  # or a write would find a further holder of its array
+                del x, values, keys  # or a write would find a further holder of its array
                 return super().apply(primitive, operands, attrs)
             values.append(x)
-        is_followed = slots and not self._is_modelling
-        if is_followed and primitive is multiply and operands[0] is operands[1]:
-            return self.apply(square, operands[:1], {})  # as the long way would find
-        is_plain = is_followed and self.is_plain(primitive, operands)
-        if not is_plain or primitive.portable or nan_origins.get():
+        if not slots or not self.is_plain(primitive, operands, keys):
             return super().apply(primitive, operands, attrs)
-        value = np.asarray(primitive.evaluate(*values, **attrs))
-        assert primitive.derivative
-        pullback = pullback_of(primitive.derivative, values, value, attrs, positions, False)
+        values.append(value := np.asarray(primitive.evaluate(*values, **attrs)))
+        pullback = eager_pullback(primitive.derivative, values, attrs, positions)
         result, line = Taped(value, self), None if self.is_swept_at_once else user_location()
         self.entries.append(Entry(slots, [result.slot], pullback, line))
-        self._numbering.note(primitive, operands, attrs, result)
+        self._numbering.note(primitive, keys, attrs, result)
         return [result]
 
     def differentiated(self, step: Step) -> list[Array]:
@@ -178,9 +189,7 @@ class Tape(Differentiator):
             pullback = _chosen(linearized._replace(results=()), derivative.takes_masks, positions)
         else:
             results = self.parent.apply(primitive, primals, attrs)
-            pullback = pullback_of(
-                derivative, primals, results[0], attrs, positions, self.is_transposing
-            )
+            pullback = self._pullback(derivative, [*primals, results[0]], attrs, positions)
 
         taped = [
             Taped(result, self)
@@ -196,6 +205,15 @@ class Tape(Differentiator):
                 entry.step, entry.result = step, taped[0]
             self.entries.append(entry)
         return [new or result for new, result in zip(taped, results, strict=True)]
+
+    def _pullback(
+        self, rule: Derivative, values: list[Array], attrs: Attrs, positions: tuple[int, ...]
+    ) -> Pullback:
+        """`values` are the operands and the result."""
+        is_on_host = all(type(x) is np.ndarray for x in values)
+        if is_on_host and values[-1].dtype.kind == "f" and not self.is_transposing:
+            return eager_pullback(rule, values, attrs, positions)
+        return pullback_of(rule, values[:-1], values[-1], attrs, positions, self.is_transposing)
 
     def _on_part(
         self, step: Step, part: Part, owned: list[Any], rest: list[Array], at: tuple[int, ...]
@@ -330,19 +348,17 @@ def linearize(
         entries, comparisons, tape.comparisons = tape.close(), tape.comparisons, None
     wanted = [value.slot for value in inputs]
     idle = idle_extremes(entries, seeds) if tape.stage else ()
-    is_plain = (
-        at_once and tape.parent is EVALUATE and tape.is_plain_throughout and not nan_origins.get()
-    )
+    is_plain = at_once and tape.is_eager and tape.is_plain_throughout and not nan_origins.get()
     swept = [x for x in entries if x.results[0] not in idle] if idle else entries
 
     def pullback(cotangents: Sequence[Masked | Array | None]) -> list[Masked | None]:
-        with setting(node_weight, BACKWARD_WEIGHT):
-            gradients = (
-                plain_sweep(reversed(swept), seeds[0], cotangents[0], wanted)
-                if is_plain and type(cotangents[0]) is np.ndarray
-                else None
-            ) or sweep(reversed(swept), zip(seeds, cotangents, strict=True), wanted)
-        if comparisons:
+        gradients = None
+        if is_plain and type(cotangents[0]) is np.ndarray:
+            gradients = plain_sweep(reversed(swept), seeds[0], cotangents[0], wanted)
+        if not gradients:
+            with setting(node_weight, BACKWARD_WEIGHT):
+                gradients = sweep(reversed(swept), zip(seeds, cotangents, strict=True), wanted)
+        if comparisons and not all(gradients):
             comparisons.warn(entries, compress(wanted, (x is None for x in gradients)))
         return gradients
 

@@ -170,6 +170,7 @@ class Interpreter:
     scope: Interpreter | None = None  # the innermost stage or batch, whose values cannot leave it
     is_transform = False  # whether this one or one around it runs a function of the user's
     is_active = True
+    is_eager = False  # whether it is a tape that is recording, with only NumPy beneath it
     # Of a stage: the late sizes that checks have found to equal others. See `bind`.
     equal_sizes: Mapping[Variable, Dim] = {}
 

@@ -16,7 +16,7 @@ from nbtrace.ops.elementwise import cast, divide, equal, factor_slope, multiply
 from nbtrace.ops.sampling import draw
 from nbtrace.ops.shapes import reshaped, shifted, transposed, untransposed
 from nbtrace.ops.slicing import flipped
-from nbtrace.ops.sources import filled
+from nbtrace.ops.sources import filled, uniform
 from nbtrace.ops.terms import term
 
 Axes = tuple[int, ...]
@@ -34,11 +34,15 @@ def _broadcast_type(x: Type, *, shape: Shape) -> Type:
 
 def _broadcast(x: np.ndarray, *, shape: Any) -> np.ndarray:
     """As `np.broadcast_to`, which takes several times as long."""
+    if not x.ndim:
+        return uniform(x[()], shape)
     if not x.flags.c_contiguous or not x.size:
         return np.broadcast_to(x, shape)
-    strides = [stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
-    view = np.ndarray(shape, x.dtype, x, 0, (*[0] * (len(shape) - x.ndim), *strides))
-    view.flags.writeable = False
+    strides = [0] * len(shape)
+    for axis in range(-x.ndim, 0):
+        strides[axis] = x.strides[axis] if x.shape[axis] > 1 else 0
+    view = np.ndarray(shape, x.dtype, x, 0, strides)
+    view.setflags(write=False)
     return view
 
 
@@ -94,8 +98,9 @@ def _reduction(name: str, ufunc: np.ufunc, derivative: Derivative) -> Primitive:
         return x.with_shape(without(x.shape, axes))
 
     def evaluate(x: np.ndarray, *, axes: Axes) -> np.ndarray:
-        start: Any = {} if x.size else {"initial": identity(ufunc.__name__, x.dtype)}
-        return ufunc.reduce(x, axes, x.dtype, **start)
+        if x.size:
+            return ufunc.reduce(x, axes, x.dtype)
+        return ufunc.reduce(x, axes, x.dtype, initial=identity(ufunc.__name__, x.dtype))
 
     reduction: Primitive = Primitive(
         name,

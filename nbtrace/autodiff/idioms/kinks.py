@@ -62,21 +62,17 @@ def _is_made_from(value: Array, flags: Array) -> bool:
 
 class Kinks:
     def __init__(self) -> None:
-        self._comparisons: list[tuple[Array, Kink]] = []  # of a value with 0, the latest first
-
-    @property
-    def has_comparisons(self) -> bool:
-        return bool(self._comparisons)
+        self.comparisons: list[tuple[Array, Kink]] = []  # of a value with 0, the latest first
 
     def note_comparison(self, level: Level, step: Step, result: Array) -> None:
         """`maximum(x, 0)` takes neither side, and suits an `abs` that takes none."""
         for position, operand in enumerate(step.operands):
             if (x := level.own(operand)) and known_number(step.operands[1 - position]) == 0:
-                others = [pair for pair in self._comparisons if pair[1].x.number is not x.number]
+                others = [pair for pair in self.comparisons if pair[1].x.number is not x.number]
                 is_right = (step.primitive is ew.less) == (position == 0)  # x < 0, or 0 <= x
                 kink = Kink(level.bare(x), side=ew.absolute_right if is_right else ew.absolute_left)
-                latest = [(result, kink), *self._comparisons[: RECENT_COMPARISONS - 1]]
-                self._comparisons = latest if step.primitive in _ORDERS else others
+                latest = [(result, kink), *self.comparisons[: RECENT_COMPARISONS - 1]]
+                self.comparisons = latest if step.primitive in _ORDERS else others
 
     def rewritten(self, level: Level, step: Step) -> tuple[Step, Kink | None]:
         """An elementwise step with the sides that it settles, and what its result then is."""
@@ -114,7 +110,7 @@ class Kinks:
         # Eagerly, Python's `if` leaves no trace but its comparison. What follows is the sigmoid.
         is_quotient = step.primitive is ew.divide and not shape_of(step.operands[1])
         divisor = kinks[1] if is_quotient else None
-        for flags, kink in self._comparisons:
+        for flags, kink in self.comparisons:
             is_sigmoid = divisor and ew.exp in divisor.ops and divisor.x.number is kink.x.number
             if is_sigmoid or (plain and _is_made_from(plain[0], flags)):
                 return kink

@@ -1,6 +1,6 @@
 """Notice that an expression has been written twice, as `a - b` is in `sign(a - b) * abs(a - b)`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ RECENT_OPS = 32
 
 # So many ops of a staged constant are compared, such as its cast and its broadcast.
 CONSTANT_DEPTH = 3
+
+# Up to so many elements, a copy of an array's bytes is the quickest key.
+MOST_COPIED = 256
 
 
 class _Contents:
@@ -34,18 +37,18 @@ class _Contents:
         )
 
 
-def _key(x: Array, depth: int = CONSTANT_DEPTH) -> Any:
+def key_of(x: Array, depth: int = CONSTANT_DEPTH) -> Any:
     if type(x) is np.ndarray:
-        if not x.ndim:
-            return x.tobytes()
-        return _Contents(x) if any(x.strides) or not x.size else x.flat[0].tobytes()
+        if x.size > 1 and not any(x.strides):
+            return x.flat[0].tobytes()
+        return (x.shape, x.tobytes()) if x.size <= MOST_COPIED else _Contents(x)
     if isinstance(x, Followed):
         return x.number
     if type(x) is Value and depth and (node := x.node) and len(node.results) == 1:
         return (
             x
             if node.has_effect
-            else node_key(node.op, [_key(y, depth - 1) for y in node.operands], node.attrs)
+            else node_key(node.op, [key_of(y, depth - 1) for y in node.operands], node.attrs)
         )
     return x
 
@@ -55,9 +58,9 @@ class Numbering:
         self._recent: dict[Hashable, object] = {}
 
     def note(
-        self, primitive: Primitive, operands: Sequence[Array], attrs: Attrs, result: Followed
+        self, primitive: Primitive, keys: Iterable[Any], attrs: Attrs, result: Followed
     ) -> None:
-        key = (primitive, *map(_key, operands), *attrs.values())
+        key = (primitive, *keys, *attrs.values())
         result.number = self._recent.setdefault(key, result.number)
         if len(self._recent) > RECENT_OPS:
             del self._recent[next(iter(self._recent))]

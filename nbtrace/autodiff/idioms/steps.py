@@ -28,14 +28,20 @@ class Followed(Wrapper):
     """
 
     __slots__ = ("jumps", "kink", "number", "root", "spectra")
+    jumps: Any
+    kink: Any
+    root: Any
+    spectra: Any
 
     def __init__(self, primal: Array, interpreter: Interpreter) -> None:
         self.primal, self.interpreter, self.type = primal, interpreter, type_of(primal)
         self.number: object = object()
-        self.jumps = False
-        self.kink: Any = None
-        self.root: Any = None
-        self.spectra: Any = None
+        self.jumps = self.kink = self.root = self.spectra = None
+
+    def is_plain_real(self) -> bool:
+        """Whether it is real, has a derivative, and is no part of an idiom so far."""
+        has_history = self.jumps or self.kink or self.root or self.spectra
+        return not has_history and self.type.dtype.kind == "f" and type(self) is not Followed
 
     @property
     def has_derivative(self) -> bool:

@@ -1,6 +1,7 @@
 """What converted code calls in place of a function: an overload, or else what the resolver says."""
 
 import functools
+import inspect
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -89,6 +90,8 @@ def callee(hooks: Hooks, function: Any, is_used: bool = True) -> Any:
         return functools.partial(_eagerly, hooks, function, is_used)
     if not current_trace() and _is_users_own(function):
         return as_converted(hooks, function)
+    if type(function) is functools.partial and not current_trace() and function not in REGISTERED:
+        return without_overload(hooks, function, is_used)
     return _callee(hooks, function, is_used)
 
 
@@ -96,7 +99,8 @@ def _is_users_own(function: Any) -> bool:
     """Whether it is a plain function that the long way would only convert."""
     if type(function) is not types.FunctionType or function in OVERLOADS or function in REGISTERED:
         return False
-    return is_users(function.__globals__.get("__name__")) and resolve(function) is Answer.CONVERT
+    is_coroutine = function.__code__.co_flags & inspect.CO_COROUTINE
+    return is_users(function.__globals__.get("__name__")) and not is_coroutine
 
 
 def _eagerly(hooks: Hooks, function: Any, is_used: bool, /, *args: Any, **kwargs: Any) -> Any:

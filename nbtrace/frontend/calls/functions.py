@@ -50,15 +50,12 @@ def as_converted(hooks: Hooks, function: Any) -> Function:
     elif code is None or code is function.__code__:
         new = function
     else:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for holder in (function.__globals__, *cells.values()):
-            note_holder(holder)
-        closure = (
-            types.CellType(hooks) if name == HOOKS else cells[name] for name in code.co_freevars
-        )
-        new = types.FunctionType(
-            code, function.__globals__, None, function.__defaults__, (*closure,)
-        )
+        cells = {HOOKS: types.CellType(hooks)}
+        note_holder(function.__globals__)
+        for position, cell in enumerate(function.__closure__ or ()):
+            note_holder(cells.setdefault(function.__code__.co_freevars[position], cell))
+        closure = (*map(cells.__getitem__, code.co_freevars),)
+        new = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
         new.__kwdefaults__ = function.__kwdefaults__
     return new if code else functools.partial(without_source, hooks, function, new)
 

@@ -43,10 +43,8 @@ from nbtrace.frontend.flow.snapshots import iterated
 from nbtrace.frontend.guards.journal import running
 from nbtrace.frontend.guards.objects import MISSING, class_member, is_ours
 from nbtrace.frontend.tracers import constants
-from nbtrace.frontend.tracers.constants import (
-    adopted,  # noqa: F401
-    mapped,
-)
+from nbtrace.frontend.tracers.arrays import ArrayTracer
+from nbtrace.frontend.tracers.constants import adopted  # noqa: F401
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import Proxy, deferred, unwrapped
 from nbtrace.frontend.tracers.dispatch import plugin_of
@@ -74,9 +72,9 @@ def convert(function: Any) -> Any:
         return function
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with constants.leaving_plain_arrays() as kept, copies.checked():
-            kept.append(mapped(constants.released, callee(function)(*args, **kwargs)))
-        return kept[0]
+        return constants.leaving_plain_arrays(
+            copies.checked, lambda: callee(function)(*args, **kwargs)
+        )
 
     return run
 
@@ -114,6 +112,8 @@ def set_attribute(x: Any, name: str, value: Any) -> None:
 
 def of(x: Any) -> Any:
     """What has the attributes of `x`, as the trace sees them."""
+    if type(x) is types.ModuleType and not current_trace():
+        return x
     if is_disguised(x := present(x)):
         return Disguise(x)
     return _Attributes(x) if attributes.is_tracked(x := seen(x)) else x
@@ -154,7 +154,9 @@ def operand(x: Any) -> Any:
 
 def term(x: Any) -> Any:
     """As `operand`, for arithmetic. That joins and repeats lists, whatever is in them."""
-    return available(x) if type(x) is list and is_growing(x) else as_a_whole(x)
+    if type(x) in PLAIN:
+        return x
+    return available(x) if is_growing(x) else as_a_whole(x)
 
 
 def as_a_whole(x: Any) -> Any:
@@ -212,6 +214,8 @@ def contains(item: Any, container: Any) -> Any:
 
 
 def indexable(x: Any) -> Any:
+    if type(x) is ArrayTracer:
+        return x
     plugin = plugin_of(x := present(x))
     return subscripted(as_a_whole(plugin.operand(x) if plugin else x))
 

@@ -252,8 +252,8 @@ class _Attempt:
             with tracing(trace), surfacing_refusals(), setting(pytree.field_reader, objects.fields):
                 args, *kwargs = mirrored(trace, inputs, self._fn, self._arguments, values)
                 fn = inputs.wrap(self.recorder.constant(name_of(self._fn), self._fn))
-                with copies.checked():
-                    result = hooks.callee(fn)(*args, **(kwargs[0] if kwargs else {}))
+                keywords = kwargs[0] if kwargs else {}
+                result = copies.checked(lambda: hooks.callee(fn)(*args, **keywords))
                 with attributed_to(_definition(self._fn)):
                     return self._finish(trace, inputs, objects, result)
         finally:

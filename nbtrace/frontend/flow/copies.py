@@ -5,8 +5,8 @@ to a list as it happens, so all are compared with what they held once the functi
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -100,12 +100,16 @@ def set_aside() -> AbstractContextManager[Any]:
     return setting(_records, [])
 
 
-@contextmanager
-def checked() -> Iterator[None]:
-    with set_aside() as records:
-        yield
-    if not records:
-        return
+def checked(function: Callable[[], Any]) -> Any:
+    """Call a function, and refuse it if it has changed what a branch or a loop has copied."""
+    with setting(_records, []) as records:
+        result = function()
+    if records:
+        _check(records)
+    return result
+
+
+def _check(records: list[_Record]) -> None:
     shared = {id(record.container) for record in records if record.is_shared}
     while more := {id(r.container) for r in records if shared & {*map(id, r.sources)}} - shared:
         shared |= more

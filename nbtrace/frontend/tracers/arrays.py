@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.autodiff.reverse import Taped
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import (
     CUDA,
@@ -19,7 +20,7 @@ from nbtrace.frontend.tracers.cells import REBIND, Cell
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import dispatch
 from nbtrace.frontend.tracers.numbers import python_size
-from nbtrace.frontend.tracers.plain_ops import taped_element, taped_result, with_element
+from nbtrace.frontend.tracers.plain_ops import expanded, taped_element, taped_result, with_element
 from nbtrace.frontend.tracers.tracer import HASHING, Form
 from nbtrace.ir import guards
 from nbtrace.ir.types import DType
@@ -30,6 +31,10 @@ IN_PLACE = {
     getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
     for name in "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift".split()  # noqa: SIM905
 }
+
+
+# Whether `** 2` of bools is `np.square`, as it is only in some versions of NumPy.
+_SQUARES_BOOLS = np.square(np.ones(1, bool)).dtype == (np.ones(1, bool) ** 2).dtype
 
 
 def _method(function: Any) -> Callable[..., Any]:
@@ -77,7 +82,8 @@ class ArrayTracer(Cell):
 
     @property
     def is_constant(self) -> bool:
-        if type(self) is not ArrayTracer or type(self.root._value) is not np.ndarray:
+        root = self.root if self.viewing else self
+        if type(self) is not ArrayTracer or type(root._value) is not np.ndarray:
             return False
         return type(self.value) is np.ndarray
 
@@ -200,6 +206,8 @@ class ArrayTracer(Cell):
     def _operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
         if result := taped_result(ufunc, operands, self):
             return self._like(result)
+        if type(self._value) is Taped and (result := expanded(ufunc, operands, {})) is not None:
+            return result
         return super()._operate(ufunc, python, *operands)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
@@ -209,9 +217,7 @@ class ArrayTracer(Cell):
 
     def __pow__(self, other: Any) -> Any:
         is_square = type(other) is int and other == 2 and self.form is not Form.SCALAR
-        sample = np.ones(1, bool) if self.dtype.kind == "b" else None
-        if is_square and (sample is None or np.square(sample).dtype == (sample**2).dtype):
-            # For bools, that is not the power in every version of NumPy.
+        if is_square and (_SQUARES_BOOLS or self.dtype.kind != "b"):
             return self.__array_ufunc__(np.square, "__call__", self)
         return super().__pow__(other)
 

@@ -120,7 +120,10 @@ class Cell(Tracer):
 
     @property
     def value(self) -> Array:
-        self.cell._check_alive()
+        (cell := self.cell)._check_alive()
+        if not (cell.viewing or cell._is_in_doubt):
+            cell._value = value = settled(cell._value)
+            return value
         root, *views = self._chain()
         root._value = value = settled(root._value)
         for array in views:
@@ -145,8 +148,9 @@ class Cell(Tracer):
 
     def value_on(self, tape: Tape) -> Array | None:
         view = self.viewing
-        is_stale = view and (view.base.value_on(tape) is not self._seen or self._seen is None)
-        return None if is_stale or self._is_in_doubt else Tracer.value_on(self, tape)
+        if view and (view.base.value_on(tape) is not self._seen or self._seen is None):
+            return None
+        return None if self._is_in_doubt else Tracer.value_on(self, tape)
 
     @property
     def held(self) -> Array:

@@ -7,8 +7,7 @@ once, by NumPy itself, and so can still decide a shape or go to any library.
 import operator
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -102,19 +101,15 @@ def adopted_unless_shared(result: Any, given: Sequence[Any]) -> Any:
     return mapped(own, result)
 
 
-@contextmanager
-def leaving_plain_arrays() -> Iterator[list[Any]]:
-    """Around eager code. A constant that it stores outside becomes an ndarray again afterwards.
-
-    What is put in the list does not count as outside.
-    """
-    kept: list[Any] = []
-    run = eager_run.get()
-    with setting(_made, []) as made, setting(eager_run, run or EagerRun()) as own_run:
-        yield kept
-    if not made:
-        return
-    holders = own_run.holders if own_run else {}
-    own = {id(array) for tracer in tracers_among(kept) for array in getattr(tracer, "chain", ())}
-    alive = (x for x in (ref() for ref in made) if is_constant_array(x) and id(x) not in own)
-    replace_everywhere([weakref.ref(x) for x in alive], released, holders)
+def leaving_plain_arrays(function: Callable[..., Any], *args: Any) -> Any:
+    """Call eager code. A constant that it returns, or stores outside, becomes an ndarray again."""
+    if (run := eager_run.get()) is None:
+        with setting(eager_run, EagerRun()):
+            return leaving_plain_arrays(function, *args)
+    with setting(_made, []) as made:
+        result = mapped(released, function(*args))
+    if made:
+        own = {id(array) for x in tracers_among([result]) for array in getattr(x, "chain", ())}
+        alive = (x for x in (ref() for ref in made) if is_constant_array(x) and id(x) not in own)
+        replace_everywhere([weakref.ref(x) for x in alive], released, run.holders)
+    return result

@@ -3,9 +3,8 @@
 import gc
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +17,8 @@ from nbtrace.frontend.tracers.dispatch import LibraryTracer
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.tracer import in_form
 from nbtrace.ir.scopes import setting
+
+T = TypeVar("T")
 
 # Converted code notes so many of the objects that it has stored into last.
 MOST_HOLDERS = 1024
@@ -71,19 +72,18 @@ def _replace_in(holder: Any, news: dict[int, Any]) -> None:
                 entries[key] = value
 
 
-@contextmanager
-def leaving_no_tracers() -> Iterator[None]:
-    """Around a derivative. Once the outermost has its results, whatever still lives was stored."""
+def leaving_no_tracers(derivative: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a derivative. Once the outermost has its results, whatever still lives was stored."""
     outer = eager_run.get()
     if (outer and outer.tracers is not None) or current_trace() or is_staging():
-        yield
-        return
+        return derivative(*args, **kwargs)
     with setting(eager_run, run := EagerRun([])):
-        yield
+        results = derivative(*args, **kwargs)
     if alive := [reference for reference in run.tracers or () if reference() is not None]:
         replace_everywhere(alive, _plain, run.holders)
         # A library's value that is built again around plain arrays is a real one.
         replace_everywhere(alive, _rebuilt, run.holders)
+    return results
 
 
 def _plain(x: Any) -> Any:

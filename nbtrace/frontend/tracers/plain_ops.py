@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtrace.autodiff.reverse import Tape, Taped
 from nbtrace.core.nans import nan_origins
-from nbtrace.core.primitive import EVALUATE, current_interpreter, type_of
+from nbtrace.core.primitive import current_interpreter, type_of
 from nbtrace.core.rules import Partials
 from nbtrace.frontend.tracers.registry import REGISTERED
 from nbtrace.ir.graph import Op
@@ -34,8 +34,7 @@ EXPANSIONS: dict[Any, Callable[[Tape, list[Any]], Any]] = {}
 def eager_tape() -> Any:
     """The current tape, if it is recording and nothing else is at work. Otherwise None."""
     tape = current_interpreter()
-    is_alone = type(tape) is Tape and tape.parent is EVALUATE and not tape.is_paused
-    return tape if is_alone and not nan_origins.get() else None
+    return tape if tape.is_eager and not nan_origins.get() else None
 
 
 def _element(x: Any, key: Any) -> tuple[Tape, list[np.ndarray]] | None:
@@ -68,7 +67,7 @@ def with_element(x: Any, key: Any, new: Any) -> Taped | None:
 
 def taped_result(ufunc: np.ufunc, operands: Sequence[Any], like: Any) -> Taped | None:
     """`like` is a tracer among the operands."""
-    if not (tape := eager_tape()) or not (primitive := _PRIMITIVES.get(ufunc)):
+    if not (primitive := _PRIMITIVES.get(ufunc)) or not (tape := eager_tape()):
         return None
     if type(first := like.value_on(tape)) is not Taped or len(operands) != ufunc.nin:
         return None
@@ -90,7 +89,7 @@ def taped_result(ufunc: np.ufunc, operands: Sequence[Any], like: Any) -> Taped |
             values.append(x.copy())  # the user may change it before the backward reads it
         else:
             return None
-    return tape.apply(primitive, values, {})[0]
+    return tape.apply_eagerly(primitive, values, {})[0]
 
 
 def expanded(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -96,14 +96,20 @@ def overloads_of(function: Any) -> Iterator[Overload]:
     """In the order in which they are tried."""
     if own := registered(function):
         yield Overload(own)
-    yield from (_of_numpys if type(function) in NUMPYS else _built_in)(function)
+    is_lasting = type(function) in NUMPYS or _is_of_a_c_module(function)
+    yield from (_remembered if is_lasting else _built_in)(function)
 
 
 NUMPYS = (np.ufunc, type(np.sum))
 
 
+def _is_of_a_c_module(function: Any) -> bool:
+    is_built_in = type(function) is types.BuiltinFunctionType
+    return is_built_in and type(function.__self__) is types.ModuleType
+
+
 @functools.lru_cache(1024)
-def _of_numpys(function: Any) -> tuple[Overload, ...]:
+def _remembered(function: Any) -> tuple[Overload, ...]:
     return tuple(_built_in(function))
 
 

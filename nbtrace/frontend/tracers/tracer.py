@@ -143,12 +143,16 @@ class Tracer:
         """Its value, if that is at hand, and is an ndarray or one that this eager tape follows."""
         if type(value := self._value) is not Taped:
             return value if type(value) is np.ndarray else None
+        if value.interpreter is not tape or type(value.primal) is not np.ndarray:
+            return None
         # What a manager records becomes a Tensor, and so does whatever is computed from one.
-        keeps_form = self.form is Form.TENSOR or (tape.is_transform and not tensor_device.get())
-        is_own = value.interpreter is tape and type(value.primal) is np.ndarray
-        return value if is_own and keeps_form else None
+        if (tape.is_transform and not tensor_device.get()) or self.form is Form.TENSOR:
+            return value
+        return None
 
     def _check_alive(self) -> None:
+        if self.interpreter.is_eager and self.interpreter.is_active:
+            return
         inner = [x for x in self.interpreter.lineage() if x.is_transform]
         if inner and not (self.interpreter.stage or inner[-1]).is_active:
             raise leaked_tracer()

@@ -79,18 +79,18 @@ def _holds_tracers(x: Any) -> bool:
 
 def lift(x: Any) -> Array:
     """As `np.asarray`. A plain array is copied: the user may change it before it is read."""
-    x = present(x)
-    if isinstance(x, Tracer):
-        return x.value
-    if _holds_tracers(x := unlabelled(x)) or isinstance(x, Tracer):
-        return as_array(x).value
-    if type(x) is not np.ndarray and is_foreign(x):
-        return borrowed(x).copy()
-    array = plain_array(x)
-    dtype = supported_dtype(array.dtype)
-    if array.size and not any(array.strides):
-        return np.broadcast_to(np.array(array.flat[0], dtype), array.shape)
-    return np.array(array, dtype)
+    if type(x) is not np.ndarray:
+        if isinstance(x := present(x), Tracer):
+            return x.value
+        if _holds_tracers(x := unlabelled(x)) or isinstance(x, Tracer):
+            return as_array(x).value
+        if is_foreign(x):
+            return borrowed(x).copy()
+        x = plain_array(x)
+    dtype = x.dtype if x.dtype in DTYPE_NAMES else supported_dtype(x.dtype)
+    if x.size and not any(x.strides):
+        return np.broadcast_to(np.array(x.flat[0], dtype), x.shape)
+    return np.array(x, dtype)
 
 
 def form_of(x: Any) -> Form:
@@ -291,14 +291,15 @@ class Packing(NamedTuple):
 
     def strong(self) -> "Packing":
         """For derivatives: that of a Python float has a dtype, float64."""
-        return self._replace(slots=[Form.SCALAR if s is Form.WEAK else s for s in self.slots])
+        return Packing(self.structure, [Form.SCALAR if s is Form.WEAK else s for s in self.slots])
 
     def rebuild(self, values: Iterable[Array], protected_as: str | None = None) -> Any:
-        rest = iter(values)
-        leaves = [wrap(next(rest), slot) if type(slot) is Form else slot for slot in self.slots]
-        for leaf, slot in zip(leaves, self.slots, strict=True) if protected_as else ():
-            if type(slot) is Form and isinstance(leaf, ArrayTracer):
-                leaf.protected_as = protected_as
+        rest, leaves = iter(values), self.slots.copy()
+        for position, slot in enumerate(self.slots):
+            if type(slot) is Form:
+                leaves[position] = leaf = wrap(next(rest), slot)
+                if protected_as and isinstance(leaf, ArrayTracer):
+                    leaf.protected_as = protected_as
         return pytree.unflatten(self.structure, leaves)
 
 

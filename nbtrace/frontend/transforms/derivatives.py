@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -43,8 +43,6 @@ from nbtrace.runtime.transfers import moved
 
 DIFFERENTIATED = "an argument that is differentiated"
 
-_NO_AUX = Packing(None, [None])
-
 
 def _is_tracer(leaf: Any) -> bool:
     return isinstance(leaf, Tracer) and not (isinstance(leaf, Number) and leaf.is_known)
@@ -62,10 +60,11 @@ def _as_floats(argument: Any) -> Any:
 
 def differentiable(arguments: Any) -> tuple[list[Array], Packing]:
     values, packing = unpack(arguments)
-    if not all(type_of(value).is_inexact for value in values):
+    if faults := [value for value in values if not type_of(value).is_inexact]:
         values, packing = unpack(tuple(map(_as_floats, arguments)))
-    faults = [describe(value) for value in values if not type_of(value).is_inexact]
-    faults += [type(s).__name__ for s in packing.slots if type(s) not in (NoneType, Form, Held)]
+        faults = [describe(value) for value in values if not type_of(value).is_inexact]
+    if len(packing.slots) > len(values):
+        faults += [type(s).__name__ for s in packing.slots if type(s) not in (NoneType, Form, Held)]
     if faults:
         raise NotDifferentiable(
             located(
@@ -84,8 +83,18 @@ def require_real(loss: Array) -> None:
         raise NotDifferentiable(located(f"{cause}\n{way_out}"))
 
 
+def _refuse_result(result: Any, values: Sequence[Array]) -> NoReturn:
+    found = type(result).__name__
+    if is_numeric(assigned(result)):
+        require_real(values[0])
+        found = describe(values[0])
+    cause = f"a gradient needs a function that returns a float scalar, not {found}."
+    way_out = "Sum the result, use has_aux=True for further results, or use nt.vjp."
+    raise NotDifferentiable(located(f"{cause}\n{way_out}"))
+
+
 def beside(value: Array, other: Array) -> Array:
-    return moved(value, device_of(other))
+    return value if type(value) is type(other) is np.ndarray else moved(value, device_of(other))
 
 
 def _within_budget(function: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
@@ -105,24 +114,25 @@ def linearized(
 ) -> tuple[list[Array], Packing, Any, Callable[..., tuple[Any, ...]]]:
     """For a function that returns (out, aux): out's values and packing, aux, and the pullback."""
     values, packing = differentiable(arguments)
-    packings: list[Packing] = []
+    found: list[Any] = []
 
     def run(*taped: Array) -> list[Array]:
         out, aux = fn(*packing.rebuild(taped, DIFFERENTIATED))
         outputs, out_packing = unpack(out)
-        extras, aux_packing = ([], _NO_AUX) if aux is None else unpack(aux, _is_tracer)
-        packings[:] = out_packing, aux_packing
+        extras, aux_packing = ([], None) if aux is None else unpack(aux, _is_tracer)
+        found[:] = len(outputs), out_packing, aux_packing
         return outputs + extras
 
     try:
-        with leaving_no_tracers():
-            results, pull = linearize(_within_budget(run), values, warns=True, at_once=at_once)
+        results, pull = leaving_no_tracers(
+            linearize, _within_budget(run), values, warns=True, at_once=at_once
+        )
     except ValueError as error:
         # NumPy replaces a refusal that it meets while storing into a plain array.
         if isinstance(error.__cause__, TraceError):
             raise error.__cause__ from None
         raise
-    count = sum(type(slot) is Form for slot in packings[0].slots)
+    count, out_packing, aux_packing = found
 
     def pullback(cotangents: Sequence[Array], are_given: bool = False) -> tuple[Any, ...]:
         own = [*map(beside, cotangents, results), *[None] * (len(results) - count)]
@@ -130,7 +140,8 @@ def linearized(
         pulled = pull(own if is_plain else [*map(seeded, own)])
         return packing.strong().rebuild(map(beside, map(or_zeros, pulled, values), values))
 
-    return results[:count], packings[0], packings[1].rebuild(results[count:]), pullback
+    aux = aux_packing and aux_packing.rebuild(results[count:])
+    return results[:count], out_packing, aux, pullback
 
 
 def fitted(tree: Any, packing: Packing, values: Sequence[Array], name: str, of: str) -> list[Array]:
@@ -162,8 +173,7 @@ def jvp(fn: Callable[..., Any], args: Sequence[Any], tangents: Sequence[Any]) ->
         packings.append(own)
         return outputs
 
-    with leaving_no_tracers():
-        outputs, pushed = push_forward(run, values, [*map(seeded, given)])
+    outputs, pushed = leaving_no_tracers(push_forward, run, values, [*map(seeded, given)])
     pushed = [*map(beside, map(or_zeros, pushed, outputs), outputs)]
     return packings[0].rebuild(outputs), packings[0].strong().rebuild(pushed)
 
@@ -172,19 +182,22 @@ def chosen_arguments(
     fn: Callable[..., Any], argnums: int | Sequence[int], args: Sequence[Any], kwargs: Any
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """`fn` as a function of the arguments `argnums` alone, and those arguments."""
-    numbers = [*map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])]
-    if not all(-len(args) <= n < len(args) for n in numbers):
-        message = f"argnums={argnums} needs more than {len(args)} positional arguments"
-        raise TypeError(located(message))
-    positions = [n % len(args) for n in numbers]
-    if len(set(positions)) < len(positions):
-        raise ValueError(located(f"argnums={argnums} names an argument twice"))
+    chosen: dict[int, Any] = {}
+    for number in (argnums,) if hasattr(argnums, "__index__") else argnums:
+        if not -len(args) <= operator.index(number) < len(args):
+            message = f"argnums={argnums} needs more than {len(args)} positional arguments"
+            raise TypeError(located(message))
+        if (position := operator.index(number) % len(args)) in chosen:
+            raise ValueError(located(f"argnums={argnums} names an argument twice"))
+        chosen[position] = args[position]
 
-    def run(*chosen: Any) -> Any:
-        replaced = dict(zip(positions, chosen, strict=True))
-        return convert(fn)(*(replaced.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+    def run(*given: Any) -> Any:
+        own = [*args]
+        for position, x in zip(chosen, given, strict=True):
+            own[position] = x
+        return convert(fn)(*own, **kwargs)
 
-    return run, tuple(args[i] for i in positions)
+    return run, (*chosen.values(),)
 
 
 def vjp(fn: Callable[..., Any], *args: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -224,17 +237,10 @@ def value_and_grad(
 
         outputs, packing, aux, pullback = linearized(run, arguments, at_once=True)
         value = packing.rebuild(outputs)
-        if is_numeric(value):
-            require_real(outputs[0])
-        if not is_numeric(value) or shape_of(outputs[0]) or not type_of(outputs[0]).is_inexact:
-            found = describe(outputs[0]) if is_numeric(assigned(value)) else type(value).__name__
-            raise NotDifferentiable(
-                located(
-                    f"a gradient needs a function that returns a float scalar, not {found}.\n"
-                    "Sum the result, use has_aux=True for further results, or use nt.vjp."
-                )
-            )
-        gradients = pullback([filled(type_of(outputs[0]), 1)])
+        own = type_of(outputs[0]) if is_numeric(value) else None
+        if not own or own.shape or not own.is_float:
+            _refuse_result(value, outputs)
+        gradients = pullback([filled(own, 1)])
         return (value, aux) if has_aux else value, gradients[0] if is_single else gradients
 
     return differentiated

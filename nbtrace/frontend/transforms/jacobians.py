@@ -97,8 +97,7 @@ def _sparse(fn: Callable[..., Any], argnums: int | Sequence[int]) -> Callable[..
             argument.protected_as = DIFFERENTIATED
             return [one_array(function(argument), "result")]
 
-        with leaving_no_tracers():
-            pattern, entries = sparse_jacobian(run, x)
+        pattern, entries = leaving_no_tracers(sparse_jacobian, run, x)
         like = pattern.csr(np.ones(len(pattern)))
         return pytree.tree_map(lambda _: wrap(entries, Form.ARRAY), like)
 
@@ -123,8 +122,7 @@ def _whole(
             are_complex[:] = [type_of(y).is_complex for y in outputs]
             return [part for y in outputs for part in _parts(y)]
 
-        with leaving_no_tracers():
-            parts = iter(blocks_of(run, values))
+        parts = iter(leaving_no_tracers(blocks_of, run, values))
         rows = (map(complex_, next(parts), next(parts)) if x else next(parts) for x in are_complex)
         forms = [slot for slot in given.slots if type(slot) is Form]
 

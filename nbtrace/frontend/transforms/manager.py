@@ -232,10 +232,10 @@ class GradManager(Stateful):
 
     def suppress(self) -> None:
         """Pause this manager's recording until `resume`."""
-        self._recording("suppress").tape.is_paused = True
+        self._recording("suppress").tape.pause(True)
 
     def resume(self) -> None:
-        self._recording("resume").tape.is_paused = False
+        self._recording("resume").tape.pause(False)
 
     def backward(self, y: Tensor | Sequence[Tensor], dy: Any = None) -> None:
         """Add the gradient of `y` to each attached tensor's `.grad`, and release the tape.

@@ -45,7 +45,7 @@ MOST_NODES = 64
 
 _calls: dict[Any, int] = {}
 
-_quietly = np.errstate(all="ignore")(Tape.apply)
+_quietly = np.errstate(all="ignore")(Tape.apply_eagerly)
 
 
 def learn(
@@ -177,7 +177,7 @@ class _Expansion:
         values = [x._value if isinstance(x, ArrayTracer) else lift(x) for x in arrays]
         values += self._fills
         for op, positions, attrs, is_quiet in self._steps:
-            apply = _quietly if is_quiet else Tape.apply
+            apply = _quietly if is_quiet else Tape.apply_eagerly
             values += apply(tape, op, [*map(values.__getitem__, positions)], attrs)
         result = self._make(values[self._output])
         if self._is_view:

@@ -126,9 +126,12 @@ def _find(function: Any) -> Overload | None:
         if getattr(function, "__objclass__", None) is np.ufunc:
             return dispatch(getattr(args[0], name), args[1:], kwargs)
         is_one_array = function not in _FIRST_AS_IT_IS and not isinstance(owner, np.ufunc)
-        if args and is_one_array and not plugin_of(args[0]):
-            args = as_array(args[0]), *args[1:]
-        return dispatch(function, args, kwargs)
+        if not (args and is_one_array) or plugin_of(args[0]):
+            return dispatch(function, args, kwargs)
+        result = dispatch(function, (as_array(args[0]), *args[1:]), kwargs)
+        if type(args[0]) is np.ndarray and function in IMPLEMENTATIONS:
+            expansions.learn(dispatch, function, args, kwargs, result)
+        return result
 
     return Overload(call)
 
