@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtrace.autodiff.idioms.steps import Followed, Step
+from nbtrace.autodiff.idioms.steps import Step
 from nbtrace.autodiff.masks import Lazy, Masked
 from nbtrace.core.primitive import Array, shape_of, type_of
 from nbtrace.ir.types import BOOL, Type
@@ -59,47 +58,6 @@ def part_of(step: Step, primals: list[Array]) -> Part | None:
     if view(primals[0]).size * LEAST_RATIO > primals[0].size:
         return None
     return Part(type_of(primals[0]), view, is_written, primitive is scatter_add)
-
-
-class Reusable(Followed):
-    """A value that can give its memory to the next. If it is asked for again, it undoes the writes.
-
-    Attributes:
-        successor: The value that has the memory, the part that it wrote, and what was there.
-    """
-
-    __slots__ = ("successor",)
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "primal":
-            raise AttributeError(name)
-        writes, newest = [], self
-        while successor := getattr(newest, "successor", None):
-            newest, *write = successor
-            writes.append(write)
-        self.primal = primal = newest.primal.copy()
-        for part, earlier in reversed(writes):
-            part.view(primal)[...] = earlier
-        del self.successor
-        return primal
-
-    def _references(self) -> int:
-        return sys.getrefcount(self.primal)
-
-    def has_memory_to_itself(self) -> bool:
-        """Whether nothing else holds its array, or a view of that."""
-        is_own = self.primal.base is None and self.primal.flags.writeable
-        return is_own and self._references() == _SOLE_REFERENCE
-
-    def give_way(self, successor: Reusable, part: Part, values: np.ndarray) -> None:
-        """Write to the memory that the two share, and leave it to the successor."""
-        place = part.view(self.primal)
-        self.successor = successor, part, place.copy()
-        place[...] = place + values if part.is_added_to else values
-        del self.primal
-
-
-_SOLE_REFERENCE = Reusable(np.empty(0), None)._references()  # type: ignore[arg-type]
 
 
 class Total:

@@ -20,9 +20,10 @@ from nbtrace.autodiff.eager_pullbacks import eager_pullback
 from nbtrace.autodiff.idioms.numbering import key_of
 from nbtrace.autodiff.idioms.steps import Followed, Step
 from nbtrace.autodiff.masks import Lazy, Masked, accumulate, any_reached, dense, masked
-from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Reusable, Total, part_of
+from nbtrace.autodiff.parts import LEAST_ELEMENTS, ON_PARTS, Part, Total, part_of
 from nbtrace.autodiff.plain_sweep import plain_sweep
 from nbtrace.autodiff.shifts import idle_extremes
+from nbtrace.autodiff.taped import Slot, Taped
 from nbtrace.core.errors import attributed_to, user_location
 from nbtrace.core.limits import BACKWARD_WEIGHT, node_weight
 from nbtrace.core.nans import nan_origins
@@ -47,20 +48,6 @@ from nbtrace.ir.types import Type
 from nbtrace.ops.elementwise import multiply, square, stop_gradient
 from nbtrace.ops.sources import filled
 from nbtrace.ops.ties import unequal
-
-# Where a value's cotangent collects. Entries refer to these and not to the values, so that only
-# what a pullback holds stays alive.
-Slot = object
-
-
-class Taped(Reusable):
-    """A value that depends on what a tape watches."""
-
-    __slots__ = ("slot",)
-
-    def __init__(self, primal: Array, tape: Interpreter, slot: Slot | None = None) -> None:
-        Followed.__init__(self, primal, tape)
-        self.slot = slot or self.number
 
 
 @dataclass(slots=True)
@@ -169,7 +156,7 @@ class Tape(Differentiator):
         primitive, operands, attrs = step
         owned = [*map(self.own, operands)]
         primals = [x.primal if x else settled(y) for x, y in zip(owned, operands, strict=True)]
-        needed = [type(x) is Taped for x in owned]
+        needed = [isinstance(x, Taped) for x in owned]
         derivative = primitive.derivative
         if self.comparisons and (derivative is None or type(derivative) is Custom):
             self.comparisons.note(step, [*map(self.slot, operands)])

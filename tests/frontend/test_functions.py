@@ -207,3 +207,9 @@ def test_in_place_operators_on_intermediates_are_seen_through_every_name():
     check(f, np.ones(3, "f4"))
     with pytest.raises(TypeError, match="cannot cast"):
         nt.trace(f)(np.arange(3))
+
+
+@pytest.mark.parametrize("bounds", [(0.0, 1.0), (-0.0, 1.0), (-1.0, 0.0), (-1.0, -0.0)])
+def test_clip_between_numbers_keeps_the_sign_of_a_zero(bounds):
+    x = np.array([-0.0, 0.0] * 9)
+    assert np.array_equal(np.signbit(nt.trace(lambda x: np.clip(x, *bounds))(x)), np.signbit(x))

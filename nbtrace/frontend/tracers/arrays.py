@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import Taped
+from nbtrace.autodiff.taped import Taped
 from nbtrace.core.errors import located, unsupported
 from nbtrace.core.primitive import (
     CUDA,

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import Tape, Taped
+from nbtrace.autodiff.reverse import Tape
+from nbtrace.autodiff.taped import Taped
 from nbtrace.core.nans import nan_origins
 from nbtrace.core.primitive import current_interpreter, type_of
 from nbtrace.core.rules import Partials

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import NoGrad, Tape, Taped
+from nbtrace.autodiff.reverse import NoGrad, Tape
+from nbtrace.autodiff.taped import Taped
 from nbtrace.core.errors import TraceError, leaked_tracer, unsupported
 from nbtrace.core.primitive import (
     Array,

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nbtrace.autodiff.masks import accumulate
-from nbtrace.autodiff.reverse import Entry, NoGrad, Slot, Tape, sweep
+from nbtrace.autodiff.reverse import Entry, NoGrad, Tape, sweep
+from nbtrace.autodiff.taped import Slot
 from nbtrace.control.predication import selected
 from nbtrace.control.reaching import is_surely_true
 from nbtrace.core.errors import NotDifferentiable, TapeError, located, unsupported

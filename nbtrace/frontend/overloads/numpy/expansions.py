@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.autodiff.reverse import Tape, Taped
+from nbtrace.autodiff.reverse import Tape
+from nbtrace.autodiff.taped import Taped
 from nbtrace.core.errors import surfacing_refusals
 from nbtrace.core.primitive import (
     Array,

@@ -201,11 +201,14 @@ def clip(
     if not (a_min is a_max is None or min is max is None):
         raise ValueError(located("np.clip takes either a_min and a_max, or min and max"))
     result = wrap(lift(a))
-    for ufunc, bounds in [(np.maximum, (a_min, min)), (np.minimum, (a_max, max))]:
-        for bound in bounds:
-            if type(bound) is int and result.dtype.kind in "iu":  # it may lie outside the dtype
-                bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
-            result = result if bound is None else ufunc(result, bound)
+    bounds = (a_min, a_max) if min is max is None else (min, max)
+    # Of 0.0 and -0.0 these ufuncs give the second. Between two numbers `clip` keeps the element.
+    keeps_sign = all(bound is not None and not np.ndim(bound) for bound in bounds)
+    for ufunc, bound in zip((np.maximum, np.minimum), bounds, strict=True):
+        if type(bound) is int and result.dtype.kind in "iu":  # it may lie outside the dtype
+            bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
+        if bound is not None:
+            result = ufunc(bound, result) if keeps_sign else ufunc(result, bound)
     return result
 
 
