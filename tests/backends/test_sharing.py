@@ -27,7 +27,6 @@ def share_run_alone(monkeypatch):
         costs[:], ways[:] = seconds, []
         for _ in range(calls):
             own.run(0, 0, workspace)
-        assert not words[pool.ALONE]
         return np.mean(ways)
 
     return run

@@ -166,7 +166,7 @@ class Executable:
         arena, scratch = (dims.evaluate(size, sizes) for size in self._bytes)
         workspace.grow(arena, scratch)
         workspace.add_slots(self._slots)
-        workspace.hosts = self._hosts
+        workspace.hosts, workspace.words[pool.ALONE] = self._hosts, 0
         return self._run, self._used, self._constants(sizes)
 
     def _recover(self, code: int, table: tuple[np.ndarray, ...], workspace: Workspace) -> None:

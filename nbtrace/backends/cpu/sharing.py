@@ -36,24 +36,16 @@ class Sharing:
     def run(self, main: int, table: int, workspace: Any) -> int:
         if self._untimed > 0 or workspace.pool.threads == 1:
             self._untimed -= workspace.pool.threads > 1
-            return self._call(self._is_alone, main, table, workspace)
+            workspace.words[pool.ALONE] = self._is_alone
+            return self._enter(main, table, workspace.address)
         times, start = self._times, perf_counter()
-        is_alone = _are_enough(times[False])
-        code = self._call(is_alone, main, table, workspace)
+        workspace.words[pool.ALONE] = is_alone = _are_enough(times[False])
+        code = self._enter(main, table, workspace.address)
         times[is_alone].append(perf_counter() - start)
         shared, alone = times.values()
         if _are_enough(alone) or (shared and min(shared) > self._long):
             self._decide(shared, alone)
         return code
-
-    def _call(self, is_alone: bool, main: int, table: int, workspace: Any) -> int:
-        if not is_alone:
-            return self._enter(main, table, workspace.address)
-        workspace.words[pool.ALONE] = 1
-        try:
-            return self._enter(main, table, workspace.address)
-        finally:
-            workspace.words[pool.ALONE] = 0
 
     def _decide(self, shared: list[float], alone: list[float]) -> None:
         self._times = {False: [], True: []}

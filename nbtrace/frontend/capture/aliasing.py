@@ -1,18 +1,31 @@
 """Whether what a function writes to shares memory with its other inputs. Asked at each call."""
 
+import functools
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from nbtrace.core.specialised import CodeWriter
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 
 # Among so few arrays, to test every pair for overlap is quicker than to find their addresses.
 FEW_ARRAYS = 12
+
+
+@functools.cache
+def aliasing_test(written: int, count: int) -> Callable[..., bool]:
+    """`are_apart` for so many things. Most calls have few, and write to none."""
+    if written or count > FEW_ARRAYS:
+        return functools.partial(are_apart, written)
+    code = CodeWriter(*(names := [f"x{position}" for position in range(count)]))
+    pairs = itertools.combinations(names, 2)
+    code.add(f"return {' and '.join(f'{x} is not {y}' for x, y in pairs)}")
+    return code.function()
 
 
 def are_apart(written: int, *things: Any) -> bool:

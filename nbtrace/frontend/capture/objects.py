@@ -32,11 +32,17 @@ from nbtrace.frontend.tracers.context import Trace, current_trace
 from nbtrace.frontend.tracers.regions import Region
 from nbtrace.frontend.tracers.values import is_numeric
 
+_attribute = object.__getattribute__
+
 
 def _own_attribute(owner: Any, name: str) -> Any:
     """Without the `__getattr__` of the user's, which is converted."""
     try:
-        return object.__getattribute__(owner, name)
+        for kind in type(owner).__mro__:
+            if name in kind.__dict__:
+                return _attribute(owner, name)
+        # Each call reads it again, and raising an error would take longer than all the rest.
+        return _attribute(owner, "__dict__").get(name, MISSING)
     except AttributeError:
         return MISSING
 

@@ -19,7 +19,7 @@ from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED, is_singleton
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.texts import Text
-from nbtrace.frontend.capture.aliasing import are_apart
+from nbtrace.frontend.capture.aliasing import aliasing_test
 from nbtrace.frontend.capture.inputs import TraceInputs
 from nbtrace.frontend.capture.objects import TraceObjects
 from nbtrace.frontend.capture.views import sources_of_views
@@ -302,10 +302,9 @@ def _guard_against_overlap(trace: Trace, inputs: TraceInputs, stores: Sequence[S
     ]
     if len(written) + len(others) < 2:
         return
+    test = aliasing_test(len(written), len(written) + len(others))
     with eagerly():
-        source = trace.recorder.call(
-            "the aliasing", functools.partial(are_apart, len(written)), *written, *others
-        )
+        source = trace.recorder.call("the aliasing", test, *written, *others)
     if not trace.recorder.values[source]:
         cause = "this function writes to an array that shares memory with another of its inputs."
         raise unsupported(cause, "Pass a copy of one of them.")
