@@ -44,6 +44,19 @@ def within(nodes: Iterable[Node]) -> Iterator[Node]:
     return Graph("", (), nodes, ()).walk()
 
 
+def written_by(step: Node) -> set[Value]:
+    """The buffers that a kernel, or another of a program's steps, may write."""
+    if step.op is loops.product:
+        return set(step.operands[2:])
+    if step.op is not loops.kernel:
+        is_opaque = step.op in (loops.routine, loops.fourier, loops.host)
+        is_store = step.op in (loops.store, loops.accumulate)
+        return set(step.operands if is_opaque else step.operands[:is_store])
+    body = step.attrs["body"]
+    inner = {buffer for node in body.walk() for buffer in written_by(node)}
+    return {outer for outer, own in zip(step.operands, body.inputs, strict=True) if own in inner}
+
+
 def trips(loop: Node) -> Dim:
     """The iterations of a loop, or of a whole part of it."""
     return loop.attrs["part"][1] if "part" in loop.attrs else loop.attrs["extent"]

@@ -198,14 +198,15 @@ def _kernel(
 
 
 def _product(
-    left: Type, right: Type, out: Type, /, *, axes: tuple[Shape, ...], **attrs: Any
+    left: Type, right: Type, out: Type, /, *panels: Type, axes: tuple[Shape, ...], **attrs: Any
 ) -> tuple[()]:
     """`out[batch, rows, columns] = sum over depth of left[...] * right[...]`.
 
     `axes` holds the symbols of those four groups of axes and `extents` their sizes, and the
     attributes `left` and `right` are the operands' indices in those symbols. Scheduling may
     put it in a kernel, where it does one `task`, a `tile` of so many rows, columns and depth. If
-    that cuts the depth, each cut has an output of its own along a new first axis of `out`.
+    that cuts the depth, each cut has an output of its own along a new first axis of `out`. With a
+    buffer for the `panels` of `right`, it fills that only where the dim `packs` is nonnegative.
     """
     require(left.dtype == right.dtype == out.dtype, "the operands' dtypes differ")
     require(len(axes) == len(attrs["extents"]) == 4, "there are four groups of axes")

@@ -27,7 +27,8 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
         *("winners", "outlining", "explicit_copies", "fusion", "lower"),
         *("epilogues", "planes", "alignment", "collapse", "tile"),
-        *("vectorise", "parallelise", "jam", "prefetching", "fourier_tasks", "buffer_planning"),
+        *("vectorise", "parallelise", "jam", "prefetching", "kept_panels", "fourier_tasks"),
+        "buffer_planning",
     ]
     assert {stage.program for stage in report.stages} == {"main"}
     assert all(stage.seconds > 0 for stage in report.stages[1:])

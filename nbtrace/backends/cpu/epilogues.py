@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from nbtrace.backends.cpu.jit import Machine
 from nbtrace.backends.cpu.partials import combine_copies, shared_places, with_copies
 from nbtrace.backends.cpu.products import choose_tile, depth_cuts, task_count, task_place
-from nbtrace.backends.nests import ACCESSES, with_attrs, with_body, with_symbols, within
+from nbtrace.backends.nests import ACCESSES, with_attrs, with_body, with_symbols, within, written_by
 from nbtrace.ir import Builder, Graph, Node, Value, dims, loops
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.repeats import Repeats, step_key
@@ -72,17 +72,9 @@ def _first_reader(product: Node, pending: Sequence[Node]) -> int | None:
         node = pending[position]
         if out in node.operands:
             return position if node.op is loops.kernel and "task" not in node.attrs else None
-        if node.op is loops.for_ or not _written(node).isdisjoint(product.operands):
+        if node.op is loops.for_ or not written_by(node).isdisjoint(product.operands):
             return None
     return None
-
-
-def _written(step: Node) -> set[Value]:
-    if step.op is not loops.kernel:
-        return set(step.operands) if step.op in (loops.routine, loops.fourier) else set()
-    body = step.attrs["body"]
-    inner = {n.operands[0] for n in body.walk() if n.op in (loops.store, loops.accumulate)}
-    return {outer for outer, own in zip(step.operands, body.inputs, strict=True) if own in inner}
 
 
 def _in_kernel(product: Node, name: str, buffers: dict[Value, Value], rest: Sequence[Node]) -> Node:

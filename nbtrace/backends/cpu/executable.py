@@ -17,6 +17,7 @@ from nbtrace.backends.cpu.entry import HOST_FAILED, NOT_DENSE
 from nbtrace.backends.cpu.epilogues import epilogues
 from nbtrace.backends.cpu.fourier import fourier_tasks
 from nbtrace.backends.cpu.jam import jam
+from nbtrace.backends.cpu.panels import kept_panels
 from nbtrace.backends.cpu.parallelise import parallelise
 from nbtrace.backends.cpu.planes import planes
 from nbtrace.backends.cpu.prefetching import prefetching
@@ -45,6 +46,7 @@ def scheduling_passes(machine: jit.Machine) -> list[Pass]:
         with_machine(parallelise),
         jam,
         prefetching,
+        with_machine(kept_panels),
         with_machine(fourier_tasks),
     ]
 

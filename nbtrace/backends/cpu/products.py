@@ -141,6 +141,20 @@ def scratch_bytes(product: Node, machine: Machine) -> int:
     return lines * _block_depth(kind) * product.operands[0].type.dtype.itemsize
 
 
+def _depth_step(product: Node, kind: Kind, depth: Dim) -> int:
+    """The depth of one block."""
+    step = _block_depth(kind)
+    is_whole = isinstance(depth, int) and product.attrs["tile"][2] >= depth
+    return _evenly(dims.estimate(depth), step, WIDEST_TRANSPOSE) if is_whole else step
+
+
+def kept_elements(product: Node, machine: Machine) -> int:
+    """Of all the panels that one task packs from the right operand, whose sizes are known."""
+    layout, (_, columns, depth) = layout_of(product), product.attrs["tile"]
+    step = _depth_step(product, _kind(product, layout, machine), layout.sizes[3])
+    return columns * dims.round_up(min(depth, layout.sizes[3]), step)
+
+
 def emit_product(
     frame: Frame, product: Node, pointers: Sequence[Register], scratch: Register, machine: Machine
 ) -> None:
@@ -149,20 +163,20 @@ def emit_product(
         frame.function.module,
         free_symbols(Graph("", product.operands, [product], ())),
     )
-    parameters = [POINTER] * 4 + [I64] * len(symbols)
+    parameters = [POINTER] * (1 + len(pointers)) + [I64] * len(symbols)
     function = Function(
         module, module.fresh_name("product"), VOID, parameters, attributes="noinline"
     )
-    sizes = dict(zip(symbols, function.parameters[4:], strict=True))
+    sizes = dict(zip(symbols, function.parameters[1 + len(pointers) :], strict=True))
     _emit_task(Frame(function, sizes), product, machine)
     function.finish()
-    operands = *pointers, scratch, *(frame.symbols[symbol] for symbol in symbols)
+    operands = scratch, *pointers, *(frame.symbols[symbol] for symbol in symbols)
     frame.function.call(VOID, module.shared(function).name, *operands)
 
 
 def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
     function = frame.function
-    left, right, out, scratch = function.parameters[:4]
+    scratch, left, right, out, *kept = function.parameters[: 1 + len(product.operands)]
     layout = layout_of(product)
     kind = _kind(product, layout, machine)
     scalar = kind.vector.scalar
@@ -188,9 +202,7 @@ def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
         scalar, frame.scalar(((cut * batches + batch) * m + i * tile_m) * n + j * tile_n)
     )
 
-    step = _block_depth(kind)
-    if isinstance(k, int) and tile_k >= k:
-        step = _evenly(k, step, WIDEST_TRANSPOSE)
+    step, packs = _depth_step(product, kind, k), frame.scalar(product.attrs.get("packs", 0)) >= 0
     first, stop = frame.scalar(cut * tile_k), frame.scalar(dims.minimum((cut + 1) * tile_k, k))
     # At least one block, so that a product of depth 0 is still written.
     with function.loop(first, stop.intrinsic("smax", first + 1), step) as start:
@@ -200,11 +212,15 @@ def _emit_task(frame: Frame, product: Node, machine: Machine) -> None:
         depths = [table(layout.depth, side, p, depth, step) for side in (LEFT, RIGHT)]
         each = _block_rows(tile_m)
         panels = scratch.offset(scalar, each * _block_depth(kind) * kind.packs_left)
+        if kept:
+            own = frame.scalar(product.attrs["task"] * kept_elements(product, machine))
+            panels = kept[0].offset(scalar, own + (start - first) * tile_n)
         with function.loop(0, height, each) as row:
             operands = [
                 *(left, rows.offset("i64", row), depths[0], right, columns, depths[1]),
                 *(out.offset(scalar, row * frame.scalar(n)), frame.scalar(n)),
-                *((height - row).intrinsic("smin", each), width, depth, start > first, row.eq(0)),
-                *(scratch, panels, function.integer(step * (tile_m > each))),
+                *((height - row).intrinsic("smin", each), width, depth, start > first),
+                *(packs & row.eq(0), scratch, panels),
+                function.integer(step if kept or tile_m > each else 0),
             ]
             function.call(VOID, block(function.module, kind), *operands)
