@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -59,20 +60,23 @@ class _Lease:
         raise TypeError("a copy of a lease would give its memory back twice")
 
 
+_size_of = operator.attrgetter("size")
+
+
 def _idle_bytes() -> int:
-    return sum([block.size for block in _idle.copy()])
+    return sum(map(_size_of, tuple(_idle)))
 
 
 def keep_at_most(size: int) -> None:
-    excess = _idle_bytes() - size
-    with contextlib.suppress(IndexError):
-        while excess > 0:
-            excess -= _idle.popleft().size
+    if (excess := _idle_bytes() - size) > 0:
+        with contextlib.suppress(IndexError):
+            while excess > 0:
+                excess -= _idle.popleft().size
 
 
 def _take(size: int) -> _Block:
     """The latest idle block of this size, which is the likeliest to be in a cache."""
-    for block in reversed(_idle.copy()):
+    for block in reversed(tuple(_idle)):
         if block.size == size:
             try:
                 _idle.remove(block)
