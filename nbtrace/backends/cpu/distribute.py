@@ -30,6 +30,7 @@ def distributed(loop: Node) -> Node | None:
     stages = _stages(loop.attrs["body"].nodes)
     if len(stages) < 2 or loop.attrs["kind"] == loops.SEQUENTIAL or "part" in loop.attrs:
         return None
+    stages = _with_own_buffers(stages)
     stages = [_with_definitions(stages, number) for number in range(len(stages))]
     reads = [{v for node in within(stage) for v in _uses(node)} for stage in stages]
     passed = [
@@ -85,6 +86,16 @@ def _stages(nodes: Sequence[Node]) -> list[list[Node]]:
         return run[0].op is not loops.for_ and static_cost(run) >= LEAST_STAGE_COST
 
     return [[n for run in alike for n in run] for _, alike in itertools.groupby(runs, is_costly)]
+
+
+def _with_own_buffers(stages: Sequence[list[Node]]) -> list[list[Node]]:
+    """Each buffer is allocated by the first stage that uses it, and needs no slots if by no other."""
+    allocs = {node.result: node for stage in stages for node in stage if node.op is loops.alloc}
+    moved = []
+    for stage in stages:
+        own = [allocs.pop(x) for node in within(stage) for x in node.operands if x in allocs]
+        moved.append([*own, *(node for node in stage if node.op is not loops.alloc)])
+    return moved
 
 
 def _is_repeated(node: Node) -> bool:
