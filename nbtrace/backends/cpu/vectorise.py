@@ -70,7 +70,7 @@ def _as_vector_loop(loop: Node, machine: Machine) -> list[tuple[Node, float]]:
     )
     if not isinstance(private, int) or private * lanes > MOST_PRIVATE_BYTES:
         return []
-    vectors = _vectors(loop, lanes)
+    vectors = _vectors(loop, lanes, machine)
     while private * lanes * vectors > MOST_PRIVATE_BYTES:
         vectors //= 2
     return [(with_attrs(loop, lanes=lanes * vectors, vectors=vectors), vector_cost(loop, lanes))]
@@ -94,7 +94,7 @@ def _lanes(loop: Node, machine: Machine) -> int:
     return min(machine.vector_bytes // widest, _next_power_of_two(dims.estimate(trips(loop))))
 
 
-def _vectors(loop: Node, lanes: int) -> int:
+def _vectors(loop: Node, lanes: int, machine: Machine) -> int:
     body = loop.attrs["body"]
     size, inner = static_cost(body.nodes), list(body.walk())
     is_chained = any(node.op.name in loops.COSTS or node.op is loops.for_ for node in inner)
@@ -103,6 +103,8 @@ def _vectors(loop: Node, lanes: int) -> int:
     vectors = MOST_VECTORS if is_chained or size <= SMALL_BODY or needed <= MOST_VECTORS else 2
     if any(node.op is loops.let for node in inner):
         vectors = min(vectors, 2)  # lanes that are moved one by one give LLVM much to compile
+    if vectors * sum(node.op is loops.accumulate for node in inner) > machine.vector_registers:
+        vectors = min(vectors, 2)  # or the running sums would not stay in registers
     part = loop.attrs.get("part", (0, 0))[1]
     while vectors > 1 and (vectors * size > LARGEST_STEP or part % (vectors * lanes)):
         vectors //= 2
