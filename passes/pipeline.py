@@ -16,6 +16,7 @@ from nbtrace.passes.dead_data import dead_data
 from nbtrace.passes.decompose import decompose
 from nbtrace.passes.deferred_sums import deferred_sums
 from nbtrace.passes.explicit_copies import explicit_copies
+from nbtrace.passes.factoring import factoring
 from nbtrace.passes.forwarding import forwarding
 from nbtrace.passes.fusion import fusion
 from nbtrace.passes.inline import inline
@@ -73,6 +74,7 @@ def default_pipeline() -> list[Pass]:
         symmetric_products,
         column_major,
         stencil_sums,
+        factoring,
         overlays,
     ]
 
