@@ -36,6 +36,9 @@ MOST_PRIVATE_BYTES = 16 * 1024
 # The cost model is too rough to be believed when it sees a smaller gain in distributing a loop.
 DISTRIBUTED_SHARE = 0.9
 
+# The latency of a costly op is about so many times its cost among others.
+LATENCY = 6
+
 
 def vectorise(graph: Graph, machine: Machine) -> Graph:
     return map_kernels(graph, lambda node: best_schedule(node, machine)[0])
@@ -77,8 +80,12 @@ def _as_vector_loop(loop: Node, machine: Machine) -> list[tuple[Node, float]]:
 
 
 def _as_scalar_loop(loop: Node, machine: Machine) -> tuple[Node, float]:
-    inner = [best_schedule(child, machine) for child in loop.attrs["body"].nodes]
-    cost = LOOP_COST + dims.estimate(trips(loop)) * sum(cost for _, cost in inner)
+    nodes = loop.attrs["body"].nodes
+    inner = [best_schedule(child, machine) for child in nodes]
+    # A later loop has to wait for the result of a costly scalar op, and nothing else can run.
+    last = max((at for at, node in enumerate(nodes) if node.op is loops.for_), default=0)
+    waits = LATENCY * sum(loops.COSTS.get(node.op.name, 0) for node in nodes[:last])
+    cost = LOOP_COST + dims.estimate(trips(loop)) * (waits + sum(cost for _, cost in inner))
     return with_body(loop, (child for child, _ in inner)), cost
 
 
