@@ -85,7 +85,7 @@ def choose_tile(product: Node, machine: Machine, has_epilogue: bool) -> Shape:
         row_bytes = min(sizes[1], MOST_TASK_COLUMNS) * kind.vector.bits // 8
         limits[0] = min(MOST_TASK_ROWS, SHALLOW_TASK_BYTES // row_bytes)
     is_large = dims.estimate(dims.product(sizes)) >= FEWEST_TALL_TERMS
-    if is_large and min(sizes) >= 2 * MOST_TASK_ROWS:
+    if is_large and min(sizes) >= 2 * TALL_BLOCK_ROWS:
         limits[:2] = TALL_TASK
     tile = [_evenly(*cut) for cut in zip(sizes, limits, units, strict=True)]
     # Halving the rows packs the right operand twice, and halving the columns the left one, if it is

@@ -23,8 +23,8 @@ from nbtrace.backends.nests import (
 )
 from nbtrace.ir import Graph, Node, dims, loops
 
-# The size of code up to which a step of several vectors may grow, in the units of `loops.COSTS`.
-LARGEST_STEP = 800
+# In the units of `loops.COSTS`: a step of several vectors may grow by so much for each register.
+STEP_PER_REGISTER = 50
 
 # Without a costly op, more than two vectors only help a body this small, where the loop's own
 # instructions count.
@@ -113,6 +113,7 @@ def _vectors(loop: Node, lanes: int, machine: Machine) -> int:
     if vectors * sum(node.op is loops.accumulate for node in inner) > machine.vector_registers:
         vectors = min(vectors, 2)  # or the running sums would not stay in registers
     part = loop.attrs.get("part", (0, 0))[1]
-    while vectors > 1 and (vectors * size > LARGEST_STEP or part % (vectors * lanes)):
+    largest = STEP_PER_REGISTER * machine.vector_registers
+    while vectors > 1 and (vectors * size > largest or part % (vectors * lanes)):
         vectors //= 2
     return min(vectors, _next_power_of_two(needed))
