@@ -19,12 +19,19 @@ FEW_ARRAYS = 12
 
 @functools.cache
 def aliasing_test(written: int, count: int) -> Callable[..., bool]:
-    """`are_apart` for so many things. Most calls have few, and write to none."""
-    if written or count > FEW_ARRAYS:
-        return functools.partial(are_apart, written)
+    """`are_apart` for so many things. Most calls have few, and no view among them."""
+    general = functools.partial(are_apart, written)
+    if count > FEW_ARRAYS:
+        return general
     code = CodeWriter(*(names := [f"x{position}" for position in range(count)]))
-    pairs = itertools.combinations(names, 2)
-    code.add(f"return {' and '.join(f'{x} is not {y}' for x, y in pairs)}")
+    code.add(*(f"if {x} is {y}: return False" for x, y in itertools.combinations(names, 2)))
+    array, arrays = code.constant(np.ndarray), code.constant((np.ndarray, ArrayTracer))
+    for x in names if written else ():
+        may_be_view = (
+            f"{x}.base is not None if type({x}) is {array} else issubclass(type({x}), {arrays})"
+        )
+        code.add(f"if {may_be_view}: return {code.call(general, *names)}")
+    code.add("return True")
     return code.function()
 
 
