@@ -74,7 +74,6 @@ def default_pipeline() -> list[Pass]:
         symmetric_products,
         column_major,
         stencil_sums,
-        factoring,
         overlays,
     ]
 
@@ -88,7 +87,8 @@ def array_passes(
     chosen = optional if custom is None else custom
     guards = speculation if speculates else zero_guards
     real = [inline, guards, given(decompose, target=target), split_complex]
-    last = [winners] * speculates + [deferred_sums] * (target.spreads_rows and opt_level > 0)
+    last: list[Pass] = [winners, factoring] if speculates else []
+    last += [deferred_sums] * (target.spreads_rows and opt_level > 0)
     last += [outlining] * (opt_level >= 2 and not target.spreads_rows)
     return [*real, *chosen, *last, explicit_copies, *fusing]
 

@@ -27,7 +27,7 @@ from nbtrace.ops.fourier import fft
 from nbtrace.ops.linalg import solve
 from nbtrace.ops.memory import write_back
 from nbtrace.ops.products import matmul
-from nbtrace.ops.reductions import sum_
+from nbtrace.ops.reductions import broadcast, sum_
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.passes.dead_data import prune
 from nbtrace.passes.zero_guards import (
@@ -43,7 +43,9 @@ _ARITHMETIC = (ew.add, ew.subtract, ew.negative, ew.multiply, ew.copy, chain)
 _SPREADING = (*_ARITHMETIC, recurrence, solve, fft)
 
 # And these drop no element of an operand, unless their result is empty.
-_WHOLLY = (*_ARITHMETIC, sum_, reshape, transpose, matmul, chain_matmul)
+_WHOLLY = (*_ARITHMETIC, sum_, broadcast, reshape, transpose, matmul, chain_matmul)
+
+_NOT_FINITE = "a derivative is not finite"
 
 
 class NeedsGuards(Exception):
@@ -135,6 +137,16 @@ def _to_check(graph: Graph) -> list[Value]:
     return [x for x in checked if x not in covered]
 
 
+def checked_values(graph: Graph) -> set[Value]:
+    """Those for which this pass's check fails, if any of their elements is not finite."""
+    checks = (x for x in graph.nodes if x.op is check and x.attrs["message"] == _NOT_FINITE)
+    pending, totals = [node.operands[0] for node in checks], list[Value]()
+    while pending:
+        if (node := pending.pop().node) and node.op in (ew.bitwise_and, ew.isfinite):
+            (pending if node.op is ew.bitwise_and else totals).extend(node.operands)
+    return _covered(graph, totals) | {*totals}
+
+
 def _covered(graph: Graph, checked: Iterable[Value]) -> set[Value]:
     """The values of which every element spreads to a checked one, as to a bias's gradient."""
     found, own = set[Value](), set(checked)
@@ -166,4 +178,4 @@ def _check_finite(*values: Array) -> list[Array]:
     """Sums fuse with what makes the values. One that overflows only costs the guards' time."""
     totals = (sum_(x, axes=tuple(range(len(shape_of(x))))) for x in values)
     holds = functools.reduce(ew.bitwise_and, map(ew.isfinite, totals))
-    return [check(holds, error=NeedsGuards, message="a derivative is not finite")]
+    return [check(holds, error=NeedsGuards, message=_NOT_FINITE)]

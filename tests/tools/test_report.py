@@ -25,7 +25,7 @@ def test_stages_run_from_the_trace_to_the_loop_ir_and_change_nothing():
         "decompose",
         "split_complex",
         *(transform.__name__ for transform in nt.passes.default_pipeline()),
-        *("winners", "outlining", "explicit_copies", "fusion", "lower"),
+        *("winners", "factoring", "outlining", "explicit_copies", "fusion", "lower"),
         *("epilogues", "planes", "alignment", "collapse", "tile"),
         *("vectorise", "parallelise", "jam", "prefetching", "kept_panels", "fourier_tasks"),
         "buffer_planning",

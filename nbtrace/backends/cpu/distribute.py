@@ -89,7 +89,7 @@ def _stages(nodes: Sequence[Node]) -> list[list[Node]]:
 
 
 def _with_own_buffers(stages: Sequence[list[Node]]) -> list[list[Node]]:
-    """Each buffer is allocated by the first stage that uses it, and needs no slots if by no other."""
+    """The first stage that uses a buffer allocates it. If no other uses it, it needs no slots."""
     allocs = {node.result: node for stage in stages for node in stage if node.op is loops.alloc}
     moved = []
     for stage in stages:

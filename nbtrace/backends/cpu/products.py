@@ -152,7 +152,7 @@ def kept_elements(product: Node, machine: Machine) -> int:
     """Of all the panels that one task packs from the right operand, whose sizes are known."""
     layout, (_, columns, depth) = layout_of(product), product.attrs["tile"]
     step = _depth_step(product, _kind(product, layout, machine), layout.sizes[3])
-    return columns * dims.round_up(min(depth, layout.sizes[3]), step)
+    return columns * dims.round_up(dims.minimum(depth, layout.sizes[3]), step)
 
 
 def emit_product(

@@ -257,3 +257,48 @@ def test_a_recurrence_leaves_a_division_to_a_vector_loop():
     graph = nt.inspect(lambda x: np.cumsum((1 / x)[::-1]))(normal(100_000))["lower"].graph
     (serial,) = (x for x in graph.walk() if x.attrs.get("kind") == "sequential")
     assert "divide" not in [node.op.name for node in serial.attrs["body"].walk()]
+
+
+def kept_panels(fn, *args):
+    products = nodes(nt.inspect(fn)(*args)["kept_panels"], "product")
+    return sum("packs" in product.attrs for product in products)
+
+
+@pytest.mark.parametrize(
+    "rows, width", [(13, 51), (200, 70), pytest.param(8, 700, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_matrix_that_each_step_multiplies_by_is_packed_once(rows, width, turned):
+    def f(h, w):
+        return nt.scan(lambda h, _: (np.tanh(h @ (w.T if turned else w)), h[0]), h, np.zeros(5))
+
+    h, w = normal(rows, width), normal(width, width, seed=1) / width**0.5
+    assert kept_panels(f, h, w) == 1
+    check(f, h, w, configurations=COMPILED)
+
+
+def test_a_matrix_that_changes_is_packed_again():
+    def written(h, w):
+        w = w.copy()
+        for t in range(40):
+            h = np.tanh(h @ w)
+            w[t] = h[0] / 9
+        return h
+
+    def in_an_outer_loop(h, w):
+        w = w.copy()
+        for t in range(40):
+            for _ in range(40):
+                h = np.tanh(h @ w) + 0.1
+            w[t] = h[0] / 9
+        return h
+
+    def another_part(h, w):
+        for t in range(40):
+            h = np.tanh(np.roll(h, 1, 0)[:, :8] @ w[t : t + 8] + h)
+        return h
+
+    h, w = normal(20, 48), normal(48, 48, seed=1) / 9
+    for f, count in [(written, 0), (in_an_outer_loop, 1), (another_part, 0)]:
+        assert kept_panels(f, h, w) == count
+        check(f, h, w, configurations=COMPILED[:1])
