@@ -27,12 +27,31 @@ def large(xp, w, x):
     return xp.sum(xp.log(1 + xp.exp(x * w)) - 0.3 * x * w + xp.sin(w) * w)
 
 
+def network(xp, layers, x, y):
+    for layer in layers:
+        z = xp.dot(x, layer[:-1]) + layer[-1]
+        x = xp.tanh(z)
+    z = z - xp.max(z, axis=1, keepdims=True)
+    return -xp.sum(y * (z - xp.log(xp.sum(xp.exp(z), axis=1, keepdims=True))))
+
+
+def kinks(xp, w, x):
+    return xp.mean(xp.maximum(x @ w, 0.0) * xp.abs(x @ w)) + xp.linalg.norm(w)
+
+
+def one_op(xp, x):
+    return xp.sum(x * x)
+
+
 def main():
     draw = np.random.default_rng(0).random
     cases = {
         small: (draw((8, 4)), draw((20, 8)), draw(20)),
         scalar: (draw(3),),
         large: (draw(1_000_000), draw(1_000_000)),
+        network: (draw((2, 11, 10)), draw((16, 10)), draw((16, 10))),
+        kinks: (draw((8, 4)) - 0.5, draw((20, 8))),
+        one_op: (draw(10),),
     }
     print("| Gradient | nbtrace, ms | autograd, ms | Ratio |\n" + "|---" * 4 + "|")
     for loss, args in cases.items():

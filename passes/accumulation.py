@@ -20,6 +20,7 @@ from nbtrace.ir.rewriting import map_regions, rewrite_level
 from nbtrace.ops.elementwise import add
 from nbtrace.ops.indexing import scatter_add
 from nbtrace.ops.slicing import pad, pad_place, slice_, update
+from nbtrace.passes.cotangent_sums import is_cotangent_sum, terms_of
 from nbtrace.passes.dead_data import prune
 
 # A smaller array is as quickly added whole, which fuses.
@@ -69,11 +70,6 @@ def _is_repeatable(value: Value, depth: int = DEEPEST_SHARED) -> bool:
     return bool(node and node.op is scatter_add and literal(node.operands[0]) == 0)
 
 
-def is_cotangent_sum(node: Node) -> bool:
-    """A user's own sums keep their order, and the signs of their zeros."""
-    return node.op is add and node.is_backward
-
-
 class _Sums:
     """The trees of additions in a graph, each known by its last result."""
 
@@ -84,18 +80,7 @@ class _Sums:
         return self._uses[value] == 1 or _is_repeatable(value)
 
     def terms(self, root: Value) -> list[Value]:
-        found, stack = [], [root]
-        while stack:
-            value = stack.pop()
-            if (
-                value.node
-                and is_cotangent_sum(value.node)
-                and (value is root or self._may_move(value))
-            ):
-                stack += value.node.operands[::-1]
-            else:
-                found.append(value)
-        return found
+        return terms_of(root, self._may_move)
 
     def is_sparse(self, value: Value) -> bool:
         node = value.node

@@ -7,13 +7,10 @@ In place, `%1` would be stored and then copied. Now it fuses, and a loop alterna
 same goes for an array that is kept and so would be copied first, and for a gradient that clears
 much of an array, and at once adds to all of it. If a step ends with that clearing, the next step
 begins with it instead.
-
-A part that is overwritten by a formula of its own mirror image is copied first, in some loop that
-reads it anyway. The formula then goes straight into place.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,9 +18,10 @@ from nbtrace.control.scan import scan
 from nbtrace.ir import Builder, Graph, Node, Value, bounds, dims, literal
 from nbtrace.ir.rewriting import live_nodes, map_regions, rewrite_level, with_replaced
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.nested_parts import Part, part_of
-from nbtrace.ops.slicing import pad, slice_, update
+from nbtrace.ops.nested_parts import part_of
+from nbtrace.ops.slicing import pad, update
 from nbtrace.ops.sources import full
+from nbtrace.passes.mirrors import formula_of, part_read
 
 # Of an array of fewer elements, the edges would take as long as the rest.
 FEWEST_ELEMENTS = 1024
@@ -36,7 +34,7 @@ def overlays(graph: Graph) -> Graph:
     """Only in loops and branches, since an argument must be written where it is."""
     if any(node.op is scan for node in graph.nodes):
         graph = rewrite_level(graph, _clearing_later)
-    return map_regions(graph, lambda region: _rewritten(_with_copied_mirrors(overlays(region))))
+    return map_regions(graph, lambda region: _rewritten(overlays(region)))
 
 
 def _clearing_later(builder: Builder, loop: Node) -> Sequence[Value] | None:
@@ -84,30 +82,6 @@ def _users(graph: Graph) -> dict[Value, list[Node]]:
     return users
 
 
-def _with_copied_mirrors(graph: Graph) -> Graph:
-    writes = (n for n in graph.nodes if n.op is update and n.operands[0] not in graph.outputs)
-    mirrors = {
-        node: part_of(write)
-        for write in writes
-        for node in _formula(write)
-        if (part := _reads(node, write)) and part.shape and part == _mirrored(part_of(write))
-    }
-
-    def from_copy(builder: Builder, node: Node, new: Callable[[Value], Value]) -> Value:
-        part = mirrors[node]
-        old = builder.emit(ew.copy, builder.emit(slice_, new(node.operands[0]), **part._asdict()))
-        everything = Part((0,) * len(part.shape), (1,) * len(part.shape), part.shape)
-        return builder.emit(slice_, old, **_mirrored(everything)._asdict())
-
-    return with_replaced(graph, mirrors, from_copy)
-
-
-def _mirrored(part: Part) -> Part:
-    """The same elements, with the last axis the other way round."""
-    (*starts, start), (*steps, step), shape = part
-    return Part((*starts, start + step * (shape[-1] - 1)), (*steps, -step), shape)
-
-
 def _rewritten(graph: Graph) -> Graph:
     users = _users(graph)
 
@@ -142,23 +116,7 @@ def _covers(node: Node, share: float) -> bool:
 
 def _reads_neighbours(write: Node) -> bool:
     """Whether elementwise ops make the part of another part of the same array, as large."""
-    return any(_reads(node, write) not in (None, part_of(write)) for node in _formula(write))
-
-
-def _reads(node: Node | None, write: Node) -> Part | None:
-    """The part of the written array that a node takes, if it takes one."""
-    is_part = node and node.op is slice_ and node.operands[0] is write.operands[0]
-    return part_of(node) if node and is_part else None
-
-
-def _formula(write: Node) -> Iterator[Node]:
-    """The elementwise ops that make what is written, and the nodes that they start from."""
-    seen, stack = set(), [write.operands[1].node]
-    while stack:
-        if (node := stack.pop()) and node not in seen:
-            seen.add(node)
-            yield node
-            stack += [x.node for x in node.operands] if isinstance(node.op, ew.Elementwise) else ()
+    return any(part_read(node, write) not in (None, part_of(write)) for node in formula_of(write))
 
 
 def _are_one_addition(users: Sequence[Node]) -> bool:

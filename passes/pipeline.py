@@ -23,6 +23,7 @@ from nbtrace.passes.inline import inline
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
+from nbtrace.passes.mirrors import mirrors
 from nbtrace.passes.outlining import outlining
 from nbtrace.passes.overlays import overlays
 from nbtrace.passes.product_sums import product_sums
@@ -74,6 +75,7 @@ def default_pipeline() -> list[Pass]:
         symmetric_products,
         column_major,
         stencil_sums,
+        mirrors,
         overlays,
     ]
 

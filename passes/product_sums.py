@@ -22,7 +22,7 @@ from nbtrace.ops.elementwise import add
 from nbtrace.ops.products import matmul
 from nbtrace.ops.shapes import reshaped, transpose, transposed
 from nbtrace.ops.slicing import concatenate
-from nbtrace.passes.accumulation import is_cotangent_sum
+from nbtrace.passes.cotangent_sums import is_cotangent_sum, terms_of
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.statements import THINNEST_PRODUCT, is_whole_product
 
@@ -50,7 +50,9 @@ def product_sums(graph: Graph) -> Graph:
     uses, sums = graph.use_counts(), [node for node in graph.nodes if is_cotangent_sum(node)]
     inner = {x for node in sums for x in node.operands if uses[x] == 1}
     inner |= {y for x in inner for y in _turned(x)[:1] if uses[y] == 1}
-    terms = {node: _terms(node, inner) for node in sums if node.result not in inner}
+    terms = {
+        node: terms_of(node.result, inner.__contains__) for node in sums if node.result not in inner
+    }
     own = {node: [x for x in terms[node] if {x, _turned(x).matrix} <= inner] for node in terms}
     mergers = {node: found for node in own if (found := [*_outer(own[node]), *_shared(own[node])])}
 
@@ -64,17 +66,6 @@ def product_sums(graph: Graph) -> Graph:
         return graph
     graph = simplify(with_replaced(graph, mergers, merged))
     return graph.replace(nodes=live_nodes(graph.nodes, graph.outputs))
-
-
-def _terms(total: Node, inner: set[Value]) -> list[Value]:
-    """Of a tree of sums, whose `inner` values nothing else reads."""
-    terms, stack = [], [*total.operands]
-    while stack:
-        if (x := stack.pop()) in inner and x.node and is_cotangent_sum(x.node):
-            stack += x.node.operands
-        else:
-            terms.append(x)
-    return terms
 
 
 def _outer(terms: Sequence[Value]) -> Iterator[_Merger]:

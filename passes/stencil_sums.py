@@ -10,7 +10,7 @@ Terms with the same weight are scaled once, and no scaled copy is stored. The gr
 of zeros, so only derivatives are treated so.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from nbtrace.ir import Builder, Graph, Node, Value, literal
@@ -19,40 +19,37 @@ from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import Part, part_of
 from nbtrace.ops.slicing import pad, slice_, update
 from nbtrace.ops.sources import full
-from nbtrace.passes.accumulation import is_cotangent_sum
+from nbtrace.passes.cotangent_sums import is_cotangent_sum, terms_of
 
 # With a weight beyond this or its inverse, the unscaled sum might be out of range.
 LARGEST_WEIGHT = 1e6
 
 
 def stencil_sums(graph: Graph) -> Graph:
-    if not any(node.op is pad for node in graph.walk()):
-        return graph
-    graph = map_regions(graph, stencil_sums)
+    return _tidied(graph) if any(node.op is pad for node in graph.walk()) else graph
+
+
+def _tidied(graph: Graph) -> Graph:
+    graph = map_regions(graph, _tidied)
     uses = graph.use_counts()
     sums = [node for node in graph.nodes if _is_float_sum(node)]
     partial = {node.operands[0] for node in sums if uses[node.operands[0]] == 1}
-    terms = {node: _terms(node.result, uses) for node in sums if node.result not in partial}
+    terms = {
+        node: terms_of(node.result, partial.__contains__)
+        for node in sums
+        if node.result not in partial
+    }
     chosen = {node: own for node, own in terms.items() if any(map(_pad_of, own))}
 
-    def tidied(builder: Builder, node: Node, new: Any) -> Value:
+    def regrouped(builder: Builder, node: Node, new: Any) -> Value:
         return _sum(builder, _without_refills([*map(new, chosen[node])]))
 
-    graph = with_replaced(graph, chosen, tidied)
+    graph = with_replaced(graph, chosen, regrouped)
     return graph.replace(nodes=live_nodes(graph.nodes, graph.outputs)) if chosen else graph
 
 
 def _is_float_sum(node: Node) -> bool:
     return is_cotangent_sum(node) and node.result.type.is_float
-
-
-def _terms(total: Value, uses: Counter[Value]) -> list[Value]:
-    """In the order in which they were added."""
-    later: list[Value] = []
-    while total.node and _is_float_sum(total.node) and (not later or uses[total] == 1):
-        total, term = total.node.operands
-        later.append(term)
-    return [total, *later[::-1]]
 
 
 def _pad_of(term: Value) -> Node | None:

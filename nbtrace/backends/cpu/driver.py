@@ -53,7 +53,7 @@ class Driver:
     def __init__(
         self, program: Graph, arguments: int, machine: Machine, is_timed: bool = False
     ) -> None:
-        self.module = Module(machine.has_fma, machine.has_avx512)
+        self.module = machine.new_module()
         self.machine, self.is_timed = machine, is_timed
         self.symbols, self.late = free_symbols(program), late_symbols(program)
         self.tables = [node for node in program.walk() if node.op is loops.table]
@@ -338,7 +338,7 @@ def emit_step(
 
 def step_module(name: str, node: Node, machine: Machine) -> Module:
     """A module with only one kernel, for reading."""
-    module = Module(machine.has_fma, machine.has_avx512)
+    module = machine.new_module()
     checks = (n for region in node.regions for n in region.walk() if n.op is loops.check)
     codes = {check: code for code, check in enumerate(checks, 1)}
     emit_step(module, name, node, codes, machine, in_loop=False)[0].exported = True

@@ -92,6 +92,9 @@ class Machine:
     def has_fma(self) -> bool:
         return self._has("fma") or self.is_arm
 
+    def new_module(self) -> Module:
+        return Module(self.has_fma, self.has_avx512)
+
 
 @functools.cache
 def host() -> Machine:

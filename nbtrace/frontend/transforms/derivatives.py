@@ -183,7 +183,7 @@ def chosen_arguments(
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     """`fn` as a function of the arguments `argnums` alone, and those arguments."""
     chosen: dict[int, Any] = {}
-    for number in (argnums,) if hasattr(argnums, "__index__") else argnums:
+    for number in argnums if isinstance(argnums, Sequence) else (argnums,):
         if not -len(args) <= operator.index(number) < len(args):
             message = f"argnums={argnums} needs more than {len(args)} positional arguments"
             raise TypeError(located(message))
