@@ -60,10 +60,8 @@ class Differentiator(Level):
             return self.differentiated(step)
         if primitive is ew.multiply and self.is_square(*own):
             return self.apply(ew.square, own[:1], {})
-        keys = [*map(key_of, step.operands)]
-        if self.is_plain(primitive, step.operands, keys) and all(
-            x.is_plain_real() for x in own if x
-        ):
+        keys, are_plain = [*map(key_of, step.operands)], all(x.is_plain_real() for x in own if x)
+        if are_plain and self.is_plain(primitive, step.operands, keys):
             (result,) = results = self.differentiated(step)
             if isinstance(result, Followed):  # not if all its partials are 0
                 self._numbering.note(primitive, keys, attrs, result)
@@ -78,7 +76,7 @@ class Differentiator(Level):
         return squares.are_same(self, x, y) and x.type.is_float
 
     def is_plain(self, primitive: Primitive, operands: Sequence[Array], keys: list[Any]) -> bool:
-        """Whether no idiom can begin at an op, as at most. `keys` say which operands are equal."""
+        """Whether no idiom can begin at this op. `keys` tell which operands are equal."""
         if primitive in _BEGINNING or type(primitive.derivative) not in _PLAIN_RULES:
             return primitive is ew.power and known_number(operands[1]) != 0.5
         if (primitive is ew.multiply or primitive is matmul) and keys[0] is keys[1]:

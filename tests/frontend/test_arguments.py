@@ -82,3 +82,8 @@ def test_fsolve_passes_an_integer_guess_on():
 def test_integers_beside_floats_are_refused():
     with pytest.raises(nt.Error, match="int64"):
         nt.grad(lambda p: p["w"] * p["n"])({"w": 1.0, "n": 3})
+
+
+def test_argnums_that_have_no_order_are_refused():
+    with pytest.raises(TypeError, match="cannot be interpreted as an integer"):
+        nt.grad(lambda a, b: np.sum(a * b), {0, 1})(np.ones(2), np.ones(2))

@@ -213,3 +213,16 @@ def test_in_place_operators_on_intermediates_are_seen_through_every_name():
 def test_clip_between_numbers_keeps_the_sign_of_a_zero(bounds):
     x = np.array([-0.0, 0.0] * 9)
     assert np.array_equal(np.signbit(nt.trace(lambda x: np.clip(x, *bounds))(x)), np.signbit(x))
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [(0.0, np.float32(0.5)), (-300, 300), (300, None), (0, -300), ([0, 1, 0], 1.5)],
+    ids=str,
+)
+def test_clip_promotes_all_three_at_once_and_minds_an_integer_s_range(bounds):
+    def f(x):
+        return np.clip(x, *bounds)
+
+    x = np.arange(3, dtype=np.uint8)
+    assert_same(outcome(nt.trace(f), x), outcome(f, x))

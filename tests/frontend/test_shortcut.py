@@ -95,3 +95,22 @@ def test_gradients_tensors_and_failures_leave_it():
 def test_names_stay_text():
     kwargs = {"x); raise SystemExit #\n": X}
     assert_same(warmed(echo, **kwargs)(**kwargs), echo(**kwargs))
+
+
+def test_an_attribute_is_read_without_the_get_of_an_object_that_is_its_own_dict():
+    class Settings(dict):
+        def __init__(self):
+            self.__dict__ = self
+
+        def get(self, name, default=None):
+            return 1.0
+
+        def __getattr__(self, name):
+            if name != "rate":
+                raise AttributeError(name)
+            return 2.0
+
+    settings, scaled = Settings(), nt.trace(lambda settings, x: x * settings.rate)
+    assert [scaled(settings, np.ones(1))[0] for _ in range(4)] == [2.0] * 4
+    settings["rate"] = 3.0
+    assert scaled(settings, np.ones(1))[0] == 3.0

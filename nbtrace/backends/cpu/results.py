@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import operator
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -60,11 +59,8 @@ class _Lease:
         raise TypeError("a copy of a lease would give its memory back twice")
 
 
-_size_of = operator.attrgetter("size")
-
-
 def _idle_bytes() -> int:
-    return sum(map(_size_of, tuple(_idle)))
+    return sum([block.size for block in _idle.copy()])
 
 
 def keep_at_most(size: int) -> None:
@@ -76,7 +72,7 @@ def keep_at_most(size: int) -> None:
 
 def _take(size: int) -> _Block:
     """The latest idle block of this size, which is the likeliest to be in a cache."""
-    for block in reversed(tuple(_idle)):
+    for block in reversed(_idle.copy()):
         if block.size == size:
             try:
                 _idle.remove(block)

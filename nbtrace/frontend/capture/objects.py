@@ -42,7 +42,7 @@ def _own_attribute(owner: Any, name: str) -> Any:
             if name in kind.__dict__:
                 return _attribute(owner, name)
         # Each call reads it again, and raising an error would take longer than all the rest.
-        return _attribute(owner, "__dict__").get(name, MISSING)
+        return dict.get(_attribute(owner, "__dict__"), name, MISSING)
     except AttributeError:
         return MISSING
 

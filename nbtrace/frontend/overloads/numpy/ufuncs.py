@@ -201,15 +201,19 @@ def clip(
     if not (a_min is a_max is None or min is max is None):
         raise ValueError(located("np.clip takes either a_min and a_max, or min and max"))
     result = wrap(lift(a))
-    bounds = (a_min, a_max) if min is max is None else (min, max)
+    low, high = (a_min, a_max) if min is max is None else (min, max)
+    if result.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
+        low = None if type(low) is int and low <= np.iinfo(result.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(result.dtype).max else high
+    if low is None or high is None:
+        result = result if low is None else np.maximum(result, low)
+        return result if high is None else np.minimum(result, high)
+    low, high = operand(low), operand(high)
+    result = result.astype(result_dtype(result, low, high), copy=False)
+    if operand_shape(low) or operand_shape(high):
+        return np.minimum(np.maximum(result, low), high)
     # Of 0.0 and -0.0 these ufuncs give the second. Between two numbers `clip` keeps the element.
-    keeps_sign = all(bound is not None and not np.ndim(bound) for bound in bounds)
-    for ufunc, bound in zip((np.maximum, np.minimum), bounds, strict=True):
-        if type(bound) is int and result.dtype.kind in "iu":  # it may lie outside the dtype
-            bound = sorted([np.iinfo(result.dtype).min, bound, np.iinfo(result.dtype).max])[1]
-        if bound is not None:
-            result = ufunc(bound, result) if keeps_sign else ufunc(result, bound)
-    return result
+    return np.minimum(high, np.maximum(low, result))
 
 
 @implements(np.astype)
