@@ -10,7 +10,7 @@ and much arithmetic, and it cannot foresee the jump from one step's row to the n
 
 from collections.abc import Iterator, Sequence
 
-from nbtrace.backends.nests import ACCESSES, map_steps, with_body
+from nbtrace.backends.nests import ACCESSES, map_steps, with_body, within
 from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
 from nbtrace.ir.dims import Dim
 from nbtrace.ir.repeats import once_each
@@ -60,8 +60,11 @@ def _prefetches(loop: Node, far: set[Value]) -> Iterator[Node]:
     along, inner = dims.variable(loop.attrs["index"]), [*loop.attrs["body"].walk()]
     unknown = frozenset().union(*map(bound_symbols, inner))
     accesses = [x for x in inner if x.op in ACCESSES and x.operands[0] in far]
+    # An access in a branch may be rare and far from the others, like the edge of a periodic grid.
+    in_branches = {x for node in inner if node.op is loops.if_ for x in within([node])}
+    steady = {x.operands[0] for x in accesses if x not in in_branches}
     leading: dict[Value, Dim] = {}
-    for node in accesses:
+    for node in (x for x in accesses if x not in in_branches or x.operands[0] not in steady):
         buffer, address = node.operands[0], loops.address(node)
         is_stream = dims.stride(address, along) == 1 and unknown.isdisjoint(dims.symbols(address))
         if is_stream and dims.is_nonnegative(address - leading.get(buffer, address)):

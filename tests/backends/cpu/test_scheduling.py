@@ -243,6 +243,17 @@ def test_only_large_arrays_are_prefetched_and_a_solve_asks_for_its_next_row():
     check(solve, normal(800, 800), normal(800), configurations=COMPILED[:1])
 
 
+def test_a_periodic_stencil_prefetches_nearby_and_not_beyond_its_far_edge():
+    def smooth(u):
+        return u + np.roll(u, 1, 0) + np.roll(u, -1, 0)
+
+    u = normal(1000, 600)
+    places = [x.attrs["at"] for x in nodes(nt.inspect(smooth)(u)["prefetching"], "prefetch")]
+    ahead = [dims.substitute(at, dict.fromkeys(dims.symbols(at), 0)) for at in places]
+    assert len(ahead) == 2 and max(ahead) <= 2 * 600
+    check(smooth, u, configurations=COMPILED[:1])
+
+
 @pytest.mark.parametrize("width", [3, 7, 13, 15, 27])
 def test_sums_down_rows_that_fill_no_whole_vector(width):
     def loss(w, x):
