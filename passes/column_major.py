@@ -24,6 +24,7 @@ from nbtrace.ops.nested_parts import part_of
 from nbtrace.ops.shapes import transpose
 from nbtrace.ops.slicing import slice_, update
 from nbtrace.ops.sources import full
+from nbtrace.passes.disjoint_sets import DisjointSets
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def _surely(count: Dim) -> int:
     return max(dims.estimate(count), 0) if ends and not dims.symbols(*ends) else 0
 
 
-class _Families:
+class _Families(DisjointSets):
     """The large arrays that are sliced or passed on, in sets that must share a layout.
 
     Attributes:
@@ -90,7 +91,8 @@ class _Families:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._parents = graph, dict[Value, Value]()
+        super().__init__()
+        self._graph = graph
         self.members, self.passed = set[Value](), set[Value]()
         for node in graph.walk():
             if node.op is slice_ and _may_turn(node.operands[0]):
@@ -98,14 +100,7 @@ class _Families:
             for old, new in (pair for pair in _same_arrays(node) if _may_turn(pair[0])):
                 self.members |= {old, new}
                 self.passed.add(new)
-                self._parents[self.of(new)] = self.of(old)
-
-    def of(self, x: Value) -> Value:
-        """The member that stands for its family."""
-        while (parent := self._parents.get(x, x)) is not x:
-            self._parents[x] = self._parents.get(parent, parent)
-            x = parent
-        return x
+                self.join(old, new)
 
     def gains(self) -> dict[Value, float]:
         gains: dict[Value, float] = defaultdict(float)

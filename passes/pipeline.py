@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtrace.ir import Graph
 from nbtrace.passes.accumulation import accumulation
+from nbtrace.passes.axis_order import axis_order
 from nbtrace.passes.buffer_planning import buffer_planning
 from nbtrace.passes.column_major import column_major
 from nbtrace.passes.common_subexpressions import common_subexpressions
@@ -63,6 +64,7 @@ def default_pipeline() -> list[Pass]:
         row_indexing,
         correlations,
         simplify,
+        axis_order,
         loop_invariants,
         common_subexpressions,
         dead_data,

@@ -33,9 +33,6 @@ HIGHEST_EXPANDED_POWER = 6
 # More parts than this are joined in stages, since one op cannot be cut into several kernels.
 MOST_PARTS = 16
 
-# A formula that is transposed may be needed as it was, too. So only a short one is rewritten.
-LONGEST_FORMULA = 8
-
 # What fits the left side is the value named "x".
 _IDENTITIES: list[tuple[Any, ...]] = [
     ("multiply", "x", 1),
@@ -52,10 +49,11 @@ _IDENTITIES: list[tuple[Any, ...]] = [
 
 
 def simplify(graph: Graph) -> Graph:
-    return rewrite(graph, _simplify)
+    return rewrite(graph, simplify_node)
 
 
-def _simplify(builder: Builder, node: Node) -> Any:
+def simplify_node(builder: Builder, node: Node) -> Any:
+    """The rule that the pass applies to each node."""
     if node.op in (*LOOPS, cond, sized):
         return (constant_carries if node.op in LOOPS else unchanged_results)(builder, node)
     is_complex = isinstance(node.op, ew.Elementwise) and node.result.type.is_complex
@@ -231,36 +229,6 @@ def _transpose(builder: Builder, node: Node) -> Value | None:
     return None
 
 
-def _is_outer_product(x: Value) -> bool:
-    """Of two vectors, so that `_transpose` turns it round."""
-    made = _made_by(x, matmul)
-    return bool(
-        made
-        and not any(made.attrs.values())
-        and len(x.type.shape) == 2
-        and len(made.operands[0].type.shape) == 1
-    )
-
-
-def _transpose_of_formula(builder: Builder, node: Node) -> Value | None:
-    """A loop over columns becomes ops on transposes, whose result is then transposed back."""
-    axes, formula, leaves = node.attrs["axes"], list[Node](), list[Value]()
-    stack = [*node.operands]
-    while stack and len(formula) <= LONGEST_FORMULA:
-        made = (x := stack.pop()).node
-        if made and isinstance(made.op, ew.Elementwise) and made.op.is_cheap:
-            formula.append(made)
-            stack += made.operands
-        elif literal(x) is None and not _made_by(x, broadcast) and not _is_outer_product(x):
-            leaves.append(x)
-    inner = [_made_by(x, transpose) for x in leaves]
-    cancels = (x and all(x.attrs["axes"][a] == at for at, a in enumerate(axes)) for x in inner)
-    if stack or not (formula and all(cancels)):
-        return None
-    operands = (builder.emit(transpose, x, axes=axes) for x in formula[0].operands)
-    return builder.emit(formula[0].op, *operands, **formula[0].attrs)
-
-
 def _whole_slice(builder: Builder, node: Node) -> Value | None:
     return _unchanged(builder, node) if set(node.attrs["steps"]) <= {1} else None
 
@@ -306,7 +274,7 @@ _RULES: dict[Op, tuple[Callable[[Builder, Node], Value | None], ...]] = {
     ew.cast: (_unchanged,),
     reshape: (_unchanged, _merge_with_same, _reshape_of_broadcast, _reshape_of_formula),
     broadcast: (_unchanged, _merge_with_same),
-    transpose: (_transpose, _transpose_of_formula),
+    transpose: (_transpose,),
     slice_: (_whole_slice, just_written),
     pad: (_whole_slice,),
     update: (written_back,),

@@ -70,8 +70,9 @@ def _transpose_type(x: Type, *, axes: tuple[int, ...]) -> Type:
     return x.with_shape(tuple(x.shape[axis] for axis in axes))
 
 
-def _inverse(axes: Sequence[int]) -> list[int]:
-    return [axes.index(axis) for axis in range(len(axes))]
+def inverse(axes: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes this one."""
+    return tuple(axes.index(axis) for axis in range(len(axes)))
 
 
 transpose = Primitive(
@@ -79,7 +80,7 @@ transpose = Primitive(
     infer=_transpose_type,
     evaluate=np.transpose,
     derivative=Linear(lambda cotangent, _, x, *, axes: untransposed(cotangent, axes)),
-    lowering=View(lambda index, _, *, axes: tuple(index[axis] for axis in _inverse(axes))),
+    lowering=View(lambda index, _, *, axes: tuple(index[axis] for axis in inverse(axes))),
     batching=Batching(lambda x, *, axes: transposed(x, (0, *shifted(axes)))),
     samples=lambda rng: [([draw(rng, 5, 2, 9)], {"axes": (2, 0, 1)})],
 )
@@ -90,7 +91,7 @@ def transposed(x: Array, axes: Sequence[int]) -> Array:
 
 
 def untransposed(x: Array, axes: Sequence[int]) -> Array:
-    return transposed(x, _inverse(axes))
+    return transposed(x, inverse(axes))
 
 
 # The same value, as one that no pass can see through. What a backward pass recomputes starts from

@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from support import assert_ir, assert_same, normal, traced_graph
+from support import assert_same, normal
 
 import nbtrace as nt
-from nbtrace.passes.dead_data import dead_data
-from nbtrace.passes.simplify import simplify
 
 
 def periodic(u, _, steps):
@@ -88,20 +86,6 @@ def test_a_carry_that_a_step_writes_to_is_not_the_loop_s_operand():
         start, rows = normal(40), normal(count, 40)
         assert_same(traced(start, rows), run(start, rows))
         assert_same(start, normal(40))
-
-
-def test_the_transposes_around_a_formula_cancel():
-    graph = traced_graph(lambda a, b: (a.T * b.T - a.T).T, normal(2, 3), normal(2, 3))
-    assert_ir(
-        dead_data(simplify(graph)),
-        """
-        graph f(%a: f64[2,3], %b: f64[2,3]) {
-          %0: f64[2,3] = multiply %a, %b
-          %1: f64[2,3] = subtract %0, %a
-          return %1
-        }
-        """,
-    )
 
 
 def test_a_nest_s_gradient_copies_neither_its_array_nor_its_inner_stacks():
