@@ -38,7 +38,7 @@ TASKS = {
     "benchmark-python": ("bench", ["python benchmarks/python.py"]),
     "benchmark-scaling": ("bench", ["python benchmarks/scaling.py"]),
     "benchmark-solvers": ("bench", ["python benchmarks/solvers.py"]),
-    "benchmark-sparse": ("bench", ["python benchmarks/sparse.py"]),
+    "benchmark-sparse": ("bench", ["python benchmarks/sparse_matrices.py"]),
     "benchmark-transforms": ("bench", ["python benchmarks/transforms.py"]),
     "benchmark-tape": ("bench", ["python benchmarks/tape.py"]),
 }
