@@ -1,5 +1,6 @@
 """Which checks a program meets, and what became of it."""
 
+import contextlib
 import functools
 import random
 import re
@@ -9,9 +10,11 @@ from fuzzing import envelope, growth
 from fuzzing.derivatives import derivatives
 from fuzzing.envelope import Unstable
 from fuzzing.generator import quietly
+from fuzzing.thresholds import lowered
 from fuzzing.ways import compiled, each_pass, other_sizes
 
 GROWTH_ONE_IN = 40
+LOWERED_ONE_IN = 2
 
 
 def _values(program, rng, cuda):
@@ -40,10 +43,11 @@ def check(program, cuda=0.0):
     if program.seed % GROWTH_ONE_IN == 1:
         growth.check_growth(growth.source(program.seed))
     try:
-        if program.kind != "degenerate":
-            _values(program, rng, cuda)
-        if program.kind != "any":
-            return derivatives(program, cuda, dynamic=rng.random() < 0.2)
+        with lowered() if program.seed % LOWERED_ONE_IN == 0 else contextlib.nullcontext():
+            if program.kind != "degenerate":
+                _values(program, rng, cuda)
+            if program.kind != "any":
+                return derivatives(program, cuda, dynamic=rng.random() < 0.2)
     except Unstable:
         return "unstable"
     except nt.TraceError as refusal:

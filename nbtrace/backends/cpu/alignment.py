@@ -18,6 +18,7 @@ from nbtrace.backends.nests import ACCESSES
 from nbtrace.ir import Graph, Node, Value, bounds, dims, loops
 from nbtrace.ir.dims import Expr, Shape
 from nbtrace.passes.buffer_planning import ALIGNMENT
+from nbtrace.passes.disjoint_sets import DisjointSets
 
 # A shorter row would grow by too much, and is better run together with the next.
 SHORTEST_ROW_BYTES = 384
@@ -75,19 +76,12 @@ def alignment(graph: Graph) -> Graph:
 
 def _families(found: Sequence[Use]) -> Iterable[list[Use]]:
     """The uses of buffers that need one layout, since views join them."""
-    parents: dict[Value, Value] = {}
-
-    def root(buffer: Value) -> Value:
-        while buffer in parents:
-            buffer = parents[buffer]
-        return buffer
-
+    joined, families = DisjointSets(), defaultdict(list)
     for use in found:
-        if use.node.op in VIEWS and root(use.node.result) is not root(use.buffer):
-            parents[root(use.node.result)] = root(use.buffer)
-    families = defaultdict(list)
+        if use.node.op in VIEWS:
+            joined.join(use.buffer, use.node.result)
     for use in found:
-        families[root(use.buffer)].append(use)
+        families[joined.of(use.buffer)].append(use)
     return families.values()
 
 

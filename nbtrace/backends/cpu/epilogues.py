@@ -127,7 +127,7 @@ def _joined(product: Node, kernel: Node) -> list[Node] | None:
             return None
         if is_access and node.operands[0] is out and node.attrs["index"][: len(own)] != own:
             return None
-    shared = shared_places(kernel, lambda index: {*own} - {0} <= {*index})
+    shared = shared_places(kernel, lambda indices: all({*own} - {0} <= {*x} for x in indices))
     copied = dims.total(buffer.type.size for buffer in shared)
     if SMALL_COPIES * dims.estimate(copied) > min(tile[0], dims.estimate(m)) * tile[1]:
         return None

@@ -8,6 +8,8 @@ The cuts depend on sizes alone, never on the number of threads. So results are i
 number of them.
 """
 
+import functools
+
 from nbtrace.backends.cpu.collapse import collapse, collapsed
 from nbtrace.backends.cpu.costs import work
 from nbtrace.backends.cpu.jam import rows_at_once
@@ -16,7 +18,7 @@ from nbtrace.backends.cpu.partials import shared_places, with_copies
 from nbtrace.backends.cpu.vectorise import best_schedule, vectorise
 from nbtrace.backends.nests import map_steps, own_indices, with_body
 from nbtrace.ir import Graph, Node, bounds, dims, loops
-from nbtrace.ir.dims import Dim
+from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.repeats import once_each
 
 # In the units of `loops.COSTS`: about a microsecond, which is a few times what a worker needs to
@@ -41,8 +43,7 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
     loop = body.nodes[0] if len(body.nodes) == 1 else None
     if loop is None or loop.op is not loops.for_ or loop.attrs["kind"] == loops.SEQUENTIAL:
         return [kernel]
-    own = own_indices(loop)
-    shared = shared_places(kernel, lambda at: not own.isdisjoint(at))
+    shared = shared_places(kernel, functools.partial(_never_meet, own_indices(loop)))
     most = _task_count(work(loop), dims.total(buffer.type.size for buffer in shared))
     is_brief = dims.is_nonnegative(2 * LEAST_TASK_WORK - 1 - bounds.highest(work(loop)))
     if is_brief or (isinstance(most, int) and most < 2):
@@ -59,6 +60,16 @@ def _split(kernel: Node, machine: Machine) -> list[Node]:
     if isinstance(tasks, int):  # else the cuts of cuts would be too large a formula
         combining = parallelise(combining, machine)
     return [*before, with_body(kernel, [*start, *kernel.attrs["body"].nodes]), *combining.nodes]
+
+
+def _never_meet(own: set[Dim], indices: list[Shape]) -> bool:
+    """Whether, along some axis, they are all a task's `own` index plus the same number."""
+
+    def offsets(index: Shape) -> set[tuple[int, Dim]]:
+        pairs = ((axis, entry - x) for axis, entry in enumerate(index) for x in own)
+        return {(axis, offset) for axis, offset in pairs if isinstance(offset, int)}
+
+    return bool(set.intersection(*map(offsets, indices)))
 
 
 def _task_count(total: Dim, copied: Dim) -> Dim:

@@ -3,6 +3,7 @@
 A second kernel combines the copies in order, so results are identical on any number of threads.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,14 +23,16 @@ class WithCopies(NamedTuple):
     after: list[Node]
 
 
-def shared_places(kernel: Node, is_own: Callable[[Shape], bool]) -> dict[Value, Node]:
-    """The buffers that are accumulated into at an index that is not a task's own, and where."""
-    body = kernel.attrs["body"]
-    sites = (node for node in body.walk() if node.op is loops.accumulate)
+def shared_places(kernel: Node, are_own: Callable[[list[Shape]], bool]) -> dict[Value, Node]:
+    """The buffers that are accumulated into at indices that are not a task's own, and where."""
+    body, sites = kernel.attrs["body"], defaultdict(list)
+    for node in body.walk():
+        if node.op is loops.accumulate and node.operands[0] in body.inputs:
+            sites[node.operands[0]].append(node)
     return {
-        site.operands[0]: site
-        for site in sites
-        if site.operands[0] in body.inputs and not is_own(site.attrs["index"])
+        buffer: nodes[-1]
+        for buffer, nodes in sites.items()
+        if not are_own([node.attrs["index"] for node in nodes])
     }
 
 

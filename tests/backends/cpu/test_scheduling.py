@@ -254,6 +254,19 @@ def test_a_periodic_stencil_prefetches_nearby_and_not_beyond_its_far_edge():
     check(smooth, u, configurations=COMPILED[:1])
 
 
+def test_tasks_own_their_sums_in_a_padded_buffer():
+    def loss(x, w):
+        a, b = np.meshgrid(x[:, 0], x[0])
+        return np.sum(np.sin(np.exp(-(a**2 + b**2)).T * w))
+
+    x, w = normal(600, 500), normal(600, 500, seed=1)
+    field = np.exp(-(x[:, :1] ** 2 + x[0] ** 2))
+    slopes, expected = -2 * np.cos(field * w) * w * field, np.zeros_like(x)
+    expected[:, 0] += x[:, 0] * slopes.sum(1)
+    expected[0] += x[0] * slopes.sum(0)
+    assert_same(nt.trace(nt.grad(loss))(x, w), expected)
+
+
 @pytest.mark.parametrize("width", [3, 7, 13, 15, 27])
 def test_sums_down_rows_that_fill_no_whole_vector(width):
     def loss(w, x):
