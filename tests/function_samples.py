@@ -219,14 +219,14 @@ scipy.fft.ihfft2 scipy.fft.fftn scipy.fft.ifftn scipy.fft.rfftn scipy.fft.irfftn
 scipy.fft.ihfftn:
     f(t); f(t, (3, 5), (0, 1), "ortho")
 np.fft.fftn:
-    f(x, axes=(1, 1))
+    f(x, axes=(1, 1)); f(x, axes=())
 scipy.fft.fftn:
-    f(x, 2, workers=1)
+    f(x, 2, workers=1); f(x, axes=())
 scipy.fft.dct scipy.fft.idct scipy.fft.dst scipy.fft.idst:
     f(v); f(x, 1, norm="ortho"); f(x, 3, 6, 0, "ortho"); f(v, 4, norm="forward")
     f(x, 2, orthogonalize=True); f(v, 1, 4)
 scipy.fft.dctn scipy.fft.idctn scipy.fft.dstn scipy.fft.idstn:
-    f(t); f(t, 3, (2, 5), (2, 1), "ortho")
+    f(t); f(t, 3, (2, 5), (2, 1), "ortho"); f(t, axes=())
 scipy.fft.fht scipy.fft.ifht:
     f(v, 0.3, 0.5); f(x, 0.4, 1, 0.2, -0.3)
 np.fft.fftshift np.fft.ifftshift scipy.fft.fftshift scipy.fft.ifftshift:
@@ -462,7 +462,7 @@ np.lexsort:
 np.histogram:
     f(x, knots); f(x, 4); f(x, 3, (-1, 1.5), weights=y); f(v, knots, density=True)
 np.histogram_bin_edges:
-    f(x, 3)
+    f(x, 3); f(x, knots)
 np.histogram2d:
     f(v, w, 3); f(v, w, [knots, knots], weights=v)
 """

@@ -135,6 +135,27 @@ def test_numpy_accepts_each_sample_for_floats_or_for_integers():
     assert [s for s in SAMPLES if not (is_valid(s) or is_valid(s, "integer"))] == []
 
 
+@pytest.mark.sampled(one_in=10)
+@pytest.mark.parametrize("variant", ["float64", "integer"])
+@pytest.mark.parametrize("sample", SAMPLES, ids=repr)
+def test_a_write_to_a_result_reaches_the_operands_that_it_does_in_numpy(sample, variant, traced):
+    own = sample.function
+    results = pytree.flatten(outcome(own, [x.copy() for x in arguments(sample, variant)]))[0]
+    written = [i for i, x in enumerate(results) if type(x) is np.ndarray and x.flags.writeable]
+
+    def function(*args):
+        leaves = pytree.flatten(own(*args))[0]
+        for i in written:
+            leaves[i][...] = 7
+
+    got, expected = ([x.copy() for x in arguments(sample, variant)] for _ in range(2))
+    if not isinstance(outcome(function, expected), Exception):
+        error = outcome(traced(function), got)
+        if not isinstance(error, nt.TraceError):
+            assert error is None
+            assert_same(got, expected)
+
+
 def on_selected_rows(sample, count):
     """Its operands have first axes whose sizes only the running program knows."""
 
@@ -201,6 +222,20 @@ def test_derivatives_to_second_order_in_both_modes(sample, variant, traced):
         return
     nt.check_grads(function, args, order=2)
     check_forward_mode(function, args)
+
+
+@pytest.mark.sampled(one_in=10)
+@pytest.mark.parametrize("sample", [*filter(has_derivatives, SAMPLES)], ids=repr)
+def test_the_eager_gradient_is_the_traced_one(sample, traced):
+    function, args = float_results(sample.function), arguments(sample, "float64")
+
+    def loss(*args):
+        return sum(np.sum(y * normal(*y.shape, dtype=y.dtype)).real for y in function(*args))
+
+    gradient = nt.grad(loss, [i for i, x in enumerate(args) if x.dtype == "f8"])
+    for eager, compiled in zip(gradient(*args), traced(gradient)(*args), strict=True):
+        # Some slopes are differences that cancel a few digits.
+        np.testing.assert_allclose(eager, compiled, 0, 1e-10 * abs(compiled).max(initial=0))
 
 
 @pytest.mark.sampled(one_in=12, with_all=3)

@@ -25,7 +25,8 @@ from nbtrace.ops.sources import uniform
 _PRIMITIVES = {
     op.evaluate: op
     for op in Op.by_name.values()
-    if type(op) is ew.Elementwise and type(op.derivative) is Partials and op is not ew.power
+    if type(op) is ew.Elementwise and type(op.derivative) is Partials
+    if isinstance(op.evaluate, np.ufunc) and op is not ew.power
 }
 
 # By the signature of a call: from the tape and the arrays among the arguments, to the result.

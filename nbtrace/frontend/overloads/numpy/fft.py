@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from nbtrace.core.errors import located
 from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
-from nbtrace.frontend.overloads.numpy.composite import Arr, along, arange, composite, forbid
+from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, along, arange, composite, forbid
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.numbers import Size
 from nbtrace.frontend.tracers.registry import overload
@@ -165,7 +165,8 @@ def _register(name: str, transform: Transform) -> None:
     def along_all(
         a: Arr, s: Any = None, axes: Any = None, norm: Any = None, out: None = None
     ) -> Any:
-        return transform(a, lengths_of(a, s, axes, name in TAKING_HALVES), norm)
+        lengths = lengths_of(a, s, axes, name in TAKING_HALVES)
+        return transform(a, lengths, norm) if lengths or name not in ("fft", "ifft") else Itself(a)
 
     def along_two(
         a: Arr, s: Any = None, axes: Any = (-2, -1), norm: Any = None, out: None = None

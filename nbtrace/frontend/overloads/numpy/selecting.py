@@ -64,7 +64,7 @@ def argwhere(a: Arr) -> Any:
     return np.stack(nonzero(a), 1) if a.ndim else nonzero(a[None])[0][:, None][:, :0]
 
 
-@composite(np.ix_)
+@composite(np.ix_, view=True)
 def ix_(*args: Any) -> Any:
     vectors = [as_array(np.zeros(0, INDEX) if type(x) is list and not x else x) for x in args]
     if any(x.ndim != 1 for x in vectors):
@@ -157,6 +157,7 @@ def repeated_positions(counts: Any, length: Any) -> Any:
 
 
 def _edges(a: Any, bins: Any, limits: Any) -> Any:
+    """As in NumPy, an array of edges comes back as it is, and not as a copy."""
     refuse_complex("a histogram", "Use np.histogram2d of `.real` and `.imag`.", a)
     if np.ndim(bins) == 1:
         bins = as_array(bins)
@@ -180,7 +181,7 @@ def _edges(a: Any, bins: Any, limits: Any) -> Any:
     return as_array(np.linspace(low - margin, high + margin, bins + 1, dtype=dtype))
 
 
-@composite(np.histogram_bin_edges)
+@composite(np.histogram_bin_edges, view=True)
 def histogram_bin_edges(a: Arr, bins: Any = 10, range: Any = None, weights: Any = None) -> Any:
     return _edges(a, bins, range)
 
@@ -190,7 +191,7 @@ def _bin_numbers(x: Any, edges: Any) -> Any:
     return searchsorted(edges, x, "right") - (x == edges[-1])
 
 
-@composite(np.histogram)
+@composite(np.histogram, view=True)
 def histogram(
     a: Arr, bins: Any = 10, range: Any = None, density: Any = None, weights: Arr = None
 ) -> Any:
@@ -204,7 +205,7 @@ def histogram(
     return counts / np.diff(edges).astype(float) / counts.sum() if density else counts, edges
 
 
-@composite(np.histogram2d)
+@composite(np.histogram2d, view=True)
 def histogram2d(
     x: Arr, y: Arr, bins: Any = 10, range: Any = None, density: Any = None, weights: Arr = None
 ) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from nbtrace.core.errors import located
 from nbtrace.frontend.overloads.numpy import fft
 from nbtrace.frontend.overloads.numpy.complex_numbers import from_parts
-from nbtrace.frontend.overloads.numpy.composite import Arr, composite, known, refuse_complex
+from nbtrace.frontend.overloads.numpy.composite import Arr, Itself, composite, known, refuse_complex
 from nbtrace.frontend.overloads.numpy.table import Fixed
 from nbtrace.frontend.tracers.registry import register_name
 from nbtrace.ir.types import complex_dtype
@@ -41,7 +41,7 @@ def _register_fourier(name: str, transform: fft.Transform) -> None:
             lengths = _lengths(x, s, axes, name in fft.TAKING_HALVES)
             if not lengths and name not in ("fft", "ifft"):
                 raise ValueError(located("at least 1 axis must be transformed"))
-            return transform(fft.inexact(x), lengths, norm)
+            return transform(fft.inexact(x), lengths, norm) if lengths else Itself(x)
 
         return along_several
 
@@ -114,8 +114,10 @@ def _register_trigonometric(name: str) -> None:
             refuse_complex("`orthogonalize=`", "Transform `.real` and `.imag`.", x)
         if name.startswith("i"):
             type, norm = {2: 3, 3: 2}.get(type, type), fft.opposite(norm)
+        if not (lengths := _lengths(x, s, axes)):
+            return Itself(x)
         x = fft.inexact(x)
-        for axis, n in _lengths(x, s, axes):
+        for axis, n in lengths:
             rows = np.moveaxis(fft.fitted(x, axis, n), axis, -1)
             x = np.moveaxis(_trigonometric(rows, "s" in name, type, norm, orthogonalize), -1, axis)
         return x
