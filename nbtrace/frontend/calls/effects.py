@@ -17,7 +17,10 @@ from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.core.rooms import Room, roomy_shape
 from nbtrace.frontend.calls.examples import actual, plausible
+from nbtrace.frontend.calls.holding import arrays_inside
+from nbtrace.frontend.calls.ledger import ledger_of
 from nbtrace.frontend.calls.lending import on_plain_arrays
+from nbtrace.frontend.calls.loans import replayed
 from nbtrace.frontend.calls.proxies import Hooks, proxy
 from nbtrace.frontend.calls.results import (
     Handle,
@@ -104,8 +107,11 @@ def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
 
     def journalled(*args: Any, **kwargs: Any) -> Any:
         assert run
+        is_replay, label = run.journal.is_replaying, site_of(function)
         outcome = run.journal.call(call, args, kwargs, manner.may_write)
-        if (label := site_of(function)) not in run.examples:
+        if is_replay:
+            outcome = replayed(label, outcome, [*arrays_inside((args, kwargs))], run)
+        if label not in run.examples:
             remember(run, label, args, outcome)
         return outcome.given()
 
@@ -156,6 +162,8 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
         _presume_written(function, site, _without_gradient(arrays), template.operands)
     if example.error:
         raise example.error
+    if trace and not manner.takes_any_value:
+        ledger_of(trace).note(site, template, example, [*zip(leaves, views, strict=True)])
     result = pytree.unflatten(site.expected.structure, views)
     if trace and not manner.rehearse:
         _keep_whole_if_changed(trace, site.label, result)

@@ -10,6 +10,7 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, unsupported
 from nbtrace.core.primitive import Array
+from nbtrace.frontend.calls.loans import Loan
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.guards.journal import Outcome, running
 from nbtrace.frontend.guards.objects import BY_VALUE, CODE, MISSING
@@ -114,9 +115,8 @@ class Reading(NamedTuple):
         """Also gives the result's leaves."""
         leaves, structure = pytree.flatten(outcome.result if self.is_used else None, self._is_whole)
         error = outcome.error and (type(outcome.error), str(outcome.error))
-        return Outline(
-            structure, [*map(self._part, leaves, itertools.count())], error, (*outcome.written,)
-        ), leaves
+        parts = [*map(self._part, map(outcome.as_given, leaves), itertools.count())]
+        return Outline(structure, parts, error, (*outcome.written,)), leaves
 
     def _is_whole(self, x: Any) -> bool:
         is_long = isinstance(x, list | dict) and len(x) > MOST_ITEMS
@@ -149,17 +149,24 @@ class Handle(Deferred):
     Attributes:
         example: What it is while tracing.
         depends: The floats that went into making it.
+        loans: Those of the arrays that it holds.
     """
 
     def __init__(self, example: Any, label: str, key: object, depends: list[Array]) -> None:
         self.example, self.kind, self.label = example, type(example), label
-        self.key, self.depends = key, depends
+        self.key, self.depends, self.loans = key, depends, list[Loan]()
 
     def builder(self, template: Template) -> Builder:
         template.handles.append(self)
+        self.require_current()
         if isinstance(key := self.key, Source):
             return recalled(key)
         return lambda arrays: objects_of_this_run()[key]
+
+    def require_current(self) -> None:
+        """Raise if it holds the copy of an array that has been written since."""
+        for loan in self.loans:
+            loan.require_current()
 
     def specialised(self) -> Any:
         choices = active_trace().choices

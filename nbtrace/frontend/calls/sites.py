@@ -4,12 +4,13 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from nbtrace.core.errors import unsupported, user_location, users_frame
+from nbtrace.frontend.calls.loans import Borrowing, Loan, watch
 from nbtrace.frontend.calls.results import (
     Numeric,
     Outline,
@@ -85,9 +86,14 @@ def users_caller() -> Callable[..., Any]:
     return _caller(user_location(), str(frame.f_globals.get("__name__")), frame.f_code.co_name)
 
 
-def called_by(caller: Callable[..., Any], function: Any) -> Callable[..., Any]:
+def called_by(
+    caller: Callable[..., Any], function: Any, is_used: bool = True
+) -> Callable[..., Any]:
+    """A result that is not used is dropped at once, with the arguments that it may hold."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        return caller(function, args, kwargs)
+        result = caller(function, args, kwargs)
+        return result if is_used else None
 
     call.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
     return call
@@ -113,6 +119,9 @@ class Site:
         expected: None if the trace has had no example, so that the program must stop here.
         keys: Those under which later calls find the leaves of its result.
         refusal: Why the call could not be traced instead, if that was tried.
+        loans: By the positions of the operands that the function may keep.
+        borrowings: By the positions of the arrays among the leaves of its result.
+        endangers: Those of earlier calls, which are read after this one.
     """
 
     label: str
@@ -124,6 +133,9 @@ class Site:
     expected: Outline | None = None
     keys: Sequence[object] = ()
     refusal: str = ""
+    loans: dict[int, Loan] = field(default_factory=dict)
+    borrowings: dict[int, Borrowing] = field(default_factory=dict)
+    endangers: dict[Borrowing, None] = field(default_factory=dict)
 
     def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
         outcome, args = self.outcome(arrays)
@@ -138,9 +150,23 @@ class Site:
                     run.examples[self.label, Variety] = seen.including(self.expected, found)
             raise Surprise(self.label)
         objects_of_this_run().update(zip(self.keys, leaves, strict=True))
-        pairs = [pair for pair in zip(leaves, found.parts, strict=True) if type(pair[1]) is Numeric]
+        self._watch(outcome, arrays, leaves)
+        given = zip(map(outcome.as_given, leaves), found.parts, strict=True)
+        pairs = [pair for pair in given if type(pair[1]) is Numeric]
         sizes = [x.shape[a] for x, part in pairs for a, n in enumerate(part.shape) if n is None]
         return [*(x for x, _ in pairs), *outcome.written.values(), *sizes * (not self.manner.shape)]
+
+    def _watch(self, outcome: Outcome, arrays: Sequence[np.ndarray], leaves: list[Any]) -> None:
+        """Check and note the memory that foreign code shares with the program."""
+        objects = objects_of_this_run()
+        for borrowing in self.endangers:
+            borrowing.require_unchanged(objects, self.label)
+        for position, borrowing in self.borrowings.items():
+            if borrowing.is_watched:
+                objects[borrowing] = leaves[position], outcome.as_given(leaves[position]).copy()
+        for position, loan in self.loans.items():
+            if loan.needs_watching and (copy := outcome.copies.get(position)):
+                watch(loan, copy, arrays[position], objects)
 
     def again(self, *arrays: np.ndarray) -> Callable[[], list[np.ndarray]] | None:
         """Before a call: a function that gives its result once more, if that is worth it."""
@@ -156,14 +182,15 @@ class Site:
         run, manner = running.get(), self.manner
         with eagerly():
             function, args, kwargs = self.build(iter(arrays))
-            call, copies = called_by(self.caller, function), self._copies(args)
+            call, copies = called_by(self.caller, function, manner.is_used), self._copies(args)
+            lent = () if manner.takes_any_value else arrays
             if run is None or manner.is_pure:
-                outcome = outcome_of(call, args, kwargs, manner.may_write)
+                outcome = outcome_of(call, args, kwargs, manner.may_write, lent)
             else:
                 for position in self.lasting:
                     run.journal.note(args[position])
                 again = manner.replay and manner.replay(*args, **kwargs)
-                outcome = run.journal.call(call, args, kwargs, manner.may_write, again)
+                outcome = run.journal.call(call, args, kwargs, manner.may_write, again, lent)
         if not all(has_contents(*copy) for copy in copies):
             cause = f"{self.label} has changed an object of which it was given only a copy."
             raise unsupported(cause, "Let it return what it computes, or do this outside.")

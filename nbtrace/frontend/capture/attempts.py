@@ -139,7 +139,7 @@ def capture(
                 choices.at_run_time.add(label)
                 if isinstance(effects.library_error, TraceError):
                     choices.refusals[label] = str(effects.library_error)
-                choices.is_literal, choices.numbers_may_vary = False, True
+                first_error, choices.is_literal, choices.numbers_may_vary = None, False, True
             elif _takes_more_values(choices):
                 first_error = None
             elif effects.has_converted_libraries and choices.converts_libraries:
@@ -260,7 +260,13 @@ class _Attempt:
             self.has_varying_numbers = inputs.has_varying_numbers
             self.has_grown_lists = trace.has_grown_lists
             self.effects = replace(
-                self.effects, at_end=[], arrays=[], actual={}, taints={}, objects={}
+                self.effects,
+                at_end=[],
+                arrays=[],
+                ledger=None,
+                actual={},
+                taints={},
+                objects={},
             )
             for mirror in objects.dicts():
                 mirror.close()

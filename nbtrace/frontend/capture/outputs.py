@@ -229,6 +229,7 @@ def packed(
         elif source is not None and not is_fresh:
             slots.append(Recalled(source))
         elif isinstance(handle := deferred(leaf), Handle):
+            handle.require_current()
             slots.append(
                 Recalled(handle.key) if isinstance(handle.key, Source) else Computed(handle.key)
             )

@@ -5,7 +5,9 @@ to fit, and at last as plain Python if it stops at an error. Each run starts at 
 journal. A call that is found there gives what it gave before, and has no further effect.
 """
 
+import itertools
 import types
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError
 from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS
 from nbtrace.frontend.guards.sources import Source, same_contents
@@ -24,11 +27,22 @@ MOST_JOURNAL_BYTES = 1 << 28
 
 
 class Outcome(NamedTuple):
-    """`written` has the new contents of the arrays among the arguments, by their positions."""
+    """
+    Attributes:
+        written: The new contents of the arrays among the arguments, by their positions.
+        copies: What a program has given for each operand, for as long as anything holds that.
+        contents: By identity, the arrays in the result and what they held. A later call may
+            write to them, before this one is found in the journal.
+    """
 
     result: Any = None
     error: Exception | None = None
     written: Mapping[int, np.ndarray] = {}
+    copies: Mapping[int, weakref.ref[np.ndarray]] = {}
+    contents: Mapping[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def as_given(self, leaf: Any) -> Any:
+        return self.contents[id(leaf)][1] if id(leaf) in self.contents else leaf
 
     def given(self) -> Any:
         if self.error:
@@ -67,7 +81,9 @@ def arrays_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndar
     return [x for x in (*args, *kwargs.values()) if type(x) is np.ndarray]
 
 
-def outcome_of(function: Any, args: Any, kwargs: Any, may_write: bool = True) -> Outcome:
+def outcome_of(
+    function: Any, args: Any, kwargs: Any, may_write: bool = True, lent: Sequence[np.ndarray] = ()
+) -> Outcome:
     arrays = arrays_among(args, kwargs) if may_write else []
     before = [array.copy() for array in arrays]
     try:
@@ -76,7 +92,12 @@ def outcome_of(function: Any, args: Any, kwargs: Any, may_write: bool = True) ->
     except Exception as error:
         return Outcome(error=error)
     written = {i: x.copy() for i, x in enumerate(arrays) if not same_contents(x, before[i])}
-    return Outcome(result, None, written) if written or result is not None else _NO_RESULT
+    copies = dict(enumerate(map(weakref.ref, lent)))
+    return (
+        Outcome(result, None, written, copies)
+        if written or copies or result is not None
+        else _NO_RESULT
+    )
 
 
 class Journal:
@@ -118,6 +139,7 @@ class Journal:
         kwargs: Mapping[str, Any],
         may_write: bool = True,
         again: Callable[[], Any] | None = None,
+        lent: Sequence[np.ndarray] = (),
     ) -> Outcome:
         """`again` computes the same result anew without an effect, so that it need not be kept."""
         # Calls are told apart by their function and their object, which each run finds alike.
@@ -129,15 +151,18 @@ class Journal:
         if position < len(entries):
             entry = entries[position]
             outcome = entry if isinstance(entry, Outcome) else Outcome(entry())
-            for place, contents in outcome.written.items():
-                arrays_among(args, kwargs)[place][...] = contents
+            for place, written in outcome.written.items():
+                arrays_among(args, kwargs)[place][...] = written
             return outcome
-        outcome = outcome_of(function, args, kwargs, may_write)
+        outcome = outcome_of(function, args, kwargs, may_write, lent)
         if self.is_complete:
+            results = () if again else pytree.flatten(outcome.result)[0]
+            contents = {id(x): (x, x.copy()) for x in results if type(x) is np.ndarray}
+            outcome = outcome._replace(contents=contents) if contents else outcome
             entries.append(outcome if outcome.error or not again else again)
             self.note(outcome.result)
-            kept = [*outcome.written.values(), None if again else outcome.result]
-            self._bytes += sum(x.nbytes for x in kept if type(x) is np.ndarray)
+            kept = itertools.chain(outcome.written.values(), *contents.values())
+            self._bytes += sum(x.nbytes for x in kept)
             self.is_complete = self._bytes <= MOST_JOURNAL_BYTES
         return outcome
 
@@ -157,6 +182,7 @@ class Run:
         examples: The family's, which each call adds to.
         token: That of the trace whose program is running, to which the `values` belong.
         objects: What those calls have given that is no array, by their keys.
+        last_checks: For plain Python that finds its calls in the journal, to make as it ends.
     """
 
     journal: Journal = field(default_factory=Journal)
@@ -164,6 +190,7 @@ class Run:
     token: object = None
     values: Mapping[Source, Any] = field(default_factory=dict)
     objects: dict[Hashable, Any] = field(default_factory=dict)
+    last_checks: list[Callable[[], None]] = field(default_factory=list)
 
 
 running: ContextVar[Run | None] = ContextVar("running", default=None)

@@ -21,7 +21,7 @@ from nbtrace.frontend.capture.late_values import OtherSize, OtherValue
 from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.journal import Run, is_repetition, running
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.jit.repeating import recover, repeated
+from nbtrace.frontend.jit.repeating import finished_plainly, recover
 from nbtrace.frontend.jit.variants import Settings, Variant, Variants
 from nbtrace.ir.scopes import setting
 
@@ -128,7 +128,7 @@ class OneCall:
     def _learn(self, error: Exception) -> Any:
         """Run as plain Python. The results of its calls are examples for the next trace."""
         known = len(self._run.examples)
-        result = repeated(self._run, self._plainly)
+        result = finished_plainly(self._run, self._plainly)
         if len(self._run.examples) == known or not isinstance(error, TraceError):
             self._note_fallback(str(error))
         return result
@@ -144,7 +144,7 @@ class OneCall:
             raise error from error.__cause__
         if falls_back:
             self._note_fallback(str(error))
-        result = repeated(self._run, self._plainly) if journal else self._plainly()
+        result = finished_plainly(self._run, self._plainly) if journal else self._plainly()
         if not falls_back:
             self._note_fallback(str(error))
         return result

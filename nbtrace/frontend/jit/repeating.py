@@ -22,6 +22,15 @@ def repeated(run: Run, plainly: Callable[[], Any]) -> Any:
         return plainly()
 
 
+def finished_plainly(run: Run, plainly: Callable[[], Any]) -> Any:
+    """`repeated`, for a result that is to stand."""
+    run.last_checks.clear()
+    result = repeated(run, plainly)
+    for check in run.last_checks:
+        check()
+    return result
+
+
 def recover(error: Exception, run: Run, plainly: Callable[[], Any], has_handlers: bool) -> Any:
     """After a program has stopped at an error, let Python's handlers and stores have their turn.
 
@@ -32,7 +41,7 @@ def recover(error: Exception, run: Run, plainly: Callable[[], Any], has_handlers
         raise error
     try:
         with setting(is_repetition, True):
-            return repeated(run, plainly)
+            return finished_plainly(run, plainly)
     except CannotRepeat:
         pass
     except type(error):

@@ -59,6 +59,8 @@ class Cell(Tracer):
     Attributes:
         is_contiguous: Whether it is certain to be in row-major order.
         maybe_same: The arrays that it is on some paths through the program, but not on all.
+        on_write: What is to be called at each write to its memory.
+        on_read: Likewise, at each read.
         protected_as: What it is, if that is something that must not be written.
         is_overwritten: Whether every element is certain to have been written.
         shadow: Zeros that lie as its elements would, if a trace needs to know that.
@@ -73,6 +75,8 @@ class Cell(Tracer):
     _writes = 0
     _is_in_doubt = _has_views = False
     maybe_same: Sequence[Any] = ()
+    on_write: Sequence[Callable[[], None]] = ()
+    on_read: Callable[[], None] | None = None
 
     def __init__(self, value: Array, form: Form = Form.ARRAY) -> None:
         Tracer.__init__(self, value)
@@ -121,10 +125,12 @@ class Cell(Tracer):
     @property
     def value(self) -> Array:
         (cell := self.cell)._check_alive()
-        if not (cell.viewing or cell._is_in_doubt):
+        if not (cell.viewing or cell._is_in_doubt or cell.on_read):
             cell._value = value = settled(cell._value)
             return value
         root, *views = self._chain()
+        if root.on_read:
+            root.on_read()
         root._value = value = settled(root._value)
         for array in views:
             assert array.viewing
@@ -141,9 +147,10 @@ class Cell(Tracer):
                 trace.choices.follows_layouts = True
                 raise Retrace
             cause = "this array may share memory with another, and one of them was written."
-            raise unsupported(
-                cause, "Copy what a reshape, a loop or a branch gives, before the write."
+            advice = (
+                "Copy what a reshape, a loop, a branch or foreign code gives, before the write."
             )
+            raise unsupported(cause, advice)
         return value
 
     def value_on(self, tape: Tape) -> Array | None:
@@ -194,6 +201,8 @@ class Cell(Tracer):
             value = write(array.viewing.base.value, value)
         for other in chain[0].maybe_same:
             other.doubt()
+        for observer in chain[0].on_write:
+            observer()
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
         elif is_whole and self.type.nbytes == root.type.nbytes:

@@ -117,6 +117,7 @@ class Effects:
     actual: dict[Value, Any] = field(default_factory=dict)  # values in this call, as far as known
     objects: dict[Hashable, Any] = field(default_factory=dict)  # examples of those that they give
     arrays: list[SharedArray] = field(default_factory=list)
+    ledger: Any = None  # of the memory that they may share with the program
     handed_over: list[Source] = field(default_factory=list)  # containers that the program changes
     evaluated: int = 0  # the number of the graph's nodes whose effects have happened
     has_stopped: bool = False  # whether one of those has raised, as this call then will

@@ -1,0 +1,145 @@
+"""Memory that a program and foreign code both hold, where the plain function has one array.
+
+A program gives foreign code copies of its arrays, and takes copies of the arrays that it gets. The
+foreign code may keep either, as `torch.from_numpy` keeps its argument and a solver keeps its state.
+So a write on one side is refused wherever the other side could have seen it.
+"""
+
+import functools
+import gc
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtrace.core import pytree
+from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
+from nbtrace.frontend.guards.journal import CannotRepeat, Outcome, Run
+from nbtrace.frontend.guards.sources import same_contents
+from nbtrace.ir.graph import Location
+
+
+class Lent(NamedTuple):
+    """What one run has given for a loan, and what that held after the call, if it matters."""
+
+    copy: weakref.ref[np.ndarray]
+    contents: np.ndarray | None
+
+
+@dataclass(eq=False)
+class Loan:
+    """One array that one call is given.
+
+    Attributes:
+        original: The tracer that owns its memory.
+        example: The copy that the call has got while it was traced, if it was made then.
+        has_holders: Whether the call's result holds the copy, so that tracing can follow its uses.
+        is_outdated: Whether the original is written after the call.
+        is_exposed: Whether a later call may write to the copy, while the original is still in use.
+    """
+
+    label: str
+    original: weakref.ref[Any]
+    example: weakref.ref[np.ndarray] | None
+    location: Location | None = field(default_factory=user_location)
+    has_holders: bool = False
+    is_outdated: bool = False
+    is_exposed: bool = False
+
+    def outdate(self) -> None:
+        self.is_outdated = True
+
+    @property
+    def needs_watching(self) -> bool:
+        """Whether only the running program can tell if all is well."""
+        return self.is_exposed or (self.is_outdated and not self.has_holders)
+
+    def require_current(self) -> None:
+        """For each use of an object that holds the copy."""
+        if self.is_outdated:
+            raise self._refusal("this function writes to it afterwards")
+
+    def require_harmless(self, lent: Lent) -> None:
+        """When a run ends, or makes the same call again."""
+        if self.is_outdated and not self.has_holders and _is_held(lent.copy):
+            self.require_current()
+        copy = lent.copy()
+        if not (copy is None or lent.contents is None or same_contents(copy, lent.contents)):
+            raise self._refusal("a later call writes to it")
+
+    def _refusal(self, then: str) -> TraceError:
+        with attributed_to(self.location):
+            cause = f"{self.label} keeps an array that it is given, and {then}."
+            return unsupported(cause, "Give it a copy of the array; or use partial_trace.")
+
+
+@dataclass(eq=False)
+class Borrowing:
+    """One array that one call gives. It `is_watched` if it is read after a call that may write."""
+
+    label: str
+    location: Location | None = field(default_factory=user_location)
+    is_watched: bool = False
+
+    def require_unchanged(self, objects: dict[Any, Any], writer: str) -> None:
+        """`objects` are those of this run, which have the array and what it held at first."""
+        if (pair := objects.get(self)) and not same_contents(*pair):
+            with attributed_to(self.location):
+                cause = f"{writer} writes to an array that {self.label} has given."
+                raise unsupported(cause, "Copy that array, or ask for it again after the write.")
+
+
+def _is_held(copy: weakref.ref[np.ndarray]) -> bool:
+    """By more than garbage. The young objects are quickly collected, and mostly suffice."""
+    for generation in (1, 2):
+        if copy() is not None:
+            gc.collect(generation)
+    return copy() is not None
+
+
+def watch(
+    loan: Loan, copy: weakref.ref[np.ndarray], contents: np.ndarray, objects: dict[Any, Any]
+) -> None:
+    """`objects` are those of this run. Of a call in a loop they keep only the latest."""
+    if earlier := objects.get(loan):
+        loan.require_harmless(earlier)
+    objects[loan] = Lent(copy, contents.copy() if loan.is_exposed else None)
+
+
+def settle(loans: Sequence[Loan], objects: dict[Any, Any]) -> None:
+    for loan in loans:
+        if lent := objects.pop(loan, None):
+            loan.require_harmless(lent)
+
+
+def replayed(label: str, outcome: Outcome, arguments: Sequence[np.ndarray], run: Run) -> Outcome:
+    """For plain Python, which is given the outcome of a call that a program has made before.
+
+    That call got copies of the `arguments`. So the plain run is right only if they stay alike for
+    as long as they are held, and if no later call has changed the arrays in the result.
+    """
+    location = user_location()
+
+    def refuse() -> None:
+        with attributed_to(location):
+            cause = f"{label} shares an array with this function, and one of them writes to it."
+            raise unsupported(cause, "Copy the array; or use partial_trace.", CannotRepeat)
+
+    def check(lent: weakref.ref[np.ndarray], originals: list[np.ndarray]) -> None:
+        if not _are_alike(lent(), originals) and _is_held(lent):
+            refuse()
+
+    for lent in outcome.copies.values():
+        if (copy := lent()) is not None and copy.ndim:
+            originals = [x for x in arguments if same_contents(x, copy)]
+            run.last_checks.append(functools.partial(check, lent, originals))
+    if all(same_contents(*pair) for pair in outcome.contents.values()):
+        return outcome
+    run.last_checks.append(refuse)
+    return outcome._replace(result=pytree.tree_map(outcome.as_given, outcome.result))
+
+
+def _are_alike(copy: np.ndarray | None, originals: Sequence[np.ndarray]) -> bool:
+    return copy is None or (bool(originals) and all(same_contents(x, copy) for x in originals))

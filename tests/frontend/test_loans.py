@@ -1,0 +1,191 @@
+"""Foreign code may keep the arrays that it is given, and those that it gives."""
+
+import queue
+import warnings
+
+import numpy as np
+import pytest
+from scipy import spatial
+from support import assert_same
+
+import nbtrace as nt
+
+pytestmark = pytest.mark.filterwarnings("ignore::nbtrace.FallbackWarning")
+
+X = np.array([1.0, 2.0, 3.0, 4.0])
+
+
+def tree_of(x):
+    return spatial.cKDTree(x[:, None])
+
+
+def through_a_view(x):
+    np.frombuffer(x)[0] = -7
+    return x.sum()
+
+
+def beside_a_view(x):
+    view = np.histogramdd(x[:, None], [x])[1][0]
+    x[0] = -7
+    return view.sum()
+
+
+def beside_an_object(x):
+    tree = tree_of(x)
+    x += 10
+    return tree.query([0.0])[0]
+
+
+def beside_a_result(x):
+    tree = tree_of(x)
+    x += 10
+    return tree
+
+
+def beside_a_queue(x):
+    (waiting := queue.SimpleQueue()).put(x)
+    x += 10
+    return waiting.get().sum()
+
+
+def in_a_loop(x):
+    waiting = queue.SimpleQueue()
+    for _ in range(50):
+        x += 1
+        waiting.put(x)
+    return waiting.get().sum()
+
+
+def summary(result):
+    return result.data if isinstance(result, spatial.cKDTree) else result
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        through_a_view,
+        beside_a_view,
+        beside_an_object,
+        beside_a_result,
+        beside_a_queue,
+        in_a_loop,
+    ],
+)
+def test_a_write_that_the_other_side_would_see_is_never_lost(fn):
+    """A first call may be finished as plain Python. No later one is."""
+    traced, got, expected = nt.trace(fn), X.copy(), X.copy()
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .*\n.*[Cc]opy"):
+        for _ in range(3):
+            assert_same((summary(traced(got)), got), (summary(fn(expected)), expected))
+
+
+def moving_neighbours(x):
+    count = 0
+    for _ in range(3):
+        tree = tree_of(x)
+        count += len(tree.query_pairs(1.5, output_type="ndarray"))
+        x *= 1.3
+    return count
+
+
+def pairs_that_outlive_their_tree(x):
+    pairs = tree_of(x).query_pairs(1.5)
+    x += 1
+    return sum(x[i] * x[j] for i, j in sorted(pairs))
+
+
+def to_a_view_of_a_temporary(x):
+    view = np.frombuffer(2 * x)
+    view[0] = -7
+    return view.sum()
+
+
+def with_a_copy(x):
+    tree = tree_of(x.copy())
+    x += 10
+    return tree.query([0.0])[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"check": True}], ids=str)
+@pytest.mark.parametrize(
+    "fn", [moving_neighbours, pairs_that_outlive_their_tree, to_a_view_of_a_temporary, with_a_copy]
+)
+def test_a_write_that_nobody_else_sees_is_compiled(fn, options):
+    traced, got, expected = nt.trace(fn, **options), X.copy(), X.copy()
+    with warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            assert_same((traced(got), got), (fn(expected), expected))
+
+
+def with_torch(make):
+    import torch
+
+    return make(torch, torch.ones(4, dtype=torch.float64))
+
+
+def argument_changed(torch, state):
+    def fn(x):
+        torch.from_numpy(x).mul_(2)
+
+    return fn
+
+
+def read_after_a_step(torch, state):
+    def fn(x):
+        view = state.numpy()[1:]
+        state.mul_(2)
+        return view * x[0]
+
+    return fn
+
+
+def read_before_each_step(torch, state):
+    def fn(x):
+        view, total = state.numpy(), 0.0
+        for _ in range(20):
+            total += view @ x
+            state.add_(1)
+        return total
+
+    return fn
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [argument_changed, read_after_a_step, read_before_each_step])
+def test_a_later_write_by_foreign_code_is_refused(make):
+    traced = nt.trace(with_torch(make))
+    for _ in range(2):
+        with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .*writes to"):
+            traced(X.copy())
+
+
+def asked_for_after_each_step(torch, state):
+    def fn(x):
+        total = 0.0
+        for _ in range(3):
+            state.add_(1)
+            total += state.numpy() @ x
+        return total
+
+    return fn
+
+
+def read_before_a_step(torch, state):
+    def fn(x):
+        before = state.numpy() @ x
+        return before + state.mul_(2).sum().item()
+
+    return fn
+
+
+def temporary_changed(torch, state):
+    return lambda x: torch.from_numpy(2 * x).mul_(2).sum().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"check": True}], ids=str)
+@pytest.mark.parametrize("make", [asked_for_after_each_step, read_before_a_step, temporary_changed])
+def test_an_array_has_what_it_held_when_it_was_read(make, options):
+    traced, fn = nt.trace(with_torch(make), **options), with_torch(make)
+    for _ in range(3):
+        assert_same(traced(X), fn(X))
