@@ -5,9 +5,9 @@
     %2 = sum %1 axes=(0)               %2 = sum %1 axes=(1)
 
 NumPy code often transposes only to make shapes broadcast, as in `(x.T / x.sum(1)).T`. Taken
-literally, that reads and writes every element on its own. So elementwise ops that feed each other
-form a *formula*, and each formula takes the order of axes that suits the most elements that pass
-between it and its neighbours. Reductions and products suit any order.
+literally, that reads and writes every element on its own. So elementwise ops, shifts and joins that
+feed each other form a *formula*, and each formula takes the order of axes that suits the most
+elements that pass between it and its neighbours. Reductions and products suit any order.
 """
 
 from collections import Counter
@@ -15,13 +15,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nbtrace.ir import Builder, Graph, Node, Value, dims, literal
+from nbtrace.ir.graph import Attrs
 from nbtrace.ir.rewriting import live_nodes, map_regions
 from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
 from nbtrace.ops.reductions import Axes, broadcast, max_, min_, prod, sum_, without
 from nbtrace.ops.shapes import inverse, reshape, transpose
-from nbtrace.ops.slicing import slice_
+from nbtrace.ops.slicing import concatenate, pad, roll, slice_
 from nbtrace.ops.sources import full
 from nbtrace.passes.disjoint_sets import DisjointSets
 from nbtrace.passes.simplify import simplify_node
@@ -36,9 +37,9 @@ def axis_order(graph: Graph) -> Graph:
     builder, values = Builder(simplify_node), dict[Value, Value]()
     for node in graph.nodes:
         builder.location, operands = node.location, [values.get(x, x) for x in node.operands]
-        if isinstance(node.op, Elementwise) and (order := orders.get(node.result)):
+        if _can_turn(node) and (order := orders.get(node.result)):
             turned = (_turned(builder, x, order) for x in operands)
-            result = builder.emit(node.op, *turned, **node.attrs)
+            result = builder.emit(node.op, *turned, **_turned_attrs(node, order))
             values[node.result] = builder.emit(transpose, result, axes=inverse(order))
         elif node.op in _REDUCTIONS and (view := operands[0].node) and view.op is transpose:
             values[node.result] = _reduced_as_stored(builder, node, view)
@@ -59,16 +60,18 @@ class _Link(NamedTuple):
     reader: Value | None
 
 
-def _is_elementwise(x: Value) -> bool:
-    return x.node is not None and isinstance(x.node.op, Elementwise)
+def _can_turn(node: Node | None) -> bool:
+    return node is not None and (
+        isinstance(node.op, Elementwise) or node.op in (roll, concatenate, pad)
+    )
 
 
 def _orders(graph: Graph) -> dict[Value, Axes]:
     """The order of axes in which to compute each value, where it is not the order as written."""
     nodes, formulas = live_nodes(graph.nodes, graph.outputs), DisjointSets()
-    members = [node for node in nodes if isinstance(node.op, Elementwise)]
+    members = [*filter(_can_turn, nodes)]
     for node in members:
-        for operand in filter(_is_elementwise, node.operands):
+        for operand in (x for x in node.operands if _can_turn(x.node)):
             formulas.join(operand, node.result)
     around: dict[Value, list[_Link]] = {formulas.of(node.result): [] for node in members}
     for link in dict.fromkeys(_links(nodes, graph.outputs, formulas)):
@@ -88,7 +91,7 @@ def _links(
     reads: list[tuple[Value, Value | None]] = [(x, None) for x in outputs]
     for node in nodes:
         if node.op not in (*_REDUCTIONS, matmul, gather, transpose, slice_):
-            reader = formulas.of(node.result) if isinstance(node.op, Elementwise) else None
+            reader = formulas.of(node.result) if _can_turn(node) else None
             reads += [(x, reader) for x in node.operands]
     for x, reader in reads:
         axes = tuple(range(len(x.type.shape)))
@@ -96,7 +99,7 @@ def _links(
             if x.node.op is transpose:
                 axes = tuple(x.node.attrs["axes"][axis] for axis in axes)
             (x,) = x.node.operands
-        writer = formulas.of(x) if _is_elementwise(x) else None
+        writer = formulas.of(x) if _can_turn(x.node) else None
         if len(axes) > 1 and writer is not reader and not _comes_in_any_order(x.node):
             yield _Link(x, axes, writer, reader)
 
@@ -126,6 +129,9 @@ def _turned(builder: Builder, x: Value, order: Axes) -> Value:
     shape = tuple(x.type.shape[axis] for axis in order)
     if literal(x) is not None:
         return builder.emit(full, value=literal(x), shape=shape)
+    if x.node and x.node.op is slice_:
+        whole = builder.emit(transpose, *x.node.operands, axes=order)
+        return builder.emit(slice_, whole, **_turned_attrs(x.node, order))
     if not (x.node and x.node.op is broadcast):
         return builder.emit(transpose, x, axes=order)
     (source,) = x.node.operands
@@ -135,6 +141,14 @@ def _turned(builder: Builder, x: Value, order: Axes) -> Value:
     source = builder.emit(transpose, source, axes=_ranks(varying))
     source = builder.emit(reshape, source, shape=tuple(sizes[axis] for axis in order))
     return builder.emit(broadcast, source, shape=shape)
+
+
+def _turned_attrs(node: Node, order: Axes) -> Attrs:
+    if node.op in (slice_, pad):
+        return {name: tuple(each[axis] for axis in order) for name, each in node.attrs.items()}
+    if node.op in (roll, concatenate):
+        return {**node.attrs, "axis": order.index(node.attrs["axis"])}
+    return node.attrs
 
 
 def _reduced_as_stored(builder: Builder, reduction: Node, view: Node) -> Value:

@@ -51,7 +51,12 @@ def rank_one_step(x):
     return (x.T - np.outer(x[0], x[:, 0])).T
 
 
-@pytest.mark.parametrize("fn", [softmax, balanced, rank_one_step])
+def differences(x):
+    u = x.T
+    return (np.concatenate([u[:1], u[1:] - u[:-1]]) * np.roll(u, 2, 0)[::-1]).T
+
+
+@pytest.mark.parametrize("fn", [softmax, balanced, rank_one_step, differences])
 def test_a_transpose_that_serves_only_to_broadcast_costs_nothing(fn):
     def loss(x):
         return np.sum(np.sin(fn(x)))
