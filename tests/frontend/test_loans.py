@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pytest
 from scipy import spatial
+from sklearn.linear_model import Ridge
 from support import assert_same
 
 import nbtrace as nt
@@ -56,6 +57,14 @@ def in_a_loop(x):
     return waiting.get().sum()
 
 
+def assert_right_until_refused(fn, plain):
+    """A first call may be finished as plain Python. No later one is."""
+    traced, got, expected = nt.trace(fn), X.copy(), X.copy()
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .*(writ|changes).*\n\w"):
+        for _ in range(2):
+            assert_same((summary(traced(got)), got), (summary(plain(expected)), expected))
+
+
 def summary(result):
     return result.data if isinstance(result, spatial.cKDTree) else result
 
@@ -72,11 +81,7 @@ def summary(result):
     ],
 )
 def test_a_write_that_the_other_side_would_see_is_never_lost(fn):
-    """A first call may be finished as plain Python. No later one is."""
-    traced, got, expected = nt.trace(fn), X.copy(), X.copy()
-    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .*\n.*[Cc]opy"):
-        for _ in range(3):
-            assert_same((summary(traced(got)), got), (summary(fn(expected)), expected))
+    assert_right_until_refused(fn, fn)
 
 
 def moving_neighbours(x):
@@ -106,15 +111,49 @@ def with_a_copy(x):
     return tree.query([0.0])[0]
 
 
+def from_what_rounds_otherwise_when_compiled(x):
+    x = x / 7
+    for _ in range(3):
+        x = x + np.sin(x[tree_of(x).query(x[:, None], k=2)[1][:, 1]])
+    return x
+
+
 @pytest.mark.parametrize("options", [{}, {"check": True}], ids=str)
 @pytest.mark.parametrize(
-    "fn", [moving_neighbours, pairs_that_outlive_their_tree, to_a_view_of_a_temporary, with_a_copy]
+    "fn",
+    [
+        moving_neighbours,
+        pairs_that_outlive_their_tree,
+        to_a_view_of_a_temporary,
+        with_a_copy,
+        from_what_rounds_otherwise_when_compiled,
+    ],
 )
 def test_a_write_that_nobody_else_sees_is_compiled(fn, options):
     traced, got, expected = nt.trace(fn, **options), X.copy(), X.copy()
     with warnings.catch_warnings(action="error"):
         for _ in range(2):
             assert_same((traced(got), got), (fn(expected), expected))
+
+
+def test_what_an_object_has_computed_before_a_write_can_be_read_after_it():
+    def fn(x):
+        points = np.stack([x, x**2], 1)
+        hull = spatial.ConvexHull(points)
+        neighbours = spatial.cKDTree(points).query_ball_point(points, 4.0)
+        points *= 2
+        return hull.volume + len(neighbours[0])
+
+    traced = nt.trace(fn)
+    assert_same([traced(X), traced(2 * X)], [fn(X), fn(2 * X)])
+    assert not traced.stats.fallbacks
+
+
+def test_estimators_that_are_made_in_a_loop_keep_their_own_results():
+    def scores(x):
+        return [Ridge(alpha).fit(x[:, None], x).score(x[:, None], x) for alpha in (0.1, 1.0, 10.0)]
+
+    assert_same(nt.trace(scores)(X), scores(X))
 
 
 def with_torch(make):
@@ -150,13 +189,39 @@ def read_before_each_step(torch, state):
     return fn
 
 
+def changed_and_restored(torch, state):
+    def fn(x):
+        tensor = torch.from_numpy(x)
+        tensor.neg_()
+        total = x.sum()
+        tensor.neg_()
+        return total
+
+    return fn
+
+
+def filled_through_a_view(torch, state):
+    def fn(x):
+        tensor = torch.zeros(4, dtype=torch.float64)
+        tensor.numpy()[:] = x
+        return tensor.sum().item()
+
+    return fn
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("make", [argument_changed, read_after_a_step, read_before_each_step])
-def test_a_later_write_by_foreign_code_is_refused(make):
-    traced = nt.trace(with_torch(make))
-    for _ in range(2):
-        with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .*writes to"):
-            traced(X.copy())
+@pytest.mark.parametrize(
+    "make",
+    [
+        argument_changed,
+        read_after_a_step,
+        read_before_each_step,
+        changed_and_restored,
+        filled_through_a_view,
+    ],
+)
+def test_a_write_to_a_tensors_memory_is_refused(make):
+    assert_right_until_refused(with_torch(make), with_torch(make))
 
 
 def asked_for_after_each_step(torch, state):
@@ -178,14 +243,31 @@ def read_before_a_step(torch, state):
     return fn
 
 
+def written_after_a_new_tensor_is_made(torch, state):
+    def fn(x):
+        sines = torch.from_numpy(x).sin()
+        x *= 2
+        return x + sines.numpy()
+
+    return fn
+
+
 def temporary_changed(torch, state):
     return lambda x: torch.from_numpy(2 * x).mul_(2).sum().item()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"check": True}], ids=str)
-@pytest.mark.parametrize("make", [asked_for_after_each_step, read_before_a_step, temporary_changed])
+@pytest.mark.parametrize(
+    "make",
+    [
+        asked_for_after_each_step,
+        read_before_a_step,
+        written_after_a_new_tensor_is_made,
+        temporary_changed,
+    ],
+)
 def test_an_array_has_what_it_held_when_it_was_read(make, options):
     traced, fn = nt.trace(with_torch(make), **options), with_torch(make)
     for _ in range(3):
-        assert_same(traced(X), fn(X))
+        assert_same(traced(X.copy()), fn(X.copy()))

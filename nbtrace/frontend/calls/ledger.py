@@ -7,8 +7,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from nbtrace.core.packages import library_of
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls.loans import Borrowing, Loan, settle
+from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED
 from nbtrace.frontend.calls.results import Handle, objects_of_this_run
 from nbtrace.frontend.calls.sharing import reach_of
 from nbtrace.frontend.calls.sites import Site
@@ -27,8 +29,6 @@ Results = Sequence[tuple[Any, Any]]
 def ledger_of(trace: Trace) -> "Ledger":
     if trace.effects.ledger is None:
         trace.effects.ledger = Ledger(trace)
-        # Ahead of what stores into a library's arrays.
-        trace.effects.at_end.insert(0, trace.effects.ledger.close)
     return trace.effects.ledger
 
 
@@ -48,7 +48,7 @@ class Ledger:
     def note(self, site: Site, template: Template, example: Outcome, results: Results) -> None:
         """For a call that has just been staged."""
         if site.manner.may_write:
-            self._note_writer(site)
+            self._note_writer(site, template)
         for position, tracer in enumerate(template.tracers):
             if _is_array(tracer):
                 root, copy = tracer.root, example.copies.get(position)
@@ -62,10 +62,14 @@ class Ledger:
                 seen.on_read = functools.partial(self._note_read, borrowing, len(self._writers))
         self._find_holders(site, template, results)
 
-    def _note_writer(self, site: Site) -> None:
+    def _note_writer(self, site: Site, template: Template) -> None:
         for loan in self._loans[self._exposed :]:
             loan.is_exposed = loan.original() is not None
         self._exposed = len(self._loans)
+        # A look at the end would miss a write that is undone. Looking at once takes a sweep of
+        # the array for each call, which would swamp the queries of SciPy's trees and their like.
+        held = (loan for loan in _held_by(template) if loan.is_apt_to_change)
+        site.exposes = [loan for loan in held if loan.original() is not None]
         self._writers.append((site, self._is_in_block))
         for borrowing in self._read_in_blocks if self._is_in_block else ():
             _endanger(site, borrowing)  # the next step reads it again
@@ -82,16 +86,20 @@ class Ledger:
 
     def _find_holders(self, site: Site, template: Template, results: Results) -> None:
         """A result may hold a copy that this call is lent, or one that its arguments hold."""
-        handles = (x for x in template.handles if isinstance(x, Handle))
         outside = {id(self._trace.inputs.thing_of(x)) for x in template.outside}
-        for loan in dict.fromkeys([*site.loans.values(), *(y for x in handles for y in x.loans)]):
-            if loan.example and (copy := loan.example()) is not None:
+        for loan in dict.fromkeys([*site.loans.values(), *_held_by(template)]):
+            if loan.example and (copy := loan.example.copy()) is not None:
                 for leaf, seen in results:
                     loan.has_holders |= id(leaf) not in outside and _tie(loan, copy, leaf, seen)
 
     def close(self) -> None:
+        """As the trace ends, after its stores into foreign arrays."""
         if watched := [loan for loan in self._loans if loan.needs_watching]:
             host_call(function=functools.partial(_check, watched), types=(), name="check_loans")
+
+
+def _held_by(template: Template) -> list[Loan]:
+    return [loan for x in template.handles if isinstance(x, Handle) for loan in x.loans]
 
 
 def _is_array(x: Any) -> TypeGuard[ArrayTracer]:
@@ -105,12 +113,14 @@ def _endanger(site: Site, borrowing: Borrowing) -> None:
 def _tie(loan: Loan, copy: np.ndarray, leaf: Any, seen: Any) -> bool:
     """Tie a leaf of a result to a loan, if it may hold the copy. Says whether it does."""
     if _is_array(seen) and np.may_share_memory(leaf, copy):
+        loan.require_current()
         if (original := loan.original()) is not None:
             seen.may_be(original)
         return True
-    handle, is_plain = deferred(seen), type(leaf) in (list, tuple, set, frozenset, dict)
-    if isinstance(handle, Handle) and (not is_plain or reach_of([leaf], False).overlaps(copy)):
+    if isinstance(handle := deferred(seen), Handle) and reach_of([leaf], False).overlaps(copy):
         handle.loans.append(loan)
+        if not loan.has_holders:
+            loan.is_apt_to_change = library_of(handle.kind.__module__) not in CONVERTED_AT_NEED
         return True
     return False
 

@@ -10,22 +10,15 @@ import gc
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
-from nbtrace.frontend.guards.journal import CannotRepeat, Outcome, Run
-from nbtrace.frontend.guards.sources import same_contents
+from nbtrace.frontend.guards.journal import CannotRepeat, Lent, Outcome, Run
+from nbtrace.frontend.guards.sources import checksum_of, same_contents
 from nbtrace.ir.graph import Location
-
-
-class Lent(NamedTuple):
-    """What one run has given for a loan, and what that held after the call, if it matters."""
-
-    copy: weakref.ref[np.ndarray]
-    contents: np.ndarray | None
 
 
 @dataclass(eq=False)
@@ -36,15 +29,17 @@ class Loan:
         original: The tracer that owns its memory.
         example: The copy that the call has got while it was traced, if it was made then.
         has_holders: Whether the call's result holds the copy, so that tracing can follow its uses.
+        is_apt_to_change: Whether that result is of a library which is not known to be pure.
         is_outdated: Whether the original is written after the call.
         is_exposed: Whether a later call may write to the copy, while the original is still in use.
     """
 
     label: str
     original: weakref.ref[Any]
-    example: weakref.ref[np.ndarray] | None
+    example: Lent | None
     location: Location | None = field(default_factory=user_location)
     has_holders: bool = False
+    is_apt_to_change: bool = False
     is_outdated: bool = False
     is_exposed: bool = False
 
@@ -65,14 +60,13 @@ class Loan:
         """When a run ends, or makes the same call again."""
         if self.is_outdated and not self.has_holders and _is_held(lent.copy):
             self.require_current()
-        copy = lent.copy()
-        if not (copy is None or lent.contents is None or same_contents(copy, lent.contents)):
+        if self.is_exposed and lent.has_changed:
             raise self._refusal("a later call writes to it")
 
     def _refusal(self, then: str) -> TraceError:
         with attributed_to(self.location):
             cause = f"{self.label} keeps an array that it is given, and {then}."
-            return unsupported(cause, "Give it a copy of the array; or use partial_trace.")
+            return unsupported(cause, "Give it a copy of the array.")
 
 
 @dataclass(eq=False)
@@ -99,13 +93,11 @@ def _is_held(copy: weakref.ref[np.ndarray]) -> bool:
     return copy() is not None
 
 
-def watch(
-    loan: Loan, copy: weakref.ref[np.ndarray], contents: np.ndarray, objects: dict[Any, Any]
-) -> None:
+def watch(loan: Loan, lent: Lent, objects: dict[Any, Any]) -> None:
     """`objects` are those of this run. Of a call in a loop they keep only the latest."""
     if earlier := objects.get(loan):
         loan.require_harmless(earlier)
-    objects[loan] = Lent(copy, contents.copy() if loan.is_exposed else None)
+    objects[loan] = lent
 
 
 def settle(loans: Sequence[Loan], objects: dict[Any, Any]) -> None:
@@ -117,29 +109,26 @@ def settle(loans: Sequence[Loan], objects: dict[Any, Any]) -> None:
 def replayed(label: str, outcome: Outcome, arguments: Sequence[np.ndarray], run: Run) -> Outcome:
     """For plain Python, which is given the outcome of a call that a program has made before.
 
-    That call got copies of the `arguments`. So the plain run is right only if they stay alike for
-    as long as they are held, and if no later call has changed the arrays in the result.
+    That call got copies of the `arguments`. So the plain run is right only if neither changes
+    while a copy is held, and if no later call has changed the arrays in the result.
     """
     location = user_location()
 
     def refuse() -> None:
         with attributed_to(location):
             cause = f"{label} shares an array with this function, and one of them writes to it."
-            raise unsupported(cause, "Copy the array; or use partial_trace.", CannotRepeat)
+            raise unsupported(cause, "Give it a copy, or copy what it gives.", CannotRepeat)
 
-    def check(lent: weakref.ref[np.ndarray], originals: list[np.ndarray]) -> None:
-        if not _are_alike(lent(), originals) and _is_held(lent):
+    def check(lent: Lent, originals: list[tuple[np.ndarray, int]]) -> None:
+        has_changed = lent.has_changed or any(checksum_of(x) != old for x, old in originals)
+        if has_changed and _is_held(lent.copy):
             refuse()
 
     for lent in outcome.copies.values():
-        if (copy := lent()) is not None and copy.ndim:
-            originals = [x for x in arguments if same_contents(x, copy)]
+        if (copy := lent.copy()) is not None:
+            originals = [(x, checksum_of(x)) for x in arguments if x.shape == copy.shape]
             run.last_checks.append(functools.partial(check, lent, originals))
     if all(same_contents(*pair) for pair in outcome.contents.values()):
         return outcome
     run.last_checks.append(refuse)
     return outcome._replace(result=pytree.tree_map(outcome.as_given, outcome.result))
-
-
-def _are_alike(copy: np.ndarray | None, originals: Sequence[np.ndarray]) -> bool:
-    return copy is None or (bool(originals) and all(same_contents(x, copy) for x in originals))

@@ -158,7 +158,6 @@ class Handle(Deferred):
 
     def builder(self, template: Template) -> Builder:
         template.handles.append(self)
-        self.require_current()
         if isinstance(key := self.key, Source):
             return recalled(key)
         return lambda arrays: objects_of_this_run()[key]

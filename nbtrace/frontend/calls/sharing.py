@@ -83,12 +83,22 @@ def reach_of(roots: Iterable[Any], only_shows: bool) -> Reach:
         found.add(id(thing))
         if issubclass(kind, np.ndarray) and (is_by_user or not only_shows):
             reach.arrays.append(thing)
+        elif hasattr(kind, "__dlpack__") and not only_shows:
+            _add_memory(thing, reach)
         elif is_users(kind.__module__) and not (is_plain_object(kind) or is_function(thing)):
             reach.is_opaque |= not only_shows
         waiting += ((part, is_by_user) for part in _parts(thing, reach))
     if only_shows:
         reach.by_libraries.clear()
     return reach
+
+
+def _add_memory(array: Any, reach: Reach) -> None:
+    """Of another library's array. One that will not show its memory may hold others, too."""
+    try:
+        reach.arrays.append(np.from_dlpack(array))
+    except (BufferError, RuntimeError):
+        reach.is_opaque = True
 
 
 def _parts(thing: Any, reach: Reach) -> Iterable[Any]:
@@ -135,10 +145,15 @@ def shared_by_call(
     if not manner.is_used and (only_holds(function) or function is setattr):
         _keep_unchanged(trace, template)
         return []
-    if manner.rehearse or _only_fetches(function, args):
+    if _only_fetches(function, args):
+        return []
+    handles = [x for x in template.handles if isinstance(x, Handle)]
+    for handle in handles:
+        handle.require_current()
+    if manner.rehearse:
         return []
     roots = [*map(trace.inputs.thing_of, template.outside), *[sys.stdout] * (function is print)]
-    roots += [x.example for x in template.handles if isinstance(x, Handle)]
+    roots += [x.example for x in handles]
     settle = functools.partial(settle_shared, trace, roots, manner.only_shows, True)
     if current_interpreter().scope is not trace.stage:  # a loop's next step follows all its stores
         trace.effects.at_end.append(settle)

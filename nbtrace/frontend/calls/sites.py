@@ -120,6 +120,7 @@ class Site:
         keys: Those under which later calls find the leaves of its result.
         refusal: Why the call could not be traced instead, if that was tried.
         loans: By the positions of the operands that the function may keep.
+        exposes: Those of earlier calls, whose copies this one is apt to write to.
         borrowings: By the positions of the arrays among the leaves of its result.
         endangers: Those of earlier calls, which are read after this one.
     """
@@ -134,6 +135,7 @@ class Site:
     keys: Sequence[object] = ()
     refusal: str = ""
     loans: dict[int, Loan] = field(default_factory=dict)
+    exposes: Sequence[Loan] = ()
     borrowings: dict[int, Borrowing] = field(default_factory=dict)
     endangers: dict[Borrowing, None] = field(default_factory=dict)
 
@@ -150,23 +152,26 @@ class Site:
                     run.examples[self.label, Variety] = seen.including(self.expected, found)
             raise Surprise(self.label)
         objects_of_this_run().update(zip(self.keys, leaves, strict=True))
-        self._watch(outcome, arrays, leaves)
+        self._watch(outcome, leaves)
         given = zip(map(outcome.as_given, leaves), found.parts, strict=True)
         pairs = [pair for pair in given if type(pair[1]) is Numeric]
         sizes = [x.shape[a] for x, part in pairs for a, n in enumerate(part.shape) if n is None]
         return [*(x for x, _ in pairs), *outcome.written.values(), *sizes * (not self.manner.shape)]
 
-    def _watch(self, outcome: Outcome, arrays: Sequence[np.ndarray], leaves: list[Any]) -> None:
+    def _watch(self, outcome: Outcome, leaves: list[Any]) -> None:
         """Check and note the memory that foreign code shares with the program."""
         objects = objects_of_this_run()
         for borrowing in self.endangers:
             borrowing.require_unchanged(objects, self.label)
+        for loan in self.exposes:
+            if lent := objects.get(loan):
+                loan.require_harmless(lent)
         for position, borrowing in self.borrowings.items():
             if borrowing.is_watched:
                 objects[borrowing] = leaves[position], outcome.as_given(leaves[position]).copy()
         for position, loan in self.loans.items():
-            if loan.needs_watching and (copy := outcome.copies.get(position)):
-                watch(loan, copy, arrays[position], objects)
+            if loan.needs_watching and (lent := outcome.copies.get(position)):
+                watch(loan, lent, objects)
 
     def again(self, *arrays: np.ndarray) -> Callable[[], list[np.ndarray]] | None:
         """Before a call: a function that gives its result once more, if that is worth it."""

@@ -280,6 +280,8 @@ class _Attempt:
         refuse_overlaps(trace)
         for finish in effects.at_end:
             finish()
+        if effects.ledger:
+            effects.ledger.close()
         stores = stores_of(trace, inputs, objects)
         outputs, results, writes = packed(trace, inputs, result, [value for _, value in stores])
         self._device, self._asks_for_cuda = trace.device, trace.asks_for_cuda

@@ -19,18 +19,29 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError
 from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS
-from nbtrace.frontend.guards.sources import Source, same_contents
+from nbtrace.frontend.guards.sources import Source, checksum_of, same_contents
 from nbtrace.ir.scopes import setting
 
 # Beyond this the journal stops growing, and the call can no longer be run again.
 MOST_JOURNAL_BYTES = 1 << 28
 
 
+class Lent(NamedTuple):
+    """The copy that a program has given for an operand, and its checksum as the call ended."""
+
+    copy: weakref.ref[np.ndarray]
+    checksum: int
+
+    @property
+    def has_changed(self) -> bool:
+        return (copy := self.copy()) is not None and checksum_of(copy) != self.checksum
+
+
 class Outcome(NamedTuple):
     """
     Attributes:
         written: The new contents of the arrays among the arguments, by their positions.
-        copies: What a program has given for each operand, for as long as anything holds that.
+        copies: By the positions of the operands that are arrays.
         contents: By identity, the arrays in the result and what they held. A later call may
             write to them, before this one is found in the journal.
     """
@@ -38,7 +49,7 @@ class Outcome(NamedTuple):
     result: Any = None
     error: Exception | None = None
     written: Mapping[int, np.ndarray] = {}
-    copies: Mapping[int, weakref.ref[np.ndarray]] = {}
+    copies: Mapping[int, Lent] = {}
     contents: Mapping[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def as_given(self, leaf: Any) -> Any:
@@ -92,7 +103,7 @@ def outcome_of(
     except Exception as error:
         return Outcome(error=error)
     written = {i: x.copy() for i, x in enumerate(arrays) if not same_contents(x, before[i])}
-    copies = dict(enumerate(map(weakref.ref, lent)))
+    copies = {i: Lent(weakref.ref(x), checksum_of(x)) for i, x in enumerate(lent) if x.ndim}
     return (
         Outcome(result, None, written, copies)
         if written or copies or result is not None
@@ -112,6 +123,8 @@ class Journal:
         self._taken: Counter[Hashable] = Counter()
         self._bytes, self.is_complete = 0, True
         self.objects: dict[int, Any] = {}
+        # Those that their own method has made known, as `fit` does. Its entry is not under them.
+        self._late: set[int] = set()
 
     def __bool__(self) -> bool:
         """Whether any call has been made."""
@@ -143,7 +156,7 @@ class Journal:
     ) -> Outcome:
         """`again` computes the same result anew without an effect, so that it need not be kept."""
         # Calls are told apart by their function and their object, which each run finds alike.
-        is_method = bool(args) and id(args[0]) in self.objects
+        is_method = bool(args) and id(args[0]) in self.objects and id(args[0]) not in self._late
         key: Any = getattr(function, "__qualname__", type(function)), is_method and id(args[0])
         key += (args[1],) if key[0] == "getattr" else ()
         entries, position = self._entries[key], self._taken[key]
@@ -161,6 +174,8 @@ class Journal:
             outcome = outcome._replace(contents=contents) if contents else outcome
             entries.append(outcome if outcome.error or not again else again)
             self.note(outcome.result)
+            if args and not is_method and id(args[0]) in self.objects:
+                self._late.add(id(args[0]))
             kept = itertools.chain(outcome.written.values(), *contents.values())
             self._bytes += sum(x.nbytes for x in kept)
             self.is_complete = self._bytes <= MOST_JOURNAL_BYTES

@@ -4,6 +4,7 @@ Both are small records, which can be printed, and which write their own line of 
 checks a call: `Attr(Item(globals, "cfg"), "k")` reads `cfg.k` again.
 """
 
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -144,6 +145,10 @@ def same_contents(array: np.ndarray, snapshot: np.ndarray) -> bool:
         return array.tobytes() == snapshot.tobytes()
     bits = f"u{array.itemsize}"
     return np.array_equal(array.view(bits), snapshot.view(bits))
+
+
+def checksum_of(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).data)
 
 
 def child_label(label: str, key: Any) -> str:

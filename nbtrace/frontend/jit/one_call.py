@@ -4,7 +4,6 @@ It may take several runs: of variants that turn out not to fit, and at last of t
 They share one journal, so each call to Python is made once.
 """
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +20,7 @@ from nbtrace.frontend.capture.late_values import OtherSize, OtherValue
 from nbtrace.frontend.capture.record import Capture
 from nbtrace.frontend.guards.journal import Run, is_repetition, running
 from nbtrace.frontend.guards.recorder import Values
+from nbtrace.frontend.guards.sources import checksum_of
 from nbtrace.frontend.jit.repeating import finished_plainly, recover
 from nbtrace.frontend.jit.variants import Settings, Variant, Variants
 from nbtrace.ir.scopes import setting
@@ -109,7 +109,7 @@ class OneCall:
         run.journal.is_complete &= may_repeat  # or else it need keep nothing
         run.token, run.values = captured.token, values
         inputs = _unwritten_inputs(captured, arguments, values) if captured.calls_unknown else {}
-        before = [*map(_checksum, inputs.values())]
+        before = [*map(checksum_of, inputs.values())]
         try:
             with setting(is_repetition, is_again):
                 result, stored = self._run_variant(variant, arguments, values)
@@ -118,7 +118,7 @@ class OneCall:
                 raise
             raise _Stopped(error, captured.has_handlers) from None
         for (label, array), checksum in zip(inputs.items(), before, strict=True):
-            if _checksum(array) != checksum:
+            if checksum_of(array) != checksum:
                 cause = f"foreign code has changed {label}, though it was not given that array."
                 raise unsupported(cause, "Pass the array to that code, or let it return a new one.")
         for position, store in enumerate(captured.stores):
@@ -173,7 +173,3 @@ def _unwritten_inputs(captured: Capture, arguments: Arguments, values: Values) -
     written = {write.input for write in captured.writes}
     pairs = enumerate(zip(labels, captured.operands(arguments, values), strict=True))
     return {label: x for at, (label, x) in pairs if type(x) is np.ndarray and at not in written}
-
-
-def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).data)

@@ -42,8 +42,8 @@ def recover(error: Exception, run: Run, plainly: Callable[[], Any], has_handlers
     try:
         with setting(is_repetition, True):
             return finished_plainly(run, plainly)
-    except CannotRepeat:
-        pass
+    except CannotRepeat as refusal:
+        error.add_note(f"The call cannot be made again as plain Python: {refusal}")
     except type(error):
         if has_handlers:
             raise
