@@ -6,7 +6,7 @@ of them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from nbtrace.ir import Builder, Graph, Node, Value, dims
 from nbtrace.ir.rewriting import needed_nodes
@@ -44,6 +44,11 @@ def versions(value: Value | None) -> Iterator[Value]:
 
 
 def reads_first(graph: Graph) -> Graph:
+    """Reorder the nodes, so that few old values are read after their writes."""
+    return _with_early_reads(_with_late_writes(graph))
+
+
+def _with_late_writes(graph: Graph) -> Graph:
     """Put off each write whose old value is still to be read, until its result is needed."""
     last_read = {source_of(x): at for at, node in enumerate(graph.nodes) for x in node.operands}
     nodes: list[Node] = []
@@ -61,6 +66,45 @@ def reads_first(graph: Graph) -> Graph:
         else:
             nodes.append(node)
     return graph.replace(nodes=nodes + waiting)
+
+
+def _with_early_reads(graph: Graph) -> Graph:
+    """Bring the remaining reads of an old value ahead of its write, if all of them can go there.
+
+    A loop's forward, for one, computes what it saves after all else.
+    """
+    earliest: dict[Node | None, int] = {None: 0}  # the first position at which each could stand
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    positions, fence = {node: at for at, node in enumerate(graph.nodes)}, 0
+    for node, at in positions.items():
+        fence = at + 1 if node.has_effect or node.op.declares else fence
+        own = at + 1 if node.regions or overwritten(node) else fence
+        earliest[node] = max([own, *(earliest[x.node] for x in node.operands)])
+        for operand in () if is_free(node) else node.operands:
+            readers[source_of(operand)].append(node)
+
+    placed: dict[Node, None] = {}
+    for node, at in positions.items():
+        for old in (node.operands[i] for i, _ in overwritten(node)):
+            late = [x for x in readers[old] if positions[x] > at]
+            if all(earliest[x] <= at and _makes_no_more(x, old) for x in late):
+                placed |= dict.fromkeys(sorted(_unplaced(late, placed), key=positions.__getitem__))
+        placed.setdefault(node)
+    return graph.replace(nodes=[*placed])
+
+
+def _makes_no_more(node: Node, than: Value) -> bool:
+    return sum(dims.estimate(x.type.size) for x in node.results) <= dims.estimate(than.type.size)
+
+
+def _unplaced(nodes: list[Node], placed: Container[Node]) -> set[Node]:
+    """These nodes and those that they need, as far as they have no place yet."""
+    found, stack = set[Node](), [*nodes]
+    while stack:
+        if (node := stack.pop()) not in placed and node not in found:
+            found.add(node)
+            stack += (x.node for x in node.operands if x.node)
+    return found
 
 
 def reads_of_latest(graph: Graph) -> Graph:
@@ -130,10 +174,13 @@ class Lifetimes:
         """
         if source_of(operand) is not operand:
             return None
-        later = [view for at, view in self._reads[operand] if at >= self._positions[node]]
+        reads = self._reads[operand]
+        later = [view for at, view in reads if at >= self._positions[node]]
         later.remove(operand)
         views = list(dict.fromkeys(later))
-        size = sum(dims.estimate(_under_broadcasts(view).type.size) for view in views)
+        # A view that is only returned, as one that a step saves is, must be copied anyway.
+        extra = {view for at, view in reads if self._positions[node] <= at < len(self._positions)}
+        size = sum(dims.estimate(_under_broadcasts(x).type.size) for x in views if x in extra)
         # The copy of what a write moves within its array can often share that write's loop.
         is_moved = node.op is update and views == [node.operands[1]]
         is_small = is_moved or size * SMALL_VIEWS <= dims.estimate(operand.type.size)

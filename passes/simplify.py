@@ -24,6 +24,7 @@ from nbtrace.ops.sizes import resize, stow, unstow
 from nbtrace.ops.slicing import concatenate, pad, pad_place, roll, slice_, update
 from nbtrace.ops.sources import full
 from nbtrace.passes.constant_folding import fold
+from nbtrace.passes.cotangent_sums import is_cotangent_sum
 from nbtrace.passes.pass_through import constant_carries, unchanged_results
 from nbtrace.passes.statements import is_free
 
@@ -104,11 +105,11 @@ def _before_broadcast(builder: Builder, node: Node) -> Value | None:
 
 
 def _add_zero(builder: Builder, node: Node) -> Value | None:
-    """Among floats only x + -0.0 and x - 0.0 are always x."""
+    """Among floats only x + -0.0 and x - 0.0 are always x. A gradient's zeros have no set sign."""
     x, y = node.operands
     for kept, other in [(x, y), (y, x)] if node.op is ew.add else [(x, y)]:
-        zero = literal(other)
-        if zero == 0 and (not kept.type.is_float or np.signbit(zero) == (node.op is ew.add)):
+        zero, has_sign = literal(other), kept.type.is_float and not is_cotangent_sum(node)
+        if zero == 0 and (not has_sign or np.signbit(zero) == (node.op is ew.add)):
             return kept
     return None
 

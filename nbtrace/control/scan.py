@@ -27,7 +27,7 @@ from nbtrace.autodiff.masks import PARTS, Masked, packed, unpacked
 from nbtrace.autodiff.reverse import spread
 from nbtrace.control.footprints import footprint, is_large
 from nbtrace.control.stacks import from_row, with_equal_rows
-from nbtrace.control.undoing import History, Steps, cheapest_recovery
+from nbtrace.control.undoing import History, Place, Steps, cheapest_recovery
 from nbtrace.core.errors import Ragged
 from nbtrace.core.primitive import Array, Primitive, Sample, bind, shape_of, type_of
 from nbtrace.core.rooms import rooms_taken
@@ -177,7 +177,7 @@ class LoopDerivative:
             keeps_parts=length is None or _keeps_parts.get(),
         )
         self._undone: Sequence[History] = ()
-        self._lasting: Mapping[Value, int] = {}
+        self._lasting: Mapping[Value, Place] = {}
         if length is None or binders(self._body.nodes):
             return cut()
         graph = self._joint.graph
@@ -200,8 +200,8 @@ class LoopDerivative:
 
     def needed_of(self, results: Sequence[Array]) -> dict[int, Array]:
         """A pullback keeps alive only the last values that it reads, by their positions."""
-        positions = [*(history.position for history in self._undone), *self._lasting.values()]
-        return {at: results[at] for at in positions}
+        sources: list[History | Place] = [*self._undone, *self._lasting.values()]
+        return {x.position: results[x.position] for x in sources}
 
     def note_rooms(self, outputs: Sequence[Array]) -> None:
         """If the forward loop has run already, its rooms have sizes."""
@@ -251,9 +251,8 @@ class LoopDerivative:
             for history, last in zip(self._undone, lasts, strict=True):
                 own = history.undone(last, overwritten)
                 versions.update(zip(history.versions, own, strict=True))
-            for x, at in self._lasting.items():
-                assert x.node
-                versions[x] = slice_(last_values[at], **x.node.attrs)
+            for x, place in self._lasting.items():
+                versions[x] = place.read(last_values[place.position], x.type.shape)
             rows += [versions[x] for x in self._restored.values()]
             gradients = unpacked(replay(backward, [*rows, *flow, *rest]))
             of_carry, of_slice, of_constant = split(

@@ -10,7 +10,7 @@ from nbtrace.ops.sizes import pack, rooms_for, stow, stowing
 from nbtrace.ops.slicing import pad, slice_, sliced
 
 # A row of so many elements is not filled up with zeros.
-LONG_ROW = 1024
+LONG_ROW = 64
 
 
 def with_equal_rows(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
@@ -22,7 +22,7 @@ def with_equal_rows(body: Graph, index: Expr | None, is_counted: bool) -> Graph:
             builder.location = output.node.location if output.node else None
             if is_counted:
                 most = tuple(dims.maximum(bounds.highest(size), 0) for size in shape)
-                # Nothing reads the rest of the row. Zeros there fuse better, but cost their stores.
+                # Nothing reads the rest of the row. Zeros there give it a fixed size, at a cost.
                 is_long = dims.estimate(dims.product(most)) >= LONG_ROW
                 op, place = (stow, {}) if is_long else (pad, _corner(shape))
                 if is_long and len(shape) > 1 and any(rooms[1:]) and shape[0] != 1:

@@ -3,9 +3,9 @@
     for j in range(n):
         a[j:, j] -= a[j:, :j] @ a[j, :j]
 
-A part that no later write touches is still there when the loop ends, as both of those blocks are.
-Otherwise the loop may save what it overwrites, where that is far less than what it reads. The
-backward loop then starts from the last `a`, and puts each old column back.
+A part that no later write touches is still there when the loop ends, as both of those blocks are,
+and the new column too. Otherwise the loop may save what it overwrites, where that is far less than
+what it reads. The backward loop then starts from the last `a`, and puts each old column back.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,10 +15,11 @@ from nbtrace.autodiff.partition import Split
 from nbtrace.control.stacks import row_elements
 from nbtrace.core.primitive import Array
 from nbtrace.ir import bounds, dims
-from nbtrace.ir.dims import Dim, Expr, Variable
+from nbtrace.ir.dims import Dim, Expr, Shape, Variable
 from nbtrace.ir.graph import Graph, Node, Value
 from nbtrace.ir.sizes import binders
-from nbtrace.ops.nested_parts import Part, are_disjoint, part_of, ranges
+from nbtrace.ops.nested_parts import Part, are_disjoint, part_of, ranges, under_reshapes
+from nbtrace.ops.shapes import reshaped
 from nbtrace.ops.slicing import slice_, update
 
 # Either is done only if that saves this many times less.
@@ -74,15 +75,25 @@ class Steps(NamedTuple):
     rising: Expr | None
 
 
+class Place(NamedTuple):
+    """Where a value of a step still is when the loop ends: in a part of the carry at a position."""
+
+    position: int
+    part: Part
+
+    def read(self, last: Array, shape: Shape) -> Array:
+        return reshaped(slice_(last, **self.part._asdict()), shape)
+
+
 class Recovery(NamedTuple):
     """The split of a step, and the saved values that come from the carries' last values.
 
-    Those are the versions that are `undone`, and `lasting` slices, with their carries' positions.
+    Those are the versions that are `undone`, and the `lasting` parts.
     """
 
     step: Split
     undone: Sequence[History] = ()
-    lasting: Mapping[Value, int] = {}
+    lasting: Mapping[Value, Place] = {}
 
 
 def cheapest_recovery(loop: Steps, cut: Callable[..., Split], outer_saves: bool) -> Recovery:
@@ -99,10 +110,10 @@ def cheapest_recovery(loop: Steps, cut: Callable[..., Split], outer_saves: bool)
         return size / max(dims.estimate(loop.length), 1)
 
     least = _bytes(kept(best.step)) / CLEARLY
-    if lasting := {x: own.position for own in histories for x in _lasting_reads(loop, own)}:
+    if lasting := {x: place for own in histories for x, place in _lasting(loop, own)}:
         saved = kept(step := cut(free=lasting))
-        used = {x: at for x, at in lasting.items() if x in saved}
-        lasts = sum(map(share, {*used.values()}))
+        used = {x: place for x, place in lasting.items() if x in saved}
+        lasts = sum(map(share, {place.position for place in used.values()}))
         if (cost := _bytes(saved - {*used}) + lasts) < least:
             best, least = Recovery(step, lasting=used), cost
     if histories := [x for x in histories if _is_worth_undoing(graph, x, share(x.position))]:
@@ -148,8 +159,8 @@ def _box(part: Part, index: Variable) -> Part:
     return Part(tuple(a for a, _ in ends), (1,) * len(ends), tuple(b - a + 1 for a, b in ends))
 
 
-def _lasting_reads(loop: Steps, history: History) -> Iterator[Value]:
-    """The slices of a carry that stay as they are to the end. One element is as quickly saved."""
+def _lasting(loop: Steps, history: History) -> Iterator[tuple[Value, Place]]:
+    """What a step reads from a carry or writes to it, and no later write changes."""
     if (index := loop.rising) is None:
         return
     later = {dims.variable(index): index + 1 + bounds.loop_index(loop.length - 1 - index)}
@@ -158,16 +169,16 @@ def _lasting_reads(loop: Steps, history: History) -> Iterator[Value]:
         for own in history.writes
         for part in own
     ]
-    for node in loop.graph.nodes:
-        if (
-            node.op is slice_
-            and node.operands[0] in history.versions
-            and node.result.type.size != 1
-        ):
-            rest = history.writes[history.versions.index(node.operands[0]) :]
+    for node in (x for x in loop.graph.nodes if x.op in (slice_, update)):
+        version, value = node.operands[0], node.result
+        if node.op is update:
+            version, value = node.result, under_reshapes(node.operands[1])
+        # One element is as quickly saved.
+        if version in history.versions and value.node and value.type.size != 1:
+            rest = history.writes[history.versions.index(version) :]
             writes = [*(part for own in rest for part in own), *ahead]
             if all(are_disjoint(part_of(node), part) for part in writes):
-                yield node.result
+                yield value, Place(history.position, part_of(node))
 
 
 def _is_worth_undoing(body: Graph, history: History, last: float) -> bool:

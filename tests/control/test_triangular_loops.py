@@ -166,3 +166,45 @@ def test_the_unused_half_of_a_whole_product_may_be_infinite():
     with np.errstate(all="ignore"):
         check(nt.value_and_grad(f, (0, 1)), x, y, configurations=[{}])
         assert np.isfinite(nt.trace(nt.grad(f))(x, y)).all()
+
+
+def hessenberg(a):
+    a = a.copy()
+    for k in range(len(a) - 2):
+        v = a[k + 1 :, k] / np.sqrt(a[k + 1 :, k] @ a[k + 1 :, k])
+        a[k + 1 :, k:] -= 2 * np.outer(v, v @ a[k + 1 :, k:])
+        a[:, k + 1 :] -= 2 * np.outer(a[:, k + 1 :] @ v, v)
+    return np.sum(np.sin(a))
+
+
+def two_halves(a):
+    a, half = a.copy(), len(a) // 2
+    for _ in range(30):
+        a[:half] = np.sin(a[:half])
+        a[half:] += a.mean(0) / 10
+    return a.sum()
+
+
+@pytest.mark.parametrize("fn", [hessenberg, two_halves])
+def test_to_save_a_block_that_is_then_overwritten_copies_no_more_than_that_block(fn):
+    a = matrix(24)
+    graph = nt.inspect(nt.grad(fn), backend="numpy")(a)["explicit_copies"].graph
+    forward = next(node for node in graph.nodes if node.op.name == "scan").attrs["body"]
+    assert a.shape not in [x.result.type.shape for x in forward.nodes if x.op.name == "copy"]
+    check_slope(fn, a)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_what_a_step_writes_for_good_is_not_saved_again(lag):
+    def states(w, h):
+        h = h.copy()
+        for t in range(1, len(h)):
+            h[t] = np.exp(w @ h[t - 1] / 9)
+            if lag:
+                h[t - 1] *= 0.5
+        return np.sum(h)
+
+    w, h = matrix(16), normal(200, 16)
+    saved = nt.inspect(states, wrt=(0, 1), backend="numpy")(w, h).saved_bytes
+    assert (saved < 1.5 * h.nbytes) == (not lag)
+    check_slope(states, w, h)

@@ -18,7 +18,7 @@ LOWERED = {
         "WORK_PER_COPIED_ELEMENT": 1,
         "LEAST_WORK_PER_COPIED_ELEMENT": 0,
     },
-    "backends.cpu.prefetching": {"LEAST_BYTES": 0},
+    "backends.cpu.prefetching": {"LEAST_BYTES": 0, "LEAST_STACK_BYTES": 0},
     "backends.cpu.products": {"LEAST_TASK_TERMS": 64},
     "backends.cpu.tile": {"FEWEST_ELEMENTS": 16},
     "passes.column_major": {"FEWEST_ELEMENTS": 4, "LONGEST_RECORD": 1, "SHORTEST_COLUMN": 2},

@@ -235,3 +235,17 @@ def test_many_parts_are_joined_in_stages():
     graph = nt.inspect(f)(normal(5, 3))["simplify"].graph
     assert [len(n.operands) for n in graph.nodes if n.op.name == "concatenate"] == [16] * 4 + [6, 5]
     check(f, normal(5, 3))
+
+
+@pytest.mark.parametrize(("start", "carries"), [(0.0, 1), (-0.0, 2), (1.0, 2)])
+def test_a_carry_that_each_step_sets_to_its_first_number_is_a_constant(start, carries):
+    def fn(xs):
+        def step(carry, x):
+            total, zero = carry
+            return (total + np.copysign(x, zero) + zero, np.zeros_like(x)), None
+
+        return nt.scan(step, (xs[0], np.full_like(xs[0], start)), xs)[0]
+
+    (loop,) = (x for x in dead_data(simplify(traced_graph(fn, M))).nodes if x.op.name == "scan")
+    assert loop.attrs["carries"] == carries
+    check(fn, M)

@@ -326,3 +326,13 @@ def test_a_matrix_that_changes_is_packed_again():
     for f, count in [(written, 0), (in_an_outer_loop, 1), (another_part, 0)]:
         assert kept_panels(f, h, w) == count
         check(f, h, w, configurations=COMPILED[:1])
+
+
+def test_each_loop_of_a_gradient_prefetches_the_saved_rows_in_its_own_direction():
+    def loss(x):
+        return nt.scan(lambda c, _: (np.sin(c), None), x, np.arange(2000))[0].sum()
+
+    hints = nodes(nt.inspect(nt.grad(loss))(normal(128))["prefetching"], "prefetch")
+    places = [x.attrs["at"] for x in hints]
+    *forward, backward = (dims.substitute(x, dict.fromkeys(dims.symbols(x), 0)) for x in places)
+    assert min(forward) > 0 and backward == -512
