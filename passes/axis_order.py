@@ -20,7 +20,7 @@ from nbtrace.ir.rewriting import live_nodes, map_regions
 from nbtrace.ops.elementwise_base import Elementwise
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.products import matmul
-from nbtrace.ops.reductions import Axes, broadcast, max_, min_, prod, sum_, without
+from nbtrace.ops.reductions import Axes, broadcast, max_, min_, prod, sum_, with_rank, without
 from nbtrace.ops.shapes import inverse, reshape, transpose
 from nbtrace.ops.slicing import concatenate, pad, roll, slice_
 from nbtrace.ops.sources import full
@@ -135,7 +135,7 @@ def _turned(builder: Builder, x: Value, order: Axes) -> Value:
     if not (x.node and x.node.op is broadcast):
         return builder.emit(transpose, x, axes=order)
     (source,) = x.node.operands
-    sizes = (1,) * (len(order) - len(source.type.shape)) + source.type.shape
+    sizes = with_rank(source.type.shape, len(order))
     varying = [axis for axis in order if sizes[axis] != 1]
     source = builder.emit(reshape, source, shape=tuple(size for size in sizes if size != 1))
     source = builder.emit(transpose, source, axes=_ranks(varying))

@@ -17,7 +17,7 @@ from nbtrace.ir.dims import Shape
 from nbtrace.ir.graph import Op
 from nbtrace.ir.rewriting import live_nodes
 from nbtrace.ops import elementwise as ew
-from nbtrace.ops.reductions import Axes, broadcast, sum_, without
+from nbtrace.ops.reductions import Axes, broadcast, sum_, with_rank, without
 from nbtrace.ops.shapes import reshape
 from nbtrace.ops.sources import full
 from nbtrace.passes.common_subexpressions import common_subexpressions
@@ -146,8 +146,7 @@ def _source(x: Value) -> Value | None:
 
 def _source_shape(x: Value) -> Shape:
     """With a 1 for each axis along which `x` is broadcast."""
-    shape = (_source(x) or x).type.shape
-    return (1,) * (len(x.type.shape) - len(shape)) + shape
+    return with_rank((_source(x) or x).type.shape, len(x.type.shape))
 
 
 def _is_constant_along(x: Value, axes: Axes) -> bool:

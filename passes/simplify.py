@@ -18,7 +18,7 @@ from nbtrace.ir.graph import Op
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.nested_parts import just_written, written_back
 from nbtrace.ops.products import matmul
-from nbtrace.ops.reductions import broadcast, max_, min_, prod, without
+from nbtrace.ops.reductions import broadcast, max_, min_, prod, with_rank, without
 from nbtrace.ops.shapes import reshape, transpose
 from nbtrace.ops.sizes import resize, stow, unstow
 from nbtrace.ops.slicing import concatenate, pad, pad_place, roll, slice_, update
@@ -189,7 +189,7 @@ def _reshape_of_broadcast(builder: Builder, node: Node) -> Value | None:
         return builder.emit(broadcast, builder.emit(reshape, source, shape=()), shape=shape)
     if [size for size in before if size != 1] != [size for size in shape if size != 1]:
         return None
-    padded = (1,) * (len(before) - len(source.type.shape)) + source.type.shape
+    padded = with_rank(source.type.shape, len(before))
     sizes = (own for own, size in zip(padded, before, strict=True) if size != 1)
     smaller = tuple(1 if size == 1 else next(sizes) for size in shape)
     return builder.emit(broadcast, builder.emit(reshape, source, shape=smaller), shape=shape)

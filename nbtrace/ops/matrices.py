@@ -12,7 +12,7 @@ from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ops import elementwise as ew
 from nbtrace.ops.complex_parts import complex_, conjugated, imag, modulus, real
 from nbtrace.ops.products import matmul
-from nbtrace.ops.reductions import broadcast_to, sum_
+from nbtrace.ops.reductions import broadcast_to, sum_, with_rank
 from nbtrace.ops.shapes import reshaped, transposed
 from nbtrace.ops.slicing import concatenate, sliced
 from nbtrace.ops.sources import filled, iota
@@ -130,7 +130,7 @@ def apply(primitive: Callable[..., Array], *given: Any) -> Matrix:
     operands = _promoted(given)
     matrices = [x for x in operands if isinstance(x, Matrix)]
     rank = max(len(x.shape) for x in matrices)
-    padded = [(1,) * (rank - len(x.shape)) + x.shape for x in matrices]
+    padded = [with_rank(x.shape, rank) for x in matrices]
     shape: Shape = tuple(
         next((size for size in sizes if size != 1), 1) for sizes in zip(*padded, strict=True)
     )

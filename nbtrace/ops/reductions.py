@@ -51,8 +51,13 @@ def _broadcast_index(index: Shape, before: Shape, *, shape: Shape) -> Shape:
     return tuple(0 if size == 1 else i for i, size in zip(trailing, before, strict=True))
 
 
+def with_rank(shape: Shape, rank: int) -> Shape:
+    """With a leading 1 for each axis that broadcasting to this rank would add."""
+    return (1,) * (rank - len(shape)) + shape
+
+
 def _unbroadcast(x: Array, shape: Shape) -> Array:
-    padded = (1,) * (len(shape_of(x)) - len(shape)) + shape
+    padded = with_rank(shape, len(shape_of(x)))
     axes = tuple(axis for axis, size in enumerate(shape_of(x)) if size != padded[axis])
     return reshaped(sum_(x, axes=axes) if axes else x, shape)
 

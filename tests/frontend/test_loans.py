@@ -1,6 +1,13 @@
-"""Foreign code may keep the arrays that it is given, and those that it gives."""
+"""Foreign code may keep the arrays and containers that it is given, and those that it gives."""
 
+import collections
+import contextlib
+import csv
+import functools
+import io
 import queue
+import sched
+import types
 import warnings
 
 import numpy as np
@@ -154,6 +161,115 @@ def test_estimators_that_are_made_in_a_loop_keep_their_own_results():
         return [Ridge(alpha).fit(x[:, None], x).score(x[:, None], x) for alpha in (0.1, 1.0, 10.0)]
 
     assert_same(nt.trace(scores)(X), scores(X))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        bytes,
+        lambda x: bytes(x[1]),
+        lambda x: bytearray(x)[8],
+        lambda x: int.from_bytes(x[:2], "big"),
+        lambda x: b"".join([x, x[:1]]),
+        lambda x: x[0] + len(bytes(np.arange(4))),
+    ],
+)
+def test_builtins_take_an_arrays_bytes_and_not_its_elements(fn):
+    traced = nt.trace(lambda x: fn(x))
+    for x in (np.arange(3), np.arange(3) + 5):
+        assert traced(x) == fn(x)
+
+
+def test_a_view_of_an_arrays_memory_is_refused():
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .* no memory.*\n.*tobytes"):
+        nt.trace(lambda x: memoryview(x)[0])(X)
+
+
+def into_bytes(x):
+    (data := bytearray(b"a")).extend(x)
+    return len(data)
+
+
+def into_a_buffer(x):
+    io.BytesIO(b"ab").readinto(data := bytearray(2))
+    return data[0]
+
+
+def through_a_queue(x):
+    (waiting := queue.SimpleQueue()).put(items := collections.deque())
+    waiting.get().append(1)
+    return len(items)
+
+
+def inside_a_keyword(x):
+    model = types.SimpleNamespace(seen=[])
+    (waiting := queue.SimpleQueue()).put(item={"model": model})
+    waiting.get(block=False)["model"].seen.append(1)
+    return len(model.seen)
+
+
+def by_a_callback(x):
+    (events := sched.scheduler()).enter(0, 1, (history := []).append, (1,))
+    events.run()
+    return len(history)
+
+
+def by_a_partial(x):
+    (events := sched.scheduler()).enter(0, 1, functools.partial(list.append, history := [], 1))
+    events.run()
+    return len(history)
+
+
+def after_it_is_kept(x):
+    (waiting := queue.SimpleQueue()).put(items := [1])
+    items.append(2)
+    return len(waiting.get())
+
+
+CHANGES = [into_bytes, into_a_buffer, through_a_queue, inside_a_keyword]
+CHANGES += [by_a_callback, by_a_partial, after_it_is_kept]
+
+
+@pytest.mark.parametrize("fn", CHANGES)
+def test_a_change_to_a_container_that_the_function_has_made_is_never_lost(fn):
+    traced = nt.trace(fn)
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+.*\n\w"):
+        for _ in range(2):
+            assert traced(X) == fn(X)
+
+
+@pytest.mark.parametrize("fn", [*CHANGES, through_a_view, beside_a_queue])
+def test_with_a_fallback_only_the_first_call_may_be_refused(fn):
+    traced = nt.partial_trace(fn)
+    with contextlib.suppress(nt.TraceError):
+        assert traced(X.copy()) == fn(X.copy())
+    assert [traced(X.copy()) for _ in range(2)] == [fn(X.copy())] * 2
+
+
+def test_foreign_code_may_change_a_temporary_and_append_to_an_outside_list():
+    history = []
+
+    def fn(x):
+        (events := sched.scheduler()).enter(0, 1, history.append, (x.sum(),))
+        events.run()
+        (waiting := queue.SimpleQueue()).put([])
+        waiting.get().append(1)
+        return len(history)
+
+    traced = nt.trace(fn)
+    assert [traced(X), traced(2 * X)] == [1, 2] and history == [10, 20]
+
+
+def test_a_list_that_foreign_code_has_only_read_may_change_afterwards():
+    def fn(x):
+        writer, row = csv.writer(file := io.StringIO()), [x[0]]
+        for value in x[1:3]:
+            writer.writerow(row)
+            row.append(value)
+        return file.getvalue()
+
+    traced = nt.trace(fn)
+    assert [traced(X), traced(2 * X)] == [fn(X), fn(2 * X)] and not traced.stats.fallbacks
 
 
 def with_torch(make):

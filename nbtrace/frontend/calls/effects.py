@@ -17,10 +17,9 @@ from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array, current_interpreter, innermost, is_staging
 from nbtrace.core.rooms import Room, roomy_shape
 from nbtrace.frontend.calls.examples import actual, plausible
-from nbtrace.frontend.calls.holding import arrays_inside
 from nbtrace.frontend.calls.ledger import ledger_of
 from nbtrace.frontend.calls.lending import on_plain_arrays
-from nbtrace.frontend.calls.loans import replayed
+from nbtrace.frontend.calls.loans import ContainerLoan, replayed
 from nbtrace.frontend.calls.proxies import Hooks, proxy
 from nbtrace.frontend.calls.results import (
     Handle,
@@ -51,6 +50,7 @@ from nbtrace.frontend.calls.taints import (
     taint,
 )
 from nbtrace.frontend.calls.texts import are_unknown, plain_copy
+from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.choices import NoExample, Retrace
 from nbtrace.frontend.guards.journal import Outcome, Run, running
 from nbtrace.frontend.guards.objects import contents_of, has_contents
@@ -110,7 +110,7 @@ def _call_now(function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
         is_replay, label = run.journal.is_replaying, site_of(function)
         outcome = run.journal.call(call, args, kwargs, manner.may_write)
         if is_replay:
-            outcome = replayed(label, outcome, [*arrays_inside((args, kwargs))], run)
+            outcome = replayed(label, outcome, (args, kwargs), run)
         if label not in run.examples:
             remember(run, label, args, outcome)
         return outcome.given()
@@ -130,7 +130,9 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     trace, template = current_trace(), Template()
     build = template.of((function, tuple(args), dict(kwargs)))
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
-    site = Site(site_of(function), build, users_caller(), manner, lasting)
+    label = site_of(function)
+    containers = ContainerLoan(label, _are_named(trace, template) if manner.may_write else ())
+    site = Site(label, build, users_caller(), manner, lasting, containers)
     site.refusal = trace.choices.refusals.get(site.label, "") if trace else ""
     loses_gradient = manner.may_write and manner.is_used and has_gradient(template.tracers)
     if loses_gradient and (not trace or trace.effects.library):
@@ -168,6 +170,13 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     if trace and not manner.rehearse:
         _keep_whole_if_changed(trace, site.label, result)
     return result
+
+
+def _are_named(trace: Trace | None, template: Template) -> list[bool]:
+    """For each container that is built for a call, whether the function has a way to it."""
+    mutable = template.mutable[:-1]  # the last has the keywords
+    held = Snapshot.of_variables().holders if mutable else ()
+    return [id(x) in held or bool(trace and trace.inputs.is_outside(x)) for x in mutable]
 
 
 def _without_gradient(things: Sequence[Any]) -> list[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import current_interpreter, is_staging
-from nbtrace.frontend.calls.effects import call_later
+from nbtrace.frontend.calls.effects import at_run_time, call_later
 from nbtrace.frontend.calls.functions import note_failure
 from nbtrace.frontend.calls.lending import TakesNoTracer, on_plain_arrays
 from nbtrace.frontend.calls.libraries import converted_call, needs_conversion, python_of
@@ -54,6 +54,10 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     trace, package = current_trace(), package_name(function)
     if trace and trace.choices.at_run_time and site_of(function) in trace.choices.at_run_time:
         return call_later(hooks, function, args, kwargs, Manner(is_used))
+    if _reads_memory(function, args):
+        if function is memoryview:
+            raise unsupported("a traced array has no memory to view.", "Use its `tobytes()`.")
+        return at_run_time(hooks, function, args, kwargs, Manner(is_used))
     if args and package in GENERIC and name_of(function) in CHANGING:
         note_holder(args[0])
         if trace and trace.inputs.is_outside(args[0]):
@@ -95,6 +99,13 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
         return _generic(hooks, function, args, kwargs)
     call = functools.partial(_of_a_library, trace, function, args, kwargs)
     return _or_on_plain_values(call, function, args, kwargs)
+
+
+def _reads_memory(function: Any, args: Any) -> bool:
+    """Whether a builtin takes an array as raw bytes. A tracer it would take element by element."""
+    owner = getattr(function, "__objclass__", function)
+    is_binary = owner in (bytes, bytearray, memoryview) or function == int.from_bytes
+    return is_binary and any(isinstance(x, np.ndarray | np.generic) for x in tracers_among(args))
 
 
 def _or_on_plain_values(call: Callable[[], Any], function: Any, args: Any, kwargs: Any) -> Any:

@@ -3,18 +3,20 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from nbtrace.core.packages import library_of
 from nbtrace.core.primitive import current_interpreter
-from nbtrace.frontend.calls.loans import Borrowing, Loan, settle
+from nbtrace.frontend.calls.loans import Borrowing, ContainerLoan, Loan
 from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED
 from nbtrace.frontend.calls.results import Handle, objects_of_this_run
 from nbtrace.frontend.calls.sharing import reach_of
 from nbtrace.frontend.calls.sites import Site
 from nbtrace.frontend.guards.journal import Outcome
+from nbtrace.frontend.guards.objects import contents_of, has_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace
 from nbtrace.frontend.tracers.deferred import deferred
@@ -40,6 +42,8 @@ class Ledger:
         self._exposed = 0  # how many of the loans have been followed by a call that may write
         self._writers: list[tuple[Site, bool]] = []  # such calls, and whether each is in a block
         self._read_in_blocks: dict[Borrowing, None] = {}
+        # The function's own containers in each such loan, and what they held when it was made.
+        self._containers: dict[ContainerLoan, list[tuple[Any, Any]]] = {}
 
     @property
     def _is_in_block(self) -> bool:
@@ -49,11 +53,14 @@ class Ledger:
         """For a call that has just been staged."""
         if site.manner.may_write:
             self._note_writer(site, template)
+        if named := [*compress(template.mutable, site.containers.named)]:
+            self._containers[site.containers] = [(x, contents_of(x)) for x in named]
         for position, tracer in enumerate(template.tracers):
             if _is_array(tracer):
                 root, copy = tracer.root, example.copies.get(position)
                 self._loans.append(loan := Loan(site.label, weakref.ref(root), copy))
-                site.loans[position], root.on_write = loan, [*root.on_write, loan.outdate]
+                site.loans[position] = loan
+                root.at_next_write(loan.outdate)
                 # What a step has written before this call, the next step writes after it.
                 loan.is_outdated = self._is_in_block and root.was_written and not copy
         for position, (_, seen) in enumerate(results):
@@ -94,7 +101,11 @@ class Ledger:
 
     def close(self) -> None:
         """As the trace ends, after its stores into foreign arrays."""
-        if watched := [loan for loan in self._loans if loan.needs_watching]:
+        for loan, pairs in self._containers.items():
+            loan.outdated = [at for at, pair in enumerate(pairs) if not has_contents(*pair)]
+        watched: list[Loan | ContainerLoan] = [x for x in self._loans if x.needs_watching]
+        watched += self._containers
+        if watched:
             host_call(function=functools.partial(_check, watched), types=(), name="check_loans")
 
 
@@ -125,6 +136,8 @@ def _tie(loan: Loan, copy: np.ndarray, leaf: Any, seen: Any) -> bool:
     return False
 
 
-def _check(loans: Sequence[Loan]) -> list[Any]:
-    settle(loans, objects_of_this_run())
+def _check(loans: Sequence[Loan | ContainerLoan]) -> list[Any]:
+    for loan in loans:
+        if lent := objects_of_this_run().pop(loan, None):
+            loan.require_harmless(lent)
     return []

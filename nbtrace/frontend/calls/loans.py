@@ -1,8 +1,8 @@
-"""Memory that a program and foreign code both hold, where the plain function has one array.
+"""Memory that a program and foreign code both hold, where the plain function has one object.
 
-A program gives foreign code copies of its arrays, and takes copies of the arrays that it gets. The
-foreign code may keep either, as `torch.from_numpy` keeps its argument and a solver keeps its state.
-So a write on one side is refused wherever the other side could have seen it.
+A program gives foreign code copies of its arrays and containers, and takes copies of the arrays
+that it gets. The foreign code may keep either, as `torch.from_numpy` keeps its argument and a
+solver keeps its state. So a write on one side is refused wherever the other could have seen it.
 """
 
 import functools
@@ -16,9 +16,15 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
-from nbtrace.frontend.guards.journal import CannotRepeat, Lent, Outcome, Run
+from nbtrace.frontend.calls.holding import arrays_inside
+from nbtrace.frontend.flow.snapshots import Snapshot
+from nbtrace.frontend.guards.journal import CannotRepeat, Lent, LentContainer, Outcome, Run
 from nbtrace.frontend.guards.sources import checksum_of, same_contents
 from nbtrace.ir.graph import Location
+
+
+class LostWrite(TraceError):
+    """One side has written to its copy of what both would share."""
 
 
 @dataclass(eq=False)
@@ -66,7 +72,7 @@ class Loan:
     def _refusal(self, then: str) -> TraceError:
         with attributed_to(self.location):
             cause = f"{self.label} keeps an array that it is given, and {then}."
-            return unsupported(cause, "Give it a copy of the array.")
+            return unsupported(cause, "Give it a copy of the array.", LostWrite)
 
 
 @dataclass(eq=False)
@@ -82,7 +88,34 @@ class Borrowing:
         if (pair := objects.get(self)) and not same_contents(*pair):
             with attributed_to(self.location):
                 cause = f"{writer} writes to an array that {self.label} has given."
-                raise unsupported(cause, "Copy that array, or ask for it again after the write.")
+                way_out = "Copy that array, or ask for it again after the write."
+                raise unsupported(cause, way_out, LostWrite)
+
+
+@dataclass(eq=False)
+class ContainerLoan:
+    """The lists, dicts and other mutable objects that are built for one call.
+
+    Attributes:
+        named: For each, whether the function has a way to it. If not, nobody could see a change.
+        outdated: The positions, among those that it has, of the ones that it changes afterwards.
+    """
+
+    label: str
+    named: Sequence[bool] = ()
+    outdated: Sequence[int] = ()
+    location: Location | None = field(default_factory=user_location)
+
+    def require_harmless(self, lent: Sequence[LentContainer]) -> None:
+        if any(x.has_changed for x in lent):
+            then = "changes it", "Let it return what it computes, or do this outside."
+        elif lent and any(lent[position].is_kept for position in self.outdated):
+            then = "keeps it, while this function changes the object", "Give it a copy."
+        else:
+            return
+        with attributed_to(self.location):
+            cause = f"{self.label} is given only a copy of an object, and foreign code {then[0]}."
+            raise unsupported(cause, then[1], LostWrite)
 
 
 def _is_held(copy: weakref.ref[np.ndarray]) -> bool:
@@ -100,13 +133,7 @@ def watch(loan: Loan, lent: Lent, objects: dict[Any, Any]) -> None:
     objects[loan] = lent
 
 
-def settle(loans: Sequence[Loan], objects: dict[Any, Any]) -> None:
-    for loan in loans:
-        if lent := objects.pop(loan, None):
-            loan.require_harmless(lent)
-
-
-def replayed(label: str, outcome: Outcome, arguments: Sequence[np.ndarray], run: Run) -> Outcome:
+def replayed(label: str, outcome: Outcome, arguments: Any, run: Run) -> Outcome:
     """For plain Python, which is given the outcome of a call that a program has made before.
 
     That call got copies of the `arguments`. So the plain run is right only if neither changes
@@ -116,7 +143,7 @@ def replayed(label: str, outcome: Outcome, arguments: Sequence[np.ndarray], run:
 
     def refuse() -> None:
         with attributed_to(location):
-            cause = f"{label} shares an array with this function, and one of them writes to it."
+            cause = f"{label} shares an object with this function, and one of them writes to it."
             raise unsupported(cause, "Give it a copy, or copy what it gives.", CannotRepeat)
 
     def check(lent: Lent, originals: list[tuple[np.ndarray, int]]) -> None:
@@ -124,9 +151,17 @@ def replayed(label: str, outcome: Outcome, arguments: Sequence[np.ndarray], run:
         if has_changed and _is_held(lent.copy):
             refuse()
 
+    def check_containers(originals: Snapshot) -> None:
+        if any(x.has_changed or (x.is_kept and originals.is_outdated) for x in outcome.containers):
+            refuse()
+
+    if outcome.containers:
+        run.last_checks.append(functools.partial(check_containers, Snapshot(arguments)))
     for lent in outcome.copies.values():
         if (copy := lent.copy()) is not None:
-            originals = [(x, checksum_of(x)) for x in arguments if x.shape == copy.shape]
+            originals = [
+                (x, checksum_of(x)) for x in arrays_inside(arguments) if x.shape == copy.shape
+            ]
             run.last_checks.append(functools.partial(check, lent, originals))
     if all(same_contents(*pair) for pair in outcome.contents.values()):
         return outcome

@@ -5,12 +5,13 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from nbtrace.core.errors import unsupported, user_location, users_frame
-from nbtrace.frontend.calls.loans import Borrowing, Loan, watch
+from nbtrace.core.errors import user_location, users_frame
+from nbtrace.frontend.calls.loans import Borrowing, ContainerLoan, Loan, watch
 from nbtrace.frontend.calls.results import (
     Numeric,
     Outline,
@@ -20,11 +21,12 @@ from nbtrace.frontend.calls.results import (
     objects_of_this_run,
 )
 from nbtrace.frontend.guards.journal import Outcome, Run, outcome_of, running
-from nbtrace.frontend.guards.objects import contents_of, has_contents, is_plain_object
 from nbtrace.frontend.tracers.context import eagerly, name_of
 from nbtrace.frontend.tracers.deferred import Builder
+from nbtrace.frontend.tracers.templates import rebuilt
 from nbtrace.ir.dims import Shape
 from nbtrace.ir.graph import Location
+from nbtrace.ir.scopes import setting
 
 MOST_EXAMPLES = 256
 
@@ -130,6 +132,7 @@ class Site:
     caller: Callable[..., Any]
     manner: Manner
     lasting: Sequence[int]
+    containers: ContainerLoan
     reading: Reading = Reading(is_used=False)  # noqa: RUF009
     expected: Outline | None = None
     keys: Sequence[object] = ()
@@ -161,6 +164,9 @@ class Site:
     def _watch(self, outcome: Outcome, leaves: list[Any]) -> None:
         """Check and note the memory that foreign code shares with the program."""
         objects = objects_of_this_run()
+        if outcome.containers:  # of a call in a loop, only the latest are kept
+            self.containers.require_harmless(objects.get(self.containers, ()))
+            objects[self.containers] = outcome.containers
         for borrowing in self.endangers:
             borrowing.require_unchanged(objects, self.label)
         for loan in self.exposes:
@@ -186,9 +192,11 @@ class Site:
         """Make the call, or find it in the journal. Also gives its arguments."""
         run, manner = running.get(), self.manner
         with eagerly():
-            function, args, kwargs = self.build(iter(arrays))
-            call, copies = called_by(self.caller, function, manner.is_used), self._copies(args)
-            lent = () if manner.takes_any_value else arrays
+            with setting(rebuilt, built := list[Any]()):
+                function, args, kwargs = self.build(iter(arrays))
+            call = called_by(self.caller, function, manner.is_used)
+            containers = compress(built, self.containers.named)
+            lent = () if manner.takes_any_value else [*arrays, *containers]
             if run is None or manner.is_pure:
                 outcome = outcome_of(call, args, kwargs, manner.may_write, lent)
             else:
@@ -196,13 +204,5 @@ class Site:
                     run.journal.note(args[position])
                 again = manner.replay and manner.replay(*args, **kwargs)
                 outcome = run.journal.call(call, args, kwargs, manner.may_write, again, lent)
-        if not all(has_contents(*copy) for copy in copies):
-            cause = f"{self.label} has changed an object of which it was given only a copy."
-            raise unsupported(cause, "Let it return what it computes, or do this outside.")
+        self.containers.require_harmless(outcome.containers)
         return outcome, args
-
-    def _copies(self, args: Sequence[Any]) -> list[tuple[Any, Any]]:
-        """The arguments to which a change would be lost, with what they hold."""
-        built = (x for i, x in enumerate(args) if self.manner.may_write and i not in self.lasting)
-        mutable = (x for x in built if type(x) in (list, dict, set) or is_plain_object(type(x)))
-        return [(x, contents_of(x)) for x in mutable]

@@ -157,6 +157,10 @@ class Snapshot:
     def holders(self) -> set[int]:
         return set(self._holders)
 
+    @property
+    def is_outdated(self) -> bool:
+        return not all(has_contents(x, entries) for x, _, entries in self._holders.values())
+
     def _outside(self) -> list[tuple[Any, str, Any]]:
         return list(self._trace.objects.holders()) if self._trace else []
 

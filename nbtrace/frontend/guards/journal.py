@@ -6,6 +6,8 @@ journal. A call that is found there gives what it gave before, and has no furthe
 """
 
 import itertools
+import operator
+import sys
 import types
 import weakref
 from collections import Counter, defaultdict
@@ -18,7 +20,7 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError
-from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS
+from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS, contents_of, has_contents
 from nbtrace.frontend.guards.sources import Source, checksum_of, same_contents
 from nbtrace.ir.scopes import setting
 
@@ -37,6 +39,21 @@ class Lent(NamedTuple):
         return (copy := self.copy()) is not None and checksum_of(copy) != self.checksum
 
 
+class LentContainer(NamedTuple):
+    """The copy that a program has given for a list or its like, and what it held at first.
+
+    A list can have no weak reference. It `is_kept` if the call has left more references to it.
+    """
+
+    copy: Any
+    contents: Any
+    is_kept: bool
+
+    @property
+    def has_changed(self) -> bool:
+        return not has_contents(self.copy, self.contents)
+
+
 class Outcome(NamedTuple):
     """
     Attributes:
@@ -51,6 +68,7 @@ class Outcome(NamedTuple):
     written: Mapping[int, np.ndarray] = {}
     copies: Mapping[int, Lent] = {}
     contents: Mapping[int, tuple[np.ndarray, np.ndarray]] = {}
+    containers: Sequence[LentContainer] = ()
 
     def as_given(self, leaf: Any) -> Any:
         return self.contents[id(leaf)][1] if id(leaf) in self.contents else leaf
@@ -93,22 +111,29 @@ def arrays_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndar
 
 
 def outcome_of(
-    function: Any, args: Any, kwargs: Any, may_write: bool = True, lent: Sequence[np.ndarray] = ()
+    function: Any, args: Any, kwargs: Any, may_write: bool = True, lent: Sequence[Any] = ()
 ) -> Outcome:
+    """`lent` has the copies that the call gets: of its operands, and then of its containers."""
     arrays = arrays_among(args, kwargs) if may_write else []
     before = [array.copy() for array in arrays]
+    mutable = [x for x in lent if type(x) is not np.ndarray]
+    contents, result, error = [*map(contents_of, mutable)], None, None
+    references = [*map(sys.getrefcount, mutable)]
     try:
         with setting(running, None):
             result = function(*args, **kwargs)
-    except Exception as error:
-        return Outcome(error=error)
+    except Exception as raised:
+        error = raised
+    are_kept = [*map(operator.lt, references, [*map(sys.getrefcount, mutable)])]
+    containers = [*map(LentContainer, mutable, contents, are_kept)]
+    if error is not None:
+        return Outcome(error=error, containers=containers)
     written = {i: x.copy() for i, x in enumerate(arrays) if not same_contents(x, before[i])}
-    copies = {i: Lent(weakref.ref(x), checksum_of(x)) for i, x in enumerate(lent) if x.ndim}
-    return (
-        Outcome(result, None, written, copies)
-        if written or copies or result is not None
-        else _NO_RESULT
-    )
+    operands = enumerate(lent[: len(lent) - len(mutable)])
+    copies = {i: Lent(weakref.ref(x), checksum_of(x)) for i, x in operands if x.ndim}
+    if written or copies or containers or result is not None:
+        return Outcome(result, None, written, copies, containers=containers)
+    return _NO_RESULT
 
 
 class Journal:
@@ -152,7 +177,7 @@ class Journal:
         kwargs: Mapping[str, Any],
         may_write: bool = True,
         again: Callable[[], Any] | None = None,
-        lent: Sequence[np.ndarray] = (),
+        lent: Sequence[Any] = (),
     ) -> Outcome:
         """`again` computes the same result anew without an effect, so that it need not be kept."""
         # Calls are told apart by their function and their object, which each run finds alike.

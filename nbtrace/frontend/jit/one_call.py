@@ -13,6 +13,7 @@ import numpy as np
 
 from nbtrace.core.errors import Error, OverBudget, TraceError, unsupported
 from nbtrace.core.primitive import current_interpreter
+from nbtrace.frontend.calls.loans import LostWrite
 from nbtrace.frontend.calls.results import Surprise
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.capture.attempts import OnlyPlainly, Refused
@@ -95,6 +96,10 @@ class OneCall:
                     if isinstance(surprise, OtherValue) and self._run.journal.is_complete:
                         raise OnlyPlainly(surprise) from None  # rounding decides it
                     raise Refused(surprise, captured.guards) from None
+            except LostWrite as error:
+                if self._settings.fallback:
+                    self._variants.withdraw(captured, arguments, str(error))
+                raise
 
     def _run_and_store(
         self, variant: Variant, arguments: Arguments, values: Values, is_again: bool

@@ -158,9 +158,7 @@ class Variants:
     ) -> tuple[Variant, Values]:
         """`surprised` has the captures that this call has tried, by id, and what stopped each."""
         with self._lock:
-            key = arguments.kinds, tuple(map(len, arguments.shapes))
-            family = self._families.get(key) or Family(arguments.shapes, self.findings)
-            _remember(self._families, key, family)
+            family = self._family(arguments)
             for variant in reversed(family.variants):
                 sizes = (
                     None
@@ -183,6 +181,20 @@ class Variants:
             variant = Variant(variant.capture, variant.program, sizes or {})
             _remember(self._latest, (arguments.kinds, arguments.shapes), variant)
             return variant, values
+
+    def withdraw(self, captured: Capture, arguments: Arguments, cause: str) -> None:
+        """Its program has refused a call halfway. Such calls are now refused before they start."""
+        with self._lock:
+            family = self._family(arguments)
+            family.variants = [x for x in family.variants if x.capture is not captured]
+            family.refusals.append((cause, captured.guards, arguments.shapes))
+            self._latest = {k: x for k, x in self._latest.items() if x.capture is not captured}
+
+    def _family(self, arguments: Arguments) -> Family:
+        key = arguments.kinds, tuple(map(len, arguments.shapes))
+        family = self._families.get(key) or Family(arguments.shapes, self.findings)
+        _remember(self._families, key, family)
+        return family
 
     def _new(self, arguments: Arguments, family: Family) -> tuple[Variant, Values]:
         """What the trace has read may change before it ends, in another thread say."""

@@ -59,8 +59,7 @@ class Cell(Tracer):
     Attributes:
         is_contiguous: Whether it is certain to be in row-major order.
         maybe_same: The arrays that it is on some paths through the program, but not on all.
-        on_write: What is to be called at each write to its memory.
-        on_read: Likewise, at each read.
+        on_read: What is to be called at each read of its memory.
         protected_as: What it is, if that is something that must not be written.
         is_overwritten: Whether every element is certain to have been written.
         shadow: Zeros that lie as its elements would, if a trace needs to know that.
@@ -75,7 +74,7 @@ class Cell(Tracer):
     _writes = 0
     _is_in_doubt = _has_views = False
     maybe_same: Sequence[Any] = ()
-    on_write: Sequence[Callable[[], None]] = ()
+    _observers: list[Callable[[], None]] | None = None
     on_read: Callable[[], None] | None = None
 
     def __init__(self, value: Array, form: Form = Form.ARRAY) -> None:
@@ -109,6 +108,11 @@ class Cell(Tracer):
     chain = property(_chain)
     writes = property(lambda self: self._writes)
     was_written = property(lambda self: self._writes > 0)
+
+    def at_next_write(self, observer: Callable[[], None]) -> None:
+        """Call a function, once, when this array's memory is next written."""
+        self._observers = self._observers or []
+        self._observers.append(observer)
 
     def may_be(self, other: Cell) -> None:
         if other is not self and not any(other is known for known in self.maybe_same):
@@ -201,8 +205,8 @@ class Cell(Tracer):
             value = write(array.viewing.base.value, value)
         for other in chain[0].maybe_same:
             other.doubt()
-        for observer in chain[0].on_write:
-            observer()
+        while chain[0]._observers:
+            chain[0]._observers.pop()()
         if isinstance(scope, Region) and scope is not root.interpreter.scope:
             scope.journal.setdefault(id(root), (root, root._value))
         elif is_whole and self.type.nbytes == root.type.nbytes:

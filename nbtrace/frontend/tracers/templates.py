@@ -1,8 +1,12 @@
 """How to build an object again once the program runs, from the values that it then has."""
 
+import array
+import copy
+import functools
 import types
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,14 +14,20 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array
-from nbtrace.frontend.guards.journal import running
+from nbtrace.frontend.guards.journal import running, unbound
 from nbtrace.frontend.guards.objects import BY_VALUE, CODE, MISSING, contents_of, is_plain_object
 from nbtrace.frontend.guards.sources import Source
-from nbtrace.frontend.tracers.context import active_trace, current_trace
+from nbtrace.frontend.tracers.context import Trace, active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred, unwrapped
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import assigned
+
+# The containers that are not taken apart. Each call gets a copy of the one that the trace has made.
+_COPIED = (set, deque, bytearray, array.array)
+
+# While it is set, builders add to this list what they make for a template's `mutable` objects.
+rebuilt: ContextVar[list[Any] | None] = ContextVar("rebuilt", default=None)
 
 
 class Template:
@@ -27,6 +37,7 @@ class Template:
         outside: The outside objects among them, which each call finds for itself.
         handles: Those that earlier calls to Python have given.
         containers: Those that are built anew.
+        mutable: All that is built anew and could be changed, but for arrays.
     """
 
     def __init__(self) -> None:
@@ -34,6 +45,7 @@ class Template:
         self.outside: list[Any] = []
         self.handles: list[Deferred] = []
         self.containers: list[Any] = []
+        self.mutable: list[Any] = []
         self._entered: set[int] = set()
 
     @property
@@ -46,6 +58,13 @@ class Template:
             return own.builder(self)
         if isinstance(x, Tracer):
             return self._of_tracer(x)
+        build = self._of_object(x, trace)
+        if not _is_mutable(x) or (self.outside and self.outside[-1] is x):
+            return build
+        self.mutable.append(x)
+        return _noted(build)
+
+    def _of_object(self, x: Any, trace: Trace | None) -> Builder:
         if type(x) is slice:
             return _applied(slice, [*map(self.of, (x.start, x.stop, x.step))])
         if (parts := pytree.split(x)) is not None:
@@ -56,6 +75,13 @@ class Template:
             return recalled(trace.inputs.source_of(x))
         if type(x) is types.MethodType:
             return _applied(types.MethodType, [self.of(x.__func__), self.of(x.__self__)])
+        if type(x) is types.BuiltinMethodType and (method := unbound(x))[1]:
+            own, (owner,) = method
+            if trace and trace.inputs.is_outside(owner):
+                trace.inputs.hand_over(owner)  # as for `callback=history.append`
+            return _applied(own.__get__, [self.of(owner)])
+        if type(x) is functools.partial:
+            return _applied(_partial, [*map(self.of, (x.func, x.args, x.keywords))])
         if type(x) is types.FunctionType and type(x.__globals__) is not dict:
             cause = f"`{x.__name__}` is defined in traced code, and goes to code that runs later."
             raise unsupported(cause, "Define it outside the traced function.")
@@ -84,15 +110,34 @@ class Template:
         return lambda arrays: in_form(next(arrays), form)
 
 
+def _is_mutable(x: Any) -> bool:
+    is_object = is_plain_object(type(x)) and not isinstance(x, (*CODE, *BY_VALUE, tuple))
+    return is_object or isinstance(x, (list, dict, *_COPIED))
+
+
 # A builder lives as long as the program, so it must hold on to nothing of the trace.
 
 
 def _constant(x: Any) -> Builder:
-    return lambda arrays: x.copy() if type(x) in (np.ndarray, set, deque) else x
+    return lambda arrays: copy.copy(x) if type(x) in (np.ndarray, *_COPIED) else x
 
 
 def _applied(function: Callable[..., Any], parts: list[Builder]) -> Builder:
     return lambda arrays: function(*[part(arrays) for part in parts])
+
+
+def _noted(build: Builder) -> Builder:
+    def noting(arrays: Any) -> Any:
+        made = build(arrays)
+        if (found := rebuilt.get()) is not None:
+            found.append(made)
+        return made
+
+    return noting
+
+
+def _partial(function: Any, args: Any, keywords: Any) -> Any:
+    return functools.partial(function, *args, **keywords)
 
 
 def _instance(kind: type, names: tuple[str, ...], values: Any) -> Any:

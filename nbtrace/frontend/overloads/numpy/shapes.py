@@ -35,6 +35,7 @@ from nbtrace.ir.dims import Dim, Shape
 from nbtrace.ir.types import Type
 from nbtrace.ops import reductions, slicing
 from nbtrace.ops.elementwise import as_dtype
+from nbtrace.ops.reductions import with_rank
 from nbtrace.ops.shapes import merges_axes, replaced, reshaped, transposed
 from nbtrace.ops.windows import windows
 
@@ -256,7 +257,7 @@ def _in_blocks(arrays: Any, axis: int, rank: int = 0) -> Iterator[Array]:
     for block, is_run in [(arrays, True)] if is_array else blocks(list(arrays)):
         x = lift(block)
         own = shape_of(x)[is_run:]
-        own = (1,) * (rank - len(own)) + own
+        own = with_rank(own, rank)
         if is_run and own:
             count, at = shape_of(x)[0], normalize_axis_index(axis, len(own))
             order = (*range(1, at + 1), 0, *range(at + 1, len(own) + 1))
