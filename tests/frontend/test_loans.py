@@ -3,10 +3,13 @@
 import collections
 import contextlib
 import csv
+import ctypes
 import functools
 import io
+import pickle
 import queue
 import sched
+import threading
 import types
 import warnings
 
@@ -170,6 +173,7 @@ def test_estimators_that_are_made_in_a_loop_keep_their_own_results():
         lambda x: bytes(x[1]),
         lambda x: bytearray(x)[8],
         lambda x: int.from_bytes(x[:2], "big"),
+        lambda x: bytes(source=x),
         lambda x: b"".join([x, x[:1]]),
         lambda x: x[0] + len(bytes(np.arange(4))),
     ],
@@ -181,7 +185,7 @@ def test_builtins_take_an_arrays_bytes_and_not_its_elements(fn):
 
 
 def test_a_view_of_an_arrays_memory_is_refused():
-    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .* no memory.*\n.*tobytes"):
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .* no memory.*\n.*bytes"):
         nt.trace(lambda x: memoryview(x)[0])(X)
 
 
@@ -226,7 +230,43 @@ def after_it_is_kept(x):
     return len(waiting.get())
 
 
-CHANGES = [into_bytes, into_a_buffer, through_a_queue, inside_a_keyword]
+def fill(out, x):
+    out[:] = 2 * x
+
+
+def in_a_thread(x):
+    (thread := threading.Thread(target=fill, args=(y := np.zeros(4), x))).start()
+    thread.join()
+    return y.sum()
+
+
+def in_a_job(x):
+    import joblib
+
+    joblib.Parallel(1)([joblib.delayed(fill)(y := np.zeros(4), x)])
+    return y.sum()
+
+
+def by_an_arrays_method(x):
+    (events := sched.scheduler()).enter(0, 1, (y := -x).sort)
+    events.run()
+    return y[0]
+
+
+def by_a_special_method(x):
+    (events := sched.scheduler()).enter(0, 1, (found := {}).__setitem__, ("a", 1))
+    events.run()
+    return len(found)
+
+
+def in_a_counter(x):
+    (events := sched.scheduler()).enter(0, 1, (counts := collections.Counter()).update, ("ab",))
+    events.run()
+    return len(counts)
+
+
+CHANGES = [in_a_counter, in_a_thread, in_a_job, by_an_arrays_method, by_a_special_method]
+CHANGES += [into_bytes, into_a_buffer, through_a_queue, inside_a_keyword]
 CHANGES += [by_a_callback, by_a_partial, after_it_is_kept]
 
 
@@ -258,6 +298,42 @@ def test_foreign_code_may_change_a_temporary_and_append_to_an_outside_list():
 
     traced = nt.trace(fn)
     assert [traced(X), traced(2 * X)] == [1, 2] and history == [10, 20]
+
+
+def test_a_callback_may_change_an_outside_object():
+    class Counter:
+        count = 0
+
+        def add(self, n):
+            self.count += n
+
+    counter = Counter()
+
+    def fn(x):
+        (events := sched.scheduler()).enter(0, 1, counter.add, (1,))
+        events.run()
+        return x[0] * counter.count
+
+    traced = nt.trace(fn)
+    assert [traced(X) for _ in range(3)] == [1, 2, 3]
+
+
+def test_an_array_that_has_been_saved_inside_a_dict_may_change_afterwards():
+    def fn(x):
+        state = {"u": (u := 2 * x)}
+        pickle.dump(state, file := io.BytesIO())
+        u += 1
+        state["done"] = True
+        return u.sum() + file.tell()
+
+    traced = nt.trace(fn)
+    assert [traced(X), traced(2 * X)] == [fn(X), fn(2 * X)] and not traced.stats.fallbacks
+
+
+def test_an_object_with_a_compiled_base_cannot_be_built_for_a_call():
+    pair = ctypes.c_double * 2
+    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: a c_double_Array_2"):
+        nt.trace(lambda x: print(pair(1, 2)))(X)
 
 
 def test_a_list_that_foreign_code_has_only_read_may_change_afterwards():

@@ -59,7 +59,7 @@ from nbtrace.frontend.tracers.constants import adopted, mapped
 from nbtrace.frontend.tracers.context import SharedArray, Trace, current_trace, eagerly, name_of
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.sizes import taken_out
-from nbtrace.frontend.tracers.templates import Template
+from nbtrace.frontend.tracers.templates import Template, is_mutable
 from nbtrace.frontend.tracers.tracer import Form
 from nbtrace.frontend.tracers.values import is_numeric, wrap
 from nbtrace.ir import Value
@@ -173,10 +173,13 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
 
 
 def _are_named(trace: Trace | None, template: Template) -> list[bool]:
-    """For each container that is built for a call, whether the function has a way to it."""
-    mutable = template.mutable[:-1]  # the last has the keywords
-    held = Snapshot.of_variables().holders if mutable else ()
-    return [id(x) in held or bool(trace and trace.inputs.is_outside(x)) for x in mutable]
+    """For each object that is built for a call, whether the function could see a change to it."""
+    parts = template.built[:-2]  # the last two hold the keywords, and the call as a whole
+    if not any(map(is_mutable, parts)):
+        return []
+    held = Snapshot.of_variables().holders
+    is_outside = trace.inputs.is_outside if trace else lambda _: False
+    return [is_mutable(x) and (id(x) in held or is_outside(x)) for x in parts]
 
 
 def _without_gradient(things: Sequence[Any]) -> list[Any]:

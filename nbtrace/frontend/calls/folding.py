@@ -54,9 +54,9 @@ def fold(hooks: Hooks, function: Any, args: Any, kwargs: Any, is_used: bool) -> 
     trace, package = current_trace(), package_name(function)
     if trace and trace.choices.at_run_time and site_of(function) in trace.choices.at_run_time:
         return call_later(hooks, function, args, kwargs, Manner(is_used))
-    if _reads_memory(function, args):
+    if _reads_memory(function, (args, kwargs)):
         if function is memoryview:
-            raise unsupported("a traced array has no memory to view.", "Use its `tobytes()`.")
+            raise unsupported("a traced array has no memory to view.", "Use `bytes` of it.")
         return at_run_time(hooks, function, args, kwargs, Manner(is_used))
     if args and package in GENERIC and name_of(function) in CHANGING:
         note_holder(args[0])

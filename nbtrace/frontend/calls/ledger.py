@@ -16,7 +16,7 @@ from nbtrace.frontend.calls.results import Handle, objects_of_this_run
 from nbtrace.frontend.calls.sharing import reach_of
 from nbtrace.frontend.calls.sites import Site
 from nbtrace.frontend.guards.journal import Outcome
-from nbtrace.frontend.guards.objects import contents_of, has_contents
+from nbtrace.frontend.guards.lent import Lent
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace
 from nbtrace.frontend.tracers.deferred import deferred
@@ -42,8 +42,7 @@ class Ledger:
         self._exposed = 0  # how many of the loans have been followed by a call that may write
         self._writers: list[tuple[Site, bool]] = []  # such calls, and whether each is in a block
         self._read_in_blocks: dict[Borrowing, None] = {}
-        # The function's own containers in each such loan, and what they held when it was made.
-        self._containers: dict[ContainerLoan, list[tuple[Any, Any]]] = {}
+        self._containers: dict[ContainerLoan, dict[int, Lent]] = {}  # the function's own
 
     @property
     def _is_in_block(self) -> bool:
@@ -53,8 +52,8 @@ class Ledger:
         """For a call that has just been staged."""
         if site.manner.may_write:
             self._note_writer(site, template)
-        if named := [*compress(template.mutable, site.containers.named)]:
-            self._containers[site.containers] = [(x, contents_of(x)) for x in named]
+        if named := [*compress(enumerate(template.built), site.containers.named)]:
+            self._containers[site.containers] = {at: Lent(x) for at, x in named}
         for position, tracer in enumerate(template.tracers):
             if _is_array(tracer):
                 root, copy = tracer.root, example.copies.get(position)
@@ -95,14 +94,16 @@ class Ledger:
         """A result may hold a copy that this call is lent, or one that its arguments hold."""
         outside = {id(self._trace.inputs.thing_of(x)) for x in template.outside}
         for loan in dict.fromkeys([*site.loans.values(), *_held_by(template)]):
-            if loan.example and (copy := loan.example.copy()) is not None:
-                for leaf, seen in results:
-                    loan.has_holders |= id(leaf) not in outside and _tie(loan, copy, leaf, seen)
+            for leaf, seen in results:
+                if loan.example and id(leaf) not in outside:
+                    loan.has_holders |= _tie(loan, loan.example.copy, leaf, seen)
 
     def close(self) -> None:
         """As the trace ends, after its stores into foreign arrays."""
-        for loan, pairs in self._containers.items():
-            loan.outdated = [at for at, pair in enumerate(pairs) if not has_contents(*pair)]
+        for loan in self._loans:
+            loan.example = None  # the program outlives it
+        for containers, own in self._containers.items():
+            containers.outdated = [at for at, x in own.items() if x.has_changed]
         watched: list[Loan | ContainerLoan] = [x for x in self._loans if x.needs_watching]
         watched += self._containers
         if watched:

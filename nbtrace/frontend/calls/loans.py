@@ -6,9 +6,8 @@ solver keeps its state. So a write on one side is refused wherever the other cou
 """
 
 import functools
-import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +17,12 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
 from nbtrace.frontend.calls.holding import arrays_inside
 from nbtrace.frontend.flow.snapshots import Snapshot
-from nbtrace.frontend.guards.journal import CannotRepeat, Lent, LentContainer, Outcome, Run
+from nbtrace.frontend.guards.journal import CannotRepeat, Outcome, Run
+from nbtrace.frontend.guards.lent import Lent
 from nbtrace.frontend.guards.sources import checksum_of, same_contents
 from nbtrace.ir.graph import Location
+
+_FOR_CONTAINERS = "Let it return what it computes, or make that object outside the function."
 
 
 class LostWrite(TraceError):
@@ -33,7 +35,7 @@ class Loan:
 
     Attributes:
         original: The tracer that owns its memory.
-        example: The copy that the call has got while it was traced, if it was made then.
+        example: While tracing, the copy that the call has kept, if it was made then.
         has_holders: Whether the call's result holds the copy, so that tracing can follow its uses.
         is_apt_to_change: Whether that result is of a library which is not known to be pure.
         is_outdated: Whether the original is written after the call.
@@ -64,7 +66,7 @@ class Loan:
 
     def require_harmless(self, lent: Lent) -> None:
         """When a run ends, or makes the same call again."""
-        if self.is_outdated and not self.has_holders and _is_held(lent.copy):
+        if self.is_outdated and not self.has_holders and lent.is_held:
             self.require_current()
         if self.is_exposed and lent.has_changed:
             raise self._refusal("a later call writes to it")
@@ -72,7 +74,7 @@ class Loan:
     def _refusal(self, then: str) -> TraceError:
         with attributed_to(self.location):
             cause = f"{self.label} keeps an array that it is given, and {then}."
-            return unsupported(cause, "Give it a copy of the array.", LostWrite)
+            return unsupported(cause, "Give it a copy, or let it return its result.", LostWrite)
 
 
 @dataclass(eq=False)
@@ -94,11 +96,11 @@ class Borrowing:
 
 @dataclass(eq=False)
 class ContainerLoan:
-    """The lists, dicts and other mutable objects that are built for one call.
+    """The lists, dicts and other objects that are built for one call.
 
     Attributes:
-        named: For each, whether the function has a way to it. If not, nobody could see a change.
-        outdated: The positions, among those that it has, of the ones that it changes afterwards.
+        named: For each, whether it can be changed, and the function has a way to its own.
+        outdated: The positions of those that the function changes after the call.
     """
 
     label: str
@@ -106,24 +108,16 @@ class ContainerLoan:
     outdated: Sequence[int] = ()
     location: Location | None = field(default_factory=user_location)
 
-    def require_harmless(self, lent: Sequence[LentContainer]) -> None:
-        if any(x.has_changed for x in lent):
-            then = "changes it", "Let it return what it computes, or do this outside."
-        elif lent and any(lent[position].is_kept for position in self.outdated):
-            then = "keeps it, while this function changes the object", "Give it a copy."
+    def require_harmless(self, kept: Mapping[int, Lent], has_lost_a_change: bool = False) -> None:
+        if has_lost_a_change or any(x.has_changed for x in kept.values()):
+            then, way_out = "changes it", _FOR_CONTAINERS
+        elif any(kept[at].is_held for at in self.outdated if at in kept):
+            then, way_out = "keeps it, while this function changes the object", "Give it a copy."
         else:
             return
         with attributed_to(self.location):
-            cause = f"{self.label} is given only a copy of an object, and foreign code {then[0]}."
-            raise unsupported(cause, then[1], LostWrite)
-
-
-def _is_held(copy: weakref.ref[np.ndarray]) -> bool:
-    """By more than garbage. The young objects are quickly collected, and mostly suffice."""
-    for generation in (1, 2):
-        if copy() is not None:
-            gc.collect(generation)
-    return copy() is not None
+            cause = f"{self.label} is given only a copy of an object, and foreign code {then}."
+            raise unsupported(cause, way_out, LostWrite)
 
 
 def watch(loan: Loan, lent: Lent, objects: dict[Any, Any]) -> None:
@@ -141,28 +135,28 @@ def replayed(label: str, outcome: Outcome, arguments: Any, run: Run) -> Outcome:
     """
     location = user_location()
 
-    def refuse() -> None:
+    def refuse(way_out: str = "Give it a copy, or copy what it gives.") -> None:
         with attributed_to(location):
             cause = f"{label} shares an object with this function, and one of them writes to it."
-            raise unsupported(cause, "Give it a copy, or copy what it gives.", CannotRepeat)
+            raise unsupported(cause, way_out, CannotRepeat)
 
     def check(lent: Lent, originals: list[tuple[np.ndarray, int]]) -> None:
-        has_changed = lent.has_changed or any(checksum_of(x) != old for x, old in originals)
-        if has_changed and _is_held(lent.copy):
+        is_outdated = any(checksum_of(x) != old for x, old in originals)
+        if lent.has_changed or (is_outdated and lent.is_held):
             refuse()
 
     def check_containers(originals: Snapshot) -> None:
-        if any(x.has_changed or (x.is_kept and originals.is_outdated) for x in outcome.containers):
+        kept = outcome.containers.values()
+        if outcome.has_lost_a_change or any(x.has_changed for x in kept):
+            refuse(_FOR_CONTAINERS)
+        if originals.is_outdated and any(x.is_held for x in kept):
             refuse()
 
-    if outcome.containers:
+    if outcome.containers or outcome.has_lost_a_change:
         run.last_checks.append(functools.partial(check_containers, Snapshot(arguments)))
     for lent in outcome.copies.values():
-        if (copy := lent.copy()) is not None:
-            originals = [
-                (x, checksum_of(x)) for x in arrays_inside(arguments) if x.shape == copy.shape
-            ]
-            run.last_checks.append(functools.partial(check, lent, originals))
+        alike = (x for x in arrays_inside(arguments) if x.shape == lent.copy.shape)
+        run.last_checks.append(functools.partial(check, lent, [(x, checksum_of(x)) for x in alike]))
     if all(same_contents(*pair) for pair in outcome.contents.values()):
         return outcome
     run.last_checks.append(refuse)

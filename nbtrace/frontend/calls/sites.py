@@ -5,7 +5,6 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from nbtrace.frontend.calls.results import (
     objects_of_this_run,
 )
 from nbtrace.frontend.guards.journal import Outcome, Run, outcome_of, running
+from nbtrace.frontend.guards.lent import Lending
 from nbtrace.frontend.tracers.context import eagerly, name_of
 from nbtrace.frontend.tracers.deferred import Builder
 from nbtrace.frontend.tracers.templates import rebuilt
@@ -165,7 +165,7 @@ class Site:
         """Check and note the memory that foreign code shares with the program."""
         objects = objects_of_this_run()
         if outcome.containers:  # of a call in a loop, only the latest are kept
-            self.containers.require_harmless(objects.get(self.containers, ()))
+            self.containers.require_harmless(objects.get(self.containers, {}))
             objects[self.containers] = outcome.containers
         for borrowing in self.endangers:
             borrowing.require_unchanged(objects, self.label)
@@ -195,8 +195,7 @@ class Site:
             with setting(rebuilt, built := list[Any]()):
                 function, args, kwargs = self.build(iter(arrays))
             call = called_by(self.caller, function, manner.is_used)
-            containers = compress(built, self.containers.named)
-            lent = () if manner.takes_any_value else [*arrays, *containers]
+            lent = None if manner.takes_any_value else Lending(arrays, built, self.containers.named)
             if run is None or manner.is_pure:
                 outcome = outcome_of(call, args, kwargs, manner.may_write, lent)
             else:
@@ -204,5 +203,5 @@ class Site:
                     run.journal.note(args[position])
                 again = manner.replay and manner.replay(*args, **kwargs)
                 outcome = run.journal.call(call, args, kwargs, manner.may_write, again, lent)
-        self.containers.require_harmless(outcome.containers)
+        self.containers.require_harmless({}, outcome.has_lost_a_change)
         return outcome, args

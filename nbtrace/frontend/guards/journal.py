@@ -6,10 +6,7 @@ journal. A call that is found there gives what it gave before, and has no furthe
 """
 
 import itertools
-import operator
-import sys
 import types
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,47 +17,24 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError
-from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS, contents_of, has_contents
-from nbtrace.frontend.guards.sources import Source, checksum_of, same_contents
+from nbtrace.frontend.guards.lent import Lending, Lent
+from nbtrace.frontend.guards.objects import BY_VALUE, CODE, NUMBERS
+from nbtrace.frontend.guards.sources import Source, same_contents
 from nbtrace.ir.scopes import setting
 
 # Beyond this the journal stops growing, and the call can no longer be run again.
 MOST_JOURNAL_BYTES = 1 << 28
 
 
-class Lent(NamedTuple):
-    """The copy that a program has given for an operand, and its checksum as the call ended."""
-
-    copy: weakref.ref[np.ndarray]
-    checksum: int
-
-    @property
-    def has_changed(self) -> bool:
-        return (copy := self.copy()) is not None and checksum_of(copy) != self.checksum
-
-
-class LentContainer(NamedTuple):
-    """The copy that a program has given for a list or its like, and what it held at first.
-
-    A list can have no weak reference. It `is_kept` if the call has left more references to it.
-    """
-
-    copy: Any
-    contents: Any
-    is_kept: bool
-
-    @property
-    def has_changed(self) -> bool:
-        return not has_contents(self.copy, self.contents)
-
-
 class Outcome(NamedTuple):
     """
     Attributes:
         written: The new contents of the arrays among the arguments, by their positions.
-        copies: By the positions of the operands that are arrays.
+        copies: Those of the operands that the call has kept, by their positions.
         contents: By identity, the arrays in the result and what they held. A later call may
             write to them, before this one is found in the journal.
+        containers: Those that it has kept, by their positions among the objects built for it.
+        has_lost_a_change: Whether it has changed a container, or an array inside one.
     """
 
     result: Any = None
@@ -68,7 +42,8 @@ class Outcome(NamedTuple):
     written: Mapping[int, np.ndarray] = {}
     copies: Mapping[int, Lent] = {}
     contents: Mapping[int, tuple[np.ndarray, np.ndarray]] = {}
-    containers: Sequence[LentContainer] = ()
+    containers: Mapping[int, Lent] = {}
+    has_lost_a_change: bool = False
 
     def as_given(self, leaf: Any) -> Any:
         return self.contents[id(leaf)][1] if id(leaf) in self.contents else leaf
@@ -111,28 +86,23 @@ def arrays_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[np.ndar
 
 
 def outcome_of(
-    function: Any, args: Any, kwargs: Any, may_write: bool = True, lent: Sequence[Any] = ()
+    function: Any, args: Any, kwargs: Any, may_write: bool = True, lent: Lending | None = None
 ) -> Outcome:
-    """`lent` has the copies that the call gets: of its operands, and then of its containers."""
     arrays = arrays_among(args, kwargs) if may_write else []
-    before = [array.copy() for array in arrays]
-    mutable = [x for x in lent if type(x) is not np.ndarray]
-    contents, result, error = [*map(contents_of, mutable)], None, None
-    references = [*map(sys.getrefcount, mutable)]
+    before, result, error = [array.copy() for array in arrays], None, None
+    if lent:
+        lent.begin(arrays, may_write)
     try:
         with setting(running, None):
             result = function(*args, **kwargs)
     except Exception as raised:
         error = raised
-    are_kept = [*map(operator.lt, references, [*map(sys.getrefcount, mutable)])]
-    containers = [*map(LentContainer, mutable, contents, are_kept)]
+    copies, containers, is_lost = lent.end() if lent else ({}, {}, False)
     if error is not None:
-        return Outcome(error=error, containers=containers)
+        return Outcome(error=error, has_lost_a_change=is_lost)
     written = {i: x.copy() for i, x in enumerate(arrays) if not same_contents(x, before[i])}
-    operands = enumerate(lent[: len(lent) - len(mutable)])
-    copies = {i: Lent(weakref.ref(x), checksum_of(x)) for i, x in operands if x.ndim}
-    if written or copies or containers or result is not None:
-        return Outcome(result, None, written, copies, containers=containers)
+    if written or copies or containers or is_lost or result is not None:
+        return Outcome(result, None, written, copies, {}, containers, is_lost)
     return _NO_RESULT
 
 
@@ -177,7 +147,7 @@ class Journal:
         kwargs: Mapping[str, Any],
         may_write: bool = True,
         again: Callable[[], Any] | None = None,
-        lent: Sequence[Any] = (),
+        lent: Lending | None = None,
     ) -> Outcome:
         """`again` computes the same result anew without an effect, so that it need not be kept."""
         # Calls are told apart by their function and their object, which each run finds alike.
@@ -201,7 +171,8 @@ class Journal:
             self.note(outcome.result)
             if args and not is_method and id(args[0]) in self.objects:
                 self._late.add(id(args[0]))
-            kept = itertools.chain(outcome.written.values(), *contents.values())
+            copies = (x.copy for x in outcome.copies.values())
+            kept = itertools.chain(outcome.written.values(), copies, *contents.values())
             self._bytes += sum(x.nbytes for x in kept)
             self.is_complete = self._bytes <= MOST_JOURNAL_BYTES
         return outcome

@@ -15,7 +15,14 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import unsupported
 from nbtrace.core.primitive import Array
 from nbtrace.frontend.guards.journal import running, unbound
-from nbtrace.frontend.guards.objects import BY_VALUE, CODE, MISSING, contents_of, is_plain_object
+from nbtrace.frontend.guards.objects import (
+    BY_VALUE,
+    CODE,
+    MISSING,
+    contents_of,
+    is_plain_object,
+    is_python_class,
+)
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.context import Trace, active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred, unwrapped
@@ -23,10 +30,10 @@ from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import assigned
 
-# The containers that are not taken apart. Each call gets a copy of the one that the trace has made.
-_COPIED = (set, deque, bytearray, array.array)
+# Of one that cannot be taken apart, each call gets a copy.
+_CONTAINERS = (list, dict, set, deque, bytearray, array.array)
 
-# While it is set, builders add to this list what they make for a template's `mutable` objects.
+# While it is set, builders add to this list what they make for a template's `built` objects.
 rebuilt: ContextVar[list[Any] | None] = ContextVar("rebuilt", default=None)
 
 
@@ -37,7 +44,7 @@ class Template:
         outside: The outside objects among them, which each call finds for itself.
         handles: Those that earlier calls to Python have given.
         containers: Those that are built anew.
-        mutable: All that is built anew and could be changed, but for arrays.
+        built: All that is built anew but for tracers, each after its parts.
     """
 
     def __init__(self) -> None:
@@ -45,7 +52,7 @@ class Template:
         self.outside: list[Any] = []
         self.handles: list[Deferred] = []
         self.containers: list[Any] = []
-        self.mutable: list[Any] = []
+        self.built: list[Any] = []
         self._entered: set[int] = set()
 
     @property
@@ -58,40 +65,46 @@ class Template:
             return own.builder(self)
         if isinstance(x, Tracer):
             return self._of_tracer(x)
-        build = self._of_object(x, trace)
-        if not _is_mutable(x) or (self.outside and self.outside[-1] is x):
-            return build
-        self.mutable.append(x)
+        is_taken_apart = type(x) in (slice, types.MethodType, functools.partial) or pytree.split(x)
+        if not is_taken_apart and trace and trace.inputs.is_outside(x):
+            self.outside.append(x)
+            return recalled(trace.inputs.source_of(x))
+        if (build := self._of_object(x, trace)) is None:
+            return _constant(x)
+        self.built.append(x)
         return _noted(build)
 
-    def _of_object(self, x: Any, trace: Trace | None) -> Builder:
-        if type(x) is slice:
+    def _of_object(self, x: Any, trace: Trace | None) -> Builder | None:
+        """None for what each call can share with the trace."""
+        if (kind := type(x)) is slice:
             return _applied(slice, [*map(self.of, (x.start, x.stop, x.step))])
         if (parts := pytree.split(x)) is not None:
             layout = x.__class__, parts[0], (None,) * len(children := self._within(x, parts[1]))
             return _applied(lambda *items: pytree.unflatten(layout, items), children)
-        if trace and trace.inputs.is_outside(x):
-            self.outside.append(x)
-            return recalled(trace.inputs.source_of(x))
-        if type(x) is types.MethodType:
+        if kind is types.MethodType:
             return _applied(types.MethodType, [self.of(x.__func__), self.of(x.__self__)])
-        if type(x) is types.BuiltinMethodType and (method := unbound(x))[1]:
+        if (method := unbound(x))[1]:
             own, (owner,) = method
             if trace and trace.inputs.is_outside(owner):
                 trace.inputs.hand_over(owner)  # as for `callback=history.append`
             return _applied(own.__get__, [self.of(owner)])
-        if type(x) is functools.partial:
+        if kind is functools.partial:
             return _applied(_partial, [*map(self.of, (x.func, x.args, x.keywords))])
-        if type(x) is types.FunctionType and type(x.__globals__) is not dict:
+        if kind is types.FunctionType and type(x.__globals__) is not dict:
             cause = f"`{x.__name__}` is defined in traced code, and goes to code that runs later."
             raise unsupported(cause, "Define it outside the traced function.")
-        if is_plain_object(kind := type(x)) and not isinstance(
-            x, (*CODE, *BY_VALUE, dict, list, set)
-        ):
-            attributes = {name: own for name, own in contents_of(x).items() if own is not MISSING}
-            names, children = tuple(attributes), self._within(x, attributes.values())
-            return _applied(lambda *items: _instance(kind, names, items), children)
-        return _constant(x)
+        if is_plain_object(kind) and not isinstance(x, (*CODE, *BY_VALUE, dict, list, set)):
+            return self._of_instance(x)
+        return _copied(x) if kind is np.ndarray or isinstance(x, _CONTAINERS) else None
+
+    def _of_instance(self, x: Any) -> Builder:
+        kind = type(x)
+        if not all(map(is_python_class, kind.__mro__[:-1])) and kind is not types.SimpleNamespace:
+            cause = f"a {kind.__name__} that the function has made goes to code that runs later."
+            raise unsupported(cause, "Make it outside the traced function.")
+        attributes = {name: own for name, own in contents_of(x).items() if own is not MISSING}
+        names, children = tuple(attributes), self._within(x, attributes.values())
+        return _applied(lambda *items: _instance(kind, names, items), children)
 
     def _within(self, holder: Any, children: Any) -> list[Builder]:
         if id(holder) in self._entered:
@@ -110,16 +123,21 @@ class Template:
         return lambda arrays: in_form(next(arrays), form)
 
 
-def _is_mutable(x: Any) -> bool:
+def is_mutable(x: Any) -> bool:
+    """Whether it is a container or an instance whose contents can change."""
     is_object = is_plain_object(type(x)) and not isinstance(x, (*CODE, *BY_VALUE, tuple))
-    return is_object or isinstance(x, (list, dict, *_COPIED))
+    return is_object or isinstance(x, _CONTAINERS)
 
 
 # A builder lives as long as the program, so it must hold on to nothing of the trace.
 
 
 def _constant(x: Any) -> Builder:
-    return lambda arrays: copy.copy(x) if type(x) in (np.ndarray, *_COPIED) else x
+    return lambda arrays: x
+
+
+def _copied(x: Any) -> Builder:
+    return lambda arrays: copy.copy(x)
 
 
 def _applied(function: Callable[..., Any], parts: list[Builder]) -> Builder:
