@@ -16,6 +16,7 @@ import numerics_in_loops
 import numpy as np
 from compare import chosen_names
 from numerics import KERNELS
+from roofline import operations_of
 
 import nbtrace as nt
 
@@ -173,26 +174,30 @@ def measure(name):
         times[system] = min(seconds, times.get(system, seconds))
         if form is not step:
             np.testing.assert_allclose(result, truth, 0, 1e-7 * abs(truth).max(), err_msg=system)
-    return times
+    return times, operations_of(step, arguments).total() / operations_of(
+        function, arguments
+    ).total()
 
 
 def main():
     names = chosen_names(KERNELS, __doc__)
     os.environ["NBTRACE_CACHE_DIR"] = ""
     warnings.simplefilter("ignore", numba.NumbaWarning)
-    print("| Kernel | nbtrace | numpy | numba | jax | Against the best | Gradient against value |")
-    print("|---" * 7 + "|")
-    gains, costs = [], []
+    ratios = "Against the best | Gradient against value | The same in operations"
+    print(f"| Kernel | nbtrace | numpy | numba | jax | {ratios} |")
+    print("|---" * 8 + "|")
+    gains, costs, works = [], [], []
     for name in names:
-        times = measure(name)
+        times, work = measure(name)
+        works.append(work)
         own, gradient = times.pop("nbtrace"), times.pop("gradient")
         gains.append(min(times.values()) / own)
         costs.append(gradient / own)
         peers = (f"{times[x] * 1e3:.3g}" if x in times else "-" for x in ("numpy", "numba", "jax"))
         cells = name, f"{own * 1e3:.3g}", *peers, f"{gains[-1]:.2f}x", f"{costs[-1]:.1f}x"
-        print("|", " | ".join(cells), "|", flush=True)
-    gain, cost = map(statistics.geometric_mean, (gains, costs))
-    print(f"\nGeometric means {gain:.2f}x (worst {min(gains):.2f}x) and {cost:.1f}x.")
+        print("|", " | ".join(cells), f"| {work:.1f}x |", flush=True)
+    gain, cost, work = map(statistics.geometric_mean, (gains, costs, works))
+    print(f"\nGeometric means {gain:.2f}x (worst {min(gains):.2f}x), {cost:.2f}x and {work:.2f}x.")
 
 
 if __name__ == "__main__":

@@ -18,13 +18,15 @@ import nbtrace as nt
 from nbtrace.backends.cpu import arithmetic, jit
 from nbtrace.backends.cpu.assembler import I64, POINTER, Function, Module, Variable
 from nbtrace.core.pytree import flatten
-from nbtrace.ir import loops
+from nbtrace.ir import dims, loops
 from nbtrace.ops.fourier import whole_fft
 from nbtrace.passes.statements import Reader, Statement, is_free
 from nbtrace.passes.target import Target
 
 # Independent chains, enough to fill the units and few enough to stay in registers.
 CHAINS, STEPS = 12, 200_000
+
+SAMPLED_STEPS = 8
 
 KERNELS = {
     "flop": (2, lambda x, y: y.multiply_add(y, x)),
@@ -99,30 +101,46 @@ class Tally(Reader):
         pass
 
 
-def operations(graph, times=1):
-    total = Counter()
+def operations(graph, times=1, indices=None):
+    """A loop whose sizes follow its index is counted at a few steps, evenly spread."""
+    total, indices = Counter(), indices or {}
+
+    def number(size):
+        return max(dims.estimate(dims.substitute(size, indices)), 0)
+
     for node in graph.nodes:
         if node.regions:
-            total += operations(node.attrs["body"], times * node.attrs.get("length", 1))
+            length, index = number(node.attrs.get("length", 1)), node.attrs.get("index")
+            for part in range(SAMPLED_STEPS):
+                step = int((part + 0.5) * length / SAMPLED_STEPS)
+                own = {} if index is None else {dims.variable(index): step}
+                total += operations(
+                    node.attrs["body"], times * length / SAMPLED_STEPS, indices | own
+                )
         elif node.op is whole_fft:  # by the customary count
             dtype, shape, _ = node.operands[0].type
             doublings = sum(math.log2(shape[axis]) for axis in node.attrs["axes"])
             total["flop", dtype] += times * 2.5 * math.prod(shape) * doublings
-        elif node.operands and not is_free(node) and node.result.type.is_float:
+        elif node.operands and node.results and not is_free(node) and node.result.type.is_float:
             statement, tally = Statement(node, Target()), Tally(node.result.type.dtype)
             tally.run(node, (0,) * len(statement.domain))
-            tally.counts["flop"] += bool(statement.fold)
+            is_outer_product = node.attrs.get("depth") == 0
+            adds = statement.fold and statement.fold.combine and not is_outer_product
+            tally.counts["flop"] += bool(adds)
             for kind, count in tally.counts.items():
-                total[kind, tally.dtype] += count * times * math.prod(statement.domain)
+                total[kind, tally.dtype] += count * times * math.prod(map(number, statement.domain))
     return total
+
+
+def operations_of(function, args):
+    return operations(nt.inspect(function)(*args)["explicit_copies"].graph)
 
 
 def bound(step, args):
     """The seconds, and whether "bytes" or "operations" decide them."""
     size = sum(array.nbytes for array in flatten((args, step(*args)))[0])
     total, data = nt.trace(np.sum), np.ones(size // 4, np.float32)
-    counts = operations(nt.inspect(step)(*args)["explicit_copies"].graph)
     units = Counter()
-    for (kind, dtype), count in counts.items():
+    for (kind, dtype), count in operations_of(step, args).items():
         units[kind == "flop"] += count / rate(kind, dtype)  # division and roots share a unit
     return max((least_seconds(lambda: total(data)), "bytes"), (max(units.values()), "operations"))
