@@ -137,6 +137,8 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     loses_gradient = manner.may_write and manner.is_used and has_gradient(template.tracers)
     if loses_gradient and (not trace or trace.effects.library):
         refuse_gradient(function)
+    if trace and not manner.takes_any_value:
+        ledger_of(trace).lend(site, template)
     operands, depends = template.operands, []
     if trace:
         _announce(trace, site, template, function, args)

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, TypeGuard
@@ -10,12 +11,13 @@ import numpy as np
 
 from nbtrace.core.packages import library_of
 from nbtrace.core.primitive import current_interpreter
+from nbtrace.frontend.calls.homes import Home, finder_outside
 from nbtrace.frontend.calls.loans import Borrowing, ContainerLoan, Loan
 from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED
-from nbtrace.frontend.calls.results import Handle, objects_of_this_run
+from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sharing import reach_of
 from nbtrace.frontend.calls.sites import Site
-from nbtrace.frontend.guards.journal import Outcome
+from nbtrace.frontend.guards.journal import Outcome, objects_of_this_run
 from nbtrace.frontend.guards.lent import Lent
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace
@@ -43,10 +45,33 @@ class Ledger:
         self._writers: list[tuple[Site, bool]] = []  # such calls, and whether each is in a block
         self._read_in_blocks: dict[Borrowing, None] = {}
         self._containers: dict[ContainerLoan, dict[int, Lent]] = {}  # the function's own
+        self._homes: dict[int, tuple[weakref.ref[Any], Home]] = {}  # by their arrays' identities
 
     @property
     def _is_in_block(self) -> bool:
         return current_interpreter().scope is not self._trace.stage
+
+    def _home_of(self, array: Any) -> Home | None:
+        """If foreign code has been given this very array, which the function has made."""
+        original, home = self._homes.get(id(array), (lambda: None, None))
+        return home if original() is array else None
+
+    def lend(self, site: Site, template: Template) -> None:
+        """For a call that is about to be made or staged."""
+        for position, tracer in enumerate([*template.tracers]):
+            if not _is_array(tracer):
+                continue
+            site.loans[position] = loan = Loan(site.label, weakref.ref(root := tracer.root))
+            if self._is_outside(root):
+                loan.find = finder_outside(self._trace, tracer, template)
+                loan.is_homeless = not loan.find
+            elif tracer.interpreter.scope is self._trace.stage:  # a block makes a new one each time
+                loan.home = home = self._home_of(tracer) or Home()
+                loan.find, self._homes[id(tracer)] = home.find, (weakref.ref(tracer), home)
+
+    def _is_outside(self, root: ArrayTracer) -> bool:
+        inputs = self._trace.inputs
+        return inputs.is_outside(root) and type(inputs.thing_of(root)) in (np.ndarray, np.memmap)
 
     def note(self, site: Site, template: Template, example: Outcome, results: Results) -> None:
         """For a call that has just been staged."""
@@ -54,19 +79,22 @@ class Ledger:
             self._note_writer(site, template)
         if named := [*compress(enumerate(template.built), site.containers.named)]:
             self._containers[site.containers] = {at: Lent(x) for at, x in named}
-        for position, tracer in enumerate(template.tracers):
-            if _is_array(tracer):
-                root, copy = tracer.root, example.copies.get(position)
-                self._loans.append(loan := Loan(site.label, weakref.ref(root), copy))
-                site.loans[position] = loan
-                root.at_next_write(loan.outdate)
-                # What a step has written before this call, the next step writes after it.
-                loan.is_outdated = self._is_in_block and root.was_written and not copy
+        for position, loan in site.loans.items():
+            root, loan.example = loan.original(), example.copies.get(position)
+            assert root is not None
+            self._loans.append(loan)
+            root.at_next_write(loan.outdate)
+            # What a step has written before this call, the next step writes after it.
+            loan.is_outdated = self._is_in_block and root.was_written and not loan.example
         for position, (_, seen) in enumerate(results):
             if _is_array(seen):
                 site.borrowings[position] = borrowing = Borrowing(site.label)
                 seen.on_read = functools.partial(self._note_read, borrowing, len(self._writers))
         self._find_holders(site, template, results)
+        for loan in site.loans.values():
+            # What this call has written to an outside array is taken back until the function ends.
+            root = loan.original()
+            loan.is_outdated |= loan.is_outside and root is not None and root.was_written
 
     def _note_writer(self, site: Site, template: Template) -> None:
         for loan in self._loans[self._exposed :]:
@@ -98,16 +126,26 @@ class Ledger:
                 if loan.example and id(leaf) not in outside:
                     loan.has_holders |= _tie(loan, loan.example.copy, leaf, seen)
 
-    def close(self) -> None:
-        """As the trace ends, after its stores into foreign arrays."""
+    def close(self, leaves: Sequence[Any], results: int) -> dict[int, Home]:
+        """As the trace ends. Gives the homes of the leaves that are stored, after the `results`."""
+        homes, stored = {}, defaultdict[int, set[Home | None]](set)
+        for position, leaf in enumerate(leaves[results:], results):
+            if isinstance(handle := deferred(leaf), Handle):
+                handle.let_go()
+            elif _is_array(leaf) and not self._is_outside(leaf.root):
+                stored[id(leaf.root)].add(home := self._home_of(leaf))
+                homes.update({position: home} if home else {})
         for loan in self._loans:
             loan.example = None  # the program outlives it
+            if others := stored.get(id(loan.original())):
+                loan.is_homeless = not loan.home or loan.home not in others
         for containers, own in self._containers.items():
             containers.outdated = [at for at, x in own.items() if x.has_changed]
         watched: list[Loan | ContainerLoan] = [x for x in self._loans if x.needs_watching]
         watched += self._containers
         if watched:
             host_call(function=functools.partial(_check, watched), types=(), name="check_loans")
+        return homes
 
 
 def _held_by(template: Template) -> list[Loan]:

@@ -1,8 +1,8 @@
 """Memory that a program and foreign code both hold, where the plain function has one object.
 
-A program gives foreign code copies of its arrays and containers, and takes copies of the arrays
-that it gets. The foreign code may keep either, as `torch.from_numpy` keeps its argument and a
-solver keeps its state. So a write on one side is refused wherever the other could have seen it.
+A program computes on values of its own, and not on the arrays and containers that it gives to
+foreign code or gets from it. That code may keep either, as `torch.from_numpy` keeps its argument
+and a solver its state. So a write on one side is refused wherever the other could have seen it.
 """
 
 import functools
@@ -16,6 +16,7 @@ import numpy as np
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
 from nbtrace.frontend.calls.holding import arrays_inside
+from nbtrace.frontend.calls.homes import Finder, Home
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.journal import CannotRepeat, Outcome, Run
 from nbtrace.frontend.guards.lent import Lent
@@ -35,21 +36,34 @@ class Loan:
 
     Attributes:
         original: The tracer that owns its memory.
+        find: Gives the array's home (see `homes`), which the call gets in place of a copy.
+        home: Where the copy is to stay if it is kept, and there is no home yet.
         example: While tracing, the copy that the call has kept, if it was made then.
         has_holders: Whether the call's result holds the copy, so that tracing can follow its uses.
+        is_let_go: Whether such a holder is stored, so that tracing cannot after all.
         is_apt_to_change: Whether that result is of a library which is not known to be pure.
         is_outdated: Whether the original is written after the call.
         is_exposed: Whether a later call may write to the copy, while the original is still in use.
+        is_homeless: Whether the original outlives the function, in other memory than the copy.
     """
 
     label: str
     original: weakref.ref[Any]
-    example: Lent | None
+    find: Finder | None = None
+    home: Home | None = None
+    example: Lent | None = None
     location: Location | None = field(default_factory=user_location)
     has_holders: bool = False
+    is_let_go: bool = False
     is_apt_to_change: bool = False
     is_outdated: bool = False
     is_exposed: bool = False
+    is_homeless: bool = False
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether the call gets the very memory of an outside array."""
+        return bool(self.find and not self.home)
 
     def outdate(self) -> None:
         self.is_outdated = True
@@ -57,7 +71,11 @@ class Loan:
     @property
     def needs_watching(self) -> bool:
         """Whether only the running program can tell if all is well."""
-        return self.is_exposed or (self.is_outdated and not self.has_holders)
+        return self.is_exposed or self._must_be_dropped
+
+    @property
+    def _must_be_dropped(self) -> bool:
+        return (self.is_outdated or self.is_homeless) and (self.is_let_go or not self.has_holders)
 
     def require_current(self) -> None:
         """For each use of an object that holds the copy."""
@@ -66,8 +84,9 @@ class Loan:
 
     def require_harmless(self, lent: Lent) -> None:
         """When a run ends, or makes the same call again."""
-        if self.is_outdated and not self.has_holders and lent.is_held:
+        if self._must_be_dropped and lent.is_held:
             self.require_current()
+            raise self._refusal("it would miss the writes to that array after this function")
         if self.is_exposed and lent.has_changed:
             raise self._refusal("a later call writes to it")
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from nbtrace.core.errors import TraceError, unsupported
 from nbtrace.core.primitive import Array
 from nbtrace.frontend.calls.loans import Loan
 from nbtrace.frontend.guards.choices import Retrace
-from nbtrace.frontend.guards.journal import Outcome, running
+from nbtrace.frontend.guards.journal import Outcome, objects_of_this_run
 from nbtrace.frontend.guards.objects import BY_VALUE, CODE, MISSING
 from nbtrace.frontend.guards.sources import Source, same_contents
 from nbtrace.frontend.tracers.context import active_trace
@@ -167,6 +166,11 @@ class Handle(Deferred):
         for loan in self.loans:
             loan.require_current()
 
+    def let_go(self) -> None:
+        """It is put where tracing cannot follow its uses."""
+        for loan in self.loans:
+            loan.is_let_go = True
+
     def specialised(self) -> Any:
         choices = active_trace().choices
         if self.label in choices.fixed or not issubclass(self.kind, BY_VALUE):
@@ -174,18 +178,6 @@ class Handle(Deferred):
             raise unsupported(cause, "Pass it as an argument, or use partial_trace.")
         choices.fixed.add(self.label)
         raise Retrace
-
-
-_WITHOUT_RUN: ContextVar[dict[Any, Any]] = ContextVar("objects")
-
-
-def objects_of_this_run() -> dict[Any, Any]:
-    """A backward pass runs after its call has ended, and has objects of its own."""
-    if run := running.get():
-        return run.objects
-    if _WITHOUT_RUN.get(None) is None:
-        _WITHOUT_RUN.set({})
-    return _WITHOUT_RUN.get()
 
 
 def mutable_containers(tree: Any) -> Iterator[Any]:

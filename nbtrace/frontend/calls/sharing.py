@@ -142,12 +142,14 @@ def shared_by_call(
     trace: Trace, manner: Manner, template: Template, function: Any, args: Any
 ) -> list[Source]:
     """As `settle_shared`, for a call that the running program makes."""
+    handles = [x for x in template.handles if isinstance(x, Handle)]
     if not manner.is_used and (only_holds(function) or function is setattr):
         _keep_unchanged(trace, template)
+        for handle in handles:
+            handle.let_go()
         return []
     if _only_fetches(function, args):
         return []
-    handles = [x for x in template.handles if isinstance(x, Handle)]
     for handle in handles:
         handle.require_current()
     if manner.rehearse:

@@ -8,19 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from nbtrace.core.errors import user_location, users_frame
 from nbtrace.frontend.calls.loans import Borrowing, ContainerLoan, Loan, watch
-from nbtrace.frontend.calls.results import (
-    Numeric,
-    Outline,
-    Reading,
-    Surprise,
-    Variety,
-    objects_of_this_run,
-)
-from nbtrace.frontend.guards.journal import Outcome, Run, outcome_of, running
+from nbtrace.frontend.calls.results import Numeric, Outline, Reading, Surprise, Variety
+from nbtrace.frontend.guards.journal import Outcome, Run, objects_of_this_run, outcome_of, running
 from nbtrace.frontend.guards.lent import Lending
+from nbtrace.frontend.guards.sources import same_contents
 from nbtrace.frontend.tracers.context import eagerly, name_of
 from nbtrace.frontend.tracers.deferred import Builder
 from nbtrace.frontend.tracers.templates import rebuilt
@@ -188,10 +183,12 @@ class Site:
         replay = self.manner.is_used and self.manner.replay(*args, **kwargs)
         return (lambda: [replay()]) if replay else None
 
-    def outcome(self, arrays: Sequence[np.ndarray]) -> tuple[Outcome, Sequence[Any]]:
+    def outcome(self, operands: Sequence[np.ndarray]) -> tuple[Outcome, Sequence[Any]]:
         """Make the call, or find it in the journal. Also gives its arguments."""
         run, manner = running.get(), self.manner
         with eagerly():
+            homes = self._homes(operands)
+            arrays = [homes.get(at, x) for at, x in enumerate(operands)]
             with setting(rebuilt, built := list[Any]()):
                 function, args, kwargs = self.build(iter(arrays))
             call = called_by(self.caller, function, manner.is_used)
@@ -203,5 +200,23 @@ class Site:
                     run.journal.note(args[position])
                 again = manner.replay and manner.replay(*args, **kwargs)
                 outcome = run.journal.call(call, args, kwargs, manner.may_write, again, lent)
+        for at, kept in outcome.copies.items():
+            if at not in homes and at in self.loans and (home := self.loans[at].home):
+                home.adopt(kept)
+        if outcome.written or outcome.has_lost_a_change:
+            # The program makes that write itself, and may not have read its input yet.
+            outcome = outcome.with_contents()
+            for at, array in homes.items():
+                if self.loans[at].is_outside and not same_contents(array, operands[at]):
+                    array[...] = operands[at]
         self.containers.require_harmless({}, outcome.has_lost_a_change)
         return outcome, args
+
+    def _homes(self, operands: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+        """Those that hold the operands' values.
+
+        Each gets a new array object to which its views refer, so that its holders can be counted.
+        """
+        found = ((at, loan.find(operands)) for at, loan in self.loans.items() if loan.find)
+        current = ((at, x) for at, x in found if x is not None and same_contents(x, operands[at]))
+        return {at: as_strided(x) for at, x in current}

@@ -280,10 +280,8 @@ class _Attempt:
         refuse_overlaps(trace)
         for finish in effects.at_end:
             finish()
-        if effects.ledger:
-            effects.ledger.close()
         stores = stores_of(trace, inputs, objects)
-        outputs, results, writes = packed(trace, inputs, result, [value for _, value in stores])
+        outputs, results, writes, homes = packed(trace, inputs, result, [x for _, x in stores])
         self._device, self._asks_for_cuda = trace.device, trace.asks_for_cuda
         parts = [*results.slots, *(store.key for store, _ in stores)]
         used = [*inputs.sources, *effects.recalled, *effects.locks, *(s.owner for s, _ in stores)]
@@ -292,6 +290,7 @@ class _Attempt:
             inputs=inputs.sources,
             results=results,
             writes=writes,
+            homes=homes,
             stores=[store for store, _ in stores],
             guards=self.recorder.guards([*used, *(x.source for x in parts if type(x) is Recalled)]),
             locks=[*effects.locks],

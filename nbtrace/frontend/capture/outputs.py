@@ -14,6 +14,7 @@ from nbtrace.core.packages import library_of
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import call_later
+from nbtrace.frontend.calls.homes import Home
 from nbtrace.frontend.calls.proxies import seen
 from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED, is_singleton
 from nbtrace.frontend.calls.results import Handle
@@ -186,9 +187,9 @@ def _made(kind: Any, names: tuple[str, ...], values: list[Any]) -> Any:
 
 def packed(
     trace: Trace, inputs: TraceInputs, result: Any, stored: list[Any]
-) -> tuple[list[Array], Packing, tuple[Write, ...]]:
-    """The graph's outputs; how each call builds its result and its stores' values of them; and
-    which of them are the new contents of inputs.
+) -> tuple[list[Array], Packing, tuple[Write, ...], dict[int, Home]]:
+    """The graph's outputs; how each call builds its result and its stores' values of them; which
+    of them are the new contents of inputs; and the homes of stored leaves.
 
     Returned ndarrays are fresh. Otherwise, what is one object here is one object there.
     """
@@ -198,6 +199,7 @@ def packed(
             [*map(seen, stored)], lambda x: _is_recalled(inputs, x) or is_grown(x)
         )
     leaves, count = [*map(seen, [*returned, *kept])], len(returned)
+    homes = ledger.close(leaves, count) if (ledger := trace.effects.ledger) else {}
     has_tensors = any(
         isinstance(x.thing, Tensor) or is_foreign(x.thing) for x in inputs.known.values()
     )
@@ -259,7 +261,7 @@ def packed(
                 "Use arrays and numbers, in tuples, lists, dicts, namedtuples or dataclasses.",
             )
     packing = Packing(_with_plain_keys((tuple, None, (first_part, second_part))), slots)
-    return outputs, packing, tuple(_writes(trace, inputs, starts[count:], slots[count:]))
+    return outputs, packing, tuple(_writes(trace, inputs, starts[count:], slots[count:])), homes
 
 
 def _writes(

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbtrace.core.forking import cached_property
 from nbtrace.core.primitive import Array
+from nbtrace.frontend.calls.homes import Home
 from nbtrace.frontend.capture.arguments import Arguments
 from nbtrace.frontend.guards.recorder import Guards, Values
 from nbtrace.frontend.guards.sources import Source
@@ -30,6 +31,7 @@ class Capture:
         captured: Values of an enclosing `grad` that came by no way that the trace could see.
         results: Builds the result, and then each store's value, from the graph's outputs.
         writes: The stores into arrays that the program can make itself.
+        homes: By their positions in `results`, of the stored arrays that foreign code may keep.
         calls_python: Whether the program does.
         calls_unknown: Whether one of those calls might write to any memory.
         needs_run: Whether those calls use outside objects or give results, which a `Run` holds.
@@ -47,6 +49,7 @@ class Capture:
     results: Packing
     stores: Sequence[Store]
     writes: tuple[Write, ...]
+    homes: Mapping[int, Home]
     shapes: Sequence[Shape]
     size_guards: Collection[Condition]
     guards: Guards

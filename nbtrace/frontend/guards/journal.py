@@ -48,6 +48,13 @@ class Outcome(NamedTuple):
     def as_given(self, leaf: Any) -> Any:
         return self.contents[id(leaf)][1] if id(leaf) in self.contents else leaf
 
+    def with_contents(self) -> "Outcome":
+        """Note what the arrays in the result hold, unless that has been done."""
+        arrays = [x for x in pytree.flatten(self.result)[0] if type(x) is np.ndarray]
+        if self.contents or not arrays:
+            return self
+        return self._replace(contents={id(x): (x, x.copy()) for x in arrays})
+
     def given(self) -> Any:
         if self.error:
             raise self.error
@@ -98,9 +105,9 @@ def outcome_of(
     except Exception as raised:
         error = raised
     copies, containers, is_lost = lent.end() if lent else ({}, {}, False)
-    if error is not None:
-        return Outcome(error=error, has_lost_a_change=is_lost)
     written = {i: x.copy() for i, x in enumerate(arrays) if not same_contents(x, before[i])}
+    if error is not None:
+        return Outcome(error=error, written=written, has_lost_a_change=is_lost)
     if written or copies or containers or is_lost or result is not None:
         return Outcome(result, None, written, copies, {}, containers, is_lost)
     return _NO_RESULT
@@ -164,15 +171,13 @@ class Journal:
             return outcome
         outcome = outcome_of(function, args, kwargs, may_write, lent)
         if self.is_complete:
-            results = () if again else pytree.flatten(outcome.result)[0]
-            contents = {id(x): (x, x.copy()) for x in results if type(x) is np.ndarray}
-            outcome = outcome._replace(contents=contents) if contents else outcome
+            outcome = outcome if again else outcome.with_contents()
             entries.append(outcome if outcome.error or not again else again)
             self.note(outcome.result)
             if args and not is_method and id(args[0]) in self.objects:
                 self._late.add(id(args[0]))
             copies = (x.copy for x in outcome.copies.values())
-            kept = itertools.chain(outcome.written.values(), copies, *contents.values())
+            kept = itertools.chain(outcome.written.values(), copies, *outcome.contents.values())
             self._bytes += sum(x.nbytes for x in kept)
             self.is_complete = self._bytes <= MOST_JOURNAL_BYTES
         return outcome
@@ -205,6 +210,18 @@ class Run:
 
 
 running: ContextVar[Run | None] = ContextVar("running", default=None)
+
+_WITHOUT_RUN: ContextVar[dict[Any, Any]] = ContextVar("objects")
+
+
+def objects_of_this_run() -> dict[Any, Any]:
+    """A backward pass runs after its call has ended, and has objects of its own."""
+    if run := running.get():
+        return run.objects
+    if _WITHOUT_RUN.get(None) is None:
+        _WITHOUT_RUN.set({})
+    return _WITHOUT_RUN.get()
+
 
 # Whether a program has run in this call already. What the journal does not hold must then refuse.
 is_repetition: ContextVar[bool] = ContextVar("is_repetition", default=False)

@@ -21,8 +21,9 @@ from nbtrace.core.staging import replay
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
 from nbtrace.frontend.guards.journal import Journal, is_repetition, running
+from nbtrace.frontend.guards.objects import BY_VALUE
 from nbtrace.frontend.guards.recorder import Values
-from nbtrace.frontend.guards.stores import IfPresent, Listed, Stowed
+from nbtrace.frontend.guards.stores import Computed, IfPresent, Listed, Stowed
 from nbtrace.frontend.jit.repeating import repeated
 from nbtrace.frontend.jit.running import run_variant
 from nbtrace.frontend.jit.variants import Variant
@@ -151,6 +152,9 @@ def _compare(
         first, *_ = *_outputs_of(slot, outputs), None
         if type(slot) is Listed:
             fault = _list_difference(leaf, truth, slot, first, measure)
+        elif type(slot) is Computed and not isinstance(leaf, BY_VALUE):
+            # A pure call is made again, and its object need not know how to compare itself.
+            fault = None if type(leaf) is type(truth) else f"{leaf!r}, not {truth!r}"
         elif not (is_numeric(leaf) and is_numeric(truth)):
             is_same = leaf is truth or (first is None and leaf == truth)
             fault = None if is_same else f"{leaf!r}, not {truth!r}"

@@ -20,9 +20,9 @@ from nbtrace.core.primitive import (
     on_host,
     shape_of,
 )
-from nbtrace.frontend.calls.results import objects_of_this_run
 from nbtrace.frontend.capture.arguments import Arguments, runtime_value
 from nbtrace.frontend.capture.record import Capture
+from nbtrace.frontend.guards.journal import objects_of_this_run
 from nbtrace.frontend.guards.recorder import Values
 from nbtrace.frontend.guards.stores import Computed, IfPresent, Listed, Recalled, Repeated, Stowed
 from nbtrace.frontend.jit.variants import Variant
@@ -90,6 +90,8 @@ def run_variant(
             part = objects_of_this_run()[part.key]
         elif kind is Repeated:
             part = leaves[part.position]
+        if home := captured.homes.get(len(leaves)):
+            part = home.stored_for(part)
         leaves.append(part)
     return pytree.unflatten(structure, leaves)
 
