@@ -166,7 +166,7 @@ def _connect(items: Sequence[Item], groups: list[_Group]) -> Iterator[_Wish]:
     ]
     for (earlier, a), (later, b) in pairwise(effects):
         # Of two checks that raise the same kind of error, either may be the one that does.
-        is_alike = a.op is b.op and a.attrs.get("error") is b.attrs.get("error")
+        is_alike = a.attrs.get("error", a.op) is b.attrs.get("error", b.op)
         earlier.precede(later, [] if is_alike else [None])
 
 

@@ -21,6 +21,7 @@ from nbtrace.passes.factoring import factoring
 from nbtrace.passes.forwarding import forwarding
 from nbtrace.passes.fusion import fusion
 from nbtrace.passes.inline import inline
+from nbtrace.passes.likely_cases import likely_cases
 from nbtrace.passes.loop_batching import loop_batching
 from nbtrace.passes.loop_invariants import loop_invariants
 from nbtrace.passes.lower import lower
@@ -29,6 +30,7 @@ from nbtrace.passes.outlining import outlining
 from nbtrace.passes.overlays import overlays
 from nbtrace.passes.product_sums import product_sums
 from nbtrace.passes.row_indexing import row_indexing
+from nbtrace.passes.shared_checks import shared_checks
 from nbtrace.passes.simplify import simplify
 from nbtrace.passes.speculation import speculation
 from nbtrace.passes.split_complex import split_complex
@@ -89,9 +91,9 @@ def array_passes(
     optional = default_pipeline() if opt_level >= 1 else []
     fusing = [given(fusion, target=target)] if opt_level >= 2 else []
     chosen = optional if custom is None else custom
-    guards = speculation if speculates else zero_guards
-    real = [inline, guards, given(decompose, target=target), split_complex]
-    last: list[Pass] = [winners, factoring] if speculates else []
+    guards = [likely_cases, speculation] if speculates else [zero_guards]
+    real = [inline, *guards, given(decompose, target=target), split_complex]
+    last: list[Pass] = [winners, factoring, shared_checks] if speculates else []
     last += [deferred_sums] * (target.spreads_rows and opt_level > 0)
     last += [outlining] * (opt_level >= 2 and not target.spreads_rows)
     return [*real, *chosen, *last, explicit_copies, *fusing]

@@ -49,7 +49,7 @@ _NOT_FINITE = "a derivative is not finite"
 
 
 class NeedsGuards(Exception):
-    """A program without guards has met a derivative that is not finite."""
+    """What a program has assumed does not hold, such as that its derivatives are finite."""
 
 
 class _Unsafe(Exception):

@@ -24,7 +24,7 @@ from nbtrace.ops.cumulative import products_before
 from nbtrace.ops.indexing import gather
 from nbtrace.ops.reductions import broadcast, broadcast_to, max_, min_, spread, sum_
 from nbtrace.ops.shapes import reshaped
-from nbtrace.ops.slicing import concatenate, flipped
+from nbtrace.ops.slicing import concatenate, flipped, sliced
 from nbtrace.ops.sources import filled, iota, size_as_array
 from nbtrace.ops.terms import compute, term
 
@@ -54,17 +54,41 @@ def extreme_of_steps(node: Node, old: Value, initial: Array, each: Each) -> Arra
     )
     terms = _without_nans(terms, reduction) if node.op in (ew.larger, ew.smaller) else terms
     best = primitive_of(node.op)(initial, reduction(terms, axes=(0,)))
-    if not (like := type_of(items := _after(initial, terms))).is_float:
+    if not type_of(best).is_float:
         return best
-    # Each tie halves the gradient of all before it, and the first keeps what is left.
-    top = term(spread(ew.stop_gradient(best), (0,), like.shape))
-    is_tied = ew.equal(term(items), top) | ew.isnan(top)
-    halves = compute(ew.where(is_tied, 0.5, 1), like)
+    return ew.derived_as(best, _winners_sum(initial, terms, ew.stop_gradient(best)))
+
+
+def _winners_sum(initial: Array, terms: Array, best: Array) -> Array:
+    """A formula with the loop's derivatives: each item that equals the best, times its share."""
+    one, each = type_of(initial), type_of(terms)
+    bests = spread(best, (0,), each.shape)
+    first_wins = compute(ew.equal(term(initial), term(best)) | ew.isnan(term(best)), one)
+    wins = compute(ew.equal(term(terms), term(bests)) | ew.isnan(term(bests)), each)
+    others = term(sum_(ew.as_dtype(wins, one.dtype), axes=(0,)))
+    is_alone = ew.equal(others, ew.where(term(first_wins), 0, 1)) & ew.equal(term(best), term(best))
+    is_alone = compute(ew.likely(is_alone), one)
+    shares = _shares(_after(first_wins, wins), best)
+
+    def weighted(x: Array, wins: Array, is_alone: Array, share: Array) -> Array:
+        weight = ew.where(term(is_alone), 1, term(share))
+        return compute(ew.where(term(wins), weight * term(x), 0), type_of(x))
+
+    first = weighted(initial, first_wins, is_alone, reshaped(sliced(shares, 0, 0, 1), one.shape))
+    rest = weighted(
+        terms, wins, spread(is_alone, (0,), each.shape), sliced(shares, 0, 1, each.shape[0])
+    )
+    return ew.add(first, sum_(rest, axes=(0,)))
+
+
+def _shares(wins: Array, best: Array) -> Array:
+    """Each tie halves the gradient of all before it, and the first keeps what is left."""
+    like = type_of(best).with_shape(shape_of(wins))
+    halves = compute(ew.where(term(wins), 0.5, 1), like)
     later = flipped(products_before(flipped(halves, 0), 0), 0)
     is_first = ew.equal(term(products_before(halves, 0)), 1)
-    weights = term(later) * ew.where(ew.isnan(top), np.nan, ew.where(is_first, 1, 0.5))
-    model = compute(ew.where(is_tied, weights * term(items), 0), like)
-    return ew.derived_as(best, sum_(model, axes=(0,)))
+    is_nan = ew.isnan(term(spread(best, (0,), like.shape)))
+    return compute(term(later) * ew.where(is_nan, np.nan, ew.where(is_first, 1, 0.5)), like)
 
 
 class Search(NamedTuple):

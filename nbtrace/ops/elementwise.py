@@ -82,6 +82,9 @@ def as_dtype(x: Array, dtype: DType) -> Array:
 copy = elementwise("copy", np.copy, ANY, partials=lambda x, y: (1,), formula=lambda x: x)
 stop_gradient = elementwise("stop_gradient", lambda x: x, ANY, formula=lambda x: x)
 
+# A condition that nearly always holds, for `passes/likely_cases.py`.
+likely = elementwise("likely", lambda x: x, "b", formula=lambda x: x)
+
 # Comparisons and logic
 
 equal = elementwise("equal", np.equal, ANY, result=BOOL)

@@ -20,19 +20,29 @@ def out_of_bounds(axis: int) -> str:
     return f"index {{}} is out of bounds for axis {axis} with size {{}}"
 
 
-def _wrap_index(index: np.ndarray, *, size: int, axis: int) -> np.ndarray:
+def _wrap_index(
+    index: np.ndarray, *, size: int, axis: int, error: type[Exception] = IndexError
+) -> np.ndarray:
     outside = index[(index < -size) | (index >= size)]
     if outside.size:
-        raise IndexError(out_of_bounds(axis).format(outside[0], size))
+        raise error(out_of_bounds(axis).format(outside[0], size))
     return np.where(index < 0, index + size, index)
 
 
-def _wrap_element(scalars: Scalars, at: Shape, indices: Elements, *, size: Dim, axis: int) -> Any:
+def _wrap_element(
+    scalars: Scalars,
+    at: Shape,
+    indices: Elements,
+    *,
+    size: Dim,
+    axis: int,
+    error: type[Exception] = IndexError,
+) -> Any:
     apply = scalars.apply
     index, zero, limit = indices[at], apply("size", value=0), apply("size", value=size)
     wrapped = apply("where", apply("less", index, zero), apply("add", index, limit), index)
     inside = apply("bitwise_and", apply("less_equal", zero, wrapped), apply("less", wrapped, limit))
-    apply("check", inside, index, limit, error=IndexError, message=out_of_bounds(axis))
+    apply("check", inside, index, limit, error=error, message=out_of_bounds(axis))
     return wrapped
 
 
@@ -40,7 +50,7 @@ def _wrap_element(scalars: Scalars, at: Shape, indices: Elements, *, size: Dim, 
 wrap_index: Primitive = Primitive(
     "wrap_index",
     effect=True,
-    infer=lambda index, *, size, axis: Type(INDEX, index.shape),
+    infer=lambda index, **attrs: Type(INDEX, index.shape),
     evaluate=_wrap_index,
     lowering=Map(_wrap_element),
     batching=Batching(lambda index, **attrs: wrap_index(index, **attrs)),

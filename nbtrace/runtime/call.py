@@ -224,9 +224,11 @@ class Program:
             try:
                 return current(*arrays)
             except NeedsGuards:
-                self._is_guarded = True
-            current = with_sizes(self.compiled(is_timed))
-            return current(*arrays)
+                pass
+            guarded = with_sizes(self.compiled(is_timed))
+            results = guarded(*arrays)  # an error of the user's is no reason to keep the guards
+            self._is_guarded, current = True, guarded
+            return results
 
         return run
 
