@@ -75,14 +75,16 @@ class _Hooks:
         self._program, self._sizes = program, free_symbols(first)
         self._observe, self._dump = observe, _dumper(f"{first.name}_{program}")
         self._verified: object = None  # most passes find nothing to change
-        self._results = [value.type for value in first.outputs]
+        self._inputs, self._results = first.inputs, [value.type for value in first.outputs]
         self.positions = {value: position for position, value in enumerate(first.inputs)}
 
     def arrays(self, name: str, graph: Graph, seconds: float) -> None:
-        if name == split_complex.__name__:  # no earlier pass drops an input
+        if name == split_complex.__name__:  # it replaces the inputs, one for one
             self._results = [*map(in_pairs, self._results)]
-            self.positions = {value: position for position, value in enumerate(graph.inputs)}
+            pairs = zip(self._inputs, graph.inputs, strict=True)
+            self.positions = {new: self.positions[old] for old, new in pairs}
         self._run(self._verify_interface, name, graph, seconds)
+        self._inputs = graph.inputs
 
     def loops(self, name: str, graph: Graph, seconds: float) -> None:
         self._run(lambda graph: verify_loops(graph, self._sizes, False), name, graph, seconds)

@@ -105,3 +105,16 @@ def test_a_shared_check_that_fails_leaves_the_writes_of_the_plain_function():
         with pytest.raises(ValueError, match="domain"):
             function(x, table, labels)
     np.testing.assert_array_equal(found, expected)
+
+
+def test_an_argument_that_is_not_read_leaves_the_others_in_their_places():
+    def peak(times, heights, calls):
+        best = 0.0
+        for i in range(len(times)):
+            best = max(best, heights[i])
+        calls += 1
+        return best
+
+    heights, calls = normal(50), np.zeros(50)
+    assert nt.trace(peak)(np.arange(50.0), heights, calls) == normal(50).max()
+    np.testing.assert_array_equal([heights, calls], [normal(50), np.ones(50)])
