@@ -52,11 +52,29 @@ def extreme_of_steps(node: Node, old: Value, initial: Array, each: Each) -> Arra
         _REDUCTIONS[node.op],
         each(node.operands[node.operands[0] is old]),
     )
-    terms = _without_nans(terms, reduction) if node.op in (ew.larger, ew.smaller) else terms
-    best = primitive_of(node.op)(initial, reduction(terms, axes=(0,)))
+    is_pythons = node.op in (ew.larger, ew.smaller)
+    terms = _without_nans(terms, reduction) if is_pythons else terms
+    best = primitive_of(node.op)(initial, extreme := reduction(terms, axes=(0,)))
     if not type_of(best).is_float:
         return best
-    return ew.derived_as(best, _winners_sum(initial, terms, ew.stop_gradient(best)))
+    formula = _winners_sum(initial, terms, ew.stop_gradient(best))
+    if is_pythons:
+        best = primitive_of(node.op)(initial, with_first_zero(extreme, terms))
+    return ew.derived_as(best, formula)
+
+
+def with_first_zero(extreme: Array, terms: Array) -> Array:
+    """Of 0.0 and -0.0, Python's `max` and `min` keep the first, and a reduction keeps either."""
+    one, each = type_of(extreme), type_of(terms)
+    is_zero = term(compute(ew.equal(term(terms), 0), each))
+    count = term(broadcast_to(size_as_array(each.shape[0]), each.shape))
+    # An earlier zero ranks higher, and the lowest bit of its rank is its sign.
+    even = 2 * (count - term(iota(shape=each.shape)))
+    ranks = ew.where(is_zero, ew.where(term(ew.signbit(terms)), even + 1, even), 0)
+    top = term(max_(compute(ranks, Type(INDEX, each.shape)), axes=(0,)))
+    is_negative = term(compute(ew.equal(top & 1, 1), Type(INDEX, one.shape)))
+    zero = ew.copysign(0, ew.where(is_negative, -1, 1))
+    return compute(ew.where(ew.equal(term(extreme), 0), zero, term(extreme)), one)
 
 
 def _winners_sum(initial: Array, terms: Array, best: Array) -> Array:

@@ -226,3 +226,22 @@ def read_after_a_later_write(a):
 )
 def test_steps_may_meet_where_whole_arrays_keep_their_order(function, loops):
     check_loops(function, normal(2, 70), loops=loops)
+
+
+@pytest.mark.parametrize(("choose", "sign"), [(max, 1), (min, -1)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_of_two_zeros_a_running_extreme_keeps_the_first(choose, sign, dynamic):
+    def extremes(table, start):
+        found = np.zeros(len(table))
+        for i in range(len(table)):
+            best = start
+            for entry in table[i]:
+                best = choose(best, entry)
+            found[i] = best
+        return found, np.array([choose(row) for row in table])
+
+    table = sign * np.random.default_rng(0).choice([0.0, -0.0, -1, -2], (40, 70))
+    traced = nt.trace(extremes, dynamic=dynamic)
+    for start in np.array([-3.0, 0.0, -0.0]) * sign:
+        for found, expected in zip(traced(table, start), extremes(table, start), strict=True):
+            assert found.tobytes() == expected.tobytes()

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtrace.control.extremes import with_first_zero
 from nbtrace.core.errors import located
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.core.staging import Stage
@@ -132,6 +133,9 @@ def _extreme(builtin: Any, op: ew.Elementwise, of_dims: Any) -> Callable[..., An
         if (rows := _as_rows(items)) is not None and rows.ndim == 1 and not options:
             forbid(rows.size == 0, ValueError, f"{builtin.__name__}() arg is an empty sequence")
             best = getattr(np, f"nan{builtin.__name__}")(rows)
+            if rows.dtype.kind == "f":
+                signed = with_first_zero(lift(best), lift(rows))
+                best = wrap(ew.derived_as(signed, lift(best)), form_of(best))
             return as_item(items, np.where(np.isnan(rows[0]), rows[0], best)[()])
         if not args or "key" in options or not (items := list(available(items))):
             return builtin(*map(available, args), **options)
