@@ -9,6 +9,9 @@ import sys
 _PACKAGES = frozenset({"numpy", "scipy", "numba", "pandas", "sklearn", "torch", "jax", "tqdm"})
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 
+# Their Python is converted like the user's, where a call involves what is traced.
+CONVERTED_AT_NEED = frozenset({"numpy", "scipy", "sklearn"})
+
 
 def package_of(module: object) -> str:
     """From a module's name, which for a class of Cython's need not be a string."""

@@ -14,7 +14,6 @@ from nbtrace.frontend.calls.resolver import (
     has_python,
     is_convertible,
     is_function,
-    is_library_class,
     is_pure_module,
     is_singleton,
 )
@@ -23,6 +22,7 @@ from nbtrace.frontend.guards.objects import (
     BY_VALUE,
     MISSING,
     class_member,
+    is_library_class,
     is_ours,
     is_plain_object,
 )

@@ -43,7 +43,6 @@ from nbtrace.frontend.calls.resolver import (
     has_python,
     is_convertible,
     is_function,
-    is_library_class,
     names,
     only_holds,
     package_name,
@@ -56,7 +55,7 @@ from nbtrace.frontend.calls.texts import Text, specialised
 from nbtrace.frontend.flow.branching import truth
 from nbtrace.frontend.flow.snapshots import refuse_outer_iterators
 from nbtrace.frontend.guards.journal import unbound
-from nbtrace.frontend.guards.objects import BY_VALUE, class_member, is_ours
+from nbtrace.frontend.guards.objects import BY_VALUE, class_member, is_library_class, is_ours
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
 from nbtrace.frontend.tracers.context import current_trace, name_of

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import unsupported
+from nbtrace.core.packages import CONVERTED_AT_NEED
 from nbtrace.core.primitive import current_interpreter, is_staging
 from nbtrace.frontend.calls.effects import at_run_time, call_later
 from nbtrace.frontend.calls.functions import note_failure
@@ -20,7 +21,6 @@ from nbtrace.frontend.calls.proxies import Hooks, hooked, seen
 from nbtrace.frontend.calls.reading import is_opaque, on_outside_objects, watched
 from nbtrace.frontend.calls.resolver import (
     CHANGING,
-    CONVERTED_AT_NEED,
     GENERIC,
     LOOKING_INSIDE,
     Answer,

@@ -9,7 +9,6 @@ from nbtrace.core.errors import TraceError, users_frame
 from nbtrace.core.packages import is_installed, is_users
 from nbtrace.frontend.calls.attributes import member_of
 from nbtrace.frontend.calls.effects import call_later
-from nbtrace.frontend.calls.holding import hides_gradient
 from nbtrace.frontend.calls.proxies import Hooks
 from nbtrace.frontend.calls.refusals import retold
 from nbtrace.frontend.calls.resolver import has_python, is_convertible, is_pure_module, module_of
@@ -25,6 +24,7 @@ from nbtrace.frontend.tracers.constants import mapped
 from nbtrace.frontend.tracers.context import active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import tracers_among
+from nbtrace.frontend.tracers.holding import hides_gradient
 from nbtrace.frontend.tracers.leftovers import note_holder
 from nbtrace.frontend.tracers.tracer import Tracer
 

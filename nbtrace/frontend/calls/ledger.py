@@ -9,11 +9,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from nbtrace.core.packages import library_of
+from nbtrace.core.packages import CONVERTED_AT_NEED, library_of
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls.homes import Home, finder_outside
 from nbtrace.frontend.calls.loans import Borrowing, ContainerLoan, Loan
-from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sharing import reach_of
 from nbtrace.frontend.calls.sites import Site

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from nbtrace.core.errors import TraceError, unsupported
-from nbtrace.frontend.calls.holding import arrays_inside
 from nbtrace.frontend.calls.refusals import FOR_GRADIENTS, refusal_of
 from nbtrace.frontend.flow import copies
 from nbtrace.frontend.flow.raising import note_escape
@@ -16,6 +15,7 @@ from nbtrace.frontend.tracers import constants
 from nbtrace.frontend.tracers.constants import mapped
 from nbtrace.frontend.tracers.context import current_trace, is_unconverted
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, has_traced, tracers_among
+from nbtrace.frontend.tracers.holding import arrays_inside
 from nbtrace.frontend.tracers.registry import full_name
 from nbtrace.frontend.tracers.tracer import NeedsPlainValue
 from nbtrace.ir.scopes import setting

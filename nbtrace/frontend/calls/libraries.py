@@ -8,14 +8,15 @@ from typing import Any
 
 from nbtrace.core.errors import TraceError, user_location
 from nbtrace.frontend.calls.functions import as_converted, note_failure
-from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.lending import TakesNoTracer
 from nbtrace.frontend.calls.proxies import Hooks
 from nbtrace.frontend.calls.refusals import retold
-from nbtrace.frontend.calls.resolver import is_library_class, is_library_python, module_of
+from nbtrace.frontend.calls.resolver import is_library_python, module_of
 from nbtrace.frontend.calls.sites import site_of
+from nbtrace.frontend.guards.objects import is_library_class
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.dispatch import LibraryTracer, tracers_among
+from nbtrace.frontend.tracers.holding import hides_tracer
 from nbtrace.frontend.tracers.tracer import NeedsPlainValue
 
 # The derivative of a solver's steps is not that of its solution, so these need overloads.

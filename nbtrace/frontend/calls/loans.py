@@ -15,12 +15,12 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import TraceError, attributed_to, unsupported, user_location
-from nbtrace.frontend.calls.holding import arrays_inside
 from nbtrace.frontend.calls.homes import Finder, Home
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.journal import CannotRepeat, Outcome, Run
 from nbtrace.frontend.guards.lent import Lent
 from nbtrace.frontend.guards.sources import checksum_of, same_contents
+from nbtrace.frontend.tracers.holding import arrays_inside
 from nbtrace.ir.graph import Location
 
 _FOR_CONTAINERS = "Let it return what it computes, or make that object outside the function."

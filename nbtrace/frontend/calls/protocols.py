@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.proxies import PLAIN, Hooks, seen
 from nbtrace.frontend.calls.resolver import has_python, is_convertible
 from nbtrace.frontend.guards.objects import class_member
 from nbtrace.frontend.tracers.constants import leaves_of
 from nbtrace.frontend.tracers.dispatch import has_traced, plugin_of
+from nbtrace.frontend.tracers.holding import hides_tracer
 
 _DISPATCHER = type(np.sum)
 

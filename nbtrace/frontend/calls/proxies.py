@@ -9,14 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from nbtrace.core.packages import is_users
-from nbtrace.frontend.calls.resolver import (
-    has_python,
-    is_function,
-    is_library_class,
-    is_singleton,
-)
+from nbtrace.frontend.calls.resolver import has_python, is_function, is_singleton
 from nbtrace.frontend.guards.journal import running
-from nbtrace.frontend.guards.objects import CODE, MISSING, class_member, is_ours
+from nbtrace.frontend.guards.objects import CODE, MISSING, class_member, is_library_class, is_ours
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import Deferred, Proxy, deferred, target_of, unwrapped

@@ -10,9 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.packages import is_users, library_of, package_of
+from nbtrace.core.packages import CONVERTED_AT_NEED, is_users, library_of, package_of
 from nbtrace.frontend.convert.syntax import HOOKS
-from nbtrace.frontend.guards.objects import CODE, WRAPPING, is_plain_object, is_python_class
+from nbtrace.frontend.guards.objects import (
+    CODE,
+    WRAPPING,
+    is_plain_object,
+)
 from nbtrace.frontend.tracers.context import name_of
 
 
@@ -163,20 +167,9 @@ def is_convertible(x: Any) -> bool:
     return is_users(module) or (module == "collections" and x.__qualname__.startswith(WRAPPING))
 
 
-# Their Python is converted too, where a call involves what is traced.
-CONVERTED_AT_NEED = names("numpy scipy sklearn")
-
-
 def is_library_python(x: Any) -> bool:
     is_python = type(x) is types.FunctionType
     return is_python and library_of(x.__globals__.get("__name__")) in CONVERTED_AT_NEED
-
-
-def is_library_class(kind: Any) -> bool:
-    """Whether such a library has written it in Python, with no compiled base but `object`."""
-    if not isinstance(kind, type) or library_of(kind.__module__) not in CONVERTED_AT_NEED:
-        return False
-    return all(map(is_python_class, kind.__mro__[:-1]))
 
 
 def has_python(x: Any) -> bool:

@@ -22,8 +22,7 @@ from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.flow import copies
 from nbtrace.frontend.guards.objects import (
-    BY_VALUE,
-    NUMBERS,
+    DEAD_ENDS,
     class_member,
     is_ours,
     is_plain_object,
@@ -33,8 +32,6 @@ from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import Trace
 from nbtrace.frontend.tracers.templates import Template
 from nbtrace.frontend.tracers.tracer import Form
-
-_DEAD_ENDS = (*BY_VALUE, *NUMBERS, types.FrameType, types.TracebackType, types.CodeType)
 
 
 @dataclass
@@ -74,7 +71,7 @@ def reach_of(roots: Iterable[Any], only_shows: bool) -> Reach:
     while waiting:
         thing, is_by_user = waiting.pop()
         kind = type(thing)
-        if issubclass(kind, _DEAD_ENDS):
+        if issubclass(kind, DEAD_ENDS):
             continue
         is_by_user |= is_convertible(thing) or is_plain_object(kind)
         found = reach.by_users if is_by_user else reach.by_libraries

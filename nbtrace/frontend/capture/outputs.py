@@ -10,13 +10,13 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.errors import located, unsupported
-from nbtrace.core.packages import library_of
+from nbtrace.core.packages import CONVERTED_AT_NEED, library_of
 from nbtrace.core.primitive import Array, shape_of
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import call_later
 from nbtrace.frontend.calls.homes import Home
 from nbtrace.frontend.calls.proxies import seen
-from nbtrace.frontend.calls.resolver import CONVERTED_AT_NEED, is_singleton
+from nbtrace.frontend.calls.resolver import is_singleton
 from nbtrace.frontend.calls.results import Handle
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.calls.texts import Text
@@ -28,14 +28,11 @@ from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.guards.objects import (
     BY_VALUE,
     CODE,
-    MISSING,
     NUMBERS,
     class_member,
     has_contents,
     is_ours,
     is_plain_object,
-    is_python_class,
-    slot_names,
 )
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.guards.stores import (
@@ -58,6 +55,7 @@ from nbtrace.frontend.tracers.deferred import deferred
 from nbtrace.frontend.tracers.dispatch import LibraryTracer
 from nbtrace.frontend.tracers.grown_lists import table_of
 from nbtrace.frontend.tracers.held import Held
+from nbtrace.frontend.tracers.instances import can_be_taken_apart, from_parts, parts_of
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.sizes import stowed
 from nbtrace.frontend.tracers.tensor import Tensor, presence_of
@@ -148,10 +146,8 @@ def _is_recalled(inputs: TraceInputs, x: Any) -> bool:
 
 
 def _split_new(inputs: TraceInputs, met: set[int], x: Any) -> Any:
-    """Take apart an object that the function has made, so that each call can make its own."""
-    kind = type(x)
-    compiled = [base for base in kind.__mro__ if not is_python_class(base)]
-    if compiled not in ([object], [dict, object]) or hasattr(kind, "__del__") or is_ours(x):
+    """The parts of an object that the function has made, as `pytree.split` gives them."""
+    if not can_be_taken_apart(kind := type(x)) or hasattr(kind, "__del__") or is_ours(x):
         return None
     if not (is_plain_object(kind) or library_of(kind.__module__) in CONVERTED_AT_NEED):
         return None
@@ -165,24 +161,9 @@ def _split_new(inputs: TraceInputs, met: set[int], x: Any) -> Any:
         cause = f"this function keeps one new {kind.__name__} in two places, which would get two."
         raise unsupported(cause, "Keep it in one place, or make it outside the function.")
     met.add(id(x))
-    slots = {name: getattr(x, name, MISSING) for name in slot_names(kind)}
-    own = {k: v for k, v in (slots | getattr(x, "__dict__", {})).items() if v is not MISSING}
-    entries = [dict(dict.items(x))] if isinstance(x, dict) else []
-    details = pytree.Custom((*own, *["entries"] * len(entries)), functools.partial(_made, kind))
-    return details, [*map(seen, own.values()), *entries]
-
-
-def _made(kind: Any, names: tuple[str, ...], values: list[Any]) -> Any:
-    """Not through `__init__`, which has run already."""
-    pairs, new = (
-        [*zip(names, values, strict=True)],
-        (dict if issubclass(kind, dict) else object).__new__(kind),
-    )
-    if isinstance(new, dict):
-        dict.update(new, pairs.pop()[1])
-    for name, value in pairs:
-        object.__setattr__(new, name, value)
-    return new
+    parts = parts_of(x)
+    details = pytree.Custom(tuple(parts), functools.partial(from_parts, kind))
+    return details, [*map(seen, parts.values())]
 
 
 def packed(

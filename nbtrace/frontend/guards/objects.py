@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtrace.core.packages import is_users, package_of
+from nbtrace.core.packages import CONVERTED_AT_NEED, is_users, library_of, package_of
 
 MISSING = object()
 
@@ -28,6 +28,9 @@ BY_VALUE: tuple[type, ...] = (
 )
 NUMBERS = (int, float, complex, np.number, np.bool_)
 CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type, np.ufunc)
+
+# A search through what objects refer to stops at these.
+DEAD_ENDS = (*BY_VALUE, *NUMBERS, types.FrameType, types.TracebackType, types.CodeType)
 
 # These hold bytes, and no other objects.
 BUFFERS = (np.ndarray, bytearray, array.array, io.StringIO, io.BytesIO)
@@ -53,6 +56,13 @@ def is_plain_object(kind: type) -> bool:
     if not (is_python_class(kind) and is_users(kind.__module__)):
         return kind.__name__ in _NAMESPACES
     return any("__dict__" in vars(base) or "__slots__" in vars(base) for base in kind.__mro__)
+
+
+def is_library_class(kind: Any) -> bool:
+    """Whether a converted library has written it in Python, with no compiled base but `object`."""
+    if not isinstance(kind, type) or library_of(kind.__module__) not in CONVERTED_AT_NEED:
+        return False
+    return all(map(is_python_class, kind.__mro__[:-1]))
 
 
 def is_ours(thing: Any) -> bool:

@@ -18,14 +18,15 @@ from nbtrace.frontend.guards.journal import running, unbound
 from nbtrace.frontend.guards.objects import (
     BY_VALUE,
     CODE,
-    MISSING,
-    contents_of,
+    is_library_class,
+    is_ours,
     is_plain_object,
-    is_python_class,
 )
 from nbtrace.frontend.guards.sources import Source
 from nbtrace.frontend.tracers.context import Trace, active_trace, current_trace
 from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred, unwrapped
+from nbtrace.frontend.tracers.holding import leads_to_tracer
+from nbtrace.frontend.tracers.instances import can_be_taken_apart, from_parts, parts_of
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.unavailable import assigned
@@ -93,18 +94,19 @@ class Template:
         if kind is types.FunctionType and type(x.__globals__) is not dict:
             cause = f"`{x.__name__}` is defined in traced code, and goes to code that runs later."
             raise unsupported(cause, "Define it outside the traced function.")
-        if is_plain_object(kind) and not isinstance(x, (*CODE, *BY_VALUE, dict, list, set)):
+        if isinstance(x, (*CODE, *BY_VALUE)):
+            return None
+        if (is_plain_object(kind) and not isinstance(x, dict | list | set)) or leads_to_tracer(x):
             return self._of_instance(x)
         return _copied(x) if kind is np.ndarray or isinstance(x, _CONTAINERS) else None
 
     def _of_instance(self, x: Any) -> Builder:
-        kind = type(x)
-        if not all(map(is_python_class, kind.__mro__[:-1])) and kind is not types.SimpleNamespace:
-            cause = f"a {kind.__name__} that the function has made goes to code that runs later."
-            raise unsupported(cause, "Make it outside the traced function.")
-        attributes = {name: own for name, own in contents_of(x).items() if own is not MISSING}
-        names, children = tuple(attributes), self._within(x, attributes.values())
-        return _applied(lambda *items: _instance(kind, names, items), children)
+        if not can_be_taken_apart(kind := type(x)) or is_ours(x):
+            cause = f"code that runs later gets a new {kind.__name__}, which cannot be made again."
+            way_out = "Pass the values that it holds, or make it outside the traced function."
+            raise unsupported(cause, way_out)
+        names, children = tuple(parts := parts_of(x)), self._within(x, parts.values())
+        return _applied(lambda *items: from_parts(kind, names, items), children)
 
     def _within(self, holder: Any, children: Any) -> list[Builder]:
         if id(holder) in self._entered:
@@ -125,8 +127,9 @@ class Template:
 
 def is_mutable(x: Any) -> bool:
     """Whether it is a container or an instance whose contents can change."""
-    is_object = is_plain_object(type(x)) and not isinstance(x, (*CODE, *BY_VALUE, tuple))
-    return is_object or isinstance(x, _CONTAINERS)
+    if isinstance(x, (*CODE, *BY_VALUE, tuple)):
+        return False
+    return is_plain_object(type(x)) or is_library_class(type(x)) or isinstance(x, _CONTAINERS)
 
 
 # A builder lives as long as the program, so it must hold on to nothing of the trace.
@@ -156,14 +159,6 @@ def _noted(build: Builder) -> Builder:
 
 def _partial(function: Any, args: Any, keywords: Any) -> Any:
     return functools.partial(function, *args, **keywords)
-
-
-def _instance(kind: type, names: tuple[str, ...], values: Any) -> Any:
-    base: Any = kind if kind is types.SimpleNamespace else object
-    instance = base.__new__(kind)
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(instance, name, value)
-    return instance
 
 
 def recalled(source: Source) -> Builder:

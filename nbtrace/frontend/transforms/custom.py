@@ -26,7 +26,6 @@ from nbtrace.core.staging import replay, stage
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.effects import is_rehearsal
 from nbtrace.frontend.calls.examples import plausible
-from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.journal import Run, running
@@ -35,6 +34,7 @@ from nbtrace.frontend.guards.sources import same_contents
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace, eagerly, without_stores
 from nbtrace.frontend.tracers.dispatch import device_among
+from nbtrace.frontend.tracers.holding import hides_tracer
 from nbtrace.frontend.tracers.tensor import Tensor
 from nbtrace.frontend.tracers.tracer import Form, Tracer, in_form
 from nbtrace.frontend.tracers.values import (

@@ -10,11 +10,11 @@ from nbtrace.core import pytree
 from nbtrace.core.errors import surfacing_refusals
 from nbtrace.core.primitive import Array, current_interpreter, interpreting
 from nbtrace.core.staging import replay, stage
-from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.hooks import convert
 from nbtrace.frontend.guards.choices import NoExample
 from nbtrace.frontend.guards.objects import MISSING, cell_contents
 from nbtrace.frontend.tracers.context import name_of, without_stores
+from nbtrace.frontend.tracers.holding import hides_tracer
 from nbtrace.frontend.tracers.tracer import Tracer
 from nbtrace.frontend.tracers.values import Packing, unpack
 from nbtrace.frontend.transforms.custom import on_the_host

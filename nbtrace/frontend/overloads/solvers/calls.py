@@ -13,12 +13,12 @@ from nbtrace.core.errors import TraceError, surfacing_refusals, unsupported
 from nbtrace.core.primitive import current_interpreter
 from nbtrace.frontend.calls import hooks
 from nbtrace.frontend.calls.functions import note_failure
-from nbtrace.frontend.calls.holding import hides_tracer
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.calls.texts import text_of
 from nbtrace.frontend.flow.branching import if_
 from nbtrace.frontend.tracers.context import current_trace, name_of
 from nbtrace.frontend.tracers.dispatch import has_traced
+from nbtrace.frontend.tracers.holding import hides_tracer
 from nbtrace.frontend.tracers.registry import F, Overload, When, finder, if_it_fits
 from nbtrace.frontend.tracers.values import as_array, lift
 from nbtrace.frontend.transforms.closures import Closure, closure, tracer_of

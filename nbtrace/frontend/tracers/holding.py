@@ -1,14 +1,22 @@
 """Find the tracers that a call's arguments hold inside objects, closures and bound methods."""
 
+import gc
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from nbtrace.frontend.calls.resolver import is_library_class
 from nbtrace.frontend.convert.syntax import HOOKS
-from nbtrace.frontend.guards.objects import cell_contents, contents_of, is_plain_object
+from nbtrace.frontend.guards.objects import (
+    CODE,
+    DEAD_ENDS,
+    cell_contents,
+    contents_of,
+    is_library_class,
+    is_ours,
+    is_plain_object,
+)
 from nbtrace.frontend.tracers.context import current_trace
 from nbtrace.frontend.tracers.deferred import unwrapped
 
@@ -26,6 +34,22 @@ def hides_tracer(x: Any) -> bool:
 def hides_gradient(x: Any) -> bool:
     found = _hidden(x, DEPTH, set())
     return any(hasattr(type(own), "carries_gradient") and own.carries_gradient for own in found)
+
+
+def leads_to_tracer(x: Any) -> bool:
+    """Whether code that is given this very object could get a tracer out of it, by any means."""
+    waiting, seen, trace = [x], dict[int, Any](), current_trace()
+    while waiting:
+        if hasattr(kind := type(x := unwrapped(waiting.pop())), "is_settled"):
+            return True
+        if id(x) in seen or issubclass(kind, DEAD_ENDS) or (trace and trace.inputs.is_itself(x)):
+            continue
+        seen[id(x)] = x
+        if issubclass(kind, (*CODE, np.ndarray)):
+            waiting += _parts(x)
+        elif not is_ours(x) or kind.__module__.startswith("nbtrace.frontend.overloads"):
+            waiting += gc.get_referents(x)
+    return False
 
 
 def arrays_inside(x: Any, depth: int = 3) -> Iterator[np.ndarray]:
