@@ -1,6 +1,7 @@
 """Take nested tuples, lists, dicts, namedtuples and dataclasses apart, and put them together."""
 
 import dataclasses
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -53,8 +54,12 @@ def typed_key(value: Any) -> Any:
 def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
     """A container's details, whose first is its keys if it has any, and its children."""
     kind = type(tree)
-    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+    if kind is tuple or kind is list:
         return None, tree
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        if not (more := getattr(tree, "__dict__", None)):
+            return None, tree
+        return Custom((*kind._fields, *more), _with_more_fields(kind)), [*tree, *more.values()]
     if kind in _DICTS:
         keys = tuple(tree)
         factory = getattr(tree, "default_factory", None)
@@ -71,6 +76,18 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
     if issubclass(kind, np.ndarray):
         return SPLITTERS[ANY_SUBCLASS](tree)
     return reader(tree) if (reader := object_reader.get()) else None
+
+
+@functools.cache
+def _with_more_fields(kind: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
+    """Builds a namedtuple that has attributes beside its items, as SciPy's results do."""
+
+    def build(names: tuple[Any, ...], values: list[Any]) -> Any:
+        new = tuple.__new__(kind, values[: (count := len(kind._fields))])
+        vars(new).update(zip(names[count:], values[count:], strict=True))
+        return new
+
+    return build
 
 
 def flatten(tree: Any, is_whole: Test | None = None) -> tuple[list[Any], Structure]:

@@ -17,6 +17,7 @@ from nbtrace.frontend.calls.resolver import (
     is_pure_module,
     is_singleton,
 )
+from nbtrace.frontend.calls.sealing import sealed_form
 from nbtrace.frontend.calls.sites import Manner
 from nbtrace.frontend.guards.objects import (
     BY_VALUE,
@@ -85,6 +86,8 @@ def attribute(hooks: Hooks, x: Any, name: str) -> Any:
         return getattr(Disguise(x), name)
     if not is_tracked(x):
         return getattr(x, name)
+    if (sealed := sealed_form(x)) is not None and not name.startswith("_"):
+        return getattr(sealed, name)
     if is_journalled(x):
         value = _at_run_time(hooks, x, name)
     elif type(x) is super:

@@ -25,6 +25,7 @@ from nbtrace.frontend.calls.functions import (
     wraps_users_function,
 )
 from nbtrace.frontend.calls.libraries import python_of
+from nbtrace.frontend.calls.makers import note_maker
 from nbtrace.frontend.calls.protocols import asks_operands, overridable, read_as_array
 from nbtrace.frontend.calls.proxies import (
     PLAIN,
@@ -253,6 +254,8 @@ def _foreign(
         return read(trace, function, args, kwargs)
     result = fold(hooks, function, args, kwargs, is_used)
     pass_taint_on(function, args, result)
+    if trace:
+        note_maker(trace, function, result)
     return result
 
 

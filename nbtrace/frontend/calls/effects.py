@@ -6,7 +6,7 @@ journal keeps the program from making it again. Elsewhere the program is compile
 """
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -20,6 +20,7 @@ from nbtrace.frontend.calls.examples import actual, plausible
 from nbtrace.frontend.calls.ledger import ledger_of
 from nbtrace.frontend.calls.lending import on_plain_arrays
 from nbtrace.frontend.calls.loans import ContainerLoan, replayed
+from nbtrace.frontend.calls.makers import leave_makers
 from nbtrace.frontend.calls.proxies import Hooks, proxy
 from nbtrace.frontend.calls.results import (
     Handle,
@@ -53,7 +54,7 @@ from nbtrace.frontend.calls.texts import are_unknown, plain_copy
 from nbtrace.frontend.flow.snapshots import Snapshot
 from nbtrace.frontend.guards.choices import NoExample, Retrace
 from nbtrace.frontend.guards.journal import Outcome, Run, running
-from nbtrace.frontend.guards.objects import contents_of, has_contents
+from nbtrace.frontend.guards.objects import contents_of, has_contents, is_library_class
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.constants import adopted, mapped
 from nbtrace.frontend.tracers.context import SharedArray, Trace, current_trace, eagerly, name_of
@@ -80,6 +81,8 @@ class NeededForEach(BaseException):
 
 # Methods that may wait for another thread.
 _WAITING = ("get", "put", "join", "wait", "acquire", "result", "recv")
+# Methods that take all of an iterator at once, so that a list serves as well.
+_DRAINING = ("extend", "extendleft", "update", "join", "writelines", "writerow", "writerows")
 
 
 def at_run_time(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Manner) -> Any:
@@ -127,8 +130,12 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     """Stage a call, and give what traced code sees of its result."""
     if is_one_for_all.get() and not manner.is_pure:
         raise NeededForEach
+    if name_of(function) in _DRAINING:
+        args = [hooks.callee(list)(x) if _is_own_iterator(x) else x for x in args]
     trace, template = current_trace(), Template()
     build = template.of((function, tuple(args), dict(kwargs)))
+    if trace and manner.may_write:
+        leave_makers(trace, template, function, args)
     lasting = [i for i, x in enumerate(args) if deferred(x) or id(x) in map(id, template.outside)]
     label = site_of(function)
     containers = ContainerLoan(label, _are_named(trace, template) if manner.may_write else ())
@@ -174,6 +181,11 @@ def call_later(hooks: Hooks, function: Any, args: Any, kwargs: Any, manner: Mann
     return result
 
 
+def _is_own_iterator(x: Any) -> bool:
+    is_outside = (trace := current_trace()) and trace.inputs.is_outside(x)
+    return isinstance(x, Iterator) and not (deferred(x) or is_outside)
+
+
 def _are_named(trace: Trace | None, template: Template) -> list[bool]:
     """For each object that is built for a call, whether the function could see a change to it."""
     parts = template.built[:-2]  # the last two hold the keywords, and the call as a whole
@@ -181,7 +193,8 @@ def _are_named(trace: Trace | None, template: Template) -> list[bool]:
         return []
     held = Snapshot.of_variables().holders
     is_outside = trace.inputs.is_outside if trace else lambda _: False
-    return [is_mutable(x) and (id(x) in held or is_outside(x)) for x in parts]
+    is_named = (id(x) in held or is_outside(x) or is_library_class(type(x)) for x in parts)
+    return [is_mutable(x) and has_name for x, has_name in zip(parts, is_named, strict=True)]
 
 
 def _without_gradient(things: Sequence[Any]) -> list[Any]:

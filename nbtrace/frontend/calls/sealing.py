@@ -11,7 +11,9 @@ import numpy as np
 
 from nbtrace.core import pytree
 from nbtrace.core.primitive import Array, on_host
+from nbtrace.frontend.guards.objects import contents_of, has_contents, is_library_class
 from nbtrace.frontend.tracers.constants import leaves_of, mapped
+from nbtrace.frontend.tracers.context import eager_run
 from nbtrace.frontend.tracers.tracer import Tracer, in_form
 from nbtrace.frontend.tracers.values import form_of, wrap
 from nbtrace.ops.effects import host_call
@@ -48,7 +50,17 @@ def on_plain_values(function: Callable[..., Any], foreign: Foreign, args: Any, k
         sources += x.sources if type(x) is Sealed else []
         sources += [x.value] if isinstance(x, Tracer) else []
     function, args, kwargs = mapped(_plain, (function, args, kwargs))
-    return _sealed(function(*args, **kwargs), foreign, sources)
+    before = [(x, contents_of(x)) for x in args if is_library_class(type(x))]
+    result = function(*args, **kwargs)
+    for x, contents in before:
+        if (run := eager_run.get()) and not has_contents(x, contents):
+            run.sealed[id(x)] = Sealed(x, foreign, sources)
+    return _sealed(result, foreign, sources)
+
+
+def sealed_form(x: Any) -> "Sealed | None":
+    """Of an object that such a call has changed, as `model.fit(x, y)` does."""
+    return run.sealed.get(id(x)) if (run := eager_run.get()) else None
 
 
 def may_be_discrete(result: Any) -> bool:

@@ -17,6 +17,7 @@ from nbtrace.frontend.guards.objects import BY_VALUE, class_member
 from nbtrace.frontend.tracers.arrays import ArrayTracer
 from nbtrace.frontend.tracers.context import current_trace, eagerly
 from nbtrace.frontend.tracers.deferred import Builder, Deferred, deferred
+from nbtrace.frontend.tracers.holding import leads_to_tracer
 from nbtrace.frontend.tracers.numbers import Number
 from nbtrace.frontend.tracers.templates import Template
 from nbtrace.frontend.tracers.tensor import Tensor
@@ -79,7 +80,15 @@ def _plain_form(tracer: Tracer) -> Form:
 
 
 def _is_late(leaf: Any) -> bool:
-    return bool(deferred(leaf)) or (isinstance(leaf, Tracer) and not leaf.is_constant)
+    if isinstance(leaf, Tracer):
+        return not leaf.is_constant
+    return bool(deferred(leaf)) or _shows_tracer(leaf)
+
+
+def _shows_tracer(x: Any) -> bool:
+    """Whether it is an object whose text is made, without hooks, of the tracers that it holds."""
+    has_text = type(x).__repr__ is not object.__repr__ or type(x).__str__ is not object.__str__
+    return has_text and not (isinstance(x, Tracer) or is_function(x)) and leads_to_tracer(x)
 
 
 def plain_copy(x: Any) -> Any:
@@ -115,7 +124,7 @@ def text_of(hooks: Hooks, function: Callable[..., Any], /, *args: Any, **kwargs:
             return hooks.special(args[0], name, *spec)
     leaves = pytree.flatten((args, kwargs))[0]
     is_outside = trace and any(trace.inputs.is_itself(x) and not is_function(x) for x in leaves)
-    if is_outside or are_unknown(leaves):
+    if is_outside or are_unknown(leaves) or (trace and any(map(_shows_tracer, leaves))):
         return proxy(hooks, Text(function, args, kwargs))
     tracers = [x for x in leaves if isinstance(x, Tracer)]
     if tracers:

@@ -117,6 +117,8 @@ class Effects:
     actual: dict[Value, Any] = field(default_factory=dict)  # values in this call, as far as known
     objects: dict[Hashable, Any] = field(default_factory=dict)  # examples of those that they give
     arrays: list[SharedArray] = field(default_factory=list)
+    # By identity, each object that a library has made for the trace, and the calls that gave it.
+    makers: dict[int, tuple[Any, set[str]]] = field(default_factory=dict)
     ledger: Any = None  # of the memory that they may share with the program
     handed_over: list[Source] = field(default_factory=list)  # containers that the program changes
     evaluated: int = 0  # the number of the graph's nodes whose effects have happened
@@ -169,11 +171,13 @@ class EagerRun:
         tracers: Weak references to those that have been made; None under `vmap` or a fallback.
         holders: By identity, the latest objects that converted code has stored into.
         taints: The marks of what has been made of values with a gradient. See `calls/taints.py`.
+        sealed: By identity, the objects that a library has filled of them. See `calls/sealing.py`.
     """
 
     tracers: list[Any] | None = None
     holders: dict[int, Any] = field(default_factory=dict)
     taints: set[Hashable] = field(default_factory=set)
+    sealed: dict[int, Any] = field(default_factory=dict)
 
 
 _trace: ContextVar[Trace | None] = ContextVar("trace", default=None)

@@ -18,7 +18,8 @@ from nbtrace.frontend.guards.objects import (
     is_plain_object,
 )
 from nbtrace.frontend.tracers.context import current_trace
-from nbtrace.frontend.tracers.deferred import unwrapped
+from nbtrace.frontend.tracers.deferred import deferred, unwrapped
+from nbtrace.frontend.tracers.instances import parts_of
 
 # How far into objects, and the functions that they hold, to look for a tracer.
 DEPTH = 6
@@ -40,13 +41,16 @@ def leads_to_tracer(x: Any) -> bool:
     """Whether code that is given this very object could get a tracer out of it, by any means."""
     waiting, seen, trace = [x], dict[int, Any](), current_trace()
     while waiting:
-        if hasattr(kind := type(x := unwrapped(waiting.pop())), "is_settled"):
+        kind = type(x := unwrapped(waiting.pop()))
+        if hasattr(kind, "is_settled") or deferred(x):
             return True
         if id(x) in seen or issubclass(kind, DEAD_ENDS) or (trace and trace.inputs.is_itself(x)):
             continue
         seen[id(x)] = x
         if issubclass(kind, (*CODE, np.ndarray)):
             waiting += _parts(x)
+        elif issubclass(kind, BaseException):  # not its context, nor the object that lacked a name
+            waiting += parts_of(x).values()
         elif not is_ours(x) or kind.__module__.startswith("nbtrace.frontend.overloads"):
             waiting += gc.get_referents(x)
     return False

@@ -7,10 +7,13 @@ from typing import Any
 from nbtrace.frontend.guards.objects import MISSING, is_python_class, slot_names
 
 _COMPILED_BASES = ([object], [dict, object], [types.SimpleNamespace, object])
+_WITH_MORE_STATE = (BaseExceptionGroup, OSError, StopIteration, SyntaxError, UnicodeError)
 
 
 def can_be_taken_apart(kind: type) -> bool:
-    """Whether its instances hold nothing but attributes and, if they are dicts, entries."""
+    """Whether its instances hold only attributes, a dict's entries or an exception's arguments."""
+    if issubclass(kind, BaseException):
+        return not issubclass(kind, _WITH_MORE_STATE)
     return [base for base in kind.__mro__ if not is_python_class(base)] in _COMPILED_BASES
 
 
@@ -18,6 +21,7 @@ def parts_of(x: Any) -> dict[str, Any]:
     """Its attributes by their names, and last of all a dict's entries."""
     slots = {name: getattr(x, name, MISSING) for name in slot_names(type(x))}
     own = {k: v for k, v in (slots | getattr(x, "__dict__", {})).items() if v is not MISSING}
+    own |= {"args": x.args} if isinstance(x, BaseException) else {}
     return own | ({"its entries": dict(dict.items(x))} if isinstance(x, dict) else {})
 
 

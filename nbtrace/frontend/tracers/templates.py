@@ -5,7 +5,7 @@ import copy
 import functools
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -34,6 +34,13 @@ from nbtrace.frontend.tracers.unavailable import assigned
 # Of one that cannot be taken apart, each call gets a copy.
 _CONTAINERS = (list, dict, set, deque, bytearray, array.array)
 
+# How to make each of its items.
+_DICT_VIEWS: dict[type, Callable[[list[Any]], Any]] = {
+    type({}.keys()): lambda keys: dict.fromkeys(keys).keys(),
+    type({}.values()): lambda values: dict(enumerate(values)).values(),
+    type({}.items()): lambda items: dict(items).items(),
+}
+
 # While it is set, builders add to this list what they make for a template's `built` objects.
 rebuilt: ContextVar[list[Any] | None] = ContextVar("rebuilt", default=None)
 
@@ -44,6 +51,7 @@ class Template:
     Attributes:
         outside: The outside objects among them, which each call finds for itself.
         handles: Those that earlier calls to Python have given.
+        constants: Those that each call shares with the trace.
         containers: Those that are built anew.
         built: All that is built anew but for tracers, each after its parts.
     """
@@ -52,6 +60,7 @@ class Template:
         self.tracers: list[Tracer] = []
         self.outside: list[Any] = []
         self.handles: list[Deferred] = []
+        self.constants: list[Any] = []
         self.containers: list[Any] = []
         self.built: list[Any] = []
         self._entered: set[int] = set()
@@ -71,6 +80,7 @@ class Template:
             self.outside.append(x)
             return recalled(trace.inputs.source_of(x))
         if (build := self._of_object(x, trace)) is None:
+            self.constants.append(x)
             return _constant(x)
         self.built.append(x)
         return _noted(build)
@@ -96,7 +106,12 @@ class Template:
             raise unsupported(cause, "Define it outside the traced function.")
         if isinstance(x, (*CODE, *BY_VALUE)):
             return None
-        if (is_plain_object(kind) and not isinstance(x, dict | list | set)) or leads_to_tracer(x):
+        if view := _DICT_VIEWS.get(kind):
+            return _applied(view, [self.of(list(x))])
+        if kind is deque:
+            return _applied(functools.partial(deque, maxlen=x.maxlen), [self.of(list(x))])
+        is_instance = is_plain_object(kind) and not isinstance(x, dict | list | set)
+        if is_instance or isinstance(x, Iterator) or leads_to_tracer(x):  # an iterator gets used up
             return self._of_instance(x)
         return _copied(x) if kind is np.ndarray or isinstance(x, _CONTAINERS) else None
 
