@@ -87,6 +87,15 @@ def test_an_estimator_starts_afresh_in_each_call(fn):
     assert not traced.stats.fallbacks
 
 
+def test_one_that_is_printed_before_its_fit_is_printed_once(capsys):
+    def fn(y):
+        print(model := Ridge())
+        return model.fit(GRID[:, None], y).coef_
+
+    nt.trace(fn)(GRID)
+    assert capsys.readouterr().out == "Ridge()\n"
+
+
 def test_each_call_gets_all_of_an_iterator():
     kept = []
     traced = nt.trace(lambda x: kept.extend(x[0] * k for k in range(2)))

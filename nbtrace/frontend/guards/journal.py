@@ -158,8 +158,10 @@ class Journal:
     ) -> Outcome:
         """`again` computes the same result anew without an effect, so that it need not be kept."""
         # Calls are told apart by their function and their object, which each run finds alike.
+        # What is printed is no such object: an earlier run may have printed the trace's own.
+        name = getattr(function, "__qualname__", type(function))
         is_method = bool(args) and id(args[0]) in self.objects and id(args[0]) not in self._late
-        key: Any = getattr(function, "__qualname__", type(function)), is_method and id(args[0])
+        key: Any = name, is_method and name != "print" and id(args[0])
         key += (args[1],) if key[0] == "getattr" else ()
         entries, position = self._entries[key], self._taken[key]
         self._taken[key] += 1
