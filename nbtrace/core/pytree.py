@@ -78,7 +78,7 @@ def split(tree: Any) -> tuple[Any, Iterable[Any]] | None:
     return reader(tree) if (reader := object_reader.get()) else None
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _with_more_fields(kind: Any) -> Callable[[tuple[Any, ...], list[Any]], Any]:
     """Builds a namedtuple that has attributes beside its items, as SciPy's results do."""
 

@@ -12,11 +12,7 @@ import numpy as np
 
 from nbtrace.core.packages import CONVERTED_AT_NEED, is_users, library_of, package_of
 from nbtrace.frontend.convert.syntax import HOOKS
-from nbtrace.frontend.guards.objects import (
-    CODE,
-    WRAPPING,
-    is_plain_object,
-)
+from nbtrace.frontend.guards.objects import CODE, WRAPPING, is_plain_object
 from nbtrace.frontend.tracers.context import name_of
 
 
