@@ -332,7 +332,8 @@ def test_an_array_that_has_been_saved_inside_a_dict_may_change_afterwards():
 
 def test_an_object_with_a_compiled_base_cannot_be_built_for_a_call():
     pair = ctypes.c_double * 2
-    with pytest.raises(nt.TraceError, match=r"test_loans.py:\d+: .* a new c_double_Array_2"):
+    message = r"test_loans.py:\d+: code that runs later gets a new c_double_Array_2"
+    with pytest.raises(nt.TraceError, match=message):
         nt.trace(lambda x: print(pair(1, 2)))(X)
 
 

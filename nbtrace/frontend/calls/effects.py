@@ -193,8 +193,11 @@ def _are_named(trace: Trace | None, template: Template) -> list[bool]:
         return []
     held = Snapshot.of_variables().holders
     is_outside = trace.inputs.is_outside if trace else lambda _: False
-    is_named = (id(x) in held or is_outside(x) or is_library_class(type(x)) for x in parts)
-    return [is_mutable(x) and has_name for x, has_name in zip(parts, is_named, strict=True)]
+    # A snapshot does not list a library's objects, so each is taken to have a name.
+    return [
+        is_mutable(x) and (id(x) in held or is_outside(x) or is_library_class(type(x)))
+        for x in parts
+    ]
 
 
 def _without_gradient(things: Sequence[Any]) -> list[Any]:

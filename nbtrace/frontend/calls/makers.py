@@ -7,7 +7,8 @@ has made the object is then left to the running program too.
 from collections.abc import Sequence
 from typing import Any
 
-from nbtrace.frontend.calls.resolver import is_singleton
+from nbtrace.core.packages import CONVERTED_AT_NEED
+from nbtrace.frontend.calls.resolver import is_singleton, package_name
 from nbtrace.frontend.calls.sites import site_of
 from nbtrace.frontend.guards.choices import Retrace
 from nbtrace.frontend.guards.objects import is_library_class
@@ -17,7 +18,9 @@ from nbtrace.frontend.tracers.templates import Template
 
 
 def note_maker(trace: Trace, function: Any, result: Any) -> None:
-    """After a call of a pure function."""
+    """After a call of a pure function. Only its own library, or a copy, makes such an object."""
+    if package_name(function) not in (*CONVERTED_AT_NEED, "copy"):
+        return
     for x in leaves_of(result):
         if is_library_class(type(x)) and not (is_singleton(x) or trace.inputs.is_outside(x)):
             trace.effects.makers.setdefault(id(x), (x, set()))[1].add(site_of(function))

@@ -162,7 +162,7 @@ class Journal:
         name = getattr(function, "__qualname__", type(function))
         is_method = bool(args) and id(args[0]) in self.objects and id(args[0]) not in self._late
         key: Any = name, is_method and name != "print" and id(args[0])
-        key += (args[1],) if key[0] == "getattr" else ()
+        key += (args[1],) if name == "getattr" else ()
         entries, position = self._entries[key], self._taken[key]
         self._taken[key] += 1
         if position < len(entries):

@@ -92,6 +92,12 @@ def slot_names(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """An object's own attributes by their names. A slot that is not set has MISSING."""
+    slots = {name: getattr(holder, name, MISSING) for name in slot_names(type(holder))}
+    return slots | dict(getattr(holder, "__dict__", {}))
+
+
 def contents_of(holder: Any) -> Any:
     """A shallow copy of what an object holds: a dict by keys or names, or else a list."""
     if isinstance(holder, types.CellType):
@@ -105,8 +111,7 @@ def contents_of(holder: Any) -> Any:
         return [np.ndarray.tobytes(holder) if is_array else bytes(holder)]  # type: ignore[arg-type]
     if isinstance(holder, list | set | deque):
         return list(holder)
-    slots = {name: getattr(holder, name, MISSING) for name in slot_names(type(holder))}
-    return slots | dict(getattr(holder, "__dict__", {}))
+    return attributes_of(holder)
 
 
 def has_contents(holder: Any, before: Any) -> bool:

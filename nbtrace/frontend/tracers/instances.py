@@ -4,7 +4,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from nbtrace.frontend.guards.objects import MISSING, is_python_class, slot_names
+from nbtrace.frontend.guards.objects import MISSING, attributes_of, is_python_class
 
 _COMPILED_BASES = ([object], [dict, object], [types.SimpleNamespace, object])
 _WITH_MORE_STATE = (BaseExceptionGroup, OSError, StopIteration, SyntaxError, UnicodeError)
@@ -19,8 +19,7 @@ def can_be_taken_apart(kind: type) -> bool:
 
 def parts_of(x: Any) -> dict[str, Any]:
     """Its attributes by their names, and last of all a dict's entries."""
-    slots = {name: getattr(x, name, MISSING) for name in slot_names(type(x))}
-    own = {k: v for k, v in (slots | getattr(x, "__dict__", {})).items() if v is not MISSING}
+    own = {name: value for name, value in attributes_of(x).items() if value is not MISSING}
     own |= {"args": x.args} if isinstance(x, BaseException) else {}
     return own | ({"its entries": dict(dict.items(x))} if isinstance(x, dict) else {})
 

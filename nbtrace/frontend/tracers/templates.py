@@ -34,7 +34,7 @@ from nbtrace.frontend.tracers.unavailable import assigned
 # Of one that cannot be taken apart, each call gets a copy.
 _CONTAINERS = (list, dict, set, deque, bytearray, array.array)
 
-# How to make each of its items.
+# For each kind of view of a dict, how to make one from a list of its items.
 _DICT_VIEWS: dict[type, Callable[[list[Any]], Any]] = {
     type({}.keys()): lambda keys: dict.fromkeys(keys).keys(),
     type({}.values()): lambda values: dict(enumerate(values)).values(),
